@@ -1,0 +1,1 @@
+"""Safe means, compressed means, and the handling of varying-axis types."""

@@ -1,0 +1,1 @@
+"""Schedules over the `stage` axis, and the loop that runs them."""

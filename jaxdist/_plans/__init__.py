@@ -1,0 +1,1 @@
+"""Where arrays live: a mesh and partition specs."""
