@@ -1,0 +1,3 @@
+from jaxdist._cli.main import main
+
+raise SystemExit(main())

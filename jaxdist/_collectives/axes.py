@@ -1,0 +1,98 @@
+"""Named axes, and the types by which `shard_map(check_vma=True)` tracks what differs along them."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+from jax import lax
+
+from jaxdist._checks import concrete
+from jaxdist._trees import PyTree, is_inexact, named_leaves
+
+AxisName: TypeAlias = str | tuple[str, ...] | None
+Axes: TypeAlias = tuple[str, ...]
+T = TypeVar("T")
+
+
+def as_axes(axis_name: AxisName) -> Axes:
+    names = () if axis_name is None else axis_name if isinstance(axis_name, tuple | list) else (axis_name,)
+    if not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+        raise ValueError(f"axis_name={axis_name!r} must be a name, a tuple of distinct names, or None for one worker.")
+    return tuple(names)
+
+
+def worker_count(axes: Axes) -> int:
+    """The number of workers. Transformations ask for it first, so this is where an unbound axis is reported."""
+    try:
+        return math.prod(lax.axis_size(axis) for axis in axes)
+    except NameError:
+        bound = f" The mapped mesh axes are {mapped_axes()}." if mapped_axes() else ""
+        raise NameError(
+            f"axis_name={axes[0] if len(axes) == 1 else axes!r} is not bound here.{bound} Use the name that the "
+            "enclosing pmap, shard_map or vmap gives its axis ('data' under jaxdist.distribute), or axis_name=None "
+            "for a single worker."
+        ) from None
+
+
+def worker_index(axes: Axes) -> jax.Array:
+    index = jax.numpy.zeros((), "int32")
+    for axis in axes:
+        index = index * lax.axis_size(axis) + lax.axis_index(axis)
+    return index
+
+
+def mapped_axes() -> Axes:
+    """The axes that an enclosing `shard_map` or `pmap` splits by hand. Those of `vmap` are not among them."""
+    return tuple(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def compiler_axes() -> dict[str, int]:
+    """The mesh axes over which the compiler may have sharded the arrays at hand, with their sizes."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return {axis: size for axis, size in mesh.shape.items() if size > 1 and axis not in mesh.manual_axes}
+
+
+def varying(x: Any) -> frozenset[str]:
+    return frozenset(jax.typeof(x).manual_axis_type.varying)
+
+
+def checked(axes: Axes) -> Axes:
+    """Those of `axes` along which JAX tracks variation: none under `pmap`, `vmap` or `check_vma=False`."""
+    return tuple(axis for axis in axes if axis in mapped_axes() and varying(lax.axis_index(axis)))
+
+
+def vary(x: Any, axes: Iterable[str]) -> Any:
+    """`x`, typed as varying over the checked `axes`, whether or not it already is."""
+    missing = tuple(sorted(set(axes) - varying(x)))
+    return lax.pcast(x, missing, to="varying") if missing else x
+
+
+def vary_like(tree: PyTree, like: PyTree) -> PyTree:
+    """`tree`, typed as varying wherever `like` is, so that it can replace `like` in a scan's carry."""
+    return jax.tree.map(lambda x, y: vary(x, varying(y)), tree, like)
+
+
+def refuse_reduced(tree: PyTree, axes: Axes) -> None:
+    """Raises if autodiff has already summed `tree` over the workers, as their mean would then be that sum."""
+    tracked = {axis for axis in checked(axes) if lax.axis_size(axis) > 1}
+    for name, leaf in named_leaves(tree) if tracked else ():
+        if is_inexact(leaf) and (same := tuple(sorted(tracked - varying(leaf)))):
+            raise ValueError(
+                f"The gradient {name or 'given'} is already reduced over {same}, but each worker must bring its own. "
+                "Inside shard_map, jax.grad sums the gradients of replicated parameters, so the result would be "
+                f"{worker_count(same)} times too large. Use jaxdist.value_and_grad(loss_fn, axis_name={axes!r})."
+            )
+
+
+def once_every(period: Any, due: jax.Array, run: Callable[[], T], skip: Callable[[], T]) -> T:
+    """`run()` if it is `due`, else `skip()`. All workers must agree on `due`, or a collective in `run` deadlocks."""
+    if concrete(period) == 1:
+        return run()
+    branches = [run, skip]
+    if checked(mapped_axes()):  # then both branches must vary over the same axes
+        types = jax.eval_shape(run), jax.eval_shape(skip)
+        branches = [lambda fn=fn: vary_like(vary_like(fn(), types[0]), types[1]) for fn in branches]  # type: ignore[misc]
+    # The scope's name reaches the compiled program, where the report reads how often this traffic flows.
+    with jax.named_scope(f"once_every_{concrete(period) or 1}"):
+        return lax.cond(due, *branches)

@@ -1,0 +1,49 @@
+"""Collectives that work over any mix of mesh axes and `vmap` axes.
+
+Inside a checked `shard_map`, the `lax` collectives reject the axis of a `vmap`. Their primitives do not.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import primitives
+
+from jaxdist._collectives.axes import Axes, checked, mapped_axes, vary, varying, worker_count
+
+
+def psum(x: Any, axes: Axes) -> Any:
+    on_mesh = tuple(axis for axis in axes if axis in mapped_axes())
+    if on_vmap := tuple(axis for axis in axes if axis not in on_mesh):
+        x = vary(primitives.psum_p.bind(x, axes=on_vmap, axis_index_groups=None), varying(x))
+    return lax.psum(x, on_mesh)
+
+
+def any_worker(flag: jax.Array, axes: Axes) -> jax.Array:
+    return psum(flag.astype(jnp.int32), axes) > 0
+
+
+def all_gather(x: jax.Array, axes: Axes) -> jax.Array:
+    """Every worker's `x`, stacked on a new first dim."""
+    shape = x.shape
+    for axis in reversed(axes):
+        if axis in mapped_axes():
+            x = lax.all_gather(x, axis, to="invarying" if checked((axis,)) else "varying")
+        else:
+            where = {"axis_name": (axis,), "axis_size": lax.axis_size(axis), "axis_index_groups": None}
+            x = vary(primitives.all_gather_p.bind(x, all_gather_dimension=0, tiled=False, **where), varying(x))
+    return x.reshape(worker_count(axes), *shape)
+
+
+def all_to_all(x: jax.Array, axes: Axes) -> jax.Array:
+    """Sends `x[i]` to worker i, and returns what each worker sent here."""
+    shape = x.shape
+    x = x.reshape(*map(lax.axis_size, axes), -1)
+    for dim, axis in enumerate(axes):
+        if axis in mapped_axes():
+            x = lax.all_to_all(x, axis, dim, dim, tiled=True)
+        else:
+            where = {"axis_name": (axis,), "axis_index_groups": None}
+            x = vary(primitives.all_to_all_p.bind(x, split_axis=dim, concat_axis=dim, tiled=False, **where), varying(x))
+    return x.reshape(shape)

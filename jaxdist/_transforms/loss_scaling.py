@@ -1,0 +1,83 @@
+"""Dynamic loss scaling, on which all workers agree."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxdist._checks import check_count, check_number
+from jaxdist._collectives.axes import AxisName, as_axes, vary_like, worker_count
+from jaxdist._collectives.mean import worker_weight
+from jaxdist._collectives.primitives import any_worker
+from jaxdist._transforms.wrapping import Inner
+from jaxdist._trees import PyTree, all_finite, is_inexact, nodes_of, select, widen
+
+MIN_SCALE, MAX_SCALE = 1.0, 2.0**24
+
+
+class LossScaleState(NamedTuple):
+    scale: jax.Array
+    good_steps: jax.Array
+    skipped: jax.Array  # whether the last call was
+    inner: optax.OptState
+
+
+def loss_scaled(
+    inner: optax.GradientTransformation,
+    *,
+    initial_scale: float = 2.0**15,
+    growth_interval: int = 2000,
+    axis_name: AxisName = "data",
+) -> optax.GradientTransformationExtraArgs:
+    """Takes gradients of `loss * loss_scale(opt_state)`, and unscales them for `inner` (Micikevicius et al., 2018).
+
+    If any worker's gradient is not finite, all skip the step: updates are zero, `inner`'s state stays, and the scale
+    halves. It doubles after `growth_interval` good steps, and stays within 1 and 2**24.
+
+    Example:
+        >>> tx = jd.loss_scaled(optax.sgd(1.0), initial_scale=1024, axis_name=None)
+        >>> update, state = tx.update(jnp.array(jnp.inf), tx.init(jnp.array(0.0)))
+        >>> float(update), float(jd.loss_scale(state))
+        (0.0, 512.0)
+    """
+    axes, wrapped = as_axes(axis_name), Inner(inner)
+    check_number("initial_scale", initial_scale, lambda s: MIN_SCALE <= s <= MAX_SCALE, "between 1 and 2**24")
+    check_count("growth_interval", growth_interval)
+
+    def init(params: PyTree) -> LossScaleState:
+        scale = jnp.array(initial_scale, jnp.float32)
+        return LossScaleState(scale, jnp.zeros((), jnp.int32), jnp.zeros((), bool), wrapped.init(params))
+
+    def update(
+        updates: PyTree, state: LossScaleState, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, LossScaleState]:
+        worker_count(axes)
+        wrapped.inspect(updates, state.inner, params, extra)
+        counts = worker_weight(extra.get("batch_weight"), extra.get("participating")) > 0
+        finite = all_finite(updates)
+        skip = any_worker(counts & ~finite, axes)
+        # A worker that does not count may overflow without stopping the others, so its gradient must do no harm.
+        grads = jax.tree.map(lambda g: select(finite, widen(g) / state.scale, 0) if is_inexact(g) else g, updates)
+        # `inner` runs either way: a select is cheap, and no collective ever sits behind a branch.
+        result, inner_state = wrapped.update(grads, state.inner, params, extra, like=updates)
+        result = jax.tree.map(lambda u: select(skip, 0, u) if is_inexact(u) else u, result)
+
+        good_steps = jnp.where(skip, 0, state.good_steps + 1)
+        grow = good_steps >= growth_interval
+        scale = jnp.clip(state.scale * jnp.where(skip, 0.5, jnp.where(grow, 2.0, 1.0)), MIN_SCALE, MAX_SCALE)
+        new = LossScaleState(scale, jnp.where(grow, 0, good_steps), skip, select(skip, state.inner, inner_state))
+        return result, vary_like(new, state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def loss_scale(opt_state: optax.OptState) -> jax.Array:
+    """The current scale of the `loss_scaled` in `opt_state`, wherever it sits."""
+    found = nodes_of(LossScaleState, opt_state)
+    if len(found) != 1:
+        raise ValueError(
+            f"The optimizer state holds {len(found)} loss scales, but must hold one. "
+            "Wrap the whole chain once: jaxdist.loss_scaled(optax.chain(...))."
+        )
+    return found[0].scale

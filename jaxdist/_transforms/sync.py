@@ -1,0 +1,101 @@
+"""Gradient strategies: who gets which gradient."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxdist._checks import check_count, check_instance, check_number
+from jaxdist._collectives.axes import Axes, AxisName, as_axes, refuse_reduced, worker_count, worker_index
+from jaxdist._collectives.buckets import sum_leaves
+from jaxdist._collectives.mean import Compressor, MeanState, init_mean, weighted_mean, worker_weight
+from jaxdist._trees import PyTree, dtype_of, is_inexact, select, widen
+
+
+def all_reduce(
+    axis_name: AxisName = "data", *, compress: Compressor | None = None
+) -> optax.GradientTransformationExtraArgs:
+    """Gives every worker the mean gradient, `sum(w * g) / sum(w)`. Put it first in the chain.
+
+    `w` is the `batch_weight` keyword of `update`: the examples or tokens behind this worker's gradient, 1 if not
+    given, and 0 if `participating=False`. A worker of weight 0 adds nothing, not even its NaN.
+
+    Args:
+        axis_name: The workers' axis, a tuple of axes, or None for a single worker.
+        compress: A compressor from `jaxdist.compression`.
+
+    Example:
+        >>> tx = jd.all_reduce()
+        >>> def update(grad, tokens):
+        ...     return tx.update(grad, tx.init(grad), batch_weight=tokens)[0]
+        >>> jax.vmap(update, axis_name="data")(jnp.array([4.0, 0.0]), jnp.array([1, 3])).tolist()
+        [1.0, 1.0]
+    """
+    axes = as_axes(axis_name)
+    check_compressor(compress)
+
+    def update(updates: PyTree, state: MeanState, params: PyTree = None, **extra: Any) -> tuple[PyTree, MeanState]:
+        refuse_reduced(updates, axes)
+        weight = worker_weight(extra.get("batch_weight"), extra.get("participating"))
+        return weighted_mean(updates, weight, axes, compress, state)
+
+    return optax.GradientTransformationExtraArgs(lambda params: init_mean(params, compress), update)
+
+
+def reduce_to_root(axis_name: AxisName = "data", *, root: int = 0) -> optax.GradientTransformationExtraArgs:
+    """Gives worker `root` the mean gradient of `all_reduce`, and the others zeros.
+
+    `optax.chain(reduce_to_root(), optimizer, broadcast())` is a parameter server, and equals all-reduce training.
+    """
+    axes, mean = as_axes(axis_name), all_reduce(axis_name)
+    check_count("root", root, least=0)
+
+    def update(updates: PyTree, state: MeanState, params: PyTree = None, **extra: Any) -> tuple[PyTree, MeanState]:
+        is_root = _is_root(root, axes)
+        updates, state = mean.update(updates, state, params, **extra)
+        return jax.tree.map(lambda x: select(is_root, x, 0) if is_inexact(x) else x, updates), state
+
+    return optax.GradientTransformationExtraArgs(mean.init, update)
+
+
+def broadcast(axis_name: AxisName = "data", *, root: int = 0) -> optax.GradientTransformationExtraArgs:
+    """Gives every worker the update of worker `root`."""
+    axes = as_axes(axis_name)
+    check_count("root", root, least=0)
+
+    def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> tuple[PyTree, Any]:
+        is_root = _is_root(root, axes)
+        leaves, treedef = jax.tree.flatten(updates)
+        numbers = {i: x for i, x in enumerate(leaves) if jnp.issubdtype(dtype_of(x), jnp.number)}
+        own = [select(is_root, widen(x) if is_inexact(x) else x, 0) for x in numbers.values()]
+        for i, x in zip(numbers, sum_leaves(own, axes), strict=True):
+            leaves[i] = x.astype(dtype_of(leaves[i]))
+        return treedef.unflatten(leaves), state
+
+    return optax.GradientTransformationExtraArgs(lambda params: optax.EmptyState(), update)
+
+
+class NoSyncState(NamedTuple):
+    def lets_replicas_differ(self) -> None:
+        """Marks a chain whose replicas are meant to drift apart."""
+
+
+def no_sync() -> optax.GradientTransformationExtraArgs:
+    """Passes updates through. It tells the trainer that replicas are meant to differ, as in an ensemble."""
+
+    def update(updates: PyTree, state: NoSyncState, params: PyTree = None, **extra: Any) -> tuple[PyTree, NoSyncState]:
+        return updates, state
+
+    return optax.GradientTransformationExtraArgs(lambda params: NoSyncState(), update)
+
+
+def check_compressor(compress: Compressor | None) -> None:
+    if compress is not None:
+        check_instance("compress", compress, Compressor, "jaxdist.compression.int8()")
+
+
+def _is_root(root: int, axes: Axes) -> jax.Array:
+    workers = worker_count(axes)
+    check_number("root", root, lambda r: r < workers, f"the index of one of the {workers} workers: 0 to {workers - 1}")
+    return worker_index(axes) == root

@@ -1,0 +1,36 @@
+"""What `accumulate` and `loss_scaled` share: they hand float32 gradients to an inner transformation."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxdist._checks import check_instance
+from jaxdist._collectives.axes import checked, mapped_axes
+from jaxdist._trees import PyTree, cast_like, dtype_of, is_inexact
+
+
+class Inner:
+    """A wrapped transformation."""
+
+    def __init__(self, inner: optax.GradientTransformation) -> None:
+        check_instance("inner", inner, optax.GradientTransformation, "optax.chain(jd.all_reduce(), optax.adam(1e-3))")
+        self.init, self._update = optax.with_extra_args_support(inner)
+
+    def inspect(self, grads: PyTree, state: optax.OptState, params: PyTree, extra: dict[str, Any]) -> None:
+        """Lets it refuse already-reduced gradients, which look like a worker's own once mixed with its state."""
+        if checked(mapped_axes()):
+            jax.eval_shape(lambda: self._update(grads, state, params, **extra))
+
+    def update(
+        self, wide: PyTree, state: optax.OptState, params: PyTree, extra: dict[str, Any], *, like: PyTree
+    ) -> tuple[PyTree, optax.OptState]:
+        """Its update on `wide`. The state keeps its dtypes, and updates get those of the gradients `like`."""
+
+        def narrow(update: Any, grad: Any, param: Any) -> Any:
+            # Float16 gradients of float32 parameters need float32 updates.
+            return update.astype(jnp.promote_types(dtype_of(grad), dtype_of(param))) if is_inexact(grad) else update
+
+        updates, new_state = self._update(wide, state, params, **extra)
+        return jax.tree.map(narrow, updates, like, like if params is None else params), cast_like(new_state, state)

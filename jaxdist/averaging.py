@@ -1,0 +1,146 @@
+"""Strategies for `average_parameters`.
+
+All are one mechanism: a weighted mean of the workers' parameters, then an optax step on `global - mean`.
+Under every one, a worker that is not `participating`, or has seen no data since the last round, has no say.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxdist._checks import check_count, check_fraction, check_instance, check_number, check_positive
+
+__all__ = [
+    "Round",
+    "Strategy",
+    "arithmetic",
+    "diloco",
+    "ema",
+    "federated",
+    "momentum",
+    "outer",
+    "weighted_by_data",
+    "weighted_by_time",
+]
+
+
+class Round(NamedTuple):
+    """What one worker knows at a round.
+
+    Attributes:
+        step: The number of `update` calls so far, the same on all workers.
+        worker: This worker's index.
+        workers: Their number.
+        data: This worker's sum of `batch_weight` since the last round.
+        time: Its sum of `compute_time`, or None if `update` was given none.
+    """
+
+    step: jax.Array
+    worker: jax.Array
+    workers: int
+    data: jax.Array
+    time: jax.Array | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Strategy:
+    """How workers are weighted, and how the global model moves toward their mean.
+
+    Attributes:
+        weight: A worker's weight, from its `Round`.
+        optimizer: Steps the global model, with `global - mean` as the gradient. The default lands on the mean.
+
+    Example:
+        >>> tempered = jd.averaging.Strategy(weight=lambda this: jnp.sqrt(this.data))
+        >>> tx = optax.chain(optax.sgd(0.1), jd.average_parameters(tempered, every=8))
+    """
+
+    weight: Callable[[Round], Any] = lambda this: 1.0
+    optimizer: optax.GradientTransformation = dataclasses.field(default_factory=lambda: optax.sgd(1.0))
+
+
+def arithmetic() -> Strategy:
+    """The plain mean: local SGD."""
+    return Strategy()
+
+
+def weighted_by_data(sizes: Sequence[float] | None = None) -> Strategy:
+    """The mean weighted by `sizes`, one per worker, or else by the sum of `batch_weight` since the last round."""
+    if sizes is None:
+        return Strategy(lambda this: this.data)
+    table = np.asarray(sizes, np.float32)
+    if table.ndim != 1 or not (np.isfinite(table) & (table >= 0)).all():
+        raise ValueError(f"sizes={sizes!r} must be a list with one finite, non-negative number per worker.")
+
+    def weight(this: Round) -> jax.Array:
+        if len(table) != this.workers:
+            raise ValueError(f"sizes has {len(table)} entries, but must have one for each of {this.workers} workers.")
+        return jnp.asarray(table)[this.worker]
+
+    return Strategy(weight)
+
+
+def weighted_by_time() -> Strategy:
+    """The mean weighted by the sum of `compute_time` since the last round: who computed for longer counts for more."""
+
+    def weight(this: Round) -> jax.Array:
+        if this.time is None:
+            raise ValueError(
+                "weighted_by_time needs each worker's compute_time, in seconds. Call tx.update(..., compute_time=t), "
+                'or trainer.step(..., per_replica={"compute_time": times}).'
+            )
+        return this.time
+
+    return Strategy(weight)
+
+
+def federated(sizes: Sequence[float] | None = None, *, fraction: float = 1.0, seed: int = 0) -> Strategy:
+    """FedAvg (McMahan et al., 2017): `weighted_by_data` among `round(fraction * workers)` workers, at least one.
+
+    Each round has its own draw, on which all workers agree. The others add nothing and receive the new model.
+    """
+    check_fraction("fraction", fraction)
+    check_count("seed", seed, least=0)
+    by_data = weighted_by_data(sizes).weight
+
+    def weight(this: Round) -> jax.Array:
+        order = jax.random.permutation(jax.random.fold_in(jax.random.key(seed), this.step), this.workers)
+        return jnp.where(order[this.worker] < jnp.maximum(1, jnp.round(fraction * this.workers)), by_data(this), 0)
+
+    return Strategy(weight)
+
+
+def outer(optimizer: optax.GradientTransformation, *, weights: Strategy = arithmetic()) -> Strategy:
+    """Any optimizer's step on `global - mean`, with the weights of `weights`: FedAdam, FedYogi (Reddi et al., 2021)."""
+    check_instance("optimizer", optimizer, optax.GradientTransformation, "optax.adam(1e-2)")
+    check_instance("weights", weights, Strategy, "jaxdist.averaging.weighted_by_data()")
+    return Strategy(weights.weight, optimizer)
+
+
+def momentum(momentum: float = 0.9) -> Strategy:
+    """`v = momentum * v + (global - mean)`, then `global - v`: FedAvgM, SlowMo."""
+    _check_decay("momentum", momentum)
+    return outer(optax.sgd(1.0, momentum))
+
+
+def ema(decay: float = 0.9) -> Strategy:
+    """`decay * global + (1 - decay) * mean`."""
+    _check_decay("decay", decay)
+    return outer(optax.sgd(1 - decay))
+
+
+def diloco(learning_rate: float = 0.7, momentum: float = 0.9) -> Strategy:
+    """DiLoCo (Douillard et al., 2023): a step of SGD with Nesterov momentum on `global - mean`."""
+    if not callable(learning_rate):
+        check_positive("learning_rate", learning_rate)
+    _check_decay("momentum", momentum)
+    return outer(optax.sgd(learning_rate, momentum, nesterov=True))
+
+
+def _check_decay(name: str, value: float) -> None:
+    check_number(name, value, lambda x: 0 <= x < 1, "at least 0 and below 1")

@@ -1,0 +1,133 @@
+"""Compressors: the `compress=` of `all_reduce` and `average_parameters`.
+
+Each shrinks what really crosses the wire, sums in float32, and gives all workers the same bits. With error feedback
+(Karimireddy et al., 2019), what one message loses is added to the next. Complex leaves go uncompressed.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxdist._checks import check_count, check_fraction
+from jaxdist._collectives.axes import Axes, worker_count, worker_index
+from jaxdist._collectives.buckets import Pair, pack, pad_to, per_bucket, sum_leaves, unpack
+from jaxdist._collectives.mean import Compressor, Leaves
+from jaxdist._collectives.primitives import all_gather, all_to_all
+
+__all__ = ["Compressor", "bfloat16", "int8", "power_sgd", "top_k"]
+
+
+def bfloat16(*, error_feedback: bool = False) -> Compressor:
+    """Sends 16 bits per value: half the bytes of float32."""
+
+    # The bits travel as integers, since XLA's CPU back end widens a bfloat16 collective to float32.
+    def encode(x: jax.Array) -> jax.Array:
+        return lax.bitcast_convert_type(x.astype(jnp.bfloat16), jnp.uint16)
+
+    def decode(bits: jax.Array) -> jax.Array:
+        return lax.bitcast_convert_type(bits.astype(jnp.uint32) << 16, jnp.float32)
+
+    return _bucketed(functools.partial(_quantized_mean, encode, decode, 1), error_feedback)
+
+
+def int8(*, error_feedback: bool = True) -> Compressor:
+    """Sends 8 bits per value, and a float32 scale per block of 128: 0.26 of the bytes of float32."""
+    block = 128
+
+    def encode(x: jax.Array) -> jax.Array:
+        x = x.astype(jnp.float32).reshape(*x.shape[:-1], -1, block)
+        scale = jnp.abs(x).max(-1) / 127
+        values = jnp.round(x / jnp.where(scale > 0, scale, 1)[..., None]).clip(-127, 127).astype(jnp.int8)
+        return jnp.concatenate([values, lax.bitcast_convert_type(scale, jnp.int8)], -1)
+
+    def decode(bits: jax.Array) -> jax.Array:
+        scale = lax.bitcast_convert_type(bits[..., block:], jnp.float32)
+        return (bits[..., :block] * scale[..., None]).reshape(*bits.shape[:-2], -1)
+
+    return _bucketed(functools.partial(_quantized_mean, encode, decode, block), error_feedback)
+
+
+def top_k(fraction: float, *, error_feedback: bool = True) -> Compressor:
+    """Sends the largest `fraction` of each leaf (of each shard, if it is sharded), with their positions.
+
+    Every worker receives every other's entries, so unlike the other compressors its traffic grows with the workers.
+    """
+    check_fraction("fraction", fraction)
+
+    def mean(leaves: Leaves, axes: Axes) -> Pair:
+        flat, positions, start = pack(leaves).astype(jnp.float32), [], 0
+        for leaf in leaves:
+            positions.append(start + lax.top_k(jnp.abs(leaf).ravel(), max(1, round(fraction * leaf.size)))[1])
+            start += leaf.size
+        kept = jnp.concatenate(positions)
+        messages = all_gather(jnp.stack([kept, lax.bitcast_convert_type(flat[kept], jnp.int32)]), axes)
+
+        def add(total: jax.Array, message: jax.Array) -> jax.Array:
+            values = lax.bitcast_convert_type(message[1], jnp.float32) / len(messages)
+            return total.at[message[0]].add(values, unique_indices=True)
+
+        # Worker by worker: one scatter over all of them adds in no fixed order on a GPU, and replicas would drift.
+        first = add(jnp.zeros(flat.shape), messages[0])
+        total, _ = lax.scan(lambda total, message: (add(total, message), None), first, messages[1:])
+        return unpack(total, leaves), unpack(flat.at[kept].set(0), leaves)
+
+    return _bucketed(mean, error_feedback)
+
+
+def power_sgd(rank: int, *, error_feedback: bool = True) -> Compressor:
+    """Sends two thin factors of each matrix, by one warm-started power iteration (Vogels et al., 2019).
+
+    A leaf counts as a matrix whose columns are its last dim. Vectors, and matrices that the factors would not
+    halve, go uncompressed.
+    """
+    check_count("rank", rank)
+
+    def first_factor(index: int, leaf: jax.Array) -> jax.Array | None:
+        if leaf.ndim < 2 or 2 * rank * (math.prod(leaf.shape[:-1]) + leaf.shape[-1]) > leaf.size:
+            return None
+        return jax.random.normal(jax.random.key(index), (leaf.shape[-1], rank), leaf.dtype)
+
+    def mean(leaves: Leaves, factors: list[Any], axes: Axes) -> tuple[Leaves, Leaves, list[Any]]:
+        workers, dot = worker_count(axes), functools.partial(jnp.tensordot, precision="highest")
+        low_rank = [index for index, q in enumerate(factors) if q is not None]
+        sent = [x if q is None else dot(x, q, 1) for x, q in zip(leaves, factors, strict=True)]
+        means = sum_leaves([x / workers for x in sent], axes)
+        ps = [jnp.linalg.qr(means[i].reshape(-1, rank))[0].reshape(means[i].shape) for i in low_rank]
+        own = [dot(leaves[i], p, 2 * [range(p.ndim - 1)]) for i, p in zip(low_rank, ps, strict=True)]
+        lost, factors = [jnp.zeros_like(x) for x in leaves], list(factors)
+        for i, p, q in zip(low_rank, ps, sum_leaves([q / workers for q in own], axes), strict=True):
+            means[i] = dot(p, q.T, 1)
+            lost[i] = leaves[i] - means[i]
+            # Unit columns keep the next product in range, and a zero gradient must not erase the warm start.
+            norm = jnp.linalg.norm(q, axis=0, keepdims=True)
+            factors[i] = jnp.where((norm > 0) & (norm < jnp.inf), q / norm, factors[i])
+        return means, lost, factors
+
+    return Compressor(mean, lambda leaves: [first_factor(i, x) for i, x in enumerate(leaves)], error_feedback)
+
+
+def _bucketed(mean: Callable[[Leaves, Axes], Pair], error_feedback: bool) -> Compressor:
+    """A compressor without memory, from its mean over one bucket."""
+
+    def over_buckets(leaves: Leaves, memory: Any, axes: Axes) -> tuple[Leaves, Leaves, Any]:
+        return *per_bucket(lambda bucket: mean(bucket, axes), leaves, axes), memory
+
+    return Compressor(over_buckets, error_feedback=error_feedback)
+
+
+def _quantized_mean(encode: Callable, decode: Callable, block: int, leaves: Leaves, axes: Axes) -> Pair:
+    """Each worker averages one chunk and shares it, so that nobody's traffic grows with the number of workers."""
+    workers = worker_count(axes)
+    chunks = pad_to(pack(leaves, block), workers * block).reshape(workers, -1)
+    sent = encode(chunks)
+    own = (decode(all_to_all(sent, axes)) / workers).sum(0)
+    shared = encode(own)
+    # The second rounding is charged to the chunk's owner, on behalf of all the workers.
+    is_own = jnp.arange(workers)[:, None] == worker_index(axes)
+    lost = chunks - decode(sent) + jnp.where(is_own, workers * (own - decode(shared))[None], 0)
+    return unpack(decode(all_gather(shared, axes)).ravel(), leaves, block), unpack(lost.ravel(), leaves, block)
