@@ -1,0 +1,88 @@
+"""What a checkpoint says about itself. A change to this file's fields needs a new `FORMAT`."""
+
+import collections
+import dataclasses
+import json
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+FORMAT = 1
+_MAX_METADATA_BYTES = 1_000_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    """One array of the state."""
+
+    name: str
+    path: list[Any]  # keys and attribute names; `[i]` is the i-th item of a sequence
+    shape: list[int]  # as the user sees it, without the replica dim
+    dtype: str
+    per_replica: bool = False
+    checksum: int | None = None
+    # How replicas merge. Without any of these it is by their mean.
+    root: int | None = None  # only this replica's value counts
+    weighted_by: str | None = None  # the leaf that holds each replica's weight
+    additive: bool = False  # the sum over replicas is kept
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{self.shape}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    step: int
+    replicas: int
+    leaves: list[Leaf]
+    metadata: Any = None
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": FORMAT, **dataclasses.asdict(self)}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        if data["format"] != FORMAT:
+            raise ValueError(f"{data['format']!r} is no format version")
+        return cls(data["step"], data["replicas"], [Leaf(**leaf) for leaf in data["leaves"]], data["metadata"])
+
+    def match(self, wanted: Sequence[Leaf], part: str | None = None) -> list[int]:
+        """The index of each wanted leaf. They must be all the leaves of the state, or of its field `part`."""
+        index = {leaf.name: i for i, leaf in enumerate(self.leaves) if part in (None, leaf.path[0])}
+        names = {leaf.name for leaf in wanted}
+        faults = [f"{name} is saved but not wanted" for name in index if name not in names]
+        for leaf in wanted:
+            if leaf.name not in index:
+                faults.append(f"{leaf.name} is wanted but not saved")
+            elif str(saved := self.leaves[index[leaf.name]]) != str(leaf):
+                faults.append(f"{leaf.name} is saved as {saved} but wanted as {leaf}")
+        if faults:
+            faults.sort(key=lambda fault: not fault.startswith("params"))  # They are the cause of the others.
+            more = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
+            raise ValueError(
+                f"The checkpoint of step {self.step} is of a different model or optimizer: {'; '.join(faults[:5])}"
+                f"{more}. Build the same one, or load the parameters alone with restore_params()."
+            )
+        return [index[leaf.name] for leaf in wanted]
+
+
+def check_names(leaves: Sequence[Leaf]) -> None:
+    for name, count in collections.Counter(leaf.name for leaf in leaves).items():
+        if count > 1:
+            raise ValueError(f"{count} leaves have the path {name!r}, so a checkpoint could mix them up. Rename one.")
+
+
+def as_json(metadata: Any) -> Any:
+    """`metadata` as it will be read back. Being a copy, it is also safe from changes during the write."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, np.generic | np.ndarray | jax.Array):
+            return value.tolist()
+        raise TypeError(f"metadata is stored as JSON, which cannot hold a {type(value).__name__}. Convert it first.")
+
+    text = json.dumps(metadata, default=plain)
+    if len(text) > _MAX_METADATA_BYTES:
+        raise ValueError(f"metadata takes {len(text)} bytes, but at most 1 MB is stored. Keep arrays in `variables`.")
+    return json.loads(text)

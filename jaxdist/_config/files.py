@@ -1,0 +1,63 @@
+"""TOML, JSON and YAML files, as editors on any system save them."""
+
+import codecs
+import json
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+_MAX_BYTES = 1_000_000
+
+
+def read_settings(path: Path) -> Any:
+    parsers = {".toml": tomllib.loads, ".json": _parse_json, ".yaml": _parse_yaml, ".yml": _parse_yaml}
+    if path.suffix.lower() not in parsers:
+        raise ValueError(f"The name of a config file must end in one of {', '.join(parsers)}.")
+    with path.open("rb") as file:
+        data = file.read(_MAX_BYTES + 1)
+    if len(data) > _MAX_BYTES:
+        raise ValueError("A config file may have at most 1 MB, and this one is larger. Is it the right file?")
+    try:
+        return parsers[path.suffix.lower()](_decode(data))
+    except RecursionError:
+        raise ValueError("The file is nested too deeply to be a config.") from None
+
+
+def _decode(data: bytes) -> str:
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = data.decode("cp1252")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    """JSON and YAML parsers let the last of two equal keys win without a word."""
+    table = {}
+    for key, value in pairs:
+        if not isinstance(key, str):
+            raise ValueError("A key must be a name, not a list or a table.")
+        if key in table:
+            raise ValueError(f"The key {key!r} is given twice. Remove one.")
+        table[key] = value
+    return table
+
+
+def _parse_json(text: str) -> Any:
+    return json.loads(text, object_pairs_hook=_without_repeats)
+
+
+def _parse_yaml(text: str) -> Any:
+    import yaml
+
+    # The base loader runs no tags and leaves every value as text, so 010 is ten and not eight.
+    class Loader(yaml.BaseLoader):
+        def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+            return _without_repeats(self.construct_pairs(node, deep))
+
+    try:
+        return yaml.load(text, Loader) or {}
+    except yaml.YAMLError as error:
+        raise ValueError(f"This is not valid YAML: {error}") from None

@@ -1,0 +1,178 @@
+"""Reading each setting as people write it: in Python, or in a file, where any value may be text."""
+
+import contextlib
+import inspect
+import math
+import numbers
+import re
+import reprlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import ModuleType
+from typing import Any
+
+from jax.sharding import PartitionSpec
+
+from jaxdist import averaging, compression
+from jaxdist._config.choices import DistributedStrategy, GradientStrategy, LearningRateScaling, choose
+from jaxdist._runtime import BACKENDS
+
+AXES = ("data", "stage", "fsdp", "model")
+_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_NOTHING = ("", "~", "none", "null")
+_AVERAGING = ("arithmetic", "weighted_by_data", "weighted_by_time", "federated", "momentum", "ema", "outer", "diloco")
+_COMPRESSION = ("bfloat16", "int8", "top_k", "power_sgd")
+
+
+class Table(Mapping[str, Any]):
+    """A mapping that cannot change, so that a config stays frozen and hashable."""
+
+    def __init__(self, entries: Mapping[str, Any]) -> None:
+        self._entries = dict(entries)
+
+    def __getitem__(self, key: str) -> Any:
+        return self._entries[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._entries.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._entries)
+
+
+def literal(value: Any) -> Any:
+    """The number, truth value or None that a text spells; anything else as it is."""
+    if not isinstance(value, str):
+        return value
+    if (word := value.strip().lower()) in _WORDS or word in _NOTHING:
+        return _WORDS.get(word)
+    for kind in int, float:
+        with contextlib.suppress(ValueError):
+            return kind(word)
+    return value
+
+
+def with_keys(what: str, table: Mapping[Any, Any], names: Iterable[str]) -> dict[str, Any]:
+    """`table` with each key in its proper spelling."""
+    entries = {}
+    for key, value in table.items():
+        if (name := choose(what, key, names)) in entries:
+            raise ValueError(f"The {what} {name!r} is given twice, the second time as {key!r}. Remove one.")
+        entries[name] = value
+    return entries
+
+
+def make(module: ModuleType, recipe: Any) -> Any:
+    """The averaging strategy or compressor that a name or a table describes; an object as it is."""
+    if not isinstance(recipe, str | Table):
+        return recipe
+    options = {"name": recipe} if isinstance(recipe, str) else dict(recipe)
+    return getattr(module, options.pop("name"))(**options)
+
+
+def _expected(rule: str, value: Any) -> ValueError:
+    return ValueError(f"Expected {rule}, but got {reprlib.repr(value)}.")
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < math.inf
+
+
+def _whole(value: Any, least: int = 1) -> int:
+    if not _is_number(number := literal(value)) or number != int(number) or number < least:
+        raise _expected(f"a whole number, at least {least}", value)
+    return int(number)
+
+
+def _flag(value: Any) -> bool:
+    if literal(value) not in (True, False):
+        raise _expected("true or false", value)
+    return bool(literal(value))
+
+
+def _precision(value: Any) -> bool | str:
+    if not isinstance(value, type) and literal(value) in (True, False):
+        return _flag(value)
+    name = getattr(value, "__name__", getattr(value, "name", value))  # jnp.bfloat16, or a dtype
+    return choose("precision", name, ["true", "false", "bfloat16", "float16"], {"bf16": "bfloat16", "fp16": "float16"})
+
+
+def _scaling(value: Any) -> LearningRateScaling | float:
+    if _is_number(number := literal(value)) and number > 0:
+        return float(number)
+    try:
+        return LearningRateScaling(value)
+    except ValueError as error:
+        raise ValueError(f"{error} A number above 0 works too.") from None
+
+
+def _mesh(value: Any) -> Table | None:
+    if not isinstance(value, Mapping):
+        raise _expected("a table of axis sizes, such as {'data': 2, 'model': 4}", value)
+    sizes = with_keys("axis", value, AXES)
+    return Table({axis: -1 if literal(size) == -1 else _whole(size) for axis, size in sizes.items()}) or None
+
+
+def _rules(value: Any) -> tuple[tuple[str, PartitionSpec], ...] | None:
+    def axes(dim: Any) -> Any:
+        if isinstance(dim, list | tuple):
+            return tuple(choose("axis", axis, AXES) for axis in dim)
+        return None if literal(dim) is None else choose("axis", dim, AXES)
+
+    def rule(pair: Any) -> tuple[str, PartitionSpec]:
+        match pair:
+            case [str(pattern) | re.Pattern(pattern=str(pattern)), list() | tuple() | PartitionSpec() as spec]:
+                try:
+                    re.compile(pattern)
+                except re.error as error:
+                    raise _expected(f"a regular expression ({error})", pattern) from None
+                return pattern, PartitionSpec(*map(axes, spec))
+        raise _expected("a pattern and an axis for each dim, such as ['kernel', ['none', 'model']]", pair)
+
+    pairs = value.items() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else [value]
+    return tuple(map(rule, pairs)) or None
+
+
+def _recipe(value: Any, module: ModuleType, kind: type, names: Iterable[str], aliases: Mapping[str, str]) -> Any:
+    if isinstance(value, kind):
+        return value
+    table = value if isinstance(value, Mapping) else {"name": value}
+    given = next((table[key] for key in table if str(key).strip().lower() == "name"), None)
+    name = choose("name", given, names, aliases)
+    options = with_keys(f"{name} option", table, ["name", *inspect.signature(getattr(module, name)).parameters])
+    options = {k: tuple(map(literal, v)) if isinstance(v, list | tuple) else literal(v) for k, v in options.items()}
+    recipe = Table({**options, "name": name}) if len(options) > 1 else name
+    try:
+        make(module, recipe)
+    except TypeError as error:
+        raise ValueError(f"{error}. Give its options in a table, such as {{name = {name!r}, ...}}.") from None
+    return recipe
+
+
+PARSERS: dict[str, Callable[[Any], Any]] = {
+    "strategy": DistributedStrategy,
+    "num_workers": _whole,
+    "rank": lambda value: _whole(value, least=0),
+    "is_master": _flag,
+    "sync_interval": _whole,
+    "backend": lambda value: choose("back end", value, BACKENDS),
+    "mixed_precision": _precision,
+    "gradient_accumulation_steps": _whole,
+    "gradient_strategy": GradientStrategy,
+    "averaging": lambda value: _recipe(value, averaging, averaging.Strategy, _AVERAGING, {"fedavg": "federated"}),
+    "lr_scaling": _scaling,
+    "mesh": _mesh,
+    "rules": _rules,
+    "shard": lambda value: choose("value", value, ["all", "optimizer"]),
+    "microbatches": _whole,
+    "schedule": lambda value: choose("schedule", value, ["1f1b", "gpipe", "interleaved"]),
+    "chunks": _whole,
+    "compression": lambda value: _recipe(
+        value, compression, compression.Compressor, _COMPRESSION, {"bf16": "bfloat16"}
+    ),
+}
