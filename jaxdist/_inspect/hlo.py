@@ -29,6 +29,22 @@ class Instruction(NamedTuple):
         return match and match[1]
 
     @property
+    def source(self) -> str:
+        """The path of the JAX operation behind it, with the named scopes around that."""
+        return self.find(r'op_name="(.*?)"') or ""
+
+    @property
+    def trips(self) -> int | None:
+        """The length of a loop, if the compiler knows it."""
+        length = self.find(r'"known_trip_count":\{"n":"(\d+)"')
+        return int(length) if length else None
+
+    @property
+    def period(self) -> int:
+        """A branch that `once_every` made is taken on one step in this many."""
+        return math.prod(map(int, re.findall(r"\bonce_every_(\d+)", self.source)))
+
+    @property
     def callees(self) -> list[str]:
         keys = "calls|to_apply|body|condition|true_computation|false_computation|branch_computations"
         return _names(" ".join(re.findall(rf"\b(?:{keys})=(\{{.*?\}}|%\S+)", self.attributes)))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import re
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
@@ -66,23 +65,17 @@ def read_collectives(text: str, mesh: Mapping[str, int]) -> list[Collective]:
             if op.opcode.removesuffix("-start") in RING:
                 yield from _collective(op, computations[name], mesh, trips, period)
             elif op.opcode == "while":
-                length = op.find(r'"known_trip_count":\{"n":"(\d+)"')
                 for callee in op.callees:
-                    yield from visit(callee, trips * int(length) if trips and length else None, period)
+                    yield from visit(callee, trips * op.trips if trips and op.trips else None, period)
             elif op.opcode == "conditional":
-                # A scope's path holds those around it. One branch runs, so the busiest stands for all.
-                rounds = max(period, math.prod(map(int, re.findall(r"\bonce_every_(\d+)", _source(op)))))
-                branches = [list(visit(callee, trips, rounds)) for callee in op.callees]
+                # One branch runs, so the busiest stands for all.
+                branches = [list(visit(callee, trips, max(period, op.period))) for callee in op.callees]
                 yield from max(branches, key=lambda branch: sum(c.bytes_per_step for c in branch))
             elif op.opcode in ("call", "fusion", "async-start"):
                 for callee in op.callees:
                     yield from visit(callee, trips, period)
 
     return list(visit(entry, 1, 1))
-
-
-def _source(op: Instruction) -> str:
-    return op.find(r'op_name="(.*?)"') or ""
 
 
 def _collective(
@@ -102,5 +95,5 @@ def _collective(
             bytes=sum(buffer.bytes for buffer in buffers),
             trips=trips,
             period=period,
-            source=_source(op),
+            source=op.source,
         )
