@@ -93,6 +93,16 @@ def process_rank() -> int:
     return job.rank if job else 0
 
 
+def require_joined() -> None:
+    """Refuses to go on as one of several unconnected copies, which is what a script without `initialize` is."""
+    job = _current_job() if _LAUNCH_VARIABLE in os.environ else None
+    if job is not None and job.size > 1 and not jax.distributed.is_initialized():
+        raise RuntimeError(
+            f"This process is one of a job of {job.size}, but has not joined the others, so each would train alone. "
+            "Call jaxdist.initialize() right after the imports."
+        )
+
+
 def _current_job() -> Job | None:
     """The job that the environment describes. JAX's own detection may query a server, so it runs only on this sign."""
     env = os.environ
