@@ -8,7 +8,7 @@ from jax import lax
 
 
 def checksums(arrays: Mapping[int, jax.Array]) -> dict[int, int]:
-    sums = jax.jit(_checksums)(dict(arrays))
+    sums = jax.device_get(jax.jit(_checksums)(dict(arrays)))
     return {index: int(checksum) for index, checksum in sums.items()}
 
 

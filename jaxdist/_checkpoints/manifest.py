@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import json
+import zlib
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -22,7 +23,8 @@ class Leaf:
     shape: list[int]  # as the user sees it, without the replica dim
     dtype: str
     per_replica: bool = False
-    checksum: int | None = None
+    key_impl: str | None = None  # of a random key, whose data is what is stored
+    checksum: int | None = None  # None if the array is empty, and so not stored
     # How replicas merge. Without any of these it is by their mean.
     root: int | None = None  # only this replica's value counts
     weighted_by: str | None = None  # the leaf that holds each replica's weight
@@ -40,13 +42,17 @@ class Manifest:
     metadata: Any = None
 
     def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT, **dataclasses.asdict(self)}
+        contents = dataclasses.asdict(self)
+        return {"format": FORMAT, "checksum": _checksum(contents), "contents": contents}
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Self:
-        if data["format"] != FORMAT:
-            raise ValueError(f"{data['format']!r} is no format version")
-        return cls(data["step"], data["replicas"], [Leaf(**leaf) for leaf in data["leaves"]], data["metadata"])
+    def from_json(cls, data: dict[str, Any], step: int) -> Self:
+        contents = data["contents"]
+        if data["checksum"] != _checksum(contents):
+            raise ValueError("its manifest does not match its checksum")
+        if contents["step"] != step:
+            raise ValueError(f"its folder holds step {contents['step']}")
+        return cls(step, contents["replicas"], [Leaf(**leaf) for leaf in contents["leaves"]], contents["metadata"])
 
     def match(self, wanted: Sequence[Leaf], part: str | None = None) -> list[int]:
         """The index of each wanted leaf. They must be all the leaves of the state, or of its field `part`."""
@@ -86,3 +92,7 @@ def as_json(metadata: Any) -> Any:
     if len(text) > _MAX_METADATA_BYTES:
         raise ValueError(f"metadata takes {len(text)} bytes, but at most 1 MB is stored. Keep arrays in `variables`.")
     return json.loads(text)
+
+
+def _checksum(contents: Any) -> int:
+    return zlib.crc32(json.dumps(contents, sort_keys=True).encode())

@@ -53,15 +53,14 @@ class Store:
                 future.result()
 
     def read_manifest(self, step: int) -> Any:
-        with self.reading(step):
-            return ocp.JsonCheckpointHandler().restore(self.directory / str(step) / "manifest")
+        return ocp.JsonCheckpointHandler().restore(self.directory / str(step) / "manifest")
 
     def read_arrays(self, step: int, wanted: Mapping[int, jax.ShapeDtypeStruct]) -> dict[int, jax.Array]:
         if not wanted:
             return {}
         item = {str(index): array for index, array in wanted.items()}
         how = ocp.checkpoint_utils.construct_restore_args(item)
-        with self.reading(step), contextlib.closing(ocp.PyTreeCheckpointHandler()) as reader:
+        with contextlib.closing(ocp.PyTreeCheckpointHandler()) as reader:
             args = ocp.args.PyTreeRestore(item, restore_args=how, partial_restore=True)
             arrays = reader.restore(self.directory / str(step) / "arrays", args=args)
             return {index: arrays[str(index)] for index in wanted}

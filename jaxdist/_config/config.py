@@ -61,7 +61,7 @@ class DistributedTrainingConfig:
         backend: "auto", "threaded" (host devices in one process), "gloo", "mpi", "nccl" or "tpu".
         mixed_precision: False, "bfloat16" (or True) or "float16".
         gradient_accumulation_steps: microbatches in each step.
-        gradient_strategy: how replicas agree on gradients while `sync_interval` is 1.
+        gradient_strategy: how replicas agree on gradients, unless they average their parameters.
         averaging: one of `jaxdist.averaging`: the strategy, its name, or a table of its name and options.
         lr_scaling: a rule that counts `data` x `fsdp` devices, or a factor.
         mesh: the size of each axis, for the hybrid strategy. `data` takes the rest.
@@ -91,7 +91,9 @@ class DistributedTrainingConfig:
     def __post_init__(self) -> None:
         given = vars(self)
         if isinstance(given["rank"], _LookedUp):
-            given.update(rank=None, is_master=None if given["is_master"] == (given["rank"] == 0) else given["is_master"])
+            given.update(
+                rank=None, is_master=None if given["is_master"] == (given["rank"] == 0) else given["is_master"]
+            )
         for field in dataclasses.fields(self):
             value = given[field.name]
             try:

@@ -145,7 +145,7 @@ def _recipe(value: Any, module: ModuleType, kind: type, names: Iterable[str], al
     given = next((table[key] for key in table if str(key).strip().lower() == "name"), None)
     name = choose("name", given, names, aliases)
     options = with_keys(f"{name} option", table, ["name", *inspect.signature(getattr(module, name)).parameters])
-    options = {k: tuple(map(literal, v)) if isinstance(v, list | tuple) else literal(v) for k, v in options.items()}
+    options = {k: tuple(map(literal, v)) if type(v) in (list, tuple) else literal(v) for k, v in options.items()}
     recipe = Table({**options, "name": name}) if len(options) > 1 else name
     try:
         make(module, recipe)

@@ -1,0 +1,70 @@
+"""Between a state's leaves and the plain arrays on disk: keys become their data, and empty arrays are left out."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Sharding
+
+from jaxdist._checkpoints.checksums import checksums
+from jaxdist._checkpoints.manifest import Leaf, Manifest
+
+if TYPE_CHECKING:
+    from jaxdist._checkpoints.store import Store
+
+
+def prepare(leaves: Sequence[Leaf], values: Sequence[Any]) -> tuple[list[Leaf], dict[int, jax.Array]]:
+    """The leaves with all that is needed to read them back, and the arrays to write, by index."""
+    leaves, stored = list(leaves), {}
+    for index, (leaf, value) in enumerate(zip(leaves, values, strict=True)):
+        x = value if isinstance(value, jax.Array) else jnp.asarray(value)
+        if x.is_deleted():
+            raise ValueError(f"{leaf.name} has been donated to a step. Save the state that trainer.step returned.")
+        if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+            leaves[index] = dataclasses.replace(leaf, key_impl=str(jax.random.key_impl(x)))
+            x = jax.random.key_data(x)
+        if x.size:
+            stored[index] = x
+    for index, checksum in checksums(stored).items():
+        leaves[index] = dataclasses.replace(leaves[index], checksum=checksum)
+    return leaves, stored
+
+
+def read(store: "Store", manifest: Manifest, shardings: Mapping[int, Sharding]) -> dict[int, jax.Array]:
+    """The leaves with these indices, in the shapes in which they were saved."""
+    shapes = {index: _on_disk(manifest, index, sharding) for index, sharding in shardings.items()}
+    with store.reading(manifest.step):
+        found = store.read_arrays(manifest.step, {index: shape for index, shape in shapes.items() if shape.size})
+        for index, checksum in checksums(found).items():
+            if checksum != manifest.leaves[index].checksum:
+                raise ValueError(f"{manifest.leaves[index].name} does not match its checksum")
+    for index, shape in shapes.items():
+        if not shape.size:
+            found[index] = jax.make_array_from_callback(
+                shape.shape, shape.sharding, np.zeros(shape.shape, shape.dtype).__getitem__
+            )
+        if impl := manifest.leaves[index].key_impl:
+            found[index] = jax.random.wrap_key_data(found[index], impl=impl)
+    return found
+
+
+def sharding_of(x: Any) -> Sharding:
+    """Where `x` lives. For a leaf that names no devices, such as a bare shape, this process's first device."""
+    sharding = getattr(x, "sharding", None)
+    if sharding is None or isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        return jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    return sharding
+
+
+def _on_disk(manifest: Manifest, index: int, sharding: Sharding) -> jax.ShapeDtypeStruct:
+    leaf = manifest.leaves[index]
+    shape = (*[manifest.replicas] * leaf.per_replica, *leaf.shape)
+    if leaf.key_impl:
+        data = jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0, impl=leaf.key_impl)))
+        return jax.ShapeDtypeStruct(shape + data.shape, data.dtype, sharding=sharding)
+    if jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype:
+        raise ValueError(f"{leaf.name} is saved as {leaf}, which JAX would round. Set jax_enable_x64 to open it.")
+    return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=sharding)

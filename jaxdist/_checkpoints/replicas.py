@@ -1,0 +1,127 @@
+"""Opening saved replicas as the replicas that are wanted now: kept if they can be, else merged and copied."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+
+from jaxdist._checkpoints import arrays
+from jaxdist._checkpoints.describe import describe, replica_count
+from jaxdist._checkpoints.manifest import Leaf, Manifest
+from jaxdist._training.state import TrainState
+from jaxdist._trees import is_inexact, widen
+
+if TYPE_CHECKING:
+    from jaxdist._checkpoints.store import Store
+
+_MERGED_AT_ONCE = 2**26  # values; until they are merged, a device holds its shard of every saved replica
+
+
+class Target(NamedTuple):
+    """What a saved leaf becomes."""
+
+    sharding: Sharding  # of one replica's value
+    per_replica: bool
+    merged: bool
+
+
+def targets_for(like: TrainState, manifest: Manifest) -> dict[int, Target]:
+    """For each leaf of `like`, in order, the index of the saved leaf and what it becomes."""
+    wanted = describe(like, like.per_replica)
+    resized = replica_count(like) != manifest.replicas
+    # Gradient averaging would never bring together replicas that have drifted apart.
+    drifted = any(leaf.per_replica and leaf.path[0] == "params" for leaf in manifest.leaves)
+    merge_all = resized or (drifted and not _lets_replicas_differ(like))
+    targets = {}
+    for index, leaf, x in zip(manifest.match(wanted), wanted, jax.tree.leaves(like), strict=True):
+        saved, sharding = manifest.leaves[index], arrays.sharding_of(x)
+        if leaf.per_replica and isinstance(sharding, NamedSharding):
+            sharding = sharding.update(spec=PartitionSpec(*sharding.spec[1:]))
+        if saved.per_replica and not merge_all and saved.root in (None, leaf.root):
+            # The trainer may find only at its first step that a leaf differs between replicas.
+            targets[index] = Target(sharding, per_replica=True, merged=False)
+        else:
+            merged = saved.per_replica or leaf.per_replica or (resized and saved.additive)
+            targets[index] = Target(sharding, leaf.per_replica, merged)
+    return targets
+
+
+def load(store: "Store", manifest: Manifest, targets: Mapping[int, Target], replicas: int) -> list[jax.Array]:
+    """The arrays of `targets`, in order, for a state with this many replicas."""
+    leaves = manifest.leaves
+    final = {i: _stacked(to.sharding, "data") if to.per_replica else to.sharding for i, to in targets.items()}
+    named = {leaf.name: i for i, leaf in enumerate(leaves) if leaf.per_replica}
+    weights = {i: named[name] for i in targets if (name := leaves[i].weighted_by) in named}
+
+    def resize(i: int, saved: Mapping[int, jax.Array]) -> jax.Array:
+        x = _merge(leaves[i], saved[i], saved[weights[i]] if i in weights else None)
+        x = x * (manifest.replicas / replicas) if leaves[i].additive else x
+        return jnp.broadcast_to(x, (replicas, *x.shape)) if targets[i].per_replica else x
+
+    def merge(group: list[int]) -> dict[int, jax.Array]:
+        needed = {i: targets[i].sharding for i in (*group, *(weights[i] for i in group if i in weights))}
+        shardings = {
+            i: _stacked(sharding, None) if leaves[i].per_replica else sharding for i, sharding in needed.items()
+        }
+        resize_all = jax.jit(
+            lambda saved: {i: resize(i, saved) for i in group}, out_shardings={i: final[i] for i in group}
+        )
+        return resize_all(arrays.read(store, manifest, shardings))
+
+    loaded = arrays.read(store, manifest, {i: final[i] for i, to in targets.items() if not to.merged})
+    for group in _groups(manifest, [i for i, to in targets.items() if to.merged]):
+        loaded |= merge(group)
+    return [loaded[i] for i in targets]
+
+
+def notice(manifest: Manifest, targets: Mapping[int, Target], replicas: int) -> str | None:
+    """What the user must hear if differences between replicas are lost."""
+    merged = [manifest.leaves[i] for i, target in targets.items() if target.merged]
+    names = [leaf.name for leaf in merged if leaf.per_replica and leaf.root is None]
+    if not names:
+        return None
+    cause = f"the plan has {replicas}" if replicas != manifest.replicas else "this chain keeps its replicas equal"
+    where = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    return (
+        f"The checkpoint of step {manifest.step} has {manifest.replicas} replicas with a state of their own, but "
+        f"{cause}. They were merged in {where}: floats by their mean, integers and keys as replica 0 had them. "
+        f"To resume exactly, use data={manifest.replicas} and the same chain."
+    )
+
+
+def _merge(leaf: Leaf, x: jax.Array, weights: jax.Array | None) -> jax.Array:
+    if not leaf.per_replica:
+        return x
+    if leaf.root is not None or not is_inexact(x):
+        return x[leaf.root or 0]
+    weights = jnp.ones(len(x)) if weights is None else weights
+    shares = weights / jnp.where(weights.sum() > 0, weights.sum(), 1)
+    mean = (widen(x) * jnp.expand_dims(shares, range(1, x.ndim))).sum(0).astype(x.dtype)
+    return jnp.where((x == x[:1]).all(0), x[0], mean)  # What the replicas agree on is not rounded.
+
+
+def _groups(manifest: Manifest, indices: list[int]) -> Iterator[list[int]]:
+    group, size = [], 0
+    for index in indices:
+        group.append(index)
+        size += manifest.replicas * math.prod(manifest.leaves[index].shape)
+        if size >= _MERGED_AT_ONCE or index == indices[-1]:
+            yield group
+            group, size = [], 0
+
+
+def _stacked(sharding: Sharding, axis: str | None) -> Sharding:
+    """`sharding` with a replica dim in front, split over `axis`."""
+    return (
+        sharding.update(spec=PartitionSpec(axis, *sharding.spec)) if isinstance(sharding, NamedSharding) else sharding
+    )
+
+
+def _lets_replicas_differ(state: TrainState) -> bool:
+    def marks(node: object) -> bool:
+        return hasattr(node, "lets_replicas_differ")
+
+    return any(map(marks, jax.tree.leaves(state.opt_state, is_leaf=marks)))
