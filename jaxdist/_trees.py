@@ -1,5 +1,6 @@
 """Small pytree helpers that every layer uses."""
 
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import jax
@@ -60,3 +61,22 @@ def shapes_of(tree: PyTree) -> PyTree:
 
 def nbytes(x: Any) -> int:
     return int(x.size) * int(x.dtype.itemsize)
+
+
+def floats(tree: PyTree) -> list[Any]:
+    """The leaves that can carry a gradient."""
+    return [x for x in jax.tree.leaves(tree) if is_inexact(x)]
+
+
+def with_floats(tree: PyTree, new: Iterable[Any]) -> PyTree:
+    """`tree`, with `new` in place of `floats(tree)`."""
+    supply = iter(new)
+    return jax.tree.map(lambda x: next(supply) if is_inexact(x) else x, tree)
+
+
+def zeros_like(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), tree)
+
+
+def is_key(x: Any) -> bool:
+    return jnp.issubdtype(dtype_of(x), jax.dtypes.prng_key)

@@ -48,7 +48,10 @@ def accumulate(inner: optax.GradientTransformation, steps: int) -> optax.Gradien
         updates: PyTree, state: AccumulateState, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, AccumulateState]:
         wrapped.inspect(updates, state.inner, params, extra)
-        weight, seconds = worker_weight(extra.get("batch_weight"), extra.get("participating")), extra.get("compute_time")
+        weight, seconds = (
+            worker_weight(extra.get("batch_weight"), extra.get("participating")),
+            extra.get("compute_time"),
+        )
         total = state.window.weight + weight
         share = weight / jnp.where(total > 0, total, 1)
 

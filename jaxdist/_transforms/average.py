@@ -80,7 +80,9 @@ def average_parameters(
         states = (FragmentState(*_no_work(), strategy.optimizer.init(x), init_mean(x, compress)) for x in parts)
         return AverageState(jnp.zeros((), jnp.int32), model, tuple(states))
 
-    def update(updates: PyTree, state: AverageState, params: PyTree = None, **extra: Any) -> tuple[PyTree, AverageState]:
+    def update(
+        updates: PyTree, state: AverageState, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, AverageState]:
         if params is None:
             raise ValueError("average_parameters needs params. Call tx.update(updates, state, params).")
         workers, calls, seconds = worker_count(axes), state.calls + 1, extra.get("compute_time")

@@ -1,0 +1,205 @@
+"""Running a schedule as one JAX program.
+
+Nothing is differentiated through the schedule. A stage saves only a chunk's input, and its backward pass is the
+`jax.vjp` of that chunk. Transfers between stages stay outside every branch.
+"""
+
+import dataclasses
+import functools
+import itertools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxdist._loss import Backward, Feed, Tally, add, tally, weighted
+from jaxdist._pipeline.schedule import Schedule
+from jaxdist._pipeline.staged import Bound, Model, Parts, StagedLoss, refuse_changes
+from jaxdist._pipeline.stages import Stages, arrange, assign_layers, row, with_row
+from jaxdist._trees import PyTree, floats, widen, with_floats, zeros_like
+
+
+@dataclasses.dataclass(frozen=True)
+class Pipeline:
+    """Takes a replica's microbatches through the stages."""
+
+    loss: StagedLoss
+    schedule: Schedule
+    depth: int
+
+    @functools.cached_property
+    def table(self) -> np.ndarray:
+        return assign_layers(self.depth, self.schedule.stages, self.schedule.chunks)
+
+    def arrange(self, tree: PyTree) -> Parts:
+        shared, layers = self.loss.split(tree)
+        return Parts(shared, arrange(layers, self.table))
+
+    def evaluate(self, model: Model, feeds: Feed, context: Any) -> Tally:
+        run = _Run(self, Bound(self.loss, model, self.depth, context), feeds)
+
+        def tick(carry: tuple[PyTree, Tally], tick: jax.Array) -> Any:
+            work = run.work(tick, "forward")
+            y = run.advance(run.receive(carry[0], work), work, work.busy)
+            seen = lax.cond(work.leaving, lambda: run.head(run.bound, row(y, -1), work)[1], lambda: run.no_tally)
+            return (y, add(carry[1], seen)), None
+
+        (_, total), _ = lax.scan(tick, (run.no_activations, run.no_tally), jnp.arange(len(self.schedule.forward_ticks)))
+        return run.stages.total(total)
+
+    def differentiate(self, model: Model, feeds: Feed, context: Any, backward: Backward) -> tuple[Parts, Tally, PyTree]:
+        """The gradient of `weight * loss`, the tally, and the shared variables, which a pipeline leaves as they are."""
+        run = _Run(self, Bound(self.loss, model, self.depth, context), feeds)
+        ring, forwards, backwards = (
+            self.schedule.saved_inputs,
+            self.schedule.forward_ticks,
+            self.schedule.backward_ticks,
+        )
+
+        def tick(has_forward: bool, has_backward: bool, carry: tuple[PyTree, PyTree, _Sums], tick: jax.Array) -> Any:
+            x, saved, sums = carry
+            if has_backward:
+                sums = sums._replace(flow=run.stages.shift(sums.flow, -1))
+            if has_forward:
+                work = run.work(tick, "forward")
+                x = run.receive(x, work)
+                saved = jax.tree.map(lambda s, x: lax.dynamic_update_index_in_dim(s, x, tick % ring, 1), saved, x)
+                # The model's last part needs no forward pass of its own: nobody waits for its output.
+                x = run.advance(x, work, work.busy & ~work.is_last)
+            if has_backward:
+                work = run.work(tick, "backward")
+                inputs = run.stages.each(row, saved, work.saved_at)
+                sums = lax.cond(work.busy.any(), lambda s: run.pull_back(s, inputs, work, backward), lambda s: s, sums)
+            return (x, saved, sums), None
+
+        x = run.no_activations
+        saved = jax.tree.map(lambda x: jnp.zeros((len(x), ring, *x.shape[1:]), x.dtype), x)
+        grads = Parts(*([jnp.zeros_like(widen(w)) for w in floats(part)] for part in model.params))
+        carry = (
+            x,
+            saved,
+            _Sums((floats(x), jnp.zeros(len(run.stages.ids), run.no_tally.weight.dtype)), grads, run.no_tally),
+        )
+        # Warm-up, steady state and drain are a scan each, so that none has a slot that is always idle.
+        for phase, group in itertools.groupby(range(backwards.stop), lambda t: (t in forwards, t in backwards)):
+            ticks = list(group)
+            carry, _ = lax.scan(functools.partial(tick, *phase), carry, jnp.arange(ticks[0], ticks[-1] + 1))
+        _, grads, seen = carry[-1]
+        return Parts(run.stages.total(grads.shared), grads.layers), run.stages.total(seen), model.variables
+
+
+class _Work(NamedTuple):
+    """What each stage at hand does in one slot."""
+
+    microbatch: jax.Array
+    chunk: jax.Array
+    saved_at: jax.Array
+    busy: jax.Array
+    is_first: jax.Array  # whether it is the model's first part
+    is_last: jax.Array
+
+    @property
+    def entering(self) -> jax.Array:
+        return self.is_first[0]
+
+    @property
+    def leaving(self) -> jax.Array:
+        return self.is_last[-1]
+
+
+class _Sums(NamedTuple):
+    flow: tuple[list[jax.Array], jax.Array]  # the cotangents in flight, and the factors of `Backward.start`
+    grads: Parts
+    tally: Tally
+
+
+class _Run:
+    def __init__(self, pipeline: Pipeline, bound: Bound, feeds: Feed) -> None:
+        self.schedule, self.table, self.bound, self.feeds = pipeline.schedule, pipeline.table, bound, feeds
+        self.stages = Stages(self.schedule.stages)
+        work = self.work(0, "forward")
+        x = jax.eval_shape(lambda: self.embed(bound, work))
+        self.no_tally = zeros_like(jax.eval_shape(lambda x: self.head(bound, x, work)[1], x))
+        self.no_activations = jax.tree.map(lambda x: jnp.zeros((len(self.stages.ids), *x.shape), x.dtype), x)
+
+    def work(self, tick: Any, direction: str) -> _Work:
+        schedule = self.schedule
+        table = np.zeros((schedule.backward_ticks.stop, schedule.stages, 4), np.int32)
+        for task in schedule.tasks:
+            table[getattr(task, direction), task.stage] = *task[:2], task.forward % schedule.saved_inputs, 1
+        microbatch, chunk, saved_at, busy = jnp.asarray(table)[tick][self.stages.ids].T
+        part = jnp.where(busy, chunk * schedule.stages + self.stages.ids, -1)
+        return _Work(microbatch, chunk, saved_at, part >= 0, part == 0, part == schedule.chunks * schedule.stages - 1)
+
+    def embed(self, bound: Bound, work: _Work) -> PyTree:
+        feed = row(self.feeds, work.microbatch[0])
+        return bound.first(feed.batch, feed.key)
+
+    def head(self, bound: Bound, x: PyTree, work: _Work) -> tuple[jax.Array, Tally]:
+        feed = row(self.feeds, work.microbatch[-1])
+        out, changes = bound.last(x, feed.batch, feed.key)
+        refuse_changes("last", changes)
+        return tally(out, feed)
+
+    def receive(self, x: PyTree, work: _Work) -> PyTree:
+        x = self.stages.shift(x, 1)
+        return with_row(x, 0, lax.cond(work.entering, lambda: self.embed(self.bound, work), lambda: row(x, 0)))
+
+    def advance(self, x: PyTree, work: _Work, needed: jax.Array) -> PyTree:
+        return lax.cond(needed.any(), lambda: self.blocks(self.chunk(work), x, work), lambda: x)
+
+    def chunk(self, work: _Work) -> tuple[PyTree, ...]:
+        layers = self.bound.model.layers
+        if self.schedule.chunks == 1:  # a static index is no copy
+            return jax.tree.map(lambda x: x[:, 0], layers)
+        return self.stages.each(row, layers, work.chunk)
+
+    def blocks(self, chunk: tuple[PyTree, ...], x: PyTree, work: _Work) -> PyTree:
+        def stage(chunk: tuple[PyTree, ...], indices: jax.Array, x: PyTree, key: jax.Array) -> PyTree:
+            def layer(x: PyTree, slot: Any) -> tuple[PyTree, None]:
+                run = functools.partial(self.bound.block, *slot, key=key)
+                return run(x) if self.table.min() >= 0 else lax.cond(slot[1] >= 0, run, lambda x: x, x), None
+
+            return lax.scan(layer, x, (chunk, indices))[0]
+
+        indices = jnp.asarray(self.table)[self.stages.ids, work.chunk]
+        return self.stages.each(stage, chunk, indices, x, self.feeds.key[work.microbatch])
+
+    def pull_back(self, sums: _Sums, x: PyTree, work: _Work, backward: Backward) -> _Sums:
+        (params, *rest), shared = self.chunk(work), self.bound.model.params.shared
+
+        def with_shared(weights: list[jax.Array]) -> Bound:
+            model = self.bound.model._replace(params=Parts(with_floats(shared, weights), None))
+            return self.bound._replace(model=model)
+
+        def blocks(weights: list[jax.Array], inputs: list[jax.Array]) -> tuple[list[jax.Array], PyTree]:
+            y = self.blocks((with_floats(params, weights), *rest), with_floats(x, inputs), work)
+            return floats(y), y
+
+        def through_head(flow: Any, total: list[jax.Array], seen: Tally) -> Any:
+            def head(weights: list[jax.Array], inputs: list[jax.Array]) -> tuple[jax.Array, Tally]:
+                return self.head(with_shared(weights), with_floats(row(y, -1), inputs), work)
+
+            value, pull, new = jax.vjp(head, floats(shared), floats(row(y, -1)), has_aux=True)
+            cotangent, factor = backward.start(value, new.weight)
+            grads, cotangents = pull(cotangent)
+            return with_row(flow, -1, (cotangents, factor)), add(total, weighted(grads, factor)), add(seen, new)
+
+        def through_embedding(total: list[jax.Array]) -> list[jax.Array]:
+            _, pull = jax.vjp(lambda weights: floats(self.embed(with_shared(weights), work)), floats(shared))
+            return add(total, weighted(*pull(row(cotangents, 0)), factors[0]))
+
+        def add_to_chunk(total: list[jax.Array], grads: list[jax.Array], chunk: jax.Array, factor: jax.Array) -> Any:
+            new = add(row(total, chunk), weighted(grads, factor))
+            return [lax.dynamic_update_index_in_dim(t, n, chunk, 0) for t, n in zip(total, new, strict=True)]
+
+        _, pull, y = jax.vjp(blocks, floats(params), floats(x), has_aux=True)
+        now = sums.flow, sums.grads.shared, sums.tally
+        (cotangents, factors), total, seen = lax.cond(work.leaving, through_head, lambda *same: same, *now)
+        grads, cotangents = pull(cotangents)
+        # An idle slot computes on leftovers, which may give NaN; its factor of 0 drops them.
+        layers = self.stages.each(add_to_chunk, sums.grads.layers, grads, work.chunk, jnp.where(work.busy, factors, 0))
+        total = lax.cond(work.entering, through_embedding, lambda total: total, total)
+        return _Sums((cotangents, factors), Parts(total, layers), seen)

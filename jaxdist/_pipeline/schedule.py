@@ -1,0 +1,99 @@
+"""A pipeline's schedule as plain data."""
+
+import dataclasses
+import functools
+import itertools
+from typing import NamedTuple
+
+from jaxdist._checks import check_count
+from jaxdist._plans.plan import check_schedule
+
+
+class Task(NamedTuple):
+    """One microbatch's passes through one chunk of layers, and the ticks at which they run."""
+
+    microbatch: int
+    chunk: int
+    stage: int
+    forward: int
+    backward: int
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Schedule:
+    """Which stage works on which microbatch at each tick. It needs no devices.
+
+    Stages move in lockstep. In one tick, each runs at most one forward pass and then one backward pass. Chunk `c` of
+    stage `s` is part `c * stages + s` of the model.
+
+    Example:
+        >>> schedule = jd.Schedule("1f1b", stages=2, microbatches=3)
+        >>> print(schedule)
+        stage 0 | F0 | F1 .. | F2 B0 | .. B1 | B2
+        stage 1 | .. | F0 B0 | F1 B1 | F2 B2 | ..
+        >>> schedule.idle_fraction
+        0.25
+    """
+
+    name: str
+    stages: int
+    microbatches: int
+    chunks: int
+
+    def __init__(self, name: str, stages: int, microbatches: int, chunks: int | None = None) -> None:
+        check_count("stages", stages)
+        check_count("microbatches", microbatches)
+        vars(self).update(name=name, stages=stages, microbatches=microbatches, chunks=check_schedule(name, chunks))
+
+    @functools.cached_property
+    def tasks(self) -> tuple[Task, ...]:
+        """One `(microbatch, chunk, stage, forward, backward)` for each microbatch and each part of the model."""
+        stages, parts = self.stages, self.stages * self.chunks
+
+        def entry(microbatch: int) -> int:
+            # Microbatches enter in groups of `stages`, and a group passes all its chunks before the next enters.
+            return microbatch // stages * parts + microbatch % stages
+
+        # GPipe starts backward once all are through; the others as soon as the first is.
+        turn = entry(self.microbatches - 1) + parts if self.name == "gpipe" else parts - 1
+        return tuple(
+            Task(m, *divmod(part, stages), entry(m) + part, turn + entry(m) + parts - 1 - part)
+            for m, part in itertools.product(range(self.microbatches), range(parts))
+        )
+
+    @property
+    def forward_ticks(self) -> range:
+        """The ticks that have a forward slot."""
+        return range(max(task.forward for task in self.tasks) + 1)
+
+    @property
+    def backward_ticks(self) -> range:
+        """The ticks that have a backward slot."""
+        return range(min(task.backward for task in self.tasks), max(task.backward for task in self.tasks) + 1)
+
+    @property
+    def idle_fraction(self) -> float:
+        """The share of all slots in which a stage waits: `(S - 1) / (M + S - 1)` with one chunk on each stage."""
+        return 1 - 2 * len(self.tasks) / (self.stages * (len(self.forward_ticks) + len(self.backward_ticks)))
+
+    @property
+    def saved_inputs(self) -> int:
+        """How many inputs of a chunk each stage keeps for its backward passes."""
+        return max(task.backward - task.forward for task in self.tasks) + 1
+
+    def __str__(self) -> str:
+        labels = {}
+        for task in self.tasks:
+            label = f"{task.microbatch}{chr(ord('a') + task.chunk) if self.chunks > 1 else ''}"
+            labels[task.stage, "F", task.forward], labels[task.stage, "B", task.backward] = f"F{label}", f"B{label}"
+        width, slots = max(map(len, labels.values())), {"F": self.forward_ticks, "B": self.backward_ticks}
+
+        def cell(stage: int, tick: int) -> str:
+            return " ".join(labels.get((stage, k, tick), "." * width).ljust(width) for k in slots if tick in slots[k])
+
+        return "\n".join(
+            " | ".join(
+                [f"stage {stage:<{len(str(self.stages - 1))}}", *(cell(stage, t) for t in range(slots["B"].stop))]
+            )
+            for stage in range(self.stages)
+        )

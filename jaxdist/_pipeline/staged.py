@@ -1,0 +1,166 @@
+"""A loss in three parts, so that its layers can be spread over stages."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxdist._loss import Keywords, Loss, call, updated
+from jaxdist._plans.layers import listed, pop_layers
+from jaxdist._trees import PyTree, is_inexact, named_leaves, shapes_of
+
+
+class Parts(NamedTuple):
+    """One of `params`, `variables` and `frozen`, taken apart."""
+
+    shared: PyTree
+    layers: PyTree  # stacked, or None
+
+
+class Model(NamedTuple):
+    params: Parts
+    variables: Parts
+    frozen: Parts
+
+    @property
+    def layers(self) -> tuple[PyTree, ...]:
+        return tuple(parts.layers for parts in self)
+
+
+@dataclasses.dataclass(frozen=True)
+class StagedLoss:
+    """What `staged_loss` returns."""
+
+    first: Callable[..., PyTree]
+    block: Callable[..., PyTree]
+    last: Callable[..., Any]
+    blocks: str
+
+    def __call__(
+        self,
+        params: PyTree,
+        batch: PyTree,
+        key: jax.Array | None = None,
+        variables: PyTree = None,
+        frozen: PyTree = None,
+        context: Any = None,
+    ) -> Any:
+        depth = self.depth(params, variables, frozen)
+        bound = Bound(self, Model(*map(self.split, (params, variables, frozen))), depth, context)
+
+        def layer(x: PyTree, layer: Any) -> tuple[PyTree, None]:
+            return bound.block(*layer, x, key), None
+
+        x, _ = lax.scan(layer, bound.first(batch, key), (bound.model.layers, jnp.arange(depth)))
+        out, changes = bound.last(x, batch, key)
+        if changes or isinstance(out, Loss):
+            loss = out if isinstance(out, Loss) else Loss(out)
+            return loss._replace(variables=updated(variables, changes) if changes else None)
+        return out
+
+    def split(self, tree: PyTree) -> Parts:
+        shared, layers = pop_layers(tree, self.blocks)
+        if not (each := listed(layers)):
+            return Parts(shared, layers)
+        for index, layer in enumerate(each):
+            if difference := _difference(each[0], layer):
+                raise ValueError(f"The layers in {self.blocks!r} must be alike, but layer {index} turns {difference}.")
+        stacks = map(jnp.stack, zip(*map(jax.tree.leaves, each), strict=True))
+        return Parts(shared, jax.tree.structure(each[0]).unflatten(stacks))
+
+    def depth(self, params: PyTree, variables: PyTree, frozen: PyTree) -> int:
+        """The number of layers."""
+        trees = jax.eval_shape(lambda trees: [self.split(tree).layers for tree in trees], (params, variables, frozen))
+        lengths = {
+            x.shape[:1]: f"{self.blocks}/{name} has shape {x.shape}" for t in trees for name, x in named_leaves(t)
+        }
+        if not lengths:
+            raise ValueError(
+                f"blocks={self.blocks!r} finds no layers. It must be their /-joined path in params or frozen, "
+                f"whose leaves include {[name for name, _ in named_leaves(params)][:8]}."
+            )
+        if len(lengths) > 1 or () in lengths:
+            raise ValueError(
+                f"Every leaf of the layers must be stacked on a first dim of the same length, but "
+                f"{' and '.join(lengths.values())}. Build them with nn.scan or nnx.vmap, or give a list of layers."
+            )
+        return next(iter(lengths))[0]
+
+
+class Bound(NamedTuple):
+    """The three functions of a staged loss, with all that they need apart from a microbatch."""
+
+    loss: StagedLoss
+    model: Model
+    depth: int
+    context: Any
+
+    def first(self, batch: PyTree, key: jax.Array | None) -> PyTree:
+        x, changes = call(self.loss.first, self.model.params.shared, batch, keywords=self._keywords(key, self.depth))
+        refuse_changes("first", changes)
+        return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), x)
+
+    def block(self, layer: tuple[PyTree, ...], index: jax.Array, x: PyTree, key: jax.Array | None) -> PyTree:
+        params, variables, frozen = layer
+        own = {name: tree for name, tree in {"variables": variables, "frozen": frozen}.items() if tree is not None}
+        y, changes = call(self.loss.block, params, x, keywords=self._keywords(key, index)._replace(**own))
+        refuse_changes("block", changes)
+        if difference := _difference(x, y):
+            raise ValueError(
+                f"block must return activations of the structure, shape and dtype that it gets, but turns {difference}. "
+                "Move such a layer into first or last, or cast back. A block cannot return updated variables."
+            )
+        return y
+
+    def last(self, x: PyTree, batch: PyTree, key: jax.Array | None) -> tuple[Any, dict[str, Any]]:
+        return call(self.loss.last, self.model.params.shared, x, batch, keywords=self._keywords(key, self.depth + 1))
+
+    def _keywords(self, key: jax.Array | None, index: Any) -> Keywords:
+        folded = None if key is None else jax.random.fold_in(key, index)
+        return Keywords(folded, self.model.variables.shared, self.model.frozen.shared, self.context)
+
+
+def refuse_changes(who: str, changes: dict[str, Any]) -> None:
+    # The counters of NNX's random streams may be dropped, since every call gets a fresh key.
+    if names := [name for name, x in changes.items() if is_inexact(x)]:
+        raise ValueError(
+            f"{who} updates the variables {names}, but a pipeline cannot carry mutable statistics. "
+            "Use running averages or LayerNorm there, or an ordinary loss under a plan without stages."
+        )
+
+
+def _difference(before: PyTree, after: PyTree) -> str | None:
+    old, new = (
+        {name: f"{x.dtype}{list(x.shape)}" for name, x in named_leaves(shapes_of(tree))} for tree in (before, after)
+    )
+    if old.keys() != new.keys():
+        return f"{jax.tree.structure(before)} into {jax.tree.structure(after)}"
+    return next((f"{name} {old[name]} into {new[name]}".lstrip() for name in old if old[name] != new[name]), None)
+
+
+def staged_loss(
+    first: Callable[..., PyTree], block: Callable[..., PyTree], last: Callable[..., Any], *, blocks: str = "blocks"
+) -> StagedLoss:
+    """A loss function that can also be pipelined. Under a plan with one stage it is an ordinary loss.
+
+    Each part may declare `key`, `variables`, `frozen` and `context`, as a loss does. A block's key is folded with its
+    layer's index, and of `variables` and `frozen` it gets its own layer, if they have layers at `blocks`.
+
+    Args:
+        first: `first(params, batch)` gives the activations: any pytree.
+        block: `block(layer_params, activations)` gives the next ones, of the same shapes and dtypes.
+        last: `last(params, activations, batch)` gives the loss. It shares with `first` all that is not in the layers.
+        blocks: The `/`-joined path of the layers, which are stacked on their first dim, or else a list.
+
+    Example:
+        >>> loss_fn = jd.staged_loss(lambda p, x: x, lambda w, h: w * h, lambda p, h, x: (h + p["bias"]).mean())
+        >>> float(loss_fn({"blocks": jnp.array([2.0, 3.0]), "bias": 1.0}, jnp.ones(4)))
+        7.0
+    """
+    for name, fn in {"first": first, "block": block, "last": last}.items():
+        if not callable(fn):
+            raise TypeError(f"{name}={fn!r} must be a function. Call staged_loss(first, block, last).")
+    return StagedLoss(first, block, last, blocks.strip("/"))

@@ -1,0 +1,177 @@
+"""`Plan`, and the functions that make one."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding
+
+from jaxdist._checks import check_choice, check_count
+from jaxdist._flax import LogicalRules
+from jaxdist._plans import batches
+from jaxdist._plans.mesh import make_mesh
+from jaxdist._plans.rules import Rules, check_rules
+from jaxdist._plans.specs import Placement, place, state_specs, warn_of_unused_rules, warn_of_whole_leaves
+from jaxdist._trees import PyTree
+
+SCHEDULES = ("1f1b", "gpipe", "interleaved")
+Forward = Callable[[PyTree], Any]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Plan:
+    """Where the arrays live. Make one with `hybrid_parallel` or one of its shorthands.
+
+    `distribute` needs nothing more from you. The methods are for a `jit` step of your own. In them, `forward` is a
+    function of the parameters alone, such as `lambda p: loss_fn(p, batch)`, from whose trace the plan reads tensor
+    splits and scanned dims; without it, only Flax's standard layers are known. `blocks` is as in `staged_loss`.
+
+    Attributes:
+        mesh: The devices, on the axes `data`, `stage`, `fsdp` and `model`.
+    """
+
+    mesh: Mesh
+    rules: Rules
+    logical_rules: LogicalRules
+    zero_stage: int
+    microbatches: int | None
+    schedule: str
+    chunks: int
+
+    def specs(self, params: PyTree, *, forward: Forward | None = None, blocks: str = "blocks") -> PyTree:
+        """A `PartitionSpec` for each leaf of `params`. Shapes will do."""
+        return jax.tree.structure(params).unflatten(leaf.spec for leaf in self._place(params, forward, blocks))
+
+    def shard(self, params: PyTree, *, forward: Forward | None = None, blocks: str = "blocks") -> PyTree:
+        """`params` on the mesh, as `specs` says."""
+        return self._put(params, self.specs(params, forward=forward, blocks=blocks))
+
+    def state_specs(
+        self, opt_state: PyTree, params: PyTree, *, forward: Forward | None = None, blocks: str = "blocks"
+    ) -> PyTree:
+        """A `PartitionSpec` for each leaf of an optimizer's state for `params`. Shapes will do."""
+        specs = state_specs(opt_state, self._place(params, forward, blocks), self.mesh.shape)
+        return jax.tree.structure(opt_state).unflatten(specs)
+
+    def shard_state(
+        self, opt_state: PyTree, params: PyTree, *, forward: Forward | None = None, blocks: str = "blocks"
+    ) -> PyTree:
+        """`opt_state` on the mesh, as `state_specs` says."""
+        return self._put(opt_state, self.state_specs(opt_state, params, forward=forward, blocks=blocks))
+
+    def shard_batch(self, batch: PyTree, local: bool = False) -> PyTree:
+        """The global batch, split over `data` and `fsdp`. With `local`, from only this process's `data_shard`."""
+        return batches.shard_batch(self.mesh, batch, local)
+
+    def data_shard(self) -> tuple[int, int]:
+        """`(index, count)`: the slice of the data set that this process should read."""
+        return batches.data_shard(self.mesh)
+
+    def __repr__(self) -> str:
+        shown = [f"{axis}={size}" for axis, size in self.mesh.shape.items() if size > 1] or ["data=1"]
+        if self.mesh.shape["fsdp"] > 1 and self.zero_stage == 1:
+            shown.append("shard='optimizer'")
+        if self.mesh.shape["stage"] > 1:
+            shown.append(f"schedule={self.schedule!r}")
+            shown += [f"{name}={n}" for name in ("microbatches", "chunks") if (n := getattr(self, name) or 1) > 1]
+        return f"Plan({', '.join(shown + [f'rules={list(self.rules)}'] * bool(self.rules))})"
+
+    def _place(self, params: PyTree, forward: Forward | None, blocks: str) -> list[Placement]:
+        (placements,) = place(self, [params], forward, blocks)
+        warn_of_unused_rules(self, placements)
+        warn_of_whole_leaves(self, placements)
+        return placements
+
+    def _put(self, tree: PyTree, specs: PyTree) -> PyTree:
+        return jax.tree.map(lambda x, spec: batches.put(x, NamedSharding(self.mesh, spec)), tree, specs)
+
+
+def hybrid_parallel(
+    *,
+    data: int | None = None,
+    stage: int = 1,
+    fsdp: int = 1,
+    model: int = 1,
+    rules: Rules | None = None,
+    logical_rules: LogicalRules | None = None,
+    shard: str = "all",
+    microbatches: int | None = None,
+    schedule: str = "1f1b",
+    chunks: int | None = None,
+    devices: Sequence[Any] | None = None,
+) -> Plan:
+    """A plan over any mix of the four axes. One size may be -1, for the rest of the devices.
+
+    Args:
+        data: Replicas, which the optax chain keeps in agreement. By default the rest, unless another size takes it.
+        stage: Pipeline stages. Above 1, the loss must be a `staged_loss`.
+        fsdp: Splits the batch again within a replica, along with parameters and optimizer state.
+        model: Splits weight matrices (tensor parallelism).
+        rules: `(regex, PartitionSpec)` pairs, searched in each leaf's `/`-joined path. The first match wins.
+        logical_rules: `(name, axis)` pairs for Flax's logical axis names. By default, those of Flax's own context.
+        shard: What `fsdp` splits: `"all"` (ZeRO-3) or `"optimizer"` (ZeRO-1).
+        microbatches: How many pass through the pipeline together. By default, up to four per stage.
+        schedule: `"1f1b"`, `"gpipe"` or `"interleaved"`.
+        chunks: Chunks of layers on each stage of an interleaved schedule; two by default.
+        devices: By default, all of them.
+
+    Example:
+        >>> plan = jd.hybrid_parallel(fsdp=2, model=2, rules=[("kernel", jax.P(None, "model"))])
+        >>> plan.mesh.shape["data"], tuple(plan.specs({"kernel": jnp.zeros((16, 8))})["kernel"])
+        (2, ('fsdp', 'model'))
+    """
+    check_choice("shard", shard, ("all", "optimizer"))
+    if microbatches is not None:
+        check_count("microbatches", microbatches)
+    chunks, rules = check_schedule(schedule, chunks), check_rules(rules)
+    if data is None:
+        data = 1 if -1 in (stage, fsdp, model) else -1
+    mesh = make_mesh({"data": data, "stage": stage, "fsdp": fsdp, "model": model}, devices)
+    logical = tuple(logical_rules.items() if isinstance(logical_rules, dict) else map(tuple, logical_rules or ()))
+    return Plan(mesh, rules, logical, 3 if shard == "all" else 1, microbatches, schedule, chunks)
+
+
+def check_schedule(schedule: str, chunks: int | None) -> int:
+    """The number of chunks on each stage."""
+    check_choice("schedule", schedule, SCHEDULES)
+    if chunks is None:
+        return 2 if schedule == "interleaved" else 1
+    check_count("chunks", chunks)
+    if chunks > 1 and schedule != "interleaved":
+        raise ValueError(f"chunks={chunks} needs schedule='interleaved': a stage of {schedule!r} has one chunk.")
+    return chunks
+
+
+def data_parallel(*, devices: Sequence[Any] | None = None) -> Plan:
+    """Every device is a replica, with the whole model and a part of the batch."""
+    return hybrid_parallel(devices=devices)
+
+
+def fully_sharded(
+    *,
+    shard: str = "all",
+    rules: Rules | None = None,
+    logical_rules: LogicalRules | None = None,
+    devices: Sequence[Any] | None = None,
+) -> Plan:
+    """Every device has a part of the batch and of the state (ZeRO; Rajbhandari et al., 2020). See `hybrid_parallel`."""
+    return hybrid_parallel(fsdp=-1, shard=shard, rules=rules, logical_rules=logical_rules, devices=devices)
+
+
+def model_parallel(
+    *, rules: Rules | None = None, logical_rules: LogicalRules | None = None, devices: Sequence[Any] | None = None
+) -> Plan:
+    """Every device has the whole batch and a part of each weight matrix. See `hybrid_parallel`."""
+    return hybrid_parallel(model=-1, rules=rules, logical_rules=logical_rules, devices=devices)
+
+
+def pipeline_parallel(
+    *,
+    microbatches: int | None = None,
+    schedule: str = "1f1b",
+    chunks: int | None = None,
+    devices: Sequence[Any] | None = None,
+) -> Plan:
+    """Every device is a stage, which runs some of the layers of a `staged_loss`. See `hybrid_parallel`."""
+    return hybrid_parallel(stage=-1, microbatches=microbatches, schedule=schedule, chunks=chunks, devices=devices)

@@ -1,0 +1,72 @@
+"""What the user says about placement: path rules, and Flax's annotations."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import jax
+
+from jaxdist._plans.mesh import AXES
+
+Rules: TypeAlias = Sequence[tuple[str, jax.P]]
+Dims: TypeAlias = list[tuple[str, ...]]  # for each dim of an array, the axes that split it
+
+
+def check_rules(rules: Any) -> Rules:
+    pairs = tuple(rules.items() if isinstance(rules, Mapping) else rules or ())
+    for rule in pairs:
+        is_pair = isinstance(rule, tuple | list) and len(rule) == 2
+        if not (is_pair and isinstance(rule[0], str | re.Pattern) and isinstance(rule[1], jax.P)):
+            raise TypeError(
+                f'The rule {rule!r} must be a regex and a spec, as in rules=[("kernel", P(None, "model"))].'
+            )
+        try:
+            re.compile(rule[0])
+        except re.error as error:
+            raise ValueError(
+                f"The rule {rule!r} does not start with a regex: {error}. Write .* for any text."
+            ) from None
+    return tuple(map(tuple, pairs))
+
+
+def dims_of(spec: jax.P, ndim: int) -> Dims:
+    return [tuple(jax.tree.leaves(entry)) for entry in spec] + [()] * (ndim - len(spec))
+
+
+def spec_of(dims: Dims) -> jax.P:
+    return jax.P(*(axes[0] if len(axes) == 1 else axes or None for axes in dims)) if any(dims) else jax.P()
+
+
+def stated(
+    name: str, shape: tuple[int, ...], rules: Rules, annotation: jax.P | None, sizes: Mapping[str, int]
+) -> tuple[Dims, str] | None:
+    """The split that the first matching rule, or else the annotation, gives a leaf, and which of them it was."""
+    for pattern, spec in rules:
+        if re.search(pattern, name):
+            source = f"rule {pattern!r}"
+            return _fit(name, shape, spec, source, sizes), source
+    return None if annotation is None else (_fit(name, shape, annotation, "annotation", sizes), "annotation")
+
+
+def _fit(name: str, shape: tuple[int, ...], spec: jax.P, source: str, sizes: Mapping[str, int]) -> Dims:
+    def refuse(problem: str) -> ValueError:
+        return ValueError(f"{name} has shape {shape}, and its {source} gives {spec}: {problem}")
+
+    dims = dims_of(spec, len(shape))
+    axes = [axis for entry in dims for axis in entry]
+    for axis in axes:
+        if axis == "data":
+            raise refuse("every replica on 'data' holds the whole model. Shard over 'fsdp' instead.")
+        if axis not in AXES:
+            logical = ", or map the name with logical_rules=" if source == "annotation" else ""
+            raise refuse(f"the mesh has no axis {axis!r}. Use one of {AXES[1:]}{logical}.")
+        if axes.count(axis) > 1:
+            raise refuse(f"an axis can split one dim only. Name {axis!r} once.")
+    if len(dims) > len(shape):
+        raise refuse(f"that is {len(dims)} entries for {len(shape)} dims. Shorten the spec, or match fewer leaves.")
+    for length, entry in zip(shape, dims, strict=True):
+        if length % math.prod(sizes[axis] for axis in entry):
+            split = " x ".join(f"{axis}={sizes[axis]}" for axis in entry)
+            raise refuse(f"{length} does not divide by {split}. Split another dim, or pad this one.")
+    return dims

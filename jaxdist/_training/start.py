@@ -1,0 +1,96 @@
+"""The first state: born sharded, in buffers of its own, and the same in every process."""
+
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jaxdist import _flax
+from jaxdist._plans.batches import put
+from jaxdist._training.chain import chain_for
+from jaxdist._training.inputs import Call
+from jaxdist._training.layout import Layouts
+from jaxdist._training.state import TrainState, restack, widened
+from jaxdist._trees import PyTree, dtype_of, floats, is_key, named_leaves, shapes_of
+
+
+def first_state(layouts: Layouts, call: Call, key: Any, **sources: PyTree | Callable[[], PyTree]) -> TrainState:
+    """`sources` are `params`, `variables` and `frozen`."""
+    recipe, mesh = layouts.recipe, layouts.recipe.plan.mesh
+    makers = {name: source for name, source in sources.items() if _is_function(source)}
+    given = {name: source for name, source in sources.items() if name not in makers} | {"key": _as_key(key)}
+    for name, leaf in named_leaves(given):
+        if not isinstance(leaf, int | float | complex) and not hasattr(leaf, "shape"):
+            raise TypeError(f"{name} is {leaf!r}, but must be an array. Keep what is not one outside the pytree.")
+
+    def build(given: dict[str, PyTree]) -> TrainState:
+        with _flax.deferred_sharding():
+            trees = jax.tree.map(_own, given | {name: make() for name, make in makers.items()})
+        _check_params(trees["params"])
+        opt_state = chain_for(recipe.tx, recipe.precision, trees["params"]).init(trees["params"])
+        return TrainState(jnp.zeros((), jnp.int32), opt_state=jax.tree.map(_own, opt_state), **trees)
+
+    shapes = jax.eval_shape(build, shapes_of(given))
+    shardings = layouts(shapes, call, may_wait=True).shardings
+
+    def build_all(given: dict[str, PyTree]) -> TrainState:
+        return widened(build(given), shardings.per_replica, mesh.shape["data"])
+
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(given)):
+        shapes = jax.eval_shape(build_all, shapes_of(given))
+        return jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, shardings)
+    if mesh.is_multi_process:
+        _require_agreement(given, makers)
+    stored_once = restack(shardings, frozenset(), lambda s: s.update(spec=jax.P(*s.spec[1:])))
+    given = {name: jax.tree.map(put, tree, getattr(stored_once, name)) for name, tree in given.items()}
+    return jax.jit(build_all, out_shardings=shardings)(given)
+
+
+def _is_function(source: Any) -> bool:
+    """A module that is a pytree of arrays is callable too."""
+    return callable(source) and (jax.tree_util.all_leaves([source]) or isinstance(source, jax.tree_util.Partial))
+
+
+def _as_key(key: Any) -> Any:
+    if key is None:
+        return jax.random.key(0)
+    if getattr(key, "dtype", None) == np.uint32 and key.shape == (2,):
+        return jax.random.wrap_key_data(key)
+    if not (hasattr(key, "dtype") and is_key(key) and key.shape == ()):
+        raise TypeError(f"key={key!r} must be one random key, such as jax.random.key(0).")
+    return key
+
+
+def _own(x: Any) -> jax.Array:
+    """A copy, which may be donated, of a fixed dtype, so that the second step does not compile again."""
+    return jnp.copy(x) if is_key(x) else jnp.array(x, jax.dtypes.canonicalize_dtype(dtype_of(x)))
+
+
+def _check_params(params: PyTree) -> None:
+    if keys := [name for name, leaf in named_leaves(params) if is_key(leaf)]:
+        raise ValueError(
+            f"params holds the random key {keys[0]}, which cannot be trained. With NNX, split the model as "
+            "`graphdef, params, rest = nnx.split(model, nnx.Param, ...)` and pass variables=rest."
+        )
+    if not floats(params):
+        raise ValueError(f"params={shapes_of(params)} has nothing to train. It needs a floating-point array.")
+
+
+def _require_agreement(given: dict[str, PyTree], makers: dict[str, Callable[[], PyTree]]) -> None:
+    """Each process fills its own devices, so processes that seed differently would start from different models."""
+    sums = {}
+    for name, leaf in named_leaves(given):
+        if getattr(leaf, "is_fully_addressable", True):
+            sums[name] = zlib.crc32(np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf).tobytes())
+    with _flax.deferred_sharding():
+        sums |= {name: zlib.crc32(jax.jit(make).lower().as_text().encode()) for name, make in makers.items()}
+    everyone = multihost_utils.process_allgather(np.array(list(sums.values()), np.uint32))
+    if apart := [name for name, column in zip(sums, everyone.T, strict=True) if len(set(column)) > 1]:
+        raise ValueError(
+            f"The processes give trainer.init different values for {', '.join(apart[:3])}, but all replicas must start "
+            "alike. Use the same seed in every process; the trainer gives each replica its own dropout keys."
+        )
