@@ -4,8 +4,8 @@ import collections
 import html
 import io
 import re
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 Row = tuple[str, ...]
 
@@ -41,17 +41,25 @@ class Table(NamedTuple):
 
         head = line("th", self.header, "border-bottom:1px solid #8888")
         body = "".join(line("td", row) for row in self.rows)
-        style = "border-collapse:collapse;margin:12px 0;font-variant-numeric:tabular-nums"
+        style = "font-size:inherit;border-collapse:collapse;margin:12px 0;font-variant-numeric:tabular-nums"
         return f'<table style="{style}"><thead>{head}</thead><tbody>{body}</tbody></table>'
 
 
-def fold(named: Iterable[tuple[str, Row]]) -> list[tuple[str, int, Row]]:
-    """Merges equal rows whose names differ only in their numbers. Gives `(name, count, row)`."""
+class Group(NamedTuple):
+    name: str
+    size: int
+    value: Any
+
+
+def fold(named: Iterable[tuple[str, Hashable]]) -> list[Group]:
+    """Merges equal values whose names differ only in their numbers, as `layers/{0..31}/kernel`."""
     groups = collections.defaultdict(list)
-    for name, row in named:
+    for name, value in named:
         pieces = re.split(r"(\d+)", name)
-        groups[tuple(pieces[::2]), row].append(pieces)
-    return [("".join(map(_span, zip(*names, strict=True))), len(names), row) for (_, row), names in groups.items()]
+        groups[tuple(pieces[::2]), value].append(pieces)
+    return [
+        Group("".join(map(_span, zip(*names, strict=True))), len(names), value) for (_, value), names in groups.items()
+    ]
 
 
 def _span(pieces: Sequence[str]) -> str:

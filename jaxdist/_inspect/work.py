@@ -53,5 +53,7 @@ def _flops(op: Instruction, scope: Computation) -> int:
     if op.opcode == "dot":
         summed = [left[int(dim)] for dim in re.findall(r"\d", op.find(r"lhs_contracting_dims=(\{.*?\})") or "")]
     else:
-        summed = [size for size, label in zip(right, op.find(r"dim_labels=\w+_(\w+)") or "", strict=True) if label != "o"]
+        summed = [
+            size for size, label in zip(right, op.find(r"dim_labels=\w+_(\w+)") or "", strict=True) if label != "o"
+        ]
     return 2 * math.prod(summed) * math.prod(op.buffers[0].shape)
