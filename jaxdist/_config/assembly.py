@@ -83,6 +83,7 @@ def _devices(count: int | None) -> list[jax.Device]:
         )
     if count % processes:
         raise ValueError(
-            f"num_workers={count} cannot be spread evenly over {processes} processes. Make it a multiple of {processes}."
+            f"num_workers={count} cannot be spread evenly over {processes} processes. "
+            f"Make it a multiple of {processes}."
         )
     return [device for rank in range(processes) for device in jax.local_devices(rank)[: count // processes]]

@@ -19,9 +19,14 @@ def read_settings(path: Path) -> Any:
     if len(data) > _MAX_BYTES:
         raise ValueError("A config file may have at most 1 MB, and this one is larger. Is it the right file?")
     try:
-        return parsers[path.suffix.lower()](_decode(data))
+        settings = parsers[path.suffix.lower()](_decode(data))
+    except (tomllib.TOMLDecodeError, json.JSONDecodeError) as error:
+        raise ValueError(f"This is not valid {path.suffix[1:].upper()}: {error}") from None
     except RecursionError:
         raise ValueError("The file is nested too deeply to be a config.") from None
+    if not settings:
+        raise ValueError("The file holds no settings. For the defaults, write at least one, such as the strategy.")
+    return settings
 
 
 def _decode(data: bytes) -> str:
@@ -30,7 +35,8 @@ def _decode(data: bytes) -> str:
         text = data.decode("utf-16" if utf16 else "utf-8-sig")
     except UnicodeDecodeError:
         text = data.decode("cp1252")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    # Text that was pasted from a web page has no-break spaces.
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
@@ -58,6 +64,6 @@ def _parse_yaml(text: str) -> Any:
             return _without_repeats(self.construct_pairs(node, deep))
 
     try:
-        return yaml.load(text, Loader) or {}
+        return yaml.load(text, Loader)
     except yaml.YAMLError as error:
         raise ValueError(f"This is not valid YAML: {error}") from None

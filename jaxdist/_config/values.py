@@ -143,6 +143,8 @@ def _recipe(value: Any, module: ModuleType, kind: type, names: Iterable[str], al
         return value
     table = value if isinstance(value, Mapping) else {"name": value}
     given = next((table[key] for key in table if str(key).strip().lower() == "name"), None)
+    if literal(given) is None:
+        raise _expected(f"a table with a name, one of {', '.join(names)}", value)
     name = choose("name", given, names, aliases)
     options = with_keys(f"{name} option", table, ["name", *inspect.signature(getattr(module, name)).parameters])
     options = {k: tuple(map(literal, v)) if type(v) in (list, tuple) else literal(v) for k, v in options.items()}

@@ -1,6 +1,7 @@
 """Real launchers for the tests: on loopback, on host devices, and never left running."""
 
 import contextlib
+import importlib.util
 import os
 import socket
 import subprocess
@@ -8,9 +9,14 @@ import sys
 import time
 from pathlib import Path
 
+import jax
+
 ROOT = Path(__file__).parents[2]
 TIMEOUT = 240
 ENVIRONMENT = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+if not os.path.exists(importlib.util.cache_from_source(jax.__file__)):
+    # Installed without bytecode, JAX takes three seconds longer to import, in each of some thirty processes.
+    ENVIRONMENT |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(ROOT / ".pytest_cache" / "bytecode")}
 
 
 @contextlib.contextmanager

@@ -27,7 +27,9 @@ FAMILY = """
 def script(tmp_path):
     def write(*parts):
         path = tmp_path / "my script.py"
-        path.write_text("import os, sys\nrank = int(os.environ['JAXDIST_RANK'])\n" + "\n".join(map(textwrap.dedent, parts)))
+        path.write_text(
+            "import os, sys\nrank = int(os.environ['JAXDIST_RANK'])\n" + "\n".join(map(textwrap.dedent, parts))
+        )
         return str(path)
 
     return write
