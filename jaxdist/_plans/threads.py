@@ -6,7 +6,7 @@ a thread over devices is free except where an operation sums along it.
 
 import dataclasses
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 @dataclasses.dataclass(eq=False)
@@ -56,6 +56,7 @@ class Threads:
 
     devices: int
     values: list[Value] = dataclasses.field(default_factory=list)
+    results: list[tuple[Any, list[Value]]] = dataclasses.field(default_factory=list)  # of each equation
     products: list[Product] = dataclasses.field(default_factory=list)
     lookups: list[Product] = dataclasses.field(default_factory=list)
     summed: list[Dim] = dataclasses.field(default_factory=list)

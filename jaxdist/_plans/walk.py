@@ -23,6 +23,7 @@ def walk(threads: Threads, jaxpr: Any, arguments: Sequence[Value]) -> list[Value
     for eqn in jaxpr.eqns:
         results = _apply(threads, eqn, [read(var) for var in eqn.invars])
         threads.values += results
+        threads.results.append((eqn, results))
         known.update(zip(eqn.outvars, results, strict=True))
     return [read(var) for var in jaxpr.outvars]
 
