@@ -38,7 +38,9 @@ def read(store: "Store", manifest: Manifest, shardings: Mapping[int, Sharding]) 
     shapes = {index: _on_disk(manifest, index, sharding) for index, sharding in shardings.items()}
     with store.reading(manifest.step):
         found = store.read_arrays(manifest.step, {index: shape for index, shape in shapes.items() if shape.size})
-        for index, checksum in checksums(found).items():
+    sums = checksums(found)
+    with store.reading(manifest.step):
+        for index, checksum in sums.items():
             if checksum != manifest.leaves[index].checksum:
                 raise ValueError(f"{manifest.leaves[index].name} does not match its checksum")
     for index, shape in shapes.items():
@@ -55,7 +57,7 @@ def sharding_of(x: Any) -> Sharding:
     """Where `x` lives. For a leaf that names no devices, such as a bare shape, this process's first device."""
     sharding = getattr(x, "sharding", None)
     if sharding is None or isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
-        return jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        return jax.sharding.make_single_device_sharding(jax.local_devices()[0])
     return sharding
 
 

@@ -8,7 +8,8 @@ from jax import lax
 
 
 def checksums(arrays: Mapping[int, jax.Array]) -> dict[int, int]:
-    sums = jax.device_get(jax.jit(_checksums)(dict(arrays)))
+    with jax.set_mesh(None):
+        sums = jax.device_get(jax.jit(_checksums)(dict(arrays)))
     return {index: int(checksum) for index, checksum in sums.items()}
 
 

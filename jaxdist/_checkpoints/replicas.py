@@ -11,8 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jaxdist._checkpoints import arrays
 from jaxdist._checkpoints.describe import describe, replica_count
 from jaxdist._checkpoints.manifest import Leaf, Manifest
-from jaxdist._training.state import TrainState
-from jaxdist._trees import is_inexact, widen
+from jaxdist._training.state import TrainState, merge
 
 if TYPE_CHECKING:
     from jaxdist._checkpoints.store import Store
@@ -30,6 +29,11 @@ class Target(NamedTuple):
 
 def targets_for(like: TrainState, manifest: Manifest) -> dict[int, Target]:
     """For each leaf of `like`, in order, the index of the saved leaf and what it becomes."""
+    if not isinstance(getattr(getattr(like.step, "sharding", None), "mesh", None), jax.sharding.Mesh):
+        raise ValueError(
+            "like does not say on which devices the state belongs. Pass what trainer.init returns; "
+            "given the parameters' shapes, it allocates nothing."
+        )
     wanted = describe(like, like.per_replica)
     resized = replica_count(like) != manifest.replicas
     # Gradient averaging would never bring together replicas that have drifted apart.
@@ -61,7 +65,7 @@ def load(store: "Store", manifest: Manifest, targets: Mapping[int, Target], repl
         x = x * (manifest.replicas / replicas) if leaves[i].additive else x
         return jnp.broadcast_to(x, (replicas, *x.shape)) if targets[i].per_replica else x
 
-    def merge(group: list[int]) -> dict[int, jax.Array]:
+    def read_merged(group: list[int]) -> dict[int, jax.Array]:
         needed = {i: targets[i].sharding for i in (*group, *(weights[i] for i in group if i in weights))}
         shardings = {
             i: _stacked(sharding, None) if leaves[i].per_replica else sharding for i, sharding in needed.items()
@@ -71,9 +75,10 @@ def load(store: "Store", manifest: Manifest, targets: Mapping[int, Target], repl
         )
         return resize_all(arrays.read(store, manifest, shardings))
 
-    loaded = arrays.read(store, manifest, {i: final[i] for i, to in targets.items() if not to.merged})
-    for group in _groups(manifest, [i for i, to in targets.items() if to.merged]):
-        loaded |= merge(group)
+    with jax.set_mesh(None):  # The caller's mesh need not be that of the targets.
+        loaded = arrays.read(store, manifest, {i: final[i] for i, to in targets.items() if not to.merged})
+        for group in _groups(manifest, [i for i, to in targets.items() if to.merged]):
+            loaded |= read_merged(group)
     return [loaded[i] for i in targets]
 
 
@@ -95,12 +100,9 @@ def notice(manifest: Manifest, targets: Mapping[int, Target], replicas: int) -> 
 def _merge(leaf: Leaf, x: jax.Array, weights: jax.Array | None) -> jax.Array:
     if not leaf.per_replica:
         return x
-    if leaf.root is not None or not is_inexact(x):
-        return x[leaf.root or 0]
-    weights = jnp.ones(len(x)) if weights is None else weights
-    shares = weights / jnp.where(weights.sum() > 0, weights.sum(), 1)
-    mean = (widen(x) * jnp.expand_dims(shares, range(1, x.ndim))).sum(0).astype(x.dtype)
-    return jnp.where((x == x[:1]).all(0), x[0], mean)  # What the replicas agree on is not rounded.
+    if leaf.root is not None:
+        return x[leaf.root]
+    return merge(x, jnp.ones(len(x)) if weights is None else weights)
 
 
 def _groups(manifest: Manifest, indices: list[int]) -> Iterator[list[int]]:

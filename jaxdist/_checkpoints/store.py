@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import os
+import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -45,6 +46,8 @@ class Store:
         background = concurrent.futures.ThreadPoolExecutor(1)
         self._pending = step, background.submit(self._finish, writer)
         background.shutdown(wait=False)
+        # `atexit` would come too late: by then Python refuses the threads that Orbax needs to finish.
+        threading._register_atexit(concurrent.futures.wait, [self._pending[1]])  # type: ignore[attr-defined]
 
     def wait(self) -> None:
         if self._pending is not None:

@@ -1,0 +1,48 @@
+"""Checkpoints of released formats, which every later release must open. Never write one of them again.
+
+After raising `FORMAT`, add its checkpoint with `python -m tests.checkpoints.test_format`.
+"""
+
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxdist as jd
+from jaxdist._checkpoints.manifest import FORMAT
+
+X = np.float32([1, 3])
+
+
+def directory(version):
+    return Path(__file__).with_name(f"format_{version}")
+
+
+def start(seed):
+    tx = optax.chain(optax.sgd(1.0, momentum=0.5), jd.average_parameters(jd.averaging.momentum(), every=2))
+    trainer = jd.distribute(lambda params, x: (params["w"] * x).mean(), tx, jd.data_parallel(devices=jax.devices()[:2]))
+    frozen = [jnp.full(2, seed, jnp.bfloat16), jnp.zeros(0)]
+    return trainer, trainer.init({"w": jnp.zeros(())}, key=jax.random.key(seed), frozen=frozen)
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_every_format_resumes(version):
+    (trainer, like), checkpointer = start(0), jd.Checkpointer(directory(version))
+    state = checkpointer.restore(like)
+    assert checkpointer.metadata() == {"epoch": 3}
+    assert (state.step, state.params["w"].tolist(), state.frozen[0].tolist()) == (1, [-1, -3], [7, 7])
+    assert state.key == jax.random.key(7)
+    state, _ = trainer.step(state, X)
+    assert state.params["w"].tolist() == [-5, -5]
+
+
+if __name__ == "__main__":
+    jd.simulate_devices(2)
+    trainer, state = start(7)
+    with jd.Checkpointer(directory(FORMAT)) as checkpointer:
+        checkpointer.save(trainer.step(state, X)[0], metadata={"epoch": 3})
+    for marker in directory(FORMAT).rglob("commit_success.txt"):
+        marker.write_text("")  # Orbax notes the absolute path there.
