@@ -7,17 +7,16 @@ Each shrinks what really crosses the wire, sums in float32, and gives all worker
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxdist._checks import check_count, check_fraction
-from jaxdist._collectives.axes import Axes, worker_count, worker_index
+from jaxdist._collectives.axes import Axes, worker_count
 from jaxdist._collectives.buckets import Pair, pack, pad_to, per_bucket, sum_leaves, unpack
 from jaxdist._collectives.mean import Compressor, Leaves
-from jaxdist._collectives.primitives import all_gather, all_to_all
+from jaxdist._collectives.primitives import all_gather, all_to_all, worker_index
 
 __all__ = ["Compressor", "bfloat16", "int8", "power_sgd", "top_k"]
 
@@ -87,18 +86,18 @@ def power_sgd(rank: int, *, error_feedback: bool = True) -> Compressor:
     """
     check_count("rank", rank)
 
-    def first_factor(index: int, leaf: jax.Array) -> jax.Array | None:
+    def first_factor(leaf: jax.Array) -> jax.Array:
         if leaf.ndim < 2 or 2 * rank * (math.prod(leaf.shape[:-1]) + leaf.shape[-1]) > leaf.size:
-            return None
-        return jax.random.normal(jax.random.key(index), (leaf.shape[-1], rank), leaf.dtype)
+            return jnp.zeros(0, leaf.dtype)
+        return jax.random.normal(jax.random.key(0), (leaf.shape[-1], rank), leaf.dtype)
 
-    def mean(leaves: Leaves, factors: list[Any], axes: Axes) -> tuple[Leaves, Leaves, list[Any]]:
+    def mean(leaves: Leaves, factors: Leaves, axes: Axes) -> tuple[Leaves, Leaves, Leaves]:
         workers, dot = worker_count(axes), functools.partial(jnp.tensordot, precision="highest")
-        low_rank = [index for index, q in enumerate(factors) if q is not None]
-        sent = [x if q is None else dot(x, q, 1) for x, q in zip(leaves, factors, strict=True)]
+        low_rank = [index for index, q in enumerate(factors) if q.size]
+        sent = [dot(x, q, 1) if q.size else x for x, q in zip(leaves, factors, strict=True)]
         means = sum_leaves([x / workers for x in sent], axes)
         ps = [jnp.linalg.qr(means[i].reshape(-1, rank))[0].reshape(means[i].shape) for i in low_rank]
-        own = [dot(leaves[i], p, 2 * [range(p.ndim - 1)]) for i, p in zip(low_rank, ps, strict=True)]
+        own = [dot(leaves[i], p, 2 * [tuple(range(p.ndim - 1))]) for i, p in zip(low_rank, ps, strict=True)]
         lost, factors = [jnp.zeros_like(x) for x in leaves], list(factors)
         for i, p, q in zip(low_rank, ps, sum_leaves([q / workers for q in own], axes), strict=True):
             means[i] = dot(p, q.T, 1)
@@ -108,13 +107,13 @@ def power_sgd(rank: int, *, error_feedback: bool = True) -> Compressor:
             factors[i] = jnp.where((norm > 0) & (norm < jnp.inf), q / norm, factors[i])
         return means, lost, factors
 
-    return Compressor(mean, lambda leaves: [first_factor(i, x) for i, x in enumerate(leaves)], error_feedback)
+    return Compressor(mean, first_factor, error_feedback)
 
 
 def _bucketed(mean: Callable[[Leaves, Axes], Pair], error_feedback: bool) -> Compressor:
     """A compressor without memory, from its mean over one bucket."""
 
-    def over_buckets(leaves: Leaves, memory: Any, axes: Axes) -> tuple[Leaves, Leaves, Any]:
+    def over_buckets(leaves: Leaves, memory: Leaves, axes: Axes) -> tuple[Leaves, Leaves, Leaves]:
         return *per_bucket(lambda bucket: mean(bucket, axes), leaves, axes), memory
 
     return Compressor(over_buckets, error_feedback=error_feedback)

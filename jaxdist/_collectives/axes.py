@@ -35,13 +35,6 @@ def worker_count(axes: Axes) -> int:
         ) from None
 
 
-def worker_index(axes: Axes) -> jax.Array:
-    index = jax.numpy.zeros((), "int32")
-    for axis in axes:
-        index = index * lax.axis_size(axis) + lax.axis_index(axis)
-    return index
-
-
 def mapped_axes() -> Axes:
     """The axes that an enclosing `shard_map` or `pmap` splits by hand. Those of `vmap` are not among them."""
     return tuple(jax.sharding.get_abstract_mesh().manual_axes)

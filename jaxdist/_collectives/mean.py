@@ -25,12 +25,12 @@ class Compressor:
         mean: `mean(leaves, memory, axes)` takes this worker's real arrays, in at least float32, and returns
             `(means, lost, memory)`. The means must be the same on all workers. `lost` is, for each leaf, what this
             worker failed to get across: the exact mean is `means + pmean(lost)`.
-        init: `init(leaves)` gives the first `memory`, any pytree of arrays.
+        init: `init(leaf)` gives the one array that is remembered for a leaf; `memory` is the list of them.
         error_feedback: Whether what was lost is added to the next message.
     """
 
-    mean: Callable[[Leaves, Any, Axes], tuple[Leaves, Leaves, Any]]
-    init: Callable[[Leaves], Any] = lambda leaves: ()
+    mean: Callable[[Leaves, Leaves, Axes], tuple[Leaves, Leaves, Leaves]]
+    init: Callable[[jax.Array], jax.Array] | None = None
     error_feedback: bool = True
 
 
@@ -56,7 +56,7 @@ def init_mean(tree: PyTree, compress: Compressor | None) -> MeanState:
     if compress is None:
         return MeanState()
     zeros = jax.tree.map(lambda x: jnp.zeros_like(widen(x)) if _is_real(x) else None, tree)
-    return MeanState(zeros if compress.error_feedback else None, compress.init(jax.tree.leaves(zeros)))
+    return MeanState(zeros if compress.error_feedback else None, compress.init and jax.tree.map(compress.init, zeros))
 
 
 def weighted_mean(
@@ -88,12 +88,12 @@ def _compressed_mean(
     owed, treedef = jax.tree.flatten(state.residual)
     if compress.error_feedback:
         messages = [x + select(present, e, 0) for x, e in zip(messages, owed, strict=True)]
-    means, lost, memory = compress.mean(messages, state.memory, axes)
+    means, lost, memory = compress.mean(messages, jax.tree.leaves(state.memory), axes)
     if compress.error_feedback:
         owed = [x + select(present, 0, e) for x, e in zip(lost, owed, strict=True)]
     # A compressor may drop the very entry that overflowed, and loss scaling must see it all the same.
     overflow = any_worker(~all_finite(messages), axes)
-    new_state = select(overflow, state, MeanState(treedef.unflatten(owed), memory))
+    new_state = select(overflow, state, MeanState(treedef.unflatten(owed), jax.tree.structure(state.memory).unflatten(memory)))
     return [jnp.where(overflow, jnp.nan, x) for x in means], vary_like(new_state, state)
 
 

@@ -13,6 +13,16 @@ from jax.extend.core import primitives
 from jaxdist._collectives.axes import Axes, checked, mapped_axes, vary, varying, worker_count
 
 
+def worker_index(axes: Axes) -> jax.Array:
+    index = jnp.zeros((), jnp.int32)
+    for axis in axes:
+        own = lax.axis_index(axis)
+        if axis not in mapped_axes():  # JAX types it as varying over an axis that the mesh lacks; this sum drops that
+            own = primitives.psum_p.bind(own, axes=(), axis_index_groups=None)
+        index = index * lax.axis_size(axis) + own
+    return index
+
+
 def psum(x: Any, axes: Axes) -> Any:
     on_mesh = tuple(axis for axis in axes if axis in mapped_axes())
     if on_vmap := tuple(axis for axis in axes if axis not in on_mesh):
@@ -43,7 +53,7 @@ def all_to_all(x: jax.Array, axes: Axes) -> jax.Array:
     for dim, axis in enumerate(axes):
         if axis in mapped_axes():
             x = lax.all_to_all(x, axis, dim, dim, tiled=True)
-        else:
-            where = {"axis_name": (axis,), "axis_index_groups": None}
-            x = vary(primitives.all_to_all_p.bind(x, split_axis=dim, concat_axis=dim, tiled=False, **where), varying(x))
+        else:  # nothing is sent under vmap, whose own all-to-all mishandles an unbatched operand
+            own = lax.dynamic_index_in_dim(all_gather(x, (axis,)), worker_index((axis,)), dim + 1, keepdims=False)
+            x = jnp.moveaxis(own, 0, dim)
     return x.reshape(shape)

@@ -11,6 +11,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 
 from jaxdist._checks import check_number
+from jaxdist._runtime import require_joined
 
 AXES = ("data", "stage", "fsdp", "model")
 
@@ -18,6 +19,7 @@ AXES = ("data", "stage", "fsdp", "model")
 def make_mesh(sizes: Mapping[str, int], devices: Sequence[Any] | None) -> Mesh:
     if devices is not None and not (isinstance(devices, Sequence | np.ndarray) and 0 < len(devices)):
         raise ValueError(f"devices={devices!r} must be a list of devices, such as jax.devices()[:4].")
+    require_joined()
     chosen = jax.devices() if devices is None else list(np.ravel(np.array(devices, object)))
     if len(set(chosen)) < len(chosen):
         raise ValueError(f"devices={chosen} names a device twice. Each position in a mesh needs its own.")

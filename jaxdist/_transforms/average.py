@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import optax
 
 from jaxdist._checks import check_count, check_instance, concrete
-from jaxdist._collectives.axes import AxisName, as_axes, once_every, refuse_reduced, vary_like
-from jaxdist._collectives.axes import worker_count, worker_index
+from jaxdist._collectives.axes import AxisName, as_axes, once_every, refuse_reduced, vary_like, worker_count
 from jaxdist._collectives.mean import Compressor, MeanState, init_mean, weighted_mean, worker_weight
-from jaxdist._collectives.primitives import psum
+from jaxdist._collectives.primitives import psum, worker_index
 from jaxdist._transforms.fragments import Fragment, cut
 from jaxdist._transforms.sync import check_compressor
 from jaxdist._trees import PyTree, cast_like, is_inexact, select, widen

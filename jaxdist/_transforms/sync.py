@@ -1,13 +1,15 @@
 """Gradient strategies: who gets which gradient."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxdist._checks import check_count, check_instance, check_number
-from jaxdist._collectives.axes import Axes, AxisName, as_axes, refuse_reduced, worker_count, worker_index
+from jaxdist._checks import check_count, check_instance, check_number, concrete
+from jaxdist._collectives.axes import Axes, AxisName, as_axes, refuse_reduced, worker_count
+from jaxdist._collectives.primitives import worker_index
 from jaxdist._collectives.buckets import sum_leaves
 from jaxdist._collectives.mean import Compressor, MeanState, init_mean, weighted_mean, worker_weight
 from jaxdist._trees import PyTree, dtype_of, is_inexact, select, widen
@@ -43,6 +45,18 @@ def all_reduce(
     return optax.GradientTransformationExtraArgs(lambda params: init_mean(params, compress), update)
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class RootState:
+    """Tells a checkpoint that the chain's state from here to `BroadcastState` is valid on this worker alone."""
+
+    root: int
+
+
+class BroadcastState(NamedTuple):
+    pass
+
+
 def reduce_to_root(axis_name: AxisName = "data", *, root: int = 0) -> optax.GradientTransformationExtraArgs:
     """Gives worker `root` the mean gradient of `all_reduce`, and the others zeros.
 
@@ -51,12 +65,12 @@ def reduce_to_root(axis_name: AxisName = "data", *, root: int = 0) -> optax.Grad
     axes, mean = as_axes(axis_name), all_reduce(axis_name)
     check_count("root", root, least=0)
 
-    def update(updates: PyTree, state: MeanState, params: PyTree = None, **extra: Any) -> tuple[PyTree, MeanState]:
+    def update(updates: PyTree, state: RootState, params: PyTree = None, **extra: Any) -> tuple[PyTree, RootState]:
         is_root = _is_root(root, axes)
-        updates, state = mean.update(updates, state, params, **extra)
+        updates, _ = mean.update(updates, MeanState(), params, **extra)
         return jax.tree.map(lambda x: select(is_root, x, 0) if is_inexact(x) else x, updates), state
 
-    return optax.GradientTransformationExtraArgs(mean.init, update)
+    return optax.GradientTransformationExtraArgs(lambda params: RootState(concrete(root) or 0), update)
 
 
 def broadcast(axis_name: AxisName = "data", *, root: int = 0) -> optax.GradientTransformationExtraArgs:
@@ -73,7 +87,7 @@ def broadcast(axis_name: AxisName = "data", *, root: int = 0) -> optax.GradientT
             leaves[i] = x.astype(dtype_of(leaves[i]))
         return treedef.unflatten(leaves), state
 
-    return optax.GradientTransformationExtraArgs(lambda params: optax.EmptyState(), update)
+    return optax.GradientTransformationExtraArgs(lambda params: BroadcastState(), update)
 
 
 class NoSyncState(NamedTuple):

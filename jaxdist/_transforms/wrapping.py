@@ -30,7 +30,8 @@ class Inner:
 
         def narrow(update: Any, grad: Any, param: Any) -> Any:
             # Float16 gradients of float32 parameters need float32 updates.
-            return update.astype(jnp.promote_types(dtype_of(grad), dtype_of(param))) if is_inexact(grad) else update
+            own = dtype_of(param)
+            return update.astype(jnp.promote_types(dtype_of(grad), own) if is_inexact(grad) else own)
 
         updates, new_state = self._update(wide, state, params, **extra)
         return jax.tree.map(narrow, updates, like, like if params is None else params), cast_like(new_state, state)
