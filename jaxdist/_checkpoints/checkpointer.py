@@ -102,7 +102,7 @@ class Checkpointer:
         if notice := replicas.notice(manifest, targets, count):
             warnings.warn(notice, stacklevel=2)
         per_replica = frozenset(manifest.leaves[index].name for index, target in targets.items() if target.per_replica)
-        return dataclasses.replace(jax.tree.structure(like).unflatten(restored), per_replica=per_replica)
+        return dataclasses.replace(jax.tree.unflatten(jax.tree.structure(like), restored), per_replica=per_replica)
 
     def restore_params(self, like: PyTree = None, *, step: int | None = None) -> PyTree:
         """The parameters alone, without a trainer. Where replicas differ, their mean, as in `trainer.params`.
@@ -130,7 +130,7 @@ class Checkpointer:
         restored = replicas.load(self._store, manifest, targets, 1)
         if like is None:
             return nest([manifest.leaves[index] for index in wanted], restored)
-        return jax.tree.structure(like).unflatten(restored)
+        return jax.tree.unflatten(jax.tree.structure(like), restored)
 
     def _is_saved(self, manifest: Manifest) -> bool:
         saved = self._manifest(manifest.step)

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
-from etils import epath
+from etils import epath  # type: ignore[import-untyped]
 
 _COMMITTED = "commit_success.txt"  # Orbax writes it last.
 _CONTENTS = {"arrays", "manifest", "_CHECKPOINT_METADATA"}

@@ -47,8 +47,9 @@ def build(
         plan = auto_plan(loss_fn, _chain(config, optimizer, len(devices)), params, batch, devices=devices, **step)
     else:
         names = "rules", "shard", "microbatches", "schedule", "chunks"
-        options = {name: getattr(config, name) for name in names if getattr(config, name) is not None}
-        plan = hybrid_parallel(**conflicts.axis_sizes(config), **options, devices=devices)
+        options: dict[str, Any] = {name: getattr(config, name) for name in names if getattr(config, name) is not None}
+        options |= conflicts.axis_sizes(config)
+        plan = hybrid_parallel(**options, devices=devices)
     sizes = plan.mesh.shape
     conflicts.check_replicas(config, sizes["data"])
     return distribute(loss_fn, _chain(config, optimizer, sizes["data"] * sizes["fsdp"]), plan, eval_fn=eval_fn, **step)

@@ -38,7 +38,7 @@ class _Choice(enum.StrEnum):
 class DistributedStrategy(_Choice):
     """How the devices share the work. Any spelling of a name or value is accepted.
 
-    >>> DistributedStrategy("data-parallel")
+    >>> jd.DistributedStrategy("data-parallel")
     <DistributedStrategy.DATA_PARALLEL: 'data'>
     """
 

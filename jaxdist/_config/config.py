@@ -48,7 +48,7 @@ class DistributedTrainingConfig:
 
     Names may be spelled in any case and with any separators, and numbers may be text. None means the default.
 
-    >>> config = DistributedTrainingConfig(strategy="Hybrid", mesh={"model": 2}, sync_interval="8")
+    >>> config = jd.DistributedTrainingConfig(strategy="Hybrid", mesh={"model": 2}, sync_interval="8")
     >>> config.to_dict()["sync_interval"], config.is_master
     (8, True)
 

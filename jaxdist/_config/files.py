@@ -3,7 +3,7 @@
 import codecs
 import json
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ _MAX_BYTES = 1_000_000
 
 
 def read_settings(path: Path) -> Any:
+    parsers: dict[str, Callable[[str], Any]]
     parsers = {".toml": tomllib.loads, ".json": _parse_json, ".yaml": _parse_yaml, ".yml": _parse_yaml}
     if path.suffix.lower() not in parsers:
         raise ValueError(f"The name of a config file must end in one of {', '.join(parsers)}.")

@@ -80,7 +80,7 @@ def _expected(rule: str, value: Any) -> ValueError:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < math.inf
+    return type(value) is int or (isinstance(value, numbers.Real) and type(value) is not bool and math.isfinite(value))
 
 
 def _whole(value: Any, least: int = 1) -> int:
