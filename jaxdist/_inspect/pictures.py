@@ -8,22 +8,11 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxdist._pipeline.schedule import Schedule
-from jaxdist._plans.plan import Plan
 
-_FONT = "font:13px/1.4 system-ui,sans-serif"
 _BLUE, _ORANGE = "#3b82f6", "#f97316"
 _PROCESS_COLOURS = _BLUE, _ORANGE, "#22c55e", "#a855f7", "#eab308", "#14b8a6", "#ef4444", "#ec4899"
 _MOST = 16  # drawn along each axis of a mesh
 _SLOT, _ROW, _LABELS = 22, 24, 60  # pixels
-
-
-def plan_html(plan: Plan) -> str:
-    """The mesh, and the schedule that a large batch would get."""
-    stages = plan.mesh.shape["stage"]
-    parts = [f"<p><b>{html.escape(repr(plan))}</b></p>", mesh_html(plan.mesh)]
-    if stages > 1:
-        parts.append(schedule_html(Schedule(plan.schedule, stages, plan.microbatches or 4 * stages, plan.chunks)))
-    return f'<div style="{_FONT}">{"".join(parts)}</div>'
 
 
 def mesh_html(mesh: Mesh) -> str:
@@ -103,4 +92,4 @@ def _box(label: str, content: str, line: str) -> str:
 
 
 def _figure(picture: str, caption: str) -> str:
-    return f'<div style="margin:12px 0;{_FONT}">{picture}<div style="opacity:.75;margin-top:4px">{caption}</div></div>'
+    return f'<div style="margin:12px 0">{picture}<div style="opacity:.75;margin-top:4px">{caption}</div></div>'
