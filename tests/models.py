@@ -17,7 +17,7 @@ class Block(nn.Module):
     @nn.compact
     def __call__(self, x):
         causal = nn.make_causal_mask(x[..., 0])
-        x += nn.SelfAttention(HEADS)(nn.LayerNorm()(x), mask=causal)
+        x += nn.MultiHeadDotProductAttention(HEADS)(nn.LayerNorm()(x), mask=causal)
         return x + nn.Dense(WIDTH)(nn.gelu(nn.Dense(2 * WIDTH)(nn.LayerNorm()(x))))
 
 

@@ -93,7 +93,9 @@ def _compressed_mean(
         owed = [x + select(present, 0, e) for x, e in zip(lost, owed, strict=True)]
     # A compressor may drop the very entry that overflowed, and loss scaling must see it all the same.
     overflow = any_worker(~all_finite(messages), axes)
-    new_state = select(overflow, state, MeanState(treedef.unflatten(owed), jax.tree.structure(state.memory).unflatten(memory)))
+    new_state = select(
+        overflow, state, MeanState(treedef.unflatten(owed), jax.tree.structure(state.memory).unflatten(memory))
+    )
     return [jnp.where(overflow, jnp.nan, x) for x in means], vary_like(new_state, state)
 
 

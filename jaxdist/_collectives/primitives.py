@@ -1,6 +1,6 @@
 """Collectives that work over any mix of mesh axes and `vmap` axes.
 
-Inside a checked `shard_map`, the `lax` collectives reject the axis of a `vmap`. Their primitives do not.
+Inside a checked `shard_map`, the `lax` collectives reject the axis of a `vmap`. The primitive behind `psum` does not.
 """
 
 from typing import Any
@@ -17,17 +17,21 @@ def worker_index(axes: Axes) -> jax.Array:
     index = jnp.zeros((), jnp.int32)
     for axis in axes:
         own = lax.axis_index(axis)
-        if axis not in mapped_axes():  # JAX types it as varying over an axis that the mesh lacks; this sum drops that
-            own = primitives.psum_p.bind(own, axes=(), axis_index_groups=None)
-        index = index * lax.axis_size(axis) + own
+        # JAX types the index of a vmap as varying over an axis that the mesh lacks.
+        index = index * lax.axis_size(axis) + (own if axis in mapped_axes() else _untyped(own))
     return index
 
 
 def psum(x: Any, axes: Axes) -> Any:
     on_mesh = tuple(axis for axis in axes if axis in mapped_axes())
     if on_vmap := tuple(axis for axis in axes if axis not in on_mesh):
-        x = vary(primitives.psum_p.bind(x, axes=on_vmap, axis_index_groups=None), varying(x))
+        x = vary(_untyped(primitives.psum_p.bind(x, axes=on_vmap, axis_index_groups=None)), varying(x))
     return lax.psum(x, on_mesh)
+
+
+def _untyped(x: Any) -> jax.Array:
+    """`x` without varying axes: an unchecked sum over no axis."""
+    return primitives.psum_p.bind(x, axes=(), axis_index_groups=None)
 
 
 def any_worker(flag: jax.Array, axes: Axes) -> jax.Array:
@@ -38,11 +42,11 @@ def all_gather(x: jax.Array, axes: Axes) -> jax.Array:
     """Every worker's `x`, stacked on a new first dim."""
     shape = x.shape
     for axis in reversed(axes):
-        if axis in mapped_axes():
+        if axis in mapped_axes() or not checked(mapped_axes()):
             x = lax.all_gather(x, axis, to="invarying" if checked((axis,)) else "varying")
         else:
-            where = {"axis_name": (axis,), "axis_size": lax.axis_size(axis), "axis_index_groups": None}
-            x = vary(primitives.all_gather_p.bind(x, all_gather_dimension=0, tiled=False, **where), varying(x))
+            own = jnp.arange(lax.axis_size(axis)) == worker_index((axis,))
+            x = psum(jnp.where(jnp.expand_dims(own, range(1, x.ndim + 1)), x[None], 0), (axis,))
     return x.reshape(worker_count(axes), *shape)
 
 

@@ -5,13 +5,15 @@ the activations by feature to suit the weights, and then all-reduces every produ
 """
 
 import collections
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax import lax
 from jax.extend import core
 
+from jaxdist._jaxprs import Substitute, rewritten
 from jaxdist._plans.threads import Threads
 from jaxdist._plans.walk import fresh, walk
 from jaxdist._trees import PyTree
@@ -24,8 +26,7 @@ def keep_batch_split(
 ) -> Callable[..., PyTree]:
     """`fn`, with each product and lookup split over `fsdp` along the dim that stems from `dim` of `batch_of(*args)`."""
 
-    def anchored(*args: PyTree) -> PyTree:
-        jaxpr, out = jax.make_jaxpr(fn, return_shape=True)(*args)
+    def choose(jaxpr: Any, args: PyTree) -> Substitute:
         arguments, threads = [fresh(aval) for aval in jaxpr.in_avals], Threads(fsdp)
         walk(threads, jaxpr, arguments)
         positions = jax.tree.structure(args).unflatten(range(len(arguments)))
@@ -37,30 +38,12 @@ def keep_batch_split(
                 dims = enumerate(results[0].dims)
                 found[id(eqn)].add(next((i for i, d in dims if d.thread in examples and d.size % fsdp == 0), None))
         anchors = {eqn: at for eqn, (at, *others) in found.items() if at is not None and not others}
-        return jax.tree.structure(out).unflatten(core.jaxpr_as_fun(_rewrite(jaxpr, anchors))(*jax.tree.leaves(args)))
+        return lambda eqn: functools.partial(_split_by_example, eqn, anchors[id(eqn)]) if id(eqn) in anchors else None
 
-    return fn if fsdp == 1 else anchored
-
-
-def _rewrite(x: Any, anchors: Mapping[int, int]) -> Any:
-    """A jaxpr, or a parameter of an equation that may hold some, with a constraint after each equation in `anchors`."""
-    if isinstance(x, core.Jaxpr):
-        return x.replace(eqns=[_rewrite_equation(eqn, anchors) for eqn in x.eqns])
-    if isinstance(x, core.ClosedJaxpr):
-        return x.replace(jaxpr=_rewrite(x.jaxpr, anchors))
-    return tuple(_rewrite(branch, anchors) for branch in x) if type(x) is tuple else x
+    return fn if fsdp == 1 else rewritten(fn, choose)
 
 
-def _rewrite_equation(eqn: core.JaxprEqn, anchors: Mapping[int, int]) -> core.JaxprEqn:
-    if eqn.primitive.name in ("pallas_call", "shard_map"):  # their arrays are already one device's
-        return eqn
-    if id(eqn) not in anchors:
-        return eqn.replace(params={name: _rewrite(value, anchors) for name, value in eqn.params.items()})
-
-    def split_by_example(*operands: jax.Array) -> jax.Array:
-        result = eqn.primitive.bind(*operands, **eqn.params)
-        spec = ("fsdp" if i == anchors[id(eqn)] else jax.P.UNCONSTRAINED for i in range(result.ndim))
-        return lax.with_sharding_constraint(result, jax.P(*spec))
-
-    (call,) = jax.make_jaxpr(jax.jit(split_by_example))(*(var.aval for var in eqn.invars)).eqns
-    return call.replace(invars=eqn.invars, outvars=eqn.outvars, source_info=eqn.source_info)
+def _split_by_example(eqn: core.JaxprEqn, dim: int, *operands: jax.Array) -> jax.Array:
+    result = eqn.primitive.bind(*operands, **eqn.params)
+    spec = ("fsdp" if i == dim else jax.P.UNCONSTRAINED for i in range(result.ndim))
+    return lax.with_sharding_constraint(result, jax.P(*spec))

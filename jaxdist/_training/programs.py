@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import NamedSharding
 
 from jaxdist._plans.batches import put
@@ -40,8 +39,13 @@ class Programs:
 
     def step(self, state: TrainState, call: Call) -> tuple[TrainState, Metrics]:
         program, layout = self.prepare_step(state, call)
-        state, metrics = program(self._settle(state, layout.shardings), call)
-        return state, _throttled(metrics)
+        settled = self._settle(state, layout.shardings)
+        new, metrics = program(settled, call)
+        if settled is not state:  # donate the original too, but only now that nothing can fail
+            for leaf in jax.tree.leaves(state):
+                if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
+                    leaf.delete()
+        return new, _throttled(metrics)
 
     def lower(self, state: TrainState, call: Call) -> jax.stages.Lowered:
         program, layout = self.prepare_step(state, call)
@@ -102,10 +106,7 @@ def _key(state: TrainState, call: Call) -> Any:
 
 
 def _deliver(x: Any, sharding: NamedSharding) -> Any:
-    # `jit` has a faster way than `device_put` for a NumPy array, but only within one process.
-    if getattr(x, "sharding", None) == sharding or (isinstance(x, np.ndarray) and sharding.is_fully_addressable):
-        return x
-    return put(x, sharding)
+    return x if getattr(x, "sharding", None) == sharding else put(x, sharding)
 
 
 def _throttled(metrics: Metrics) -> Metrics:

@@ -13,7 +13,9 @@ def path_of(tx, params, grads, **keywords):
 
 
 def test_token_weights_and_a_masked_microbatch():
-    assert_close(path_of(jd.accumulate(optax.sgd(1.0), 3), 0.0, [4, jnp.nan, 0], batch_weight=[1, 0, 3]), np.array([0, 0, -1]))
+    assert_close(
+        path_of(jd.accumulate(optax.sgd(1.0), 3), 0.0, [4, jnp.nan, 0], batch_weight=[1, 0, 3]), np.array([0, 0, -1])
+    )
 
 
 def test_bfloat16_gradients_add_up_in_float32():
@@ -47,7 +49,9 @@ def test_equals_the_big_batch(mapped, make):
 
 def test_local_sgd_inside_gets_the_windows_time():
     tx = jd.accumulate(jd.average_parameters(jd.averaging.weighted_by_time()), 2)
-    path, _ = checked(trajectory(tx, 0.0), 2)(np.float32([[4, 4], [0, 0]]), {"compute_time": np.float32([[0, 1], [2, 1]])})
+    path, _ = checked(trajectory(tx, 0.0), 2)(
+        np.float32([[4, 4], [0, 0]]), {"compute_time": np.float32([[0, 1], [2, 1]])}
+    )
     assert_close(path, np.array([[0, 1], [0, 1]]))
 
 

@@ -84,7 +84,9 @@ def test_workers_without_weight_add_nothing(mapped):
 
 
 def test_diloco_by_hand():
-    path, _ = checked(trajectory(jd.average_parameters(averaging.diloco()), 1.0), 2)(np.float32([[-0.2, -0.3], [-0.4, -0.3]]))
+    path, _ = checked(trajectory(jd.average_parameters(averaging.diloco()), 1.0), 2)(
+        np.float32([[-0.2, -0.3], [-0.4, -0.3]])
+    )
     assert_close(path, np.array([[0.601, 0.0319]] * 2))
 
 

@@ -116,7 +116,9 @@ def test_a_compressor_of_ones_own_gets_error_feedback():
         sent = [jnp.round(x) for x in leaves]
         return jax.lax.pmean(sent, axes), [x - y for x, y in zip(leaves, sent, strict=True)], memory
 
-    path, _ = checked(trajectory(jd.all_reduce(compress=compression.Compressor(rounded)), 0.0))(np.full((4, 4), 0.3, np.float32))
+    path, _ = checked(trajectory(jd.all_reduce(compress=compression.Compressor(rounded)), 0.0))(
+        np.full((4, 4), 0.3, np.float32)
+    )
     np.testing.assert_array_equal(path[0], [0, 1, 1, 1])
 
 

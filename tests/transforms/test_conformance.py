@@ -78,7 +78,9 @@ def test_keeps_structure_and_dtypes(make):
 
 def test_is_the_same_inside_chain_masked_and_inject_hyperparams(make):
     params = {"in": np.ones((6, 8), np.float32), "out": np.ones(2, np.float32)}
-    nested = optax.chain(optax.identity(), optax.masked(optax.inject_hyperparams(make)(n=2), {"in": True, "out": False}))
+    nested = optax.chain(
+        optax.identity(), optax.masked(optax.inject_hyperparams(make)(n=2), {"in": True, "out": False})
+    )
     grads = gradients(params)
 
     def both(grads, keywords):

@@ -29,13 +29,17 @@ def test_unscales_before_clipping_by_the_scale_of_that_step():
 
 
 def test_float16_gradients_are_unscaled_in_float32():
-    path, _ = trajectory(jd.loss_scaled(optax.sgd(1.0), initial_scale=2**20, axis_name=None), 0.0)(jnp.float16([2**-10]))
+    path, _ = trajectory(jd.loss_scaled(optax.sgd(1.0), initial_scale=2**20, axis_name=None), 0.0)(
+        jnp.float16([2**-10])
+    )
     assert path[0] == -(2**-30)
 
 
 @pytest.mark.parametrize(("start", "grad", "end"), [(2, np.inf, 1), (2**23, 0, 2**24)])
 def test_floor_and_ceiling(start, grad, end):
-    tx = optax.chain(optax.identity(), jd.loss_scaled(optax.sgd(1.0), initial_scale=start, growth_interval=1, axis_name=None))
+    tx = optax.chain(
+        optax.identity(), jd.loss_scaled(optax.sgd(1.0), initial_scale=start, growth_interval=1, axis_name=None)
+    )
     assert jd.loss_scale(trajectory(tx, 0.0)(jnp.full(4, grad, float))[1]) == end
 
 

@@ -34,7 +34,13 @@ def test_value_and_grad_passes_aux_and_arguments():
 
 @pytest.mark.parametrize(
     "tx",
-    [jd.all_reduce(), jd.reduce_to_root(), jd.average_parameters(), jd.accumulate(synced(), 2), jd.loss_scaled(synced())],
+    [
+        jd.all_reduce(),
+        jd.reduce_to_root(),
+        jd.average_parameters(),
+        jd.accumulate(synced(), 2),
+        jd.loss_scaled(synced()),
+    ],
 )
 def test_gradients_that_autodiff_has_summed_are_refused(tx):
     with pytest.raises(ValueError, match=r"4 times too large.*jaxdist.value_and_grad"):
@@ -50,7 +56,9 @@ def test_weights(mapped):
         ([1, 3, 5, 5], np.array([True, True, False, False]), 1),
         ([0, 0, 0, 0], everyone, 0),
     ]:
-        np.testing.assert_array_equal(mean(grads, {"batch_weight": np.array(weights), "participating": present}), expected)
+        np.testing.assert_array_equal(
+            mean(grads, {"batch_weight": np.array(weights), "participating": present}), expected
+        )
 
 
 @every_context
@@ -76,7 +84,9 @@ def test_small_leaves_share_a_message_and_large_ones_go_as_they_are():
 
 @every_context
 def test_root_and_broadcast(mapped):
-    results = mapped(lambda x: [once(tx)(x) for tx in (jd.reduce_to_root(root=2), jd.broadcast(root=1), jd.no_sync())])(X)
+    results = mapped(lambda x: [once(tx)(x) for tx in (jd.reduce_to_root(root=2), jd.broadcast(root=1), jd.no_sync())])(
+        X
+    )
     np.testing.assert_array_equal(results, [[0, 0, 2.5, 0], [2, 2, 2, 2], X])
 
 
@@ -87,7 +97,9 @@ def test_broadcast_ignores_the_nan_of_others():
 @pytest.mark.parametrize("optimizer", [optax.sgd(0.1, 0.9), optax.adamw(0.1)], ids=["sgd", "adamw"])
 def test_a_parameter_server_equals_one_device(optimizer):
     grads, params = random_like(np.empty((4, 3, 5))), np.ones(5, np.float32)
-    path, _ = checked(trajectory(optax.chain(jd.reduce_to_root(root=3), optimizer, jd.broadcast(root=3)), params))(grads)
+    path, _ = checked(trajectory(optax.chain(jd.reduce_to_root(root=3), optimizer, jd.broadcast(root=3)), params))(
+        grads
+    )
     expected, _ = trajectory(optimizer, params)(grads.mean(0))
     assert_close(path, np.tile(expected, (4, 1, 1)))
 
@@ -106,7 +118,9 @@ def test_tuple_axes_count_workers_in_order(check_vma):
 
 
 def test_a_single_worker_needs_no_axis():
-    tx = optax.chain(jd.all_reduce(None), jd.reduce_to_root(None), jd.broadcast(None), jd.scale_by_workers("linear", axis_name=None))
+    tx = optax.chain(
+        jd.all_reduce(None), jd.reduce_to_root(None), jd.broadcast(None), jd.scale_by_workers("linear", axis_name=None)
+    )
     assert once(tx)(jnp.array(3.0)) == 3
 
 

@@ -1,0 +1,257 @@
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import jaxdist as jd
+from tests.models import *
+
+SGD = optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(0.1, 0.9))
+
+
+def first(params, batch):
+    return batch["x"] @ params["in"]
+
+
+def normalize(layer, h):
+    """Zeros, as an idle slot holds, give NaN."""
+    h = h @ layer["w"]
+    return (h - h.mean(-1, keepdims=True)) / h.std(-1, keepdims=True)
+
+
+def last(params, h, batch):
+    return ((h @ params["in"].T - batch["y"]) ** 2).mean(-1)
+
+
+STAGED = jd.staged_loss(first, normalize, last)
+
+
+def unrolled(params, batch):
+    h = first(params, batch)
+    for w in params["blocks"]["w"]:
+        h = normalize({"w": w}, h)
+    return last(params, h, batch)
+
+
+def stack(layers):
+    noise = random_like({"in": np.empty((8, 8)), "blocks": {"w": np.empty((layers, 8, 8))}}, 0.1)
+    return jax.tree.map(lambda x: x + np.eye(8, dtype=np.float32), noise)
+
+
+@pytest.mark.parametrize(
+    ("layers", "size", "accumulate", "options"),
+    [
+        (2, 16, 1, {"data": 2}),
+        (2, 16, 1, {"stage": 2}),
+        (4, 16, 1, {"stage": 4, "microbatches": 2}),
+        (4, 16, 1, {"stage": 4, "microbatches": 1, "schedule": "gpipe"}),
+        (7, 16, 2, {"stage": 4, "data": 2, "schedule": "gpipe"}),
+        (8, 12, 1, {"stage": 4, "microbatches": 6, "schedule": "interleaved"}),
+        (7, 16, 1, {"stage": 2, "fsdp": 2, "schedule": "interleaved", "chunks": 3}),
+        (5, 13, 1, {"stage": 2, "data": 2, "model": 2, "microbatches": 4}),
+        (4, 16, 2, {"stage": 2, "fsdp": 4, "shard": "optimizer", "schedule": "gpipe"}),
+    ],
+    ids=str,
+)
+def test_matches_one_device(layers, size, accumulate, options):
+    trainer, batches = (
+        jd.distribute(STAGED, synced(SGD), plan_of(**options), accumulate=accumulate),
+        mlp_batches(2, size),
+    )
+    state = assert_matches_one_device(trainer, SGD, stack(layers), batches, loss_fn=unrolled)
+    assert_close(
+        trainer.evaluate(state, batches[0])["loss"], jax.jit(unrolled)(jax.device_get(state.params), batches[0]).mean()
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "optimizer"),
+    [
+        ({"stage": 4, "data": 2}, SGD),
+        ({"stage": 2, "fsdp": 2, "model": 2, "schedule": "interleaved"}, SGD),
+        ({"stage": 2, "data": 2, "model": 2, "schedule": "gpipe"}, optax.adamw(1e-2)),
+    ],
+    ids=["1f1b", "interleaved", "gpipe"],
+)
+def test_a_transformer_with_a_tied_head_and_microbatches_without_tokens(options, optimizer):
+    trainer = jd.distribute(staged_transformer, synced(optimizer), plan_of(**options))
+    assert_matches_one_device(
+        trainer, optimizer, transformer_params(4), token_batches(), loss_fn=transformer, by_loss=optimizer is not SGD
+    )
+
+
+@pytest.mark.parametrize("options", [{}, {"model": 2}], ids=str)
+def test_local_sgd_between_pipelines(options):
+    tx = optax.chain(optax.sgd(0.1), jd.average_parameters(jd.averaging.diloco(), every=2))
+    trainers = (
+        jd.distribute(STAGED, tx, plan_of(data=2, stage=2, **options)),
+        jd.distribute(unrolled, tx, plan_of(data=2)),
+    )
+    assert_close(*(train(trainer, stack(3), mlp_batches())[0].params for trainer in trainers))
+
+
+@pytest.mark.parametrize("options", [{}, {"fsdp": 2}], ids=str)
+def test_pytree_activations_frozen_layers_context_and_dropout(options):
+    def first(params, batch, key):
+        h = batch["x"] * jax.random.uniform(key, (8,))
+        return {"h": h, "keep": batch["y"] > 0, "position": jnp.arange(8), "penalty": 0.0}
+
+    def block(layer, x, key, frozen, context):
+        h = jnp.tanh(x["h"] @ (frozen["w"] + layer["w"]) + x["position"] / 8) * jax.random.bernoulli(
+            key, context, x["h"].shape
+        )
+        return x | {"h": jnp.where(x["keep"], h, x["h"]), "penalty": x["penalty"] + (h**2).mean()}
+
+    def last(params, x, batch, frozen):
+        return jd.Loss(
+            ((x["h"] @ (frozen["in"] + params["in"])) ** 2).mean() + x["penalty"], metrics={"penalty": x["penalty"]}
+        )
+
+    def run(plan, accumulate):
+        trainer = jd.distribute(jd.staged_loss(first, block, last), synced(SGD), plan, accumulate=accumulate)
+        state, metrics = trainer.step(trainer.init(stack(4), frozen=stack(4)), mlp_batches(1)[0], context=0.5)
+        return state.params, metrics
+
+    # Plain autodiff over the same microbatches draws each mask once; the pipeline must draw it again alike.
+    assert_close(run(plan_of(stage=2, microbatches=4, **options), 1), run(plan_of(data=1), 4))
+
+
+def test_each_layer_draws_its_own_key():
+    loss_fn = jd.staged_loss(
+        lambda p, x: x, lambda w, h, key: h + w * jax.random.uniform(key), lambda p, h, x: h, blocks=""
+    )
+    state, _ = train(jd.distribute(loss_fn, optax.sgd(1.0), plan_of(stage=2)), np.zeros(4, np.float32), [np.zeros(1)])
+    assert len(np.unique(state.params)) == 4
+
+
+def linen_layers():
+    class Layer(nn.Module):
+        @nn.compact
+        def __call__(self, h, _):
+            return nn.tanh(nn.Dense(8)(h)), None
+
+    scanned = nn.scan(Layer, variable_axes={"params": 0}, split_rngs={"params": True}, length=4)()
+    layers = scanned.init(jax.random.key(0), jnp.ones(8), None)
+    return (
+        layers,
+        lambda layer, h: Layer().apply(layer, h, None)[0],
+        lambda layers, h: scanned.apply(layers, h, None)[0],
+    )
+
+
+def nnx_layers():
+    graphdef, layers = nnx.split(
+        nnx.vmap(lambda key: nnx.Linear(8, 8, rngs=nnx.Rngs(key)))(jax.random.split(jax.random.key(0), 4))
+    )
+    whole = nnx.scan(lambda layer, h: jnp.tanh(layer(h)), in_axes=(0, nnx.Carry), out_axes=nnx.Carry)
+    return (
+        layers,
+        lambda layer, h: jnp.tanh(nnx.merge(graphdef, layer)(h)),
+        lambda layers, h: whole(nnx.merge(graphdef, layers), h),
+    )
+
+
+def listed_layers():
+    def whole(layers, h):
+        return whole(layers[1:], normalize(layers[0], h)) if layers else h
+
+    return [{"w": w} for w in stack(11)["blocks"]["w"]], normalize, whole
+
+
+@pytest.mark.parametrize("make", [linen_layers, nnx_layers, listed_layers])
+def test_layers_come_back_as_they_were_given(make):
+    layers, block, whole = make()
+    params = {"in": stack(1)["in"], "trunk": {"layers": layers}}
+    trainer = jd.distribute(
+        jd.staged_loss(first, block, last, blocks="trunk/layers"), SGD, plan_of(stage=2, schedule="interleaved")
+    )
+    assert_matches_one_device(
+        trainer, SGD, params, mlp_batches(2), loss_fn=lambda p, b: last(p, whole(p["trunk"]["layers"], first(p, b)), b)
+    )
+
+
+def test_each_stage_holds_its_own_layers_and_their_moments():
+    state, _ = train(jd.distribute(STAGED, optax.adam(0.1), plan_of(stage=4)), stack(8), mlp_batches(1))
+    for leaf in state.params["blocks"]["w"], state.opt_state[0].nu["blocks"]["w"]:
+        assert [shard.index[0] for shard in leaf.addressable_shards] == [slice(i, i + 2) for i in (0, 2, 4, 6)]
+
+
+def test_the_embedding_and_the_head_run_once_per_microbatch_and_evaluate_only_forward():
+    calls = []
+
+    def counted(name, fn):
+        def run(*args):
+            jax.debug.callback(lambda: calls.append(name))
+            return fn(*args)
+
+        return run
+
+    loss_fn = jd.staged_loss(counted("first", first), counted("block", normalize), counted("last", last))
+    trainer = jd.distribute(loss_fn, SGD, plan_of(stage=4, microbatches=2))
+    state = trainer.init(stack(5))
+    for run, expected in (trainer.evaluate, [2, 10, 2]), (trainer.step, [4, 18, 2]):  # a step recomputes
+        calls.clear()
+        jax.block_until_ready(run(state, mlp_batches(1)[0]))
+        jax.effects_barrier()
+        assert [calls.count(name) for name in ("first", "block", "last")] == expected
+
+
+def lowered(layers, microbatches, **options):
+    trainer = jd.distribute(STAGED, optax.sgd(0.1), plan_of(stage=4, microbatches=microbatches, **options))
+    params, batch = jax.eval_shape(lambda: (stack(layers), mlp_batches(1, 64 * microbatches)[0]))
+    return trainer.lower(trainer.init(params), batch)
+
+
+@pytest.mark.parametrize("options", [{}, {"model": 2}], ids=str)
+def test_1f1b_memory_does_not_grow_with_microbatches(options):
+    few, many = (lowered(4, m, **options).compile().memory_analysis().temp_size_in_bytes for m in (8, 64))
+    assert many <= 1.25 * few
+
+
+def test_the_program_does_not_grow_with_microbatches_or_layers():
+    assert lowered(8, 8).as_text().count("\n") == lowered(64, 64).as_text().count("\n")
+
+
+def mutating(layer, h, variables):
+    variables["mean"] = h.mean()
+    return h
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "params", "message"),
+    [
+        (unrolled, stack(4), r"staged_loss\(\n"),
+        (STAGED, stack(3), "stage=4 needs at least 4 layers, but the model has 3"),
+        (
+            STAGED,
+            {"blocks": {"w": np.ones((4, 8, 8)), "b": np.ones((5, 8))}},
+            r"blocks/b has shape \(5, 8\) and blocks/w",
+        ),
+        (STAGED, {"blocks": [np.ones(2)] * 3 + [np.ones(3)]}, r"layer 3 turns float32\[2\] into float32\[3\]"),
+        (STAGED, {"layers": np.ones(4)}, r"blocks='blocks' finds no layers.*\['layers'\]"),
+        (jd.staged_loss(first, lambda _, h: h[:, :4], last), stack(4), r"turns float32\[4, 8\] into float32\[4, 4\]"),
+        (jd.staged_loss(first, lambda _, h: h.astype("float16"), last), stack(4), "into float16"),
+        (jd.staged_loss(first, mutating, last), stack(4), r"block updates the variables \['mean'\]"),
+        (
+            jd.staged_loss(first, normalize, lambda p, h, b: jd.Loss(h.sum(1), variables={"mean": h.mean()})),
+            stack(4),
+            "last updates",
+        ),
+        (
+            jd.staged_loss(first, normalize, lambda p, h, b: h.mean()),
+            stack(4),
+            "10 examples does not divide by microbatches=3",
+        ),
+    ],
+)
+def test_errors(loss_fn, params, message):
+    with pytest.raises(ValueError, match=message):
+        train(
+            jd.distribute(loss_fn, SGD, plan_of(stage=4, microbatches=3)),
+            params,
+            mlp_batches(1, 10),
+            variables={"mean": 0.0},
+        )

@@ -1,0 +1,122 @@
+"""Sharded plans give the numbers of one device, and really shard."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import P
+
+import jaxdist as jd
+from tests.models import *
+
+HYBRID, ZERO_1 = {"data": 2, "fsdp": 2, "model": 2}, {"fsdp": 8, "shard": "optimizer"}
+CLIPPED = optax.chain(optax.clip_by_global_norm(0.5), optax.sgd(0.1, 0.9))
+OPTIMIZERS = {
+    "clipped": CLIPPED,
+    "adamw": optax.adamw(1e-2),
+    "lamb": optax.lamb(1e-2, eps=1e-3),
+    "adafactor": optax.adafactor(1e-2, min_dim_size_to_factor=8, eps=1e-6),
+    "muon": optax.contrib.muon(1e-2, eps=1e-3),
+}
+
+
+@pytest.mark.parametrize(
+    ("options", "name", "accumulate"),
+    [
+        ({"fsdp": 8}, "clipped", 2),
+        ({"fsdp": 8}, "muon", 1),
+        (ZERO_1, "adamw", 1),
+        (ZERO_1, "adafactor", 1),
+        ({"model": 4}, "clipped", 1),
+        ({"model": 4}, "lamb", 1),
+        (HYBRID, "clipped", 4),
+        (HYBRID, "muon", 1),
+        (HYBRID, "adafactor", 1),
+    ],
+    ids=str,
+)
+def test_a_transformer_matches_one_device(options, name, accumulate):
+    trainer = jd.distribute(transformer, synced(OPTIMIZERS[name]), plan_of(**options), accumulate=accumulate)
+    assert_matches_one_device(
+        trainer, OPTIMIZERS[name], transformer_params(), token_batches(3), by_loss=name == "adamw"
+    )
+
+
+def test_clipping_counts_split_and_whole_leaves_once():
+    params = {"split": np.zeros(4, np.float32), "whole": np.zeros(1, np.float32)}
+    tx = synced(optax.clip_by_global_norm(1.0), optax.sgd(1.0))
+    trainer = jd.distribute(lambda p, x: 3 * p["split"][0] + 4 * p["whole"][0] + x, tx, plan_of(data=2, fsdp=4))
+    state, _ = train(trainer, params, [np.zeros(8)])
+    assert_close(state.params, {"split": np.array([-0.6, 0, 0, 0]), "whole": np.array([-0.8])})
+
+
+def test_rules_on_the_expert_dim_give_expert_parallelism():
+    def mixture(params, batch):
+        gates = jax.nn.softmax(batch["x"] @ params["router"])
+        gates *= gates >= jax.lax.top_k(gates, 2)[0][:, -1:]
+        hidden = jax.nn.relu(jnp.einsum("bd,edh->beh", batch["x"], params["experts_in"]))
+        return ((jnp.einsum("be,beh,ehd->bd", gates, hidden, params["experts_out"]) - batch["y"]) ** 2).mean()
+
+    params = random_like(
+        {"router": np.empty((8, 4)), "experts_in": np.empty((4, 8, 64)), "experts_out": np.empty((4, 64, 8))}, 0.3
+    )
+    trainer = jd.distribute(
+        mixture, synced(CLIPPED), plan_of(data=2, model=4, rules=[("experts", P("model")), ("router", P())])
+    )
+    state = assert_matches_one_device(trainer, CLIPPED, params, mlp_batches())
+    assert state.params["experts_in"].addressable_shards[0].data.shape == (1, 8, 64)
+    assert trainer.report(state, mlp_batches()[0]).bytes_per_step < 2 * params["experts_in"].nbytes / 4 * 2
+
+
+def share_held(tree):
+    leaves = jax.tree.leaves(tree)
+    return sum(x.addressable_shards[0].data.nbytes for x in leaves) / sum(x.nbytes for x in leaves)
+
+
+@pytest.mark.parametrize("shard", ["all", "optimizer"])
+def test_zero_holds_its_share_after_init_and_after_a_step(shard):
+    tx = optax.chain(optax.adam(0.1), jd.average_parameters(jd.averaging.diloco(), every=2, fragments=2))
+    trainer = jd.distribute(mlp, tx, jd.fully_sharded(shard=shard, devices=jax.devices()[:4]))
+    state = trainer.init(mlp_params())
+    for batch in mlp_batches(2):
+        assert share_held(state.opt_state) <= 1.1 / 4
+        assert share_held(state.params) == (1 / 4 if shard == "all" else 1)
+        state, _ = trainer.step(state, batch)
+
+
+def test_a_model_from_a_function_is_born_sharded():
+    """The model is a gigabyte; it is only compiled."""
+
+    def make():
+        return [jax.random.normal(key, (8192, 8192)) for key in jax.random.split(jax.random.key(0), 4)]
+
+    trainer = jd.distribute(lambda p, x: sum(p)[0, x], optax.adam(0.1), jd.fully_sharded())
+    memory = jax.jit(lambda: trainer.init(make)).lower().compile().memory_analysis()
+    assert memory.output_size_in_bytes <= 1.1 * 3 * 2**30 / 8
+    assert memory.temp_size_in_bytes < 2**30 / 2
+
+
+def deep(layers, batch):
+    return (jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), batch, layers)[0] ** 2).mean()
+
+
+def temporaries(loss_fn, params, batch, plan, **options):
+    trainer = jd.distribute(loss_fn, synced(optax.sgd(0.1)), plan, **options)
+    params, batch = jax.tree.map(
+        lambda shape: jax.ShapeDtypeStruct(shape, np.float32), (params, batch), is_leaf=lambda x: isinstance(x[0], int)
+    )
+    return trainer.report(trainer.init(params), batch).memory["temporaries"]
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_scanned_layers_are_gathered_one_by_one_and_gradients_are_sharded(accumulate):
+    model = 256 * 128 * 128 * 4  # the layers are the largest dim, and must not be the one that is split
+    for fsdp in 2, 8:
+        held = temporaries(deep, (256, 128, 128), (16, 128), plan_of(fsdp=fsdp), accumulate=accumulate)
+        assert held < (accumulate + 0.5) * model / fsdp
+
+
+def test_accumulation_holds_the_activations_of_one_microbatch():
+    whole, cut = (temporaries(deep, (16, 8, 8), (4096, 8), plan_of(data=2), accumulate=k) for k in (1, 8))
+    assert cut < 1.25 * whole / 8
