@@ -83,7 +83,7 @@ def compile_and_report(trainer: Trainer, state: TrainState, batch: PyTree, **key
 
     call = prepare(plan.mesh, batch, **keywords)
     program, layout = trainer._programs.prepare_step(state, call)
-    (shapes, _), _ = lowered.in_avals
+    shapes, _ = lowered.out_info  # the next state, in which all that will differ between replicas already does
     leaves = dict(_leaves(shapes, layout))
     memory = dict.fromkeys(("params", "opt_state", "variables", "frozen", "inputs"), 0)
     for name, leaf in leaves.items():

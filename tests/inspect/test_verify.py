@@ -1,0 +1,183 @@
+"""`verify` on planted faults, and on sound trainers that could raise a false alarm."""
+
+import itertools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+
+import jaxdist as jd
+from tests.models import (
+    mlp,
+    mlp_batches,
+    mlp_params,
+    plan_of,
+    staged_transformer,
+    synced,
+    token_batches,
+    transformer_params,
+)
+
+PARAMS, (BATCH,) = mlp_params(), mlp_batches(1)
+SGD, ADAM, CLIP = optax.sgd(0.1), optax.adam(0.1), optax.clip_by_global_norm(0.1)
+GRADIENTS = "the loss and its gradients match one device"
+UPDATES = "the updates and the optimizer state match one device"
+AGREE, ROUND = "the replicas' updates agree", "the replicas agree after a round"
+SAME_REPLICAS = "the updates match the same replicas on one device"
+
+
+def verify(tx, loss=mlp, params=PARAMS, batch=BATCH, *, distribute=None, **keywords):
+    return jd.verify(jd.distribute(loss, tx, plan_of(data=2), **(distribute or {})), params, batch, **keywords)
+
+
+def each_leaf(fn):
+    return optax.stateless(lambda updates, _: jax.tree.map(fn, updates))
+
+
+def masked_mean(params, batch):
+    return mlp(params, batch).mean(where=batch["mask"])
+
+
+def counted(params, batch):
+    return jd.Loss(masked_mean(params, batch), batch["mask"].sum())
+
+
+UNEQUAL = BATCH | {"mask": np.arange(16) >= 5}
+COUNTER = itertools.count()
+
+
+def host_noise(x):
+    return x + jax.pure_callback(lambda _: np.float32(next(COUNTER)), jax.ShapeDtypeStruct((), x.dtype), x)
+
+
+@pytest.mark.parametrize(
+    ("tx", "loss", "leaf", "cause"),
+    [
+        (synced(ADAM), lambda p, b: mlp(p, b).sum(), "grads/w1", "constant factor: every gradient is 0.5 times"),
+        (synced(ADAM), masked_mean, "grads/w1", r"weighted wrongly.*Loss\(mean, weight=count\)"),
+        (optax.chain(each_leaf(lambda g: lax.psum(g, "data")), SGD), mlp, "updates/w1", "constant factor of 2\\."),
+        (optax.chain(each_leaf(lambda g: lax.psum(g, "data")), ADAM), mlp, "nu/w1", "constant factor of 2\\."),
+        (optax.chain(CLIP, jd.all_reduce(), ADAM), mlp, "mu/w1|nu/w1", "clipping before the sync"),
+        (optax.chain(each_leaf(lambda g: lax.pmean(g, "data")), SGD), counted, "updates/w1", "ignores batch_weight"),
+        (synced(each_leaf(host_noise)), mlp, "updates/w1", "drift apart"),
+        (optax.chain(jd.average_parameters(every=3), SGD), mlp, "params/w1", "drift apart.*Put it last"),
+    ],
+    ids=["summed loss", "uncounted tokens", "psum", "psum under adam", "clip", "pmean", "callback", "averaging first"],
+)
+def test_a_planted_fault_is_named_with_its_cause(tx, loss, leaf, cause):
+    with pytest.raises(AssertionError, match=f"(?s)({leaf}): off by .*Likely cause: .*{cause}"):
+        verify(tx, loss, batch=UNEQUAL)
+
+
+def test_only_the_leaves_that_are_wrong_are_named():
+    with pytest.raises(AssertionError, match="grads/b1: off") as caught:
+        verify(synced(SGD), lambda p, b: mlp(p, b).mean() + len(b["x"]) * p["b1"].sum())
+    assert "w1" not in str(caught.value)
+
+
+def test_a_replica_without_tokens():
+    batch = BATCH | {"mask": np.arange(16) >= 8}
+    with pytest.raises(AssertionError, match="mean over no tokens"):
+        verify(synced(SGD), masked_mean, batch=batch)
+    assert not verify(synced(SGD), counted, batch=batch).notes
+
+
+def batch_norm(axis_name):
+    # The bias before the norm has a gradient of zero, as the sum of the replicas' large ones.
+    model = nn.Sequential([nn.Dense(8), nn.BatchNorm(False, axis_name=axis_name), nn.tanh])
+    start = jax.jit(model.init)(jax.random.key(0), BATCH["x"])
+
+    def loss(params, batch, variables):
+        y, new = model.apply({"params": params, **variables}, batch["x"], mutable="batch_stats")
+        return jd.Loss(((y - batch["y"]) ** 2).mean(), variables=new)
+
+    return verify(synced(ADAM), loss, start["params"], variables={"batch_stats": start["batch_stats"]})
+
+
+def test_local_batch_norm_is_a_fault_and_a_shared_one_is_not():
+    with pytest.raises(AssertionError, match=r"mixes examples.*axis_name='data'"):
+        batch_norm(None)
+    assert list(batch_norm("data").errors) == [GRADIENTS, AGREE, UPDATES]
+
+
+@pytest.mark.parametrize(
+    ("mesh", "precision"),
+    [({"data": 2, "fsdp": 2, "model": 2}, None), ({"data": 2, "stage": 2}, None), ({"model": 2}, "bfloat16")],
+    ids=str,
+)
+def test_no_false_alarm_over_the_key_bias_of_a_transformer_under_adam(mesh, precision):
+    trainer = jd.distribute(staged_transformer, synced(CLIP, ADAM), plan_of(**mesh), precision=precision)
+    result = jd.verify(trainer, transformer_params(), token_batches()[0])
+    assert (list(result.errors), result.notes) == ([GRADIENTS, AGREE, UPDATES], ())
+
+
+def test_a_step_that_overflows_is_taken_again():
+    result = verify(synced(SGD), lambda p, b: 1000 * mlp(p, b), distribute={"precision": "float16", "accumulate": 2})
+    assert list(result.errors) == [GRADIENTS, AGREE, UPDATES]
+
+
+@pytest.mark.parametrize(
+    ("tx", "checks", "note"),
+    [
+        (optax.chain(jd.reduce_to_root(root=1), ADAM, jd.broadcast(root=1)), [AGREE, UPDATES], ""),
+        (synced(SGD, jd.scale_by_workers("linear")), [AGREE, UPDATES], "scale_by_workers"),
+        (optax.chain(jd.all_reduce(compress=jd.compression.bfloat16()), SGD), [AGREE], "compressor"),
+        (optax.chain(jd.no_sync(), ADAM), [SAME_REPLICAS], "meant to differ"),
+        (optax.chain(ADAM, jd.average_parameters()), [SAME_REPLICAS, ROUND], "meant to differ"),
+        (
+            optax.chain(ADAM, jd.average_parameters(jd.averaging.diloco(), every=6, fragments=3)),
+            [SAME_REPLICAS, ROUND],
+            "meant to differ",
+        ),
+    ],
+    ids=["parameter server", "scaled", "compressed", "no sync", "averaging", "streaming diloco"],
+)
+def test_each_strategy_is_held_to_what_must_hold_for_it(tx, checks, note):
+    result = verify(tx)
+    assert list(result.errors) == [GRADIENTS, *checks]
+    assert len(result.notes) == bool(note) and note in str(result)
+
+
+def with_dropout(params, batch, key):
+    return mlp(params, batch | {"x": batch["x"] * jax.random.bernoulli(key, 0.5, batch["x"].shape)})
+
+
+def test_dropout_leaves_the_chain_to_check():
+    result = verify(synced(ADAM), with_dropout)
+    assert list(result.errors) == [AGREE, UPDATES] and "eval_fn without dropout" in str(result)
+
+
+def test_eval_fn_stands_in_for_a_loss_with_dropout():
+    with pytest.raises(AssertionError, match="constant factor"):
+        verify(synced(SGD), with_dropout, distribute={"eval_fn": lambda p, b: mlp(p, b).sum()})
+
+
+def test_every_input_reaches_both_sides_and_stays_valid():
+    def loss(params, batch, frozen, context):
+        return context * mlp(params | frozen, batch)
+
+    params, frozen, batch = jax.tree.map(jnp.array, ({"w1": PARAMS["w1"], "ids": np.arange(3)}, dict(PARAMS), BATCH))
+    del frozen["w1"]
+    tx = optax.chain(optax.polyak_sgd(), jd.average_parameters(jd.averaging.weighted_by_time()))
+    keywords = {"context": 2.0, "tx_args": {"value": 1.0}, "per_replica": {"compute_time": [1.0, 3.0]}}
+    assert ROUND in verify(tx, loss, params, batch, frozen=frozen, **keywords).errors
+    np.testing.assert_array_equal(params["w1"], PARAMS["w1"])
+    assert not any(x.is_deleted() for x in jax.tree.leaves((params, frozen, batch)))
+
+
+@pytest.mark.parametrize(
+    ("keywords", "error", "message"),
+    [
+        ({"params": jax.eval_shape(lambda: PARAMS)}, TypeError, "params/b1 is only a shape"),
+        ({"rtol": 0}, ValueError, "rtol=0 must be"),
+        ({"loss": counted, "batch": BATCH | {"mask": np.zeros(16, bool)}}, ValueError, "weight of 0"),
+        ({"loss": lambda p, b: mlp(p, b) * np.nan}, AssertionError, "not finite even on one device"),
+    ],
+)
+def test_bad_input(keywords, error, message):
+    with pytest.raises(error, match=message):
+        verify(synced(SGD), **keywords)
