@@ -1,8 +1,4 @@
-"""Keeping a model's activations split by example under FSDP.
-
-`fsdp` splits both the batch and the weights, and in a product one must give way. Left alone, the compiler often splits
-the activations by feature to suit the weights, and then all-reduces every product instead of gathering its weight.
-"""
+"""Keeping a model's activations split by example, where the compiler would otherwise move them."""
 
 import collections
 import functools
@@ -14,17 +10,22 @@ from jax import lax
 from jax.extend import core
 
 from jaxdist._jaxprs import Substitute, rewritten
-from jaxdist._plans.threads import Threads
+from jaxdist._plans.threads import Threads, Value
 from jaxdist._plans.walk import fresh, walk
 from jaxdist._trees import PyTree
 
-_ANCHORED = ("dot_general", "conv_general_dilated", "gather")
+_ANY = jax.P.UNCONSTRAINED
+_WHOLE_ROWS = jax.P(_ANY, None)
 
 
 def keep_batch_split(
     fn: Callable[..., PyTree], fsdp: int, batch_of: Callable[..., PyTree], dim: int
 ) -> Callable[..., PyTree]:
-    """`fn`, with each product and lookup split over `fsdp` along the dim that stems from `dim` of `batch_of(*args)`."""
+    """`fn`, with each product and lookup split over `fsdp` along the dim that stems from `dim` of `batch_of(*args)`.
+
+    `fsdp` splits both the batch and the weights, and in a product one must give way. Left alone, the compiler often
+    splits the activations by feature, and then all-reduces every product instead of gathering its weight.
+    """
 
     def choose(jaxpr: Any, args: PyTree) -> Substitute:
         arguments, threads = [fresh(aval) for aval in jaxpr.in_avals], Threads(fsdp)
@@ -32,18 +33,45 @@ def keep_batch_split(
         positions = jax.tree.structure(args).unflatten(range(len(arguments)))
         examples = {arguments[i].dims[dim].thread for i in jax.tree.leaves(batch_of(*positions))}
 
+        def by_example(x: Value) -> jax.P | None:
+            at = next((d for d in x.dims if d.thread in examples and d.size % fsdp == 0), None)
+            return at and jax.P(*("fsdp" if d is at else _ANY for d in x.dims))
+
         found = collections.defaultdict(set)  # layers share equations, and all their uses must agree
-        for eqn, results in threads.results:
-            if eqn.primitive.name in _ANCHORED:
-                dims = enumerate(results[0].dims)
-                found[id(eqn)].add(next((i for i, d in dims if d.thread in examples and d.size % fsdp == 0), None))
-        anchors = {eqn: at for eqn, (at, *others) in found.items() if at is not None and not others}
-        return lambda eqn: functools.partial(_split_by_example, eqn, anchors[id(eqn)]) if id(eqn) in anchors else None
+        for eqn, operands, results in threads.equations:
+            if eqn.primitive.name in ("dot_general", "conv_general_dilated", "gather", "scatter-add"):
+                is_lookup = _takes_rows(eqn) and by_example(operands[0]) is None
+                table = _WHOLE_ROWS if is_lookup else None
+                result = table if eqn.primitive.name == "scatter-add" else by_example(results[0])
+                found[id(eqn)].add((table, result))
+        specs = {eqn: first for eqn, (first, *others) in found.items() if first[1] is not None and not others}
+        return lambda eqn: functools.partial(_constrained, eqn, *specs[id(eqn)]) if id(eqn) in specs else None
 
     return fn if fsdp == 1 else rewritten(fn, choose)
 
 
-def _split_by_example(eqn: core.JaxprEqn, dim: int, *operands: jax.Array) -> jax.Array:
-    result = eqn.primitive.bind(*operands, **eqn.params)
-    spec = ("fsdp" if i == dim else jax.P.UNCONSTRAINED for i in range(result.ndim))
-    return lax.with_sharding_constraint(result, jax.P(*spec))
+def keep_convolutions_apart(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """`fn`, for a `vmap` over `data`, with each replica's convolutions left to its own devices.
+
+    `vmap` would merge them into one grouped convolution, for which the compiler gathers every replica's activations.
+    """
+
+    def substitute(eqn: core.JaxprEqn) -> Callable[..., jax.Array] | None:
+        if eqn.primitive.name != "conv_general_dilated":
+            return None
+        convolve = functools.partial(eqn.primitive.bind, **eqn.params | {"out_sharding": None})
+        return jax.shard_map(convolve, in_specs=jax.P(), out_specs=jax.P(), axis_names={"data"}, check_vma=False)
+
+    return rewritten(fn, lambda jaxpr, args: substitute)
+
+
+def _takes_rows(eqn: core.JaxprEqn) -> bool:
+    """Whether it is a lookup in an embedding table, or the gradient of one."""
+    numbers = eqn.params["dimension_numbers"]
+    indexed = getattr(numbers, "collapsed_slice_dims", None) or getattr(numbers, "inserted_window_dims", None)
+    return indexed == (0,) and eqn.invars[0].aval.ndim == 2
+
+
+def _constrained(eqn: core.JaxprEqn, first: jax.P | None, result: jax.P, x: jax.Array, *rest: jax.Array) -> jax.Array:
+    x = x if first is None else lax.with_sharding_constraint(x, first)
+    return lax.with_sharding_constraint(eqn.primitive.bind(x, *rest, **eqn.params), result)

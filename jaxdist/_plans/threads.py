@@ -56,7 +56,7 @@ class Threads:
 
     devices: int
     values: list[Value] = dataclasses.field(default_factory=list)
-    results: list[tuple[Any, list[Value]]] = dataclasses.field(default_factory=list)  # of each equation
+    equations: list[tuple[Any, list[Value], list[Value]]] = dataclasses.field(default_factory=list)  # with in and out
     products: list[Product] = dataclasses.field(default_factory=list)
     lookups: list[Product] = dataclasses.field(default_factory=list)
     summed: list[Dim] = dataclasses.field(default_factory=list)

@@ -21,9 +21,10 @@ def walk(threads: Threads, jaxpr: Any, arguments: Sequence[Value]) -> list[Value
         return known[var] if var in known else known.setdefault(var, fresh(var.aval))
 
     for eqn in jaxpr.eqns:
-        results = _apply(threads, eqn, [read(var) for var in eqn.invars])
+        operands = [read(var) for var in eqn.invars]
+        results = _apply(threads, eqn, operands)
         threads.values += results
-        threads.results.append((eqn, results))
+        threads.equations.append((eqn, operands, results))
         known.update(zip(eqn.outvars, results, strict=True))
     return [read(var) for var in jaxpr.outvars]
 

@@ -14,7 +14,7 @@ from jaxdist._pipeline.run import Pipeline
 from jaxdist._pipeline.schedule import Schedule
 from jaxdist._pipeline.staged import Model, Parts, StagedLoss
 from jaxdist._pipeline.stages import row
-from jaxdist._plans.anchors import keep_batch_split
+from jaxdist._plans.anchors import keep_batch_split, keep_convolutions_apart
 from jaxdist._plans.batches import batch_size
 from jaxdist._plans.plan import Plan
 from jaxdist._training.cutting import cut_batch
@@ -123,7 +123,10 @@ class Pass:
         parts, specs = zip(*(self._arrange(getattr(state, n), getattr(flags, n)) for n in Model._fields), strict=True)
         in_specs = Model(*specs), EACH, *(EACH for _ in more)
         replica = keep_batch_split(replica, self.cut.fsdp, lambda model, feeds, *_: feeds.batch, dim=2)
-        mapped = over_replicas(in_precision(replica, self.precision), self.plan.mesh, self.manual, in_specs, out_specs)
+        replica = in_precision(replica, self.precision)
+        if not self.manual and self.cut.replicas > 1:
+            replica = keep_convolutions_apart(replica)
+        mapped = over_replicas(replica, self.plan.mesh, self.manual, in_specs, out_specs)
         return mapped(Model(*parts), self.cut.feeds(self.batch, jax.random.fold_in(state.key, state.step)), *more)
 
     def _arrange(self, tree: PyTree, flags: PyTree) -> tuple[Parts, Parts]:

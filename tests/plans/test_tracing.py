@@ -1,28 +1,31 @@
-"""Splits read from a jaxpr, held to Megatron's layout and to what the compiled programs really send."""
-
-import math
-import re
+"""Splits read from a jaxpr, held to Megatron's layout."""
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
-from jax.sharding import Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
 
 from jaxdist._plans.tracing import read_splits
 from jaxdist._trees import named_leaves, shapes_of
-
-B, T, D, HEADS, HIDDEN, VOCAB = 3, 5, 16, 4, 48, 22
-TOKENS = np.arange(B * T).reshape(B, T)
-X = np.ones((B, T, D), np.float32)
-
-
-def weight(*shape):
-    return jax.ShapeDtypeStruct(shape, jnp.float32)
+from tests.inspect.blocks import (
+    CNN,
+    HEADS,
+    HIDDEN,
+    PLAIN,
+    PLAIN_SPLITS,
+    VOCAB,
+    B,
+    D,
+    LinenBlock,
+    T,
+    X,
+    fused,
+    language_model,
+    plain_block,
+    weight,
+)
 
 
 def read(loss, params, size=2, pinned=None):
@@ -36,137 +39,21 @@ def splits(loss, params, **options):
     return {name: r.dim for name, r in read(loss, params, **options).items() if r.dim is not None}
 
 
-def collectives(fn, loss, params):
-    """(kind, shapes) of each collective in `fn`, compiled with the weights split as read."""
-    mesh = Mesh(np.array(jax.devices()[:2]), ("model",))
-    specs = [P() if r.dim is None else P(*[None] * r.dim, "model") for r in read(loss, params).values()]
-    shardings = jax.tree.structure(params).unflatten([NamedSharding(mesh, spec) for spec in specs])
-    outputs = None if fn is loss else (None, shardings)
-    text = jax.jit(fn, in_shardings=(shardings,), out_shardings=outputs).lower(params).compile().as_text()
-    found = re.findall(r"= (.*?) (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)\(", text)
-    return [(kind, [tuple(map(int, re.findall(r"\d+", s))) for s in re.findall(r"\[(.*?)\]", t)]) for t, kind in found]
-
-
-def norm(x):
-    return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6)
-
-
-def attend(q, k, v):
-    q, k, v = (x.reshape(B, T, -1, D // HEADS) for x in (q, k, v))
-    return jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(B, T, D)
-
-
-def cross_entropy(logits):
-    return -jnp.take_along_axis(jax.nn.log_softmax(logits), TOKENS[..., None], -1).mean()
-
-
-# Meaningless names, and every other weight transposed.
-PLAIN = {
-    "a": weight(D, D), "b": weight(D, D), "c": weight(D, D), "d": weight(D, D),
-    "e": weight(HIDDEN, D), "f": weight(D, HIDDEN), "g": weight(D, HIDDEN), "h": weight(HIDDEN), "i": weight(D),
-}  # fmt: skip
-PLAIN_SPLITS = {"a": 0, "b": 1, "c": 0, "d": 1, "e": 0, "f": 1, "g": 1, "h": 0}
-
-
-def plain_block(x, p):
-    h = norm(x)
-    x = x + attend(h @ p["a"].T, h @ p["b"], jnp.einsum("oi,bti->bto", p["c"], h)) @ p["d"].T
-    h = norm(x)
-    return x + (jax.nn.silu(h @ p["e"].T + p["h"]) * (h @ p["f"])) @ p["g"].T + p["i"]
-
-
-def plain(layers):
-    def loss(params):
-        x = X * params["scale"]
-        for p in params["layers"]:
-            x = plain_block(x, p)
-        return jnp.mean(x**2)
-
-    return loss, {"scale": weight(D), "layers": [PLAIN] * layers}
-
-
-class LinenBlock(nn.Module):
-    @nn.compact
-    def __call__(self, x, _=None):
-        x = x + nn.MultiHeadDotProductAttention(HEADS, name="attention")(nn.LayerNorm()(x))
-        return x + nn.Dense(D, name="down")(nn.gelu(nn.Dense(HIDDEN, name="up")(nn.LayerNorm()(x)))), None
-
-
-def linen(layers):
-    block = LinenBlock()
-
-    def loss(params):
-        x = X
-        for p in params:
-            x, _ = block.apply(p, x)
-        return jnp.mean(x**2)
-
-    return loss, [jax.eval_shape(block.init, jax.random.key(0), X)] * layers
-
-
-class NNXBlock(nnx.Module):
-    def __init__(self, rngs):
-        self.norm1, self.norm2 = nnx.LayerNorm(D, rngs=rngs), nnx.RMSNorm(D, rngs=rngs)
-        self.attention = nnx.MultiHeadAttention(HEADS, D, decode=False, rngs=rngs)
-        self.up, self.down = nnx.Linear(D, HIDDEN, rngs=rngs), nnx.Linear(HIDDEN, D, rngs=rngs)
-
-    def __call__(self, x):
-        x = x + self.attention(self.norm1(x))
-        return x + self.down(nnx.gelu(self.up(self.norm2(x))))
-
-
-def flax_nnx(layers):
-    graph, state = nnx.split(nnx.eval_shape(lambda: nnx.Sequential(*[NNXBlock(nnx.Rngs(0)) for _ in range(layers)])))
-    return lambda params: jnp.mean(nnx.merge(graph, params, copy=True)(X) ** 2), shapes_of(state)
-
-
-@pytest.mark.parametrize("model", [plain, linen, flax_nnx])
-def test_a_block_takes_two_all_reduces_each_way_and_nothing_else(model):
-    loss, params = model(layers=2)
-    forward = [(kind, sum(map(math.prod, shapes))) for kind, shapes in collectives(loss, loss, params)]
-    assert forward == [("all-reduce", B * T * D)] * 4
-    both = collectives(jax.value_and_grad(loss), loss, params)
-    assert [kind for kind, _ in both] == ["all-reduce"] * 8
-    # On CPU one all-reduce carries the input gradients of parallel products (q, k, v) side by side, not their sum.
-    assert all(len(shapes) <= 3 and {math.prod(shape) for shape in shapes} == {B * T * D} for _, shapes in both)
-
-
-def fused(unpack):
-    def loss(p):
-        x = X * p["scale"]
-        x = x + attend(*unpack(norm(x) @ p["qkv"] + p["bias"])) @ p["out"]
-        return jnp.mean((x + jax.nn.gelu(norm(x) @ p["up"]) @ p["down"]) ** 2)
-
-    shapes = {"qkv": (D, 3 * D), "bias": (3 * D,), "out": (D, D), "up": (D, HIDDEN), "down": (HIDDEN, D), "scale": (D,)}
-    return loss, {name: weight(*shape) for name, shape in shapes.items()}
-
-
 @pytest.mark.parametrize(
     "unpack",
     [lambda x: jnp.split(x, 3, -1), lambda x: jnp.unstack(x.reshape(B, T, 3, HEADS, -1), axis=2)],
     ids=["split", "reshape"],
 )
-def test_a_fused_projection_is_split_and_only_activations_move(unpack):
+def test_a_fused_projection_is_split(unpack):
     loss, params = fused(unpack)
     assert splits(loss, params) == {"qkv": 1, "bias": 0, "out": 0, "up": 1, "down": 0}
     assert read(loss, params)["qkv"].reason == "column, fused"
-    found = collectives(jax.value_and_grad(loss), loss, params)
-    assert sum(kind == "all-reduce" for kind, _ in found) <= 4
-    assert all(math.prod(shape) % (B * T) == 0 for _, shapes in found for shape in shapes)
-
-
-def language_model(p):
-    x = plain_block(p["embed"][TOKENS] + p["position"][:T], p)
-    return cross_entropy(norm(x) @ p.get("head", p["embed"]).T)
 
 
 @pytest.mark.parametrize("tables", [["embed"], ["embed", "head"]], ids=["tied", "untied"])
-def test_the_vocabulary_is_split_and_never_gathered(tables):
+def test_the_vocabulary_is_split(tables):
     params = {**PLAIN, "position": weight(8, D), **dict.fromkeys(tables, weight(VOCAB, D))}
     assert splits(language_model, params) == PLAIN_SPLITS | dict.fromkeys(tables, 0)
-    found = collectives(jax.value_and_grad(language_model), language_model, params)
-    assert {kind for kind, _ in found} == {"all-reduce"}
-    assert all(math.prod(shape) in (B * T, B * T * D) for _, shapes in found for shape in shapes)
 
 
 def test_a_vocabulary_that_divides_by_nothing_stays_whole_and_says_so():
@@ -317,17 +204,6 @@ def test_a_rule_for_one_expert_matrix_splits_the_experts_of_the_other():
     assert splits(loss, params, pinned={"up": 0}) == {"up": 0, "down": 0, "router": 1}
 
 
-class CNN(nn.Module):
-    @nn.compact
-    def __call__(self, x):
-        x = nn.max_pool(nn.relu(nn.GroupNorm(2)(nn.Conv(8, (3, 3))(x))), (2, 2), (2, 2))
-        x = nn.Conv(8, (3, 3), feature_group_count=8)(x)
-        x = nn.Conv(8, (3, 3))(x)
-        x = nn.Conv(4, (3, 3))(nn.relu(x)).reshape(len(x), -1)
-        x = nn.relu(nn.Dense(12)(x))
-        return nn.Dense(10)(x)
-
-
 def test_a_cnn_is_split_by_channels():
     images = np.ones((B, 8, 8, 3), np.float32)
     params = jax.eval_shape(CNN().init, jax.random.key(0), images)["params"]
@@ -341,7 +217,6 @@ def test_a_cnn_is_split_by_channels():
         "Dense_0/kernel": 1, "Dense_0/bias": 0, "Dense_1/kernel": 0,
     }  # fmt: skip
     assert "reshape" in read(loss, params)["Conv_3/kernel"].reason
-    assert {kind for kind, _ in collectives(jax.value_and_grad(loss), loss, params)} == {"all-reduce"}
 
 
 @pytest.mark.parametrize(
