@@ -1,8 +1,9 @@
 """Distributed training for JAX: strategies are optax transformations, parallelism is a sharding plan."""
 
-import importlib
-
 from jaxdist import averaging, compression
+from jaxdist._checkpoints import Checkpointer
+from jaxdist._config import DistributedStrategy, DistributedTrainingConfig, GradientStrategy, LearningRateScaling
+from jaxdist._inspect import auto_plan, verify
 from jaxdist._loss import Loss
 from jaxdist._pipeline.schedule import Schedule
 from jaxdist._pipeline.staged import staged_loss
@@ -17,18 +18,39 @@ from jaxdist._transforms.loss_scaling import loss_scale, loss_scaled
 from jaxdist._transforms.scaling import scale_by_workers, scale_learning_rate
 from jaxdist._transforms.sync import all_reduce, broadcast, no_sync, reduce_to_root
 
-_LAZY = {
-    "Checkpointer": "_checkpoints",
-    "DistributedTrainingConfig": "_config",
-    "DistributedStrategy": "_config",
-    "GradientStrategy": "_config",
-    "LearningRateScaling": "_config",
-    "verify": "_inspect",
-    "auto_plan": "_inspect",
-}
-
-
-def __getattr__(name):
-    if name not in _LAZY:
-        raise AttributeError(name)
-    return getattr(importlib.import_module(f"jaxdist.{_LAZY[name]}"), name)
+__all__ = [
+    "Checkpointer",
+    "DistributedStrategy",
+    "DistributedTrainingConfig",
+    "GradientStrategy",
+    "LearningRateScaling",
+    "Loss",
+    "Plan",
+    "Schedule",
+    "TrainState",
+    "Trainer",
+    "accumulate",
+    "all_reduce",
+    "auto_plan",
+    "average_parameters",
+    "averaging",
+    "broadcast",
+    "compression",
+    "data_parallel",
+    "distribute",
+    "fully_sharded",
+    "hybrid_parallel",
+    "initialize",
+    "loss_scale",
+    "loss_scaled",
+    "model_parallel",
+    "no_sync",
+    "pipeline_parallel",
+    "reduce_to_root",
+    "scale_by_workers",
+    "scale_learning_rate",
+    "simulate_devices",
+    "staged_loss",
+    "value_and_grad",
+    "verify",
+]

@@ -43,7 +43,7 @@ def simulate_devices(n: int) -> None:
     """
     if isinstance(n, bool) or not hasattr(n, "__index__") or n < 1:
         raise ValueError(f"simulate_devices needs a whole number of devices, at least 1, but got {n!r}.")
-    job = _current_job()
+    job = current_job()
     n = (job and job.devices_per_process) or operator.index(n)
     if not _started():
         jax.config.update("jax_num_cpu_devices", n)
@@ -66,7 +66,7 @@ def initialize(config: Settings | None = None) -> None:
             On host devices, its `num_workers` are made unless their number has been set already.
     """
     backend = "auto" if config is None else config.backend
-    job = _current_job()
+    job = current_job()
     _require_available(backend, job)
     if config is not None and BACKENDS[backend] == "cpu" and not _started():
         _use_host_devices(config, job.size if job else 1)
@@ -89,13 +89,13 @@ def process_rank() -> int:
     """This process's index. Asking JAX before the job is joined would start it alone, and every answer would be 0."""
     if jax.distributed.is_initialized():
         return jax.process_index()
-    job = _current_job()
+    job = current_job()
     return job.rank if job else 0
 
 
 def require_joined() -> None:
     """Refuses to go on as one of several unconnected copies, which is what a script without `initialize` is."""
-    job = _current_job() if _LAUNCH_VARIABLE in os.environ else None
+    job = current_job() if _LAUNCH_VARIABLE in os.environ else None
     if job is not None and job.size > 1 and not jax.distributed.is_initialized():
         raise RuntimeError(
             f"This process is one of a job of {job.size}, but has not joined the others, so each would train alone. "
@@ -103,7 +103,7 @@ def require_joined() -> None:
         )
 
 
-def _current_job() -> Job | None:
+def current_job() -> Job | None:
     """The job that the environment describes. JAX's own detection may query a server, so it runs only on this sign."""
     env = os.environ
     if _LAUNCH_VARIABLE in env:

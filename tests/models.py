@@ -38,7 +38,7 @@ def head(params, x, batch):
     targets, mask = batch["tokens"][:, 1:], batch["mask"]
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
     return jd.Loss(
-        (losses * mask).sum() / mask.sum(), mask.sum(), {"logit": (logits[..., 0] * mask).sum() / mask.sum()}
+        (losses * mask).sum() / mask.sum(), mask.sum(), {"logit": (logits.mean(-1) * mask).sum() / mask.sum()}
     )
 
 

@@ -56,7 +56,9 @@ def init_mean(tree: PyTree, compress: Compressor | None) -> MeanState:
     if compress is None:
         return MeanState()
     zeros = jax.tree.map(lambda x: jnp.zeros_like(widen(x)) if _is_real(x) else None, tree)
-    return MeanState(zeros if compress.error_feedback else None, compress.init and jax.tree.map(compress.init, zeros))
+    return MeanState(
+        zeros if compress.error_feedback else None, jax.tree.map(compress.init, zeros) if compress.init else ()
+    )
 
 
 def weighted_mean(

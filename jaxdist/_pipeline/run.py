@@ -133,12 +133,21 @@ class _Run:
         part = jnp.where(busy, chunk * schedule.stages + self.stages.ids, -1)
         return _Work(microbatch, chunk, saved_at, part >= 0, part == 0, part == schedule.chunks * schedule.stages - 1)
 
+    def feed(self, microbatch: jax.Array) -> Feed:
+        feed = row(self.feeds, microbatch)
+        # Else the compiler may split the whole batch to suit the weights, in a copy that grows with the microbatches.
+        return (
+            feed
+            if self.stages.by_hand
+            else feed._replace(batch=lax.with_sharding_constraint(feed.batch, jax.P("fsdp")))
+        )
+
     def embed(self, bound: Bound, work: _Work) -> PyTree:
-        feed = row(self.feeds, work.microbatch[0])
+        feed = self.feed(work.microbatch[0])
         return bound.first(feed.batch, feed.key)
 
     def head(self, bound: Bound, x: PyTree, work: _Work) -> tuple[jax.Array, Tally]:
-        feed = row(self.feeds, work.microbatch[-1])
+        feed = self.feed(work.microbatch[-1])
         out, changes = bound.last(x, feed.batch, feed.key)
         refuse_changes("last", changes)
         return tally(out, feed)

@@ -10,7 +10,7 @@ def guess_splits(shapes: Mapping[str, tuple[int, ...]], size: int) -> dict[str, 
     """By leaf name, the dim to split: attention's heads, an embedding's rows, and dense layers by column, then row."""
     splits: dict[str, int] = {}
     wide: dict[str, int] = {}  # by module, the width of activations that a column split has left split
-    for name in sorted(shapes, key=_layer_order):
+    for name in sorted(shapes, key=lambda name: (_narrows(shapes[name]), _layer_order(name))):
         shape, (layer, _, leaf) = shapes[name], name.rpartition("/")
         module, _, role = layer.rpartition("/")
         sibling = f"{module}/query/kernel".lstrip("/")
@@ -31,6 +31,11 @@ def guess_splits(shapes: Mapping[str, tuple[int, ...]], size: int) -> dict[str, 
         if bias in shapes and (dim == -1 or role in ("query", "key", "value")):
             splits[bias] = len(shapes[bias]) + dim
     return splits
+
+
+def _narrows(shape: tuple[int, ...]) -> bool:
+    """An MLP widens first, whatever its layers are called."""
+    return len(shape) > 1 and shape[-2] > shape[-1]
 
 
 def _layer_order(name: str) -> list[str]:

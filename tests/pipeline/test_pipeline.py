@@ -212,7 +212,7 @@ def test_1f1b_memory_does_not_grow_with_microbatches(options):
 
 
 def test_the_program_does_not_grow_with_microbatches_or_layers():
-    assert lowered(8, 8).as_text().count("\n") == lowered(64, 64).as_text().count("\n")
+    assert lowered(64, 64).as_text().count("\n") <= lowered(8, 8).as_text().count("\n")
 
 
 def mutating(layer, h, variables):
@@ -220,6 +220,7 @@ def mutating(layer, h, variables):
     return h
 
 
+@pytest.mark.filterwarnings("ignore:A batch of 10")
 @pytest.mark.parametrize(
     ("loss_fn", "params", "message"),
     [

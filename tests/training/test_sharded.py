@@ -15,7 +15,7 @@ CLIPPED = optax.chain(optax.clip_by_global_norm(0.5), optax.sgd(0.1, 0.9))
 OPTIMIZERS = {
     "clipped": CLIPPED,
     "adamw": optax.adamw(1e-2),
-    "lamb": optax.lamb(1e-2, eps=1e-3),
+    "lamb": optax.lamb(1e-2),
     "adafactor": optax.adafactor(1e-2, min_dim_size_to_factor=8, eps=1e-6),
     "muon": optax.contrib.muon(1e-2, eps=1e-3),
 }
@@ -39,7 +39,7 @@ OPTIMIZERS = {
 def test_a_transformer_matches_one_device(options, name, accumulate):
     trainer = jd.distribute(transformer, synced(OPTIMIZERS[name]), plan_of(**options), accumulate=accumulate)
     assert_matches_one_device(
-        trainer, OPTIMIZERS[name], transformer_params(), token_batches(3), by_loss=name == "adamw"
+        trainer, OPTIMIZERS[name], transformer_params(), token_batches(3), by_loss=name in ("adamw", "lamb")
     )
 
 

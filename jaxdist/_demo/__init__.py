@@ -1,0 +1,1 @@
+"""A small language model, trained through the public API alone. Copy it."""

@@ -1,0 +1,77 @@
+"""A transformer over bytes, written for one device. Every plan trains this one definition."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxdist as jd
+
+LAYERS, WIDTH, HEADS, LENGTH = 8, 64, 8, 32
+
+
+class Ends(nn.Module):
+    """The embedding and the head, which share a table."""
+
+    def setup(self) -> None:
+        self.bytes, self.positions, self.norm = nn.Embed(256, WIDTH), nn.Embed(LENGTH, WIDTH), nn.LayerNorm()
+
+    def embed(self, text: jax.Array) -> jax.Array:
+        return self.bytes(text) + self.positions(jnp.arange(LENGTH))[None]
+
+    def predict(self, x: jax.Array) -> jax.Array:
+        return self.bytes.attend(self.norm(x))
+
+    def __call__(self, text: jax.Array) -> jax.Array:
+        return self.predict(self.embed(text))
+
+
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        # Branches that start at zero let a deep model learn from the first step.
+        attention = nn.MultiHeadDotProductAttention(HEADS, out_kernel_init=nn.initializers.zeros)
+        x += attention(nn.LayerNorm()(x), mask=nn.make_causal_mask(x[..., 0]))
+        hidden = nn.relu(nn.Dense(2 * WIDTH)(nn.LayerNorm()(x)))
+        return x + nn.Dense(WIDTH, kernel_init=nn.initializers.zeros)(hidden)
+
+
+def init_params() -> dict[str, Any]:
+    keys = jax.random.split(jax.random.key(0), 1 + LAYERS)
+    blocks = jax.vmap(lambda key: Block().init(key, jnp.zeros((1, LENGTH, WIDTH)))["params"])(keys[1:])
+    return {"ends": Ends().init(keys[0], jnp.zeros((1, LENGTH), int))["params"], "blocks": blocks}
+
+
+def first(params: Any, rows: jax.Array) -> Any:
+    return Ends().apply({"params": params["ends"]}, rows[:, :LENGTH], method="embed")
+
+
+def block(layer: Any, x: jax.Array) -> Any:
+    return Block().apply({"params": layer}, x)
+
+
+def logits(params: Any, x: jax.Array, rows: jax.Array) -> Any:
+    return Ends().apply({"params": params["ends"]}, x, method="predict")
+
+
+def last(params: Any, x: jax.Array, rows: jax.Array) -> jax.Array:
+    """One loss per row, so that a batch of any size works."""
+    return optax.softmax_cross_entropy_with_integer_labels(logits(params, x, rows), rows[:, 1:]).mean(-1)
+
+
+# An ordinary `loss_fn(params, rows)` would serve every plan but a pipeline.
+loss_fn = jd.staged_loss(first, block, last)
+
+
+def sample(params: Any, prompt: np.ndarray, count: int) -> bytes:
+    """Continues a prompt of `LENGTH` bytes."""
+
+    def extend(window: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        byte = jax.random.categorical(key, jd.staged_loss(first, block, logits)(params, window[None])[0, -1] / 0.7)
+        return jnp.append(window[1:], byte), byte
+
+    _, text = jax.lax.scan(extend, prompt, jax.random.split(jax.random.key(0), count))
+    return bytes(text.tolist())
