@@ -1,0 +1,38 @@
+"""The two workloads as NumPy arrays, which JAX and PyTorch both start from."""
+
+import numpy as np
+
+RATE, DECAY, HEADS = 1e-3, 1e-4, 4
+Tree = dict
+
+
+def _dense(rng: np.random.Generator, inputs: int, outputs: int, scale: float = 0.02) -> Tree:
+    return {"weight": rng.normal(0, scale, (inputs, outputs)).astype("float32"), "bias": np.zeros(outputs, "float32")}
+
+
+def _norm(width: int) -> Tree:
+    return {"weight": np.ones(width, "float32"), "bias": np.zeros(width, "float32")}
+
+
+def mlp(layers: int = 100, width: int = 100, rows: int = 64) -> tuple[Tree, Tree]:
+    """Many small leaves: 200 of them, with 1.0M parameters."""
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(2, rows, width)).astype("float32")
+    return {"blocks": [_dense(rng, width, width, 0.1 / width**0.5) for _ in range(layers)]}, {"x": x, "y": y}
+
+
+def gpt(layers: int = 3, width: int = 256, rows: int = 8, length: int = 64, vocab: int = 1024) -> tuple[Tree, Tree]:
+    """A few large leaves, with 2.9M parameters."""
+    rng = np.random.default_rng(0)
+    shapes = {"qkv": (width, 3 * width), "out": (width, width), "up": (width, 4 * width), "down": (4 * width, width)}
+    blocks = [
+        {name: _dense(rng, *shape) for name, shape in shapes.items()} | {"norm1": _norm(width), "norm2": _norm(width)}
+        for _ in range(layers)
+    ]
+    tables = {"tokens": _dense(rng, vocab, width)["weight"], "positions": _dense(rng, length, width)["weight"]}
+    text = rng.integers(vocab, size=(rows, length + 1), dtype="int32")
+    params = tables | {"blocks": blocks, "norm": _norm(width), "head": _dense(rng, width, vocab)}
+    return params, {"x": text[:, :-1].copy(), "y": text[:, 1:].copy()}
+
+
+WORKLOADS = {"mlp": mlp, "gpt": gpt}

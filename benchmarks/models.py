@@ -1,0 +1,58 @@
+"""The two workloads in JAX, written for one device."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from data import DECAY, HEADS, RATE, Tree
+
+import jaxdist as jd
+
+ADAMW = optax.adamw(RATE, weight_decay=DECAY)
+
+
+def dense(layer: Tree, x: jax.Array) -> jax.Array:
+    return x @ layer["weight"] + layer["bias"]
+
+
+def norm(layer: Tree, x: jax.Array) -> jax.Array:
+    return jax.nn.standardize(x) * layer["weight"] + layer["bias"]
+
+
+def mlp(params: Tree, batch: Tree) -> jax.Array:
+    x = batch["x"]
+    for layer in params["blocks"]:
+        x += jnp.tanh(dense(layer, x))
+    return ((x - batch["y"]) ** 2).mean()
+
+
+def embed(params: Tree, batch: Tree) -> jax.Array:
+    return params["tokens"][batch["x"]] + params["positions"]
+
+
+def block(layer: Tree, x: jax.Array) -> jax.Array:
+    rows, length, _ = x.shape
+    q, k, v = dense(layer["qkv"], norm(layer["norm1"], x)).reshape(rows, length, HEADS, 3, -1).transpose(3, 0, 2, 1, 4)
+    scores = jnp.where(np.tri(length, dtype=bool), q @ k.mT / q.shape[-1] ** 0.5, -jnp.inf)
+    x += dense(layer["out"], (jax.nn.softmax(scores) @ v).swapaxes(1, 2).reshape(x.shape))
+    return x + dense(layer["down"], jax.nn.gelu(dense(layer["up"], norm(layer["norm2"], x))))
+
+
+def head(params: Tree, x: jax.Array, batch: Tree) -> jax.Array:
+    logits = dense(params["head"], norm(params["norm"], x))
+    return optax.softmax_cross_entropy_with_integer_labels(logits, batch["y"]).mean()
+
+
+def gpt(params: Tree, batch: Tree) -> jax.Array:
+    x = embed(params, batch)
+    for layer in params["blocks"]:
+        x = block(layer, x)
+    return head(params, x, batch)
+
+
+def stacked(params: Tree) -> Tree:
+    return params | {"blocks": jax.tree.map(lambda *layers: np.stack(layers), *params["blocks"])}
+
+
+LOSSES = {"mlp": mlp, "gpt": gpt}
+staged_gpt = jd.staged_loss(embed, block, head)

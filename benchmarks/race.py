@@ -1,0 +1,135 @@
+"""jaxdist against PyTorch, each as two gloo processes with one core each: `python benchmarks/race.py`.
+
+The slow link needs Linux, `unshare` and `tc`. It is the loopback interface of a network namespace of its own.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from timing import alternate, print_table, ratio, require_agreement, spread
+
+# The first of each race is its reference. Those in EXACT must agree with it on the losses.
+RACES = {
+    "mlp": ("mlp", ["torch ddp", "jaxdist data", "jaxdist no_sync"]),
+    "gpt": ("gpt", ["torch ddp", "jaxdist data", "jaxdist no_sync"]),
+    "fsdp": ("gpt", ["torch fsdp2", "jaxdist fsdp", "jaxdist no_sync"]),
+    "pipeline": ("gpt", ["torch 1f1b", "jaxdist 1f1b", "jaxdist no_sync"]),
+    "slow": (
+        "gpt",
+        [
+            *("torch ddp", "torch bfloat16", "torch power_sgd", "torch local"),
+            *("jaxdist data", "jaxdist bfloat16", "jaxdist int8", "jaxdist power_sgd", "jaxdist top_k"),
+            *("jaxdist local", "jaxdist local_int8", "jaxdist no_sync"),
+        ],
+    ),
+}
+EXACT = {"ddp", "data", "fsdp2", "fsdp", "1f1b"}
+THROTTLE = "tc qdisc add dev lo root tbf rate 100mbit burst 256kb latency 2s"
+
+
+class Contender(contextlib.AbstractContextManager):
+    """Two workers, which sleep on their standard input between turns."""
+
+    def __init__(self, name: str, workload: str, python: str) -> None:
+        library, self.kind = name.split()
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            address = f"127.0.0.1:{probe.getsockname()[1]}"
+        command = [python, str(Path(__file__).with_name(f"race_{library}.py")), workload, self.kind, address]
+        options: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+        self.workers = [
+            subprocess.Popen(
+                [*command, str(rank)],
+                env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+                preexec_fn=lambda core=core: os.sched_setaffinity(0, [core]),
+                **options,
+            )
+            for rank, core in enumerate(sorted(os.sched_getaffinity(0))[:2])
+        ]
+
+    def __exit__(self, *_: object) -> None:
+        for worker in self.workers:
+            worker.kill()
+            worker.wait()
+
+    def __call__(self, steps: int) -> float:
+        # A turn of local SGD must hold whole periods.
+        steps, before = 16 * -(-steps // 16) if "local" in self.kind else steps, _bytes_on_loopback()
+        for worker in self.workers:
+            print(steps, file=worker.stdin)
+        answers = [json.loads(next(line for line in worker.stdout if line.startswith("{"))) for worker in self.workers]
+        self.sent = (_bytes_on_loopback() - before) / steps / 2
+        self.loss, self.memory = answers[-1]["loss"], max(answer["memory"] for answer in answers)
+        return max(answer["seconds"] for answer in answers)
+
+
+def _bytes_on_loopback() -> int:
+    return next(int(line.split()[1]) for line in Path("/proc/net/dev").read_text().splitlines() if " lo:" in line)
+
+
+def race(title: str, torch_python: str, rounds: int) -> None:
+    workload, names = RACES[title]
+    with contextlib.ExitStack() as stack:
+        contenders = {}
+        for name in names:
+            python = torch_python if name.startswith("torch") else sys.executable
+            contenders[name] = stack.enter_context(Contender(name, workload, python))
+            contenders[name](4)
+        losses = {name: one.loss for name, one in contenders.items()}
+        require_agreement({name: loss for name, loss in losses.items() if contenders[name].kind in EXACT})
+        times = alternate(contenders, *((max(3, rounds // 5), 2) if title == "slow" else (rounds, 10)))
+    rows = [
+        (
+            name,
+            spread(times[name]),
+            ratio(times[name], times[names[0]]),
+            f"{one.sent / 1e6:.2f}",
+            f"{one.memory / 2**20:.0f}",
+            f"{losses[name]:.4f}",
+        )
+        for name, one in contenders.items()
+    ]
+    print_table(title, ["", "ms per step", "ratio", "MB sent per step", "peak MiB", "loss after the first turn"], rows)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("races", nargs="*", default=list(RACES), help=f"any of {', '.join(RACES)}")
+    parser.add_argument("--torch-python", default=sys.executable, help="an interpreter that has PyTorch")
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if unknown := set(args.races) - RACES.keys():
+        parser.error(f"{unknown} is not among {list(RACES)}")
+    for title in args.races:
+        if title == "slow" and not args.inside:
+            again = [
+                sys.executable,
+                __file__,
+                title,
+                "--inside",
+                f"--torch-python={args.torch_python}",
+                f"--rounds={args.rounds}",
+            ]
+            subprocess.run(
+                [
+                    "unshare",
+                    "--net",
+                    "--map-root-user",
+                    "sh",
+                    "-c",
+                    f'ip link set lo up && {THROTTLE} && exec "$@"',
+                    "sh",
+                    *again,
+                ],
+                check=True,
+            )
+        else:
+            race(title, args.torch_python, args.rounds)

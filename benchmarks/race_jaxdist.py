@@ -1,0 +1,47 @@
+"""One jaxdist worker of the race. It uses the library's defaults throughout."""
+
+import sys
+
+import data
+import jax
+import models
+import optax
+from models import ADAMW
+from race_worker import serve
+
+import jaxdist as jd
+from jaxdist import compression
+
+CHAINS = {
+    "no_sync": (jd.no_sync(), ADAMW),
+    "bfloat16": (jd.all_reduce(compress=compression.bfloat16()), ADAMW),
+    "int8": (jd.all_reduce(compress=compression.int8()), ADAMW),
+    "top_k": (jd.all_reduce(compress=compression.top_k(0.01)), ADAMW),
+    "power_sgd": (jd.all_reduce(compress=compression.power_sgd(4)), ADAMW),
+    "local": (ADAMW, jd.average_parameters(every=16)),
+    "local_int8": (ADAMW, jd.average_parameters(every=16, compress=compression.int8())),
+}
+
+
+def main(workload: str, kind: str, address: str, rank: str) -> None:
+    jd.simulate_devices(1)
+    jax.distributed.initialize(
+        address, 2, int(rank), coordinator_bind_address=address, cluster_detection_method="deactivate"
+    )
+    loss_fn, (params, batch), plan = models.LOSSES[workload], data.WORKLOADS[workload](), jd.data_parallel()
+    if kind == "fsdp":
+        plan = jd.fully_sharded()
+    if kind == "1f1b":
+        loss_fn, params, plan = models.staged_gpt, models.stacked(params), jd.pipeline_parallel(microbatches=4)
+    trainer = jd.distribute(loss_fn, optax.chain(*CHAINS.get(kind, (jd.all_reduce(), ADAMW))), plan)
+    state, metrics, batch = trainer.init(params, batch=batch), {}, plan.shard_batch(batch)
+
+    def step() -> None:
+        nonlocal state, metrics
+        state, metrics = trainer.step(state, batch)
+
+    serve(step, lambda: jax.block_until_ready(state), lambda: float(metrics["loss"]))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,109 @@
+"""One PyTorch worker of the race, with fused AdamW, fused attention and gradients as views of DDP's buckets."""
+
+import sys
+
+import data
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from data import DECAY, HEADS, RATE, Tree
+from race_worker import serve
+from torch import Tensor, nn
+from torch.distributed import pipelining
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
+from torch.distributed.fsdp import fully_shard
+
+
+def layer(weights: Tree) -> nn.Module:
+    shape = weights["weight"].shape
+    module = nn.Linear(*shape) if len(shape) == 2 else nn.LayerNorm(shape)
+    module.load_state_dict({name: torch.tensor(x.T) for name, x in weights.items()})
+    return module
+
+
+class Residual(nn.Module):
+    def __init__(self, weights: Tree) -> None:
+        super().__init__()
+        self.dense = layer(weights)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + torch.tanh(self.dense(x))
+
+
+class Embed(nn.Module):
+    def __init__(self, params: Tree) -> None:
+        super().__init__()
+        self.tokens, self.positions = (nn.Parameter(torch.tensor(params[name])) for name in ("tokens", "positions"))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.embedding(x, self.tokens) + self.positions
+
+
+class Block(nn.ModuleDict):
+    def __init__(self, weights: Tree) -> None:
+        super().__init__({name: layer(part) for name, part in weights.items()})
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(self.norm1(x)).unflatten(-1, (HEADS, 3, -1)).permute(3, 0, 2, 1, 4)
+        x = x + self.out(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+        return x + self.down(F.gelu(self.up(self.norm2(x)), approximate="tanh"))
+
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, 1), targets.flatten().long())
+
+
+def distributed(model: nn.Sequential, kind: str) -> nn.Module:
+    if kind == "fsdp2":  # keeping the gathered weights for the backward pass is its faster setting
+        for part in *(part for part in model if isinstance(part, Block)), model:
+            fully_shard(part, reshard_after_forward=False)
+    if kind in ("fsdp2", "local", "1f1b"):
+        return model
+    ddp = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False)
+    if kind == "bfloat16":
+        ddp.register_comm_hook(None, default_hooks.bf16_compress_hook)
+    if kind == "power_sgd":
+        state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=4, start_powerSGD_iter=2)
+        ddp.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    return ddp
+
+
+def main(workload: str, kind: str, address: str, rank: int) -> None:
+    dist.init_process_group("gloo", f"tcp://{address}", rank=rank, world_size=2)
+    params, batch = data.WORKLOADS[workload]()
+    x, y = (torch.tensor(batch[name]) for name in "xy")
+    if workload == "mlp":
+        model, loss_fn = nn.Sequential(*map(Residual, params["blocks"])), F.mse_loss
+    else:
+        parts = Embed(params), *map(Block, params["blocks"]), layer(params["norm"]), layer(params["head"])
+        model, loss_fn = nn.Sequential(*parts), cross_entropy
+    if kind == "1f1b":
+        model = model[3:] if rank else model[:3]
+        schedule = pipelining.Schedule1F1B(pipelining.PipelineStage(model, rank, 2, torch.device("cpu")), 4, loss_fn)
+    model = distributed(model, kind)
+    optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=DECAY, fused=True)
+    averager, losses = PeriodicModelAverager(16), []
+
+    def step() -> None:
+        losses.clear()
+        if kind == "1f1b":
+            schedule.step(target=y, losses=losses, return_outputs=False) if rank else schedule.step(x)
+        else:
+            losses.append(loss_fn(model(x.chunk(2)[rank]), y.chunk(2)[rank]))
+            losses[0].backward()
+        optimizer.step()
+        if kind == "local":
+            averager.average_parameters(model.parameters())
+        optimizer.zero_grad()
+
+    def loss() -> float:
+        total = torch.tensor([sum(part.item() for part in losses), len(losses)])
+        dist.all_reduce(total)
+        return float(total[0] / total[1])
+
+    serve(step, lambda: None, loss)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:4], int(sys.argv[4]))
