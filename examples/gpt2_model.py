@@ -1,0 +1,61 @@
+"""GPT-2 (Radford et al., 2019) without dropout, written for one device, on the weights as Hugging Face stores them."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax.traverse_util import unflatten_dict
+from safetensors.numpy import load_file
+
+Params = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class GPT2:
+    """The three parts of a `staged_loss`. A row has one token more than the model reads."""
+
+    heads: int
+    epsilon: float
+
+    def embed(self, params: Params, rows: jax.Array) -> jax.Array:
+        tokens = rows[:, :-1]
+        return params["wte"]["weight"][tokens] + params["wpe"]["weight"][None, : tokens.shape[1]]
+
+    def block(self, layer: Params, x: jax.Array) -> jax.Array:
+        fused = dense(layer["attn"]["c_attn"], self.norm(layer["ln_1"], x))
+        q, k, v = (part.reshape(*x.shape[:2], self.heads, -1) for part in jnp.split(fused, 3, axis=-1))
+        x += dense(layer["attn"]["c_proj"], jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape))
+        hidden = jax.nn.gelu(dense(layer["mlp"]["c_fc"], self.norm(layer["ln_2"], x)))
+        return x + dense(layer["mlp"]["c_proj"], hidden)
+
+    def loss(self, params: Params, x: jax.Array, rows: jax.Array) -> jax.Array:
+        logits = self.norm(params["ln_f"], x) @ params["wte"]["weight"].T
+        return optax.softmax_cross_entropy_with_integer_labels(logits, rows[:, 1:]).mean(-1)
+
+    def norm(self, params: Params, x: jax.Array) -> jax.Array:
+        return jax.nn.standardize(x, epsilon=self.epsilon, algorithm="stable") * params["weight"] + params["bias"]
+
+
+def dense(params: Params, x: jax.Array) -> jax.Array:
+    return x @ params["weight"] + params["bias"]
+
+
+def load(folder: Path) -> tuple[GPT2, Params]:
+    """The model and its weights, with the layers stacked under `"h"`."""
+    config = json.loads((folder / "config.json").read_text())
+    if (kind := config.get("model_type")) != "gpt2":
+        raise ValueError(f"{folder} holds a {kind!r} model, but this needs 'gpt2'. Try distilbert/distilgpt2.")
+    weights = {
+        name.removeprefix("transformer."): array
+        for name, array in load_file(folder / "model.safetensors").items()
+        if not name.endswith((".attn.bias", ".attn.masked_bias"))  # causal masks, which must not train
+    }
+    params = unflatten_dict(weights, sep=".")
+    layers = [params["h"][str(index)] for index in range(config["n_layer"])]
+    params["h"] = jax.tree.map(lambda *arrays: np.stack(arrays), *layers)
+    return GPT2(config["n_head"], config["layer_norm_epsilon"]), params
