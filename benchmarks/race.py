@@ -55,7 +55,7 @@ class Contender(contextlib.AbstractContextManager):
         ]
 
     def __exit__(self, *_: object) -> None:
-        for worker in self.workers:
+        for worker in reversed(self.workers):  # the coordinator last, or the other complains
             worker.kill()
             worker.wait()
 

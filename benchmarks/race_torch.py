@@ -98,7 +98,7 @@ def main(workload: str, kind: str, address: str, rank: int) -> None:
         optimizer.zero_grad()
 
     def loss() -> float:
-        total = torch.tensor([sum(part.item() for part in losses), len(losses)])
+        total = torch.tensor([sum(part.item() for part in losses), len(losses)], dtype=torch.float64)
         dist.all_reduce(total)
         return float(total[0] / total[1])
 

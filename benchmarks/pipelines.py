@@ -1,0 +1,48 @@
+"""Time and memory of the three schedules on 4 host devices: `python benchmarks/pipelines.py`."""
+
+import data
+import jax
+import models
+import optax
+from timing import Loop, alternate, print_table, ratio, require_agreement, spread
+
+import jaxdist as jd
+
+if __name__ == "__main__":
+    jd.simulate_devices(4)
+    rows = []
+    for microbatches in 4, 16, 64:
+        params, batch = data.gpt(layers=8, width=128, rows=2 * microbatches)
+        loops, reports = {}, {}
+        for schedule in "gpipe", "1f1b", "interleaved":
+            plan = jd.pipeline_parallel(microbatches=microbatches, schedule=schedule)
+            trainer = jd.distribute(models.staged_gpt, optax.chain(jd.all_reduce(), models.ADAMW), plan)
+            loops[schedule] = Loop(trainer.step, trainer.init(models.stacked(params)), plan.shard_batch(batch))
+            reports[schedule] = trainer.report(loops[schedule].state, batch)
+        times = alternate(loops, rounds=7, steps=1)
+        require_agreement({name: loop.loss for name, loop in loops.items()}, 1e-3)
+        for name, seconds in times.items():
+            idle, report = jd.Schedule(name, 4, microbatches).idle_fraction, reports[name]
+            sizes = (f"{x / 2**20:.1f}" for x in (report.memory["temporaries"], report.bytes_per_step))
+            rows.append(
+                (
+                    microbatches,
+                    name,
+                    f"{idle:.0%}",
+                    spread(seconds),
+                    ratio(seconds, times["gpipe"]),
+                    *sizes,
+                    f"{loops[name].first_step:.1f}",
+                )
+            )
+    header = [
+        "microbatches",
+        "schedule",
+        "idle",
+        "ms per step",
+        "ratio",
+        "temporaries, MiB",
+        "sent, MiB",
+        "first step, s",
+    ]
+    print_table(f"jax {jax.__version__}", header, rows)
