@@ -96,7 +96,7 @@ def auto_plan(
             "need a staged_loss with at least as many layers."
         )
 
-    def read(plan: Plan) -> tuple[str, Report]:
+    def read(plan: Plan) -> tuple[jax.stages.Compiled, Report]:
         trainer = dataclasses.replace(alone, plan=plan)
         state = trainer.init(model.params, variables=model.variables, frozen=model.frozen, batch=batch, tx_args=tx_args)
         return compile_and_report(trainer, state, batch, context=context, tx_args=tx_args, per_replica=per_replica)

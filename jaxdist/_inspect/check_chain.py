@@ -108,7 +108,7 @@ class Replay:
         (average,), (grads, _, weights) = nodes_of(AverageState, self.seen.before), self.seen.record
         run = jax.jit(jax.vmap(until_they_meet, (None, None, 0, 0), axis_name="data"))
         met, params = run(self.params, self.seen.before, grads, {"batch_weight": weights, **self.per_replica})
-        if not met.all() or jax.tree.structure(average.global_params) != jax.tree.structure(params):
+        if not met.all() or len(jax.tree.leaves(average.global_params)) < len(jax.tree.leaves(params)):
             return None
         models = arrays(params=jax.vmap(cut(average.global_params, len(average.fragments))[0].take)(params))
         starts = arrays(params=self.params)

@@ -82,7 +82,7 @@ def _cause(trainer: Trainer, seen: Observation, comparison: Comparison) -> str:
     if _other_weights_would_do(seen, grads):
         return f"the replicas are weighted wrongly. The loss is {weights}"
     mixing = (
-        "the loss mixes examples, as BatchNorm or a contrastive loss does, and each call sees only a part of the batch. "
+        "the loss mixes examples, as BatchNorm or a contrastive loss does, and each call sees only part of the batch. "
         "Name the axis, as in BatchNorm(axis_name='data')."
     )
     if sizes["stage"] * trainer.accumulate == 1:

@@ -52,7 +52,7 @@ class Rates:
 
 # The accelerators' are round figures for recent hardware. The host's were fitted with eight devices on two cores.
 _ACCELERATOR = Rates(flops=2e14, memory_bandwidth=1e12, latency=1e-5, link=1e11, network=1e10)
-_HOST = Rates(flops=1.5e10, memory_bandwidth=1e9, latency=2e-4, link=5e8, network=1e8)
+_HOST = Rates(flops=1e10, memory_bandwidth=2e9, latency=7e-5, link=4e8, network=1e8)
 
 
 def rates_for(device: Any, flops: Any, memory_bandwidth: Any, bandwidth: Any, latency: Any) -> Rates:

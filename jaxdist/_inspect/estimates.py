@@ -27,6 +27,7 @@ class Sizes(NamedTuple):
     opt_state: int
     examples: int
     layers: int  # that a pipeline can spread; 1 for an ordinary loss
+    trips: int  # of the longest loop around a product
     products: int
     flops: float
     activations: float  # the bytes of the products' results
@@ -47,11 +48,12 @@ def measure(loss_fn: Any, model: TrainState, batch: PyTree, context: Any) -> Siz
         sum(map(nbytes, jax.tree.leaves(x))) for x in (model.params, model.frozen, model.opt_state)
     )
     layers = loss_fn.depth(model.params, model.variables, model.frozen) if isinstance(loss_fn, StagedLoss) else 1
-    return Sizes(params, frozen, opt_state, examples, layers, *(sum(p[i] for p in products) for i in range(3)))
+    trips = max((p[0] for p in products), default=1)
+    return Sizes(params, frozen, opt_state, examples, layers, trips, *(sum(p[i] for p in products) for i in range(3)))
 
 
 def estimate(sizes: Sizes, plan: Plan, accumulate: int) -> Estimate:
-    data, stage, fsdp, model = plan.mesh.shape.values()
+    _, stage, fsdp, model = plan.mesh.shape.values()
     cut = cut_batch(sizes.examples, plan, accumulate, pipelined=stage > 1, training=True)
     grads, weights = sizes.params / (stage * model), (sizes.params + sizes.frozen) / (stage * model)
     state = weights / (fsdp if plan.zero_stage == 3 else 1) + sizes.opt_state / (stage * fsdp * model)
@@ -75,10 +77,12 @@ def estimate(sizes: Sizes, plan: Plan, accumulate: int) -> Estimate:
         along("fsdp", "reduce-scatter", slots, slots * grads),
         along("model", "all-reduce", slots * products / 2, slots * activations / 2),
     ]
-    return Estimate(state, state + grads / fsdp + activations * (1 + 1 / model), work, transfers)
+    # Only a loop makes the compiler gather the layers, and hold their whole gradients, one at a time.
+    whole = (grads + weights) * stage / max(sizes.trips, stage) if fsdp > 1 else 0
+    return Estimate(state, state + grads / fsdp + whole + activations * (1 + 1 / model), work, transfers)
 
 
-def _products(jaxpr: core.Jaxpr, trips: int) -> Iterator[tuple[int, int, int]]:
+def _products(jaxpr: Any, trips: int) -> Iterator[tuple[int, int, int]]:
     """For each product: how often it runs, and in all those runs its operations and the bytes of its result."""
     for eqn in jaxpr.eqns:
         for inner in core.jaxprs_in_params(eqn.params):

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
+from jax.stages import Compiled
 
 from jaxdist._inspect import display
 from jaxdist._inspect.traffic import Collective, read_collectives
@@ -73,8 +74,8 @@ def report(trainer: Trainer, state: TrainState, batch: PyTree, **keywords: Any) 
     return compile_and_report(trainer, state, batch, **keywords)[1]
 
 
-def compile_and_report(trainer: Trainer, state: TrainState, batch: PyTree, **keywords: Any) -> tuple[str, Report]:
-    """The text of the compiled step, and its report."""
+def compile_and_report(trainer: Trainer, state: TrainState, batch: PyTree, **keywords: Any) -> tuple[Compiled, Report]:
+    """The compiled step, and its report."""
     plan, lowered = trainer.plan, trainer.lower(state, batch, **keywords)
     compiled = lowered.compile()
     text, stats = compiled.as_text(), compiled.memory_analysis()
@@ -93,7 +94,7 @@ def compile_and_report(trainer: Trainer, state: TrainState, batch: PyTree, **key
     # The new state takes the place of the donated one, so only the other outputs need room.
     memory["temporaries"] = stats.temp_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes
     collectives = tuple(read_collectives(text, plan.mesh.shape))
-    return text, Report(plan, schedule_of(plan, batch_size(batch), trainer.accumulate), memory, leaves, collectives)
+    return compiled, Report(plan, schedule_of(plan, batch_size(batch), trainer.accumulate), memory, leaves, collectives)
 
 
 def schedule_of(plan: Plan, examples: int, accumulate: int) -> Schedule | None:

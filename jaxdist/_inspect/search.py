@@ -47,7 +47,7 @@ def every_plan(devices: Sequence[Any], layers: int, fixed: Mapping[str, int], **
 
 
 def search(
-    candidates: list[Candidate], read: Callable[[Plan], tuple[str, Report]], rates: Rates, limit: float, shortlist: int
+    candidates: list[Candidate], read: Callable[[Plan], tuple[Any, Report]], rates: Rates, limit: float, shortlist: int
 ) -> Iterator[Candidate]:
     """Compiles candidates, and yields each, until `shortlist` of them fit or twice as many have not."""
     waiting = [candidate for candidate in candidates if candidate.estimate.state <= limit]
@@ -56,23 +56,27 @@ def search(
     def promise(candidate: Candidate) -> tuple[float, ...]:
         # Estimates of memory are rough, so they are scaled by how those compiled so far turned out.
         scale = min((done.memory / done.estimate.memory for done in compiled), default=0)
-        # Only a compiled program tells how little a chain sends, so the plan with the most replicas goes first.
-        replicas = 0 if compiled else candidate.plan.mesh.shape["data"]
+        # Only a compiled program tells how little a chain sends, so the plan with the most replicas goes second.
+        replicas = candidate.plan.mesh.shape["data"] if len(compiled) == 1 else 0
         return max(scale * candidate.memory, limit), -replicas, candidate.cost.seconds
 
-    # If none can fit, the smallest is compiled all the same, to say how much is missing.
-    waiting = waiting or [min(candidates, key=lambda candidate: candidate.memory)]
-    while waiting and (fit := sum(c.memory <= limit for c in compiled)) < shortlist > (len(compiled) - fit) // 2:
+    def is_enough() -> bool:
+        fitting = sum(candidate.memory <= limit for candidate in compiled)
+        return fitting == shortlist or len(compiled) - fitting == 2 * shortlist
+
+    # If none can fit, the smallest are compiled all the same, to say how much is missing.
+    waiting = waiting or sorted(candidates, key=lambda candidate: candidate.memory)[:shortlist]
+    while waiting and not is_enough():
         candidate = waiting.pop(min(range(len(waiting)), key=lambda i: promise(waiting[i])))
         try:
             with warnings.catch_warnings(action="ignore"):  # those about the chosen plan come when it is used
-                text, report = read(candidate.plan)
+                program, report = read(candidate.plan)
         except ValueError as error:
             candidate.refusal = error
             continue
         transfers = [Transfer(c.axes, c.calls_per_step, c.bytes_per_step) for c in report.collectives]
         # Products that the compiler hands to a library cannot be read from its text.
-        work = read_work(text)
+        work = read_work(program.as_text())
         work = Work(max(work.flops, candidate.estimate.work.flops), work.written)
         candidate.cost = rates.cost(candidate.plan.mesh, work, transfers)
         candidate.memory, candidate.is_compiled = report.memory_bytes, True

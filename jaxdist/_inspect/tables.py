@@ -70,8 +70,8 @@ def _span(pieces: Sequence[str]) -> str:
 
 
 def in_bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
-        if count < 999.5 or unit == "TiB":
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB", "PiB"):
+        if count < 999.5 or unit == "PiB":
             break
         count /= 1024
     return f"{count:.3g} {unit}"

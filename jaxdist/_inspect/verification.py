@@ -126,6 +126,6 @@ def _chain(replay: Replay, state: PyTree) -> Iterator[Finding]:
         yield "the updates and the optimizer state match one device", error
 
     if len(nodes_of(AverageState, state)) == 1:
-        error = replay.check_first_round()
+        spread = replay.check_first_round()
         missed = f"No round over the whole model came within {LONGEST_PERIOD} steps, so none was checked."
-        yield missed if error is None else "the replicas agree after a round", error
+        yield missed if spread is None else "the replicas agree after a round", spread

@@ -30,14 +30,15 @@ def keep_batch_split(
     def choose(jaxpr: Any, args: PyTree) -> Substitute:
         arguments, threads = [fresh(aval) for aval in jaxpr.in_avals], Threads(fsdp)
         walk(threads, jaxpr, arguments)
-        positions = jax.tree.structure(args).unflatten(range(len(arguments)))
+        positions = jax.tree.unflatten(jax.tree.structure(args), range(len(arguments)))
         examples = {arguments[i].dims[dim].thread for i in jax.tree.leaves(batch_of(*positions))}
 
         def by_example(x: Value) -> jax.P | None:
             at = next((d for d in x.dims if d.thread in examples and d.size % fsdp == 0), None)
-            return at and jax.P(*("fsdp" if d is at else _ANY for d in x.dims))
+            return None if at is None else jax.P(*("fsdp" if d is at else _ANY for d in x.dims))
 
-        found = collections.defaultdict(set)  # layers share equations, and all their uses must agree
+        # Layers share equations, and all their uses must agree.
+        found: dict[int, set[Any]] = collections.defaultdict(set)
         for eqn, operands, results in threads.equations:
             if eqn.primitive.name in ("dot_general", "conv_general_dilated", "gather", "scatter-add"):
                 is_lookup = _takes_rows(eqn) and by_example(operands[0]) is None
@@ -65,7 +66,7 @@ def keep_convolutions_apart(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
     return rewritten(fn, lambda jaxpr, args: substitute)
 
 
-def _takes_rows(eqn: core.JaxprEqn) -> bool:
+def _takes_rows(eqn: Any) -> bool:
     """Whether it is a lookup in an embedding table, or the gradient of one."""
     numbers = eqn.params["dimension_numbers"]
     indexed = getattr(numbers, "collapsed_slice_dims", None) or getattr(numbers, "inserted_window_dims", None)

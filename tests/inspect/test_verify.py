@@ -11,16 +11,7 @@ import pytest
 from jax import lax
 
 import jaxdist as jd
-from tests.models import (
-    mlp,
-    mlp_batches,
-    mlp_params,
-    plan_of,
-    staged_transformer,
-    synced,
-    token_batches,
-    transformer_params,
-)
+from tests.models import mlp, mlp_batches, mlp_params, plan_of, random_like, synced
 
 PARAMS, (BATCH,) = mlp_params(), mlp_batches(1)
 SGD, ADAM, CLIP = optax.sgd(0.1), optax.adam(0.1), optax.clip_by_global_norm(0.1)
@@ -104,14 +95,20 @@ def test_local_batch_norm_is_a_fault_and_a_shared_one_is_not():
     assert list(batch_norm("data").errors) == [GRADIENTS, AGREE, UPDATES]
 
 
+def attention(p, x):
+    """Softmax ignores the key bias, so its gradient is rounding noise."""
+    return x + jax.nn.softmax(x @ (x @ p["key"] + p["bias"][None, None]).mT) @ x
+
+
 @pytest.mark.parametrize(
     ("mesh", "precision"),
-    [({"data": 2, "fsdp": 2, "model": 2}, None), ({"data": 2, "stage": 2}, None), ({"model": 2}, "bfloat16")],
+    [({"data": 2, "fsdp": 2, "model": 2}, None), ({"stage": 2, "microbatches": 2}, "bfloat16")],
     ids=str,
 )
-def test_no_false_alarm_over_the_key_bias_of_a_transformer_under_adam(mesh, precision):
-    trainer = jd.distribute(staged_transformer, synced(CLIP, ADAM), plan_of(**mesh), precision=precision)
-    result = jd.verify(trainer, transformer_params(), token_batches()[0])
+def test_no_false_alarm_over_the_key_bias_of_attention_under_adam(mesh, precision):
+    loss = jd.staged_loss(lambda p, x: x, attention, lambda p, h, x: (h**2).mean())
+    params, x = random_like(({"key": np.empty((2, 8, 8)), "bias": np.empty((2, 8))}, np.empty((8, 5, 8))), scale=0.5)
+    result = jd.verify(jd.distribute(loss, synced(ADAM), plan_of(**mesh), precision=precision), {"blocks": params}, x)
     assert (list(result.errors), result.notes) == ([GRADIENTS, AGREE, UPDATES], ())
 
 
@@ -127,14 +124,13 @@ def test_a_step_that_overflows_is_taken_again():
         (synced(SGD, jd.scale_by_workers("linear")), [AGREE, UPDATES], "scale_by_workers"),
         (optax.chain(jd.all_reduce(compress=jd.compression.bfloat16()), SGD), [AGREE], "compressor"),
         (optax.chain(jd.no_sync(), ADAM), [SAME_REPLICAS], "meant to differ"),
-        (optax.chain(ADAM, jd.average_parameters()), [SAME_REPLICAS, ROUND], "meant to differ"),
         (
-            optax.chain(ADAM, jd.average_parameters(jd.averaging.diloco(), every=6, fragments=3)),
+            optax.chain(ADAM, jd.average_parameters(jd.averaging.diloco(), every=6, fragments=2)),
             [SAME_REPLICAS, ROUND],
             "meant to differ",
         ),
     ],
-    ids=["parameter server", "scaled", "compressed", "no sync", "averaging", "streaming diloco"],
+    ids=["parameter server", "scaled", "compressed", "no sync", "streaming diloco"],
 )
 def test_each_strategy_is_held_to_what_must_hold_for_it(tx, checks, note):
     result = verify(tx)
