@@ -3,16 +3,17 @@
 import sys
 from collections.abc import Callable
 
-import data
 import jax
-import models
 import optax
-from data import Tree
 from jax import NamedSharding, P
-from models import ADAMW
-from timing import Loop, alternate, print_table, ratio, require_agreement, spread
 
 import jaxdist as jd
+
+import data
+import models
+from data import Tree
+from models import ADAMW
+from timing import Loop, alternate, print_table, ratio, require_agreement, spread
 
 ROUNDS, STEPS = 15, 8
 

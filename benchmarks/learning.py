@@ -4,11 +4,12 @@ import sys
 
 import jax
 import optax
-from timing import print_table
 
 import jaxdist as jd
 from jaxdist import averaging, compression
 from jaxdist._demo import model, text
+
+from timing import print_table
 
 REPLICAS, ROWS = 4, 32
 

@@ -1,12 +1,13 @@
 """Memory per device under each plan, read from the compiled step: `python benchmarks/memory.py`."""
 
-import data
 import jax
-import models
 import optax
-from timing import print_table
 
 import jaxdist as jd
+
+import data
+import models
+from timing import print_table
 
 if __name__ == "__main__":
     jd.simulate_devices(8)
@@ -26,7 +27,7 @@ if __name__ == "__main__":
             own = jax.tree.map(lambda x, rows=plan.mesh.size: x[:rows], batch)
             memories.append(trainer.report(trainer.init(jax.eval_shape(lambda p=params: p), batch=own), own).memory)
         scanned, listed = memories
-        held = scanned["parameters"], scanned["optimizer state"], scanned["temporaries"], listed["temporaries"]
+        held = scanned["params"], scanned["opt_state"], scanned["temporaries"], listed["temporaries"]
         rows.append((f"`{plan}`", *(f"{x / size:.2f}" for x in held)))
     header = ["", "parameters", "Adam's state", "temporaries, scanned", "temporaries, unrolled"]
     print_table(f"In units of the model ({size / 2**20:.0f} MiB), jax {jax.__version__}", header, rows)

@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from data import DECAY, HEADS, RATE, Tree
 
 import jaxdist as jd
+
+from data import DECAY, HEADS, RATE, Tree
 
 ADAMW = optax.adamw(RATE, weight_decay=DECAY)
 

@@ -1,12 +1,13 @@
 """Time and memory of the three schedules on 4 host devices: `python benchmarks/pipelines.py`."""
 
-import data
 import jax
-import models
 import optax
-from timing import Loop, alternate, print_table, ratio, require_agreement, spread
 
 import jaxdist as jd
+
+import data
+import models
+from timing import Loop, alternate, print_table, ratio, require_agreement, spread
 
 if __name__ == "__main__":
     jd.simulate_devices(4)

@@ -2,15 +2,16 @@
 
 import sys
 
-import data
 import jax
-import models
 import optax
-from models import ADAMW
-from race_worker import serve
 
 import jaxdist as jd
 from jaxdist import compression
+
+import data
+import models
+from models import ADAMW
+from race_worker import serve
 
 CHAINS = {
     "no_sync": (jd.no_sync(), ADAMW),

@@ -2,17 +2,18 @@
 
 import sys
 
-import data
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from data import DECAY, HEADS, RATE, Tree
-from race_worker import serve
 from torch import Tensor, nn
 from torch.distributed import pipelining
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.distributed.fsdp import fully_shard
+
+import data
+from data import DECAY, HEADS, RATE, Tree
+from race_worker import serve
 
 
 def layer(weights: Tree) -> nn.Module:

@@ -1,13 +1,14 @@
 """Whether the cost grows faster than the job, on 2 host devices: `python benchmarks/scaling.py`."""
 
-import data
 import jax
-import models
 import numpy as np
 import optax
-from timing import Loop, alternate, print_table
 
 import jaxdist as jd
+
+import data
+import models
+from timing import Loop, alternate, print_table
 
 JOBS = {"40 leaves, 0.8M": (20, 200), "10 x the parameters": (20, 633), "10 x the leaves and parameters": (200, 200)}
 

@@ -1,11 +1,23 @@
 """Argument checks. Traced values pass, because `optax.inject_hyperparams` turns every number into one."""
 
+import itertools
 import numbers
+import sys
+import traceback
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+
+
+def warn(message: str) -> None:
+    """A warning that points at the user's line, however many of our frames and JAX's lie between."""
+    frames = traceback.walk_stack(sys._getframe())
+    packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames)
+    ours = itertools.takewhile(lambda package: package in ("jaxdist", "jax", "contextlib"), packages)
+    warnings.warn(message, stacklevel=1 + len(list(ours)))
 
 
 def concrete(value: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import jax
 from jax.extend import core
 
-from jaxdist._trees import PyTree
+from jaxdist._trees import PyTree, with_leaves
 
 # For an equation, the function of its operands that should take its place, or None to keep it.
 Substitute: TypeAlias = Callable[[core.JaxprEqn], Callable[..., jax.Array] | None]
@@ -18,7 +18,7 @@ def rewritten(fn: Callable[..., PyTree], choose: Callable[[Any, PyTree], Substit
     def run(*args: PyTree) -> PyTree:
         jaxpr, out = jax.make_jaxpr(fn, return_shape=True)(*args)
         results = core.jaxpr_as_fun(_rewrite(jaxpr, choose(jaxpr, args)))(*jax.tree.leaves(args))
-        return jax.tree.structure(out).unflatten(results)
+        return with_leaves(out, results)
 
     return run
 

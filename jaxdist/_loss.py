@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdist import _flax
-from jaxdist._trees import PyTree, dtype_of, named_leaves, select, widen
+from jaxdist._trees import PyTree, dtype_of, named_leaves, select, widen, with_leaves
 
 RESERVED = ("loss", "weight", "loss_scale", "skipped")
 
@@ -101,7 +101,7 @@ def declared(fn: Callable[..., Any], positional: int) -> list[inspect.Parameter]
 
 def updated(variables: PyTree, changes: Mapping[str, Any]) -> PyTree:
     leaves = (jnp.asarray(changes[n], dtype_of(x)) if n in changes else x for n, x in named_leaves(variables))
-    return jax.tree.structure(variables).unflatten(leaves)
+    return with_leaves(variables, leaves)
 
 
 def parts_of(out: Any, rows: int) -> dict[str, Any]:
@@ -154,7 +154,7 @@ class Backward:
     mixes: bool  # whether replicas' losses depend on each other, and so must be weighted before they are differentiated
 
     def start(self, value: jax.Array, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The cotangent of `value`, and the factor that turns the result into the gradient of `scale * weight * value`."""
+        """The cotangent of `value`, and the factor that then gives the gradient of `scale * weight * value`."""
         unit = lax.pmean(weight, "data") if self.mixes else weight
         cotangent = self.scale / self.pieces * weight / jnp.where(unit > 0, unit, 1)
         return cotangent.astype(value.dtype), select(weight > 0, self.pieces * unit, 0)

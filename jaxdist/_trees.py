@@ -20,6 +20,10 @@ def named_leaves(tree: PyTree) -> list[tuple[str, Any]]:
     return [(path_name(path), leaf) for path, leaf in jax.tree.leaves_with_path(tree)]
 
 
+def with_leaves(tree: PyTree, leaves: Iterable[Any]) -> PyTree:
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+
+
 def dtype_of(x: Any) -> Any:
     return x.dtype if hasattr(x, "dtype") else jnp.result_type(x)
 

@@ -50,7 +50,7 @@ def sum_leaves(leaves: Sequence[jax.Array], axes: Axes) -> list[jax.Array]:
     """Each leaf summed over the workers."""
     # Flattening a sharded leaf would gather it, and without a wire there is nothing to gain.
     alone = compiler_axes() or worker_count(tuple(set(axes) & set(mapped_axes()))) == 1
-    sums = {}
+    sums: dict[int, jax.Array] = {}
     for bucket in buckets(leaves, alone_from=0 if alone else SMALL_LEAF):
         members = [leaves[index] for index in bucket]
         summed = unpack(psum(pack(members), axes), members) if len(members) > 1 else [psum(members[0], axes)]

@@ -12,7 +12,7 @@ from jaxdist._checks import check_number
 from jaxdist._collectives.axes import Axes, vary_like, worker_count
 from jaxdist._collectives.buckets import sum_leaves
 from jaxdist._collectives.primitives import any_worker, psum
-from jaxdist._trees import PyTree, all_finite, dtype_of, is_inexact, select, widen
+from jaxdist._trees import PyTree, all_finite, dtype_of, is_inexact, select, widen, with_leaves
 
 Leaves = list[jax.Array]
 
@@ -73,7 +73,7 @@ def weighted_mean(
     # Scaling by the share before summing keeps every partial sum within the range of the inputs.
     share = weight / jnp.where(total > 0, total, 1)
     parts = {i: select(weight > 0, widen(x) * share, 0) for i, x in enumerate(leaves) if is_inexact(x)}
-    means = {}
+    means: dict[int, jax.Array] = {}
     if compress is not None:
         lossy = [i for i in parts if _is_real(leaves[i])]
         messages = [parts.pop(i) * workers for i in lossy]
@@ -81,7 +81,7 @@ def weighted_mean(
         means.update(zip(lossy, received, strict=True))
     means.update(zip(parts, sum_leaves(list(parts.values()), axes), strict=True))
     results = [means[i].astype(dtype_of(x)) if i in means else _untouched(x) for i, x in enumerate(leaves)]
-    return treedef.unflatten(results), state
+    return jax.tree.unflatten(treedef, results), state
 
 
 def _compressed_mean(
@@ -95,9 +95,7 @@ def _compressed_mean(
         owed = [x + select(present, 0, e) for x, e in zip(lost, owed, strict=True)]
     # A compressor may drop the very entry that overflowed, and loss scaling must see it all the same.
     overflow = any_worker(~all_finite(messages), axes)
-    new_state = select(
-        overflow, state, MeanState(treedef.unflatten(owed), jax.tree.structure(state.memory).unflatten(memory))
-    )
+    new_state = select(overflow, state, MeanState(jax.tree.unflatten(treedef, owed), with_leaves(state.memory, memory)))
     return [jnp.where(overflow, jnp.nan, x) for x in means], vary_like(new_state, state)
 
 

@@ -73,5 +73,5 @@ def sample(params: Any, prompt: np.ndarray, count: int) -> bytes:
         byte = jax.random.categorical(key, jd.staged_loss(first, block, logits)(params, window[None])[0, -1] / 0.7)
         return jnp.append(window[1:], byte), byte
 
-    _, text = jax.lax.scan(extend, prompt, jax.random.split(jax.random.key(0), count))
+    _, text = jax.lax.scan(extend, jnp.asarray(prompt), jax.random.split(jax.random.key(0), count))
     return bytes(text.tolist())

@@ -167,7 +167,7 @@ class _Run:
 
     def blocks(self, chunk: tuple[PyTree, ...], x: PyTree, work: _Work) -> PyTree:
         def stage(chunk: tuple[PyTree, ...], indices: jax.Array, x: PyTree, key: jax.Array) -> PyTree:
-            def layer(x: PyTree, slot: Any) -> tuple[PyTree, None]:
+            def layer(x: PyTree, slot: tuple[PyTree, jax.Array]) -> tuple[PyTree, None]:
                 run = functools.partial(self.bound.block, *slot, key=key)
                 return run(x) if self.table.min() >= 0 else lax.cond(slot[1] >= 0, run, lambda x: x, x), None
 
@@ -198,7 +198,7 @@ class _Run:
 
         def through_embedding(total: list[jax.Array]) -> list[jax.Array]:
             _, pull = jax.vjp(lambda weights: floats(self.embed(with_shared(weights), work)), floats(shared))
-            return add(total, weighted(*pull(row(cotangents, 0)), factors[0]))
+            return add(total, weighted(pull(row(cotangents, 0))[0], factors[0]))
 
         def add_to_chunk(total: list[jax.Array], grads: list[jax.Array], chunk: jax.Array, factor: jax.Array) -> Any:
             new = add(row(total, chunk), weighted(grads, factor))

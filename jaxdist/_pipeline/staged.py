@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxdist._loss import Keywords, Loss, call, updated
 from jaxdist._plans.layers import listed, pop_layers
-from jaxdist._trees import PyTree, is_inexact, named_leaves, shapes_of
+from jaxdist._trees import PyTree, is_inexact, named_leaves, shapes_of, with_leaves
 
 
 class Parts(NamedTuple):
@@ -51,8 +51,8 @@ class StagedLoss:
         depth = self.depth(params, variables, frozen)
         bound = Bound(self, Model(*map(self.split, (params, variables, frozen))), depth, context)
 
-        def layer(x: PyTree, layer: Any) -> tuple[PyTree, None]:
-            return bound.block(*layer, x, key), None
+        def layer(x: PyTree, slot: tuple[PyTree, jax.Array]) -> tuple[PyTree, None]:
+            return bound.block(*slot, x, key), None
 
         x, _ = lax.scan(layer, bound.first(batch, key), (bound.model.layers, jnp.arange(depth)))
         out, changes = bound.last(x, batch, key)
@@ -69,7 +69,7 @@ class StagedLoss:
             if difference := _difference(each[0], layer):
                 raise ValueError(f"The layers in {self.blocks!r} must be alike, but layer {index} turns {difference}.")
         stacks = map(jnp.stack, zip(*map(jax.tree.leaves, each), strict=True))
-        return Parts(shared, jax.tree.structure(each[0]).unflatten(stacks))
+        return Parts(shared, with_leaves(each[0], stacks))
 
     def depth(self, params: PyTree, variables: PyTree, frozen: PyTree) -> int:
         """The number of layers."""
@@ -110,7 +110,7 @@ class Bound(NamedTuple):
         refuse_changes("block", changes)
         if difference := _difference(x, y):
             raise ValueError(
-                f"block must return activations of the structure, shape and dtype that it gets, but turns {difference}. "
+                f"block must return activations of the structure, shape and dtype it gets, but turns {difference}. "
                 "Move such a layer into first or last, or cast back. A block cannot return updated variables."
             )
         return y

@@ -63,7 +63,7 @@ def with_row(tree: PyTree, index: int, new: PyTree) -> PyTree:
 
 
 def assign_layers(depth: int, stages: int, chunks: int) -> np.ndarray:
-    """The layer in each slot of each chunk of each stage, or -1. Early parts get the extra ones: the last has the head."""
+    """The layer in each slot of each chunk of each stage, or -1. The last part has the head, so extras go early."""
     if depth < stages * chunks:
         parts = f"stage={stages}" + (f" x chunks={chunks}" if chunks > 1 else "")
         raise ValueError(f"{parts} needs at least {stages * chunks} layers, but the model has {depth}. Use fewer.")

@@ -12,7 +12,7 @@ BATCH = jax.P(("data", "fsdp"))
 
 
 def batch_size(batch: PyTree) -> int:
-    lengths = {getattr(leaf, "shape", ())[:1] for leaf in jax.tree.leaves(batch)}
+    lengths: set[Any] = {getattr(leaf, "shape", ())[:1] for leaf in jax.tree.leaves(batch)}
     if len(lengths) == 1 and lengths.isdisjoint([(), (0,)]):
         return lengths.pop()[0]
     leaves = [(f"batch/{name}".rstrip("/"), leaf) for name, leaf in named_leaves(batch)]

@@ -17,7 +17,7 @@ AXES = ("data", "stage", "fsdp", "model")
 
 
 def make_mesh(sizes: Mapping[str, int], devices: Sequence[Any] | None) -> Mesh:
-    if devices is not None and not (isinstance(devices, Sequence | np.ndarray) and 0 < len(devices)):
+    if devices is not None and not (isinstance(devices, Sequence | np.ndarray) and len(devices) > 0):
         raise ValueError(f"devices={devices!r} must be a list of devices, such as jax.devices()[:4].")
     require_joined()
     chosen = jax.devices() if devices is None else list(np.ravel(np.array(devices, object)))

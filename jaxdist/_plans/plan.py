@@ -13,7 +13,7 @@ from jaxdist._plans import batches
 from jaxdist._plans.mesh import make_mesh
 from jaxdist._plans.rules import Rules, check_rules
 from jaxdist._plans.specs import Placement, place, state_specs, warn_of_unused_rules, warn_of_whole_leaves
-from jaxdist._trees import PyTree
+from jaxdist._trees import with_leaves, PyTree
 
 SCHEDULES = ("1f1b", "gpipe", "interleaved")
 Forward = Callable[[PyTree], Any]
@@ -41,7 +41,7 @@ class Plan:
 
     def specs(self, params: PyTree, *, forward: Forward | None = None, blocks: str = "blocks") -> PyTree:
         """A `PartitionSpec` for each leaf of `params`. Shapes will do."""
-        return jax.tree.structure(params).unflatten(leaf.spec for leaf in self._place(params, forward, blocks))
+        return with_leaves(params, leaf.spec for leaf in self._place(params, forward, blocks))
 
     def shard(self, params: PyTree, *, forward: Forward | None = None, blocks: str = "blocks") -> PyTree:
         """`params` on the mesh, as `specs` says."""
@@ -52,7 +52,7 @@ class Plan:
     ) -> PyTree:
         """A `PartitionSpec` for each leaf of an optimizer's state for `params`. Shapes will do."""
         specs = state_specs(opt_state, self._place(params, forward, blocks), self.mesh.shape)
-        return jax.tree.structure(opt_state).unflatten(specs)
+        return with_leaves(opt_state, specs)
 
     def shard_state(
         self, opt_state: PyTree, params: PyTree, *, forward: Forward | None = None, blocks: str = "blocks"
@@ -128,7 +128,8 @@ def hybrid_parallel(
     if data is None:
         data = 1 if -1 in (stage, fsdp, model) else -1
     mesh = make_mesh({"data": data, "stage": stage, "fsdp": fsdp, "model": model}, devices)
-    logical = tuple(logical_rules.items() if isinstance(logical_rules, dict) else map(tuple, logical_rules or ()))
+    pairs = logical_rules.items() if isinstance(logical_rules, dict) else logical_rules or ()
+    logical = tuple((name, axis) for name, axis in pairs)
     return Plan(mesh, rules, logical, 3 if shard == "all" else 1, microbatches, schedule, chunks)
 
 

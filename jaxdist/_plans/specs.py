@@ -3,13 +3,13 @@
 import dataclasses
 import math
 import re
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 
 from jaxdist import _flax
+from jaxdist._checks import warn
 from jaxdist._plans.guess import guess_splits
 from jaxdist._plans.layers import listed, pop_layers
 from jaxdist._plans.rules import Dims, dims_of, spec_of, stated
@@ -19,7 +19,7 @@ from jaxdist._trees import PyTree, named_leaves, shapes_of
 if TYPE_CHECKING:
     from jaxdist._plans.plan import Plan
 
-LARGE = 2**18  # elements; a leaf this large is worth a warning if it stays whole
+LARGE = 2**18  # elements; whole leaves this large are worth a warning, if together they are 2% of the model
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +30,10 @@ class Placement:
     state_spec: jax.P  # of its gradient and optimizer state; under ZeRO-1, only these are split over `fsdp`
     reason: str
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
 
 def place(
     plan: "Plan", trees: Sequence[PyTree], forward: Callable[..., Any] | None, blocks: str | None
@@ -37,15 +41,17 @@ def place(
     """The placement of each leaf of each of `trees`, which `forward(*trees)` uses and whose layers are at `blocks`."""
     sizes, trees = plan.mesh.shape, shapes_of(list(trees))
     leaves = [pair for tree in trees for pair in named_leaves(tree)]
-    is_split = plan.mesh.size > sizes["data"]
+    is_split, logical = plan.mesh.size > sizes["data"], plan.logical_rules or _flax.ambient_logical_rules()
     # With nothing to split, a model that was annotated for some other mesh should train all the same.
-    notes = _flax.annotations(trees, plan.logical_rules or _flax.ambient_logical_rules()) if is_split else None
-    given = [stated(name, x.shape, plan.rules, notes and notes[i], sizes) for i, (name, x) in enumerate(leaves)]
+    notes = _flax.annotations(trees, logical) if is_split else [None] * len(leaves)
+    given = [stated(name, x.shape, plan.rules, notes[i], sizes) for i, (name, x) in enumerate(leaves)]
     pinned = {i: next((d for d, axes in enumerate(g[0]) if "model" in axes), None) for i, g in enumerate(given) if g}
 
     if forward is not None and sizes["fsdp"] * sizes["model"] > 1:
         weights, treedef = jax.tree.flatten(trees)
-        readings = read_splits(lambda flat: forward(*treedef.unflatten(flat)), weights, sizes["model"], pinned)
+        readings = read_splits(
+            lambda flat: forward(*jax.tree.unflatten(treedef, flat)), weights, sizes["model"], pinned
+        )
     else:
         guesses = {} if pinned else guess_splits({name: x.shape for name, x in leaves}, sizes["model"])
         why = "by its name", "no loss to read it from"
@@ -53,7 +59,7 @@ def place(
 
     stacks = [is_stack for tree in trees for is_stack in _stacks(tree, blocks)]
     each = zip(leaves, given, readings, stacks, strict=True)
-    placed = iter([_place_leaf(plan, name, x.shape, *facts) for (name, x), *facts in each])
+    placed = iter([_place_leaf(plan, name, x.shape, g, reading, is_stack) for (name, x), g, reading, is_stack in each])
     return [[next(placed) for _ in jax.tree.leaves(tree)] for tree in trees]
 
 
@@ -119,17 +125,23 @@ def warn_of_unused_rules(plan: "Plan", placements: Sequence[Placement]) -> None:
     names = [placement.name for placement in placements]
     for pattern, spec in plan.rules:
         if names and not any(re.search(pattern, name) for name in names):
-            message = f"The rule ({pattern!r}, {spec}) matches no leaf. Paths look like {names[-1]!r}."
-            warnings.warn(message, stacklevel=2)
+            warn(f"The rule ({pattern!r}, {spec}) matches no leaf. Paths look like {names[-1]!r}.")
 
 
 def warn_of_whole_leaves(plan: "Plan", placements: Sequence[Placement]) -> None:
     axes = {axis: size for axis, size in plan.mesh.shape.items() if size > 1 and axis != "data"}
-    for leaf in placements if axes else ():
-        is_whole = axes.keys().isdisjoint(jax.tree.leaves(tuple(leaf.state_spec)))
-        is_meant = axes.keys() == {"model"} and leaf.reason.startswith(("rule", "annotation"))
-        if is_whole and not is_meant and math.prod(leaf.shape) >= LARGE:
-            why = leaf.reason if axes.keys() == {"model"} else "no dim divides"
-            mesh = " x ".join(f"{axis}={size}" for axis, size in axes.items())
-            fix = "Give it a rule, or pad a dim so that it divides."
-            warnings.warn(f"{leaf.name} of shape {leaf.shape} stays whole under {mesh}: {why}. {fix}", stacklevel=2)
+    only_model = axes.keys() == {"model"}
+
+    def is_left_whole(leaf: Placement) -> bool:
+        is_meant = only_model and leaf.reason.startswith(("rule", "annotation"))
+        return leaf.size >= LARGE and not is_meant and axes.keys().isdisjoint(jax.tree.leaves(tuple(leaf.state_spec)))
+
+    whole = sorted(filter(is_left_whole, placements), key=lambda leaf: -leaf.size)
+    if axes and 50 * sum(leaf.size for leaf in whole) > sum(leaf.size for leaf in placements):
+        mesh, leaf = " x ".join(f"{axis}={size}" for axis, size in axes.items()), whole[0]
+        others = f" So do {[other.name for other in whole[1:4]]}{' and more' * (len(whole) > 4)}." if whole[1:] else ""
+        warn(
+            f"{leaf.name} of shape {leaf.shape} stays whole under {mesh}: "
+            f"{leaf.reason if only_model else 'no dim divides'}.{others} The results are right, but each device holds "
+            "a full copy. To save that memory, add a rule, use fsdp, or pad a dim so that it divides."
+        )

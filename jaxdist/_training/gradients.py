@@ -45,7 +45,7 @@ class Whole(NamedTuple):
         )
         cotangent, factor = backward.start(value, seen.weight)
         variables = select(seen.weight > 0, updated(variables, changes), variables)
-        return Parts(weighted(*pull(cotangent), factor), []), seen, Parts(variables, None)
+        return Parts(weighted(pull(cotangent)[0], factor), []), seen, Parts(variables, None)
 
     def _run(self, params: PyTree, model: Model, feed: Feed, context: Any) -> Any:
         keywords = Keywords(feed.key, model.variables.shared, model.frozen.shared, context)

@@ -20,7 +20,7 @@ from jaxdist._training.inputs import Call
 from jaxdist._training.state import TrainState, one_replica, restack
 from jaxdist._training.step import Recipe
 from jaxdist._training.survey import on_blank_batch
-from jaxdist._trees import PyTree, is_inexact, shapes_of, zeros_like
+from jaxdist._trees import PyTree, is_inexact, shapes_of, with_leaves, zeros_like
 
 # Assumed for every chain, so that passing one of them later does not change the state's shapes.
 _USUAL = {"batch_weight": jnp.float32, "compute_time": jnp.float32, "participating": jnp.bool_}
@@ -55,9 +55,9 @@ class Layouts:
             jax.P(),
         ]
         per_replica = self._what_differs(state, model, call, may_wait)
-        specs = restack(jax.tree.structure(model).unflatten(specs), per_replica, lambda spec: jax.P("data", *spec))
+        stacked = restack(with_leaves(model, specs), per_replica, lambda spec: jax.P("data", *spec))
         grads = [p.state_spec for p, x in zip(params, jax.tree.leaves(model.params), strict=True) if is_inexact(x)]
-        return Layout(jax.tree.map(functools.partial(NamedSharding, mesh), specs), params, frozen, grads)
+        return Layout(jax.tree.map(functools.partial(NamedSharding, mesh), stacked), params, frozen, grads)
 
     def _place(self, model: TrainState, call: Call, may_wait: bool) -> list[list[Placement]]:
         trees = [model.params, model.frozen]

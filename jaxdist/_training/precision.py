@@ -26,7 +26,7 @@ def in_precision(fn: Callable[..., PyTree], dtype: str | None) -> Callable[..., 
     return fn if dtype is None else rewritten(fn, lambda jaxpr, args: substitute)
 
 
-def _half_product(eqn: core.JaxprEqn, dtype: Any, *operands: jax.Array) -> jax.Array:
+def _half_product(eqn: Any, dtype: Any, *operands: jax.Array) -> jax.Array:
     # Not every back end has a convolution from half operands to a float32 result.
     sums = jnp.dtype(dtype if eqn.primitive.name == "conv_general_dilated" else "float32")
     params = eqn.params | {"preferred_element_type": sums, "precision": None}
@@ -36,7 +36,7 @@ def _half_product(eqn: core.JaxprEqn, dtype: Any, *operands: jax.Array) -> jax.A
     )
 
 
-def _is_product(eqn: core.JaxprEqn) -> bool:
+def _is_product(eqn: Any) -> bool:
     if eqn.primitive.name not in ("dot_general", "conv_general_dilated", "ragged_dot_general"):
         return False
     left, right = (var.aval for var in eqn.invars[:2])

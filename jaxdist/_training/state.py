@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxdist._trees import PyTree, is_inexact, named_leaves, select, widen
+from jaxdist._trees import with_leaves, PyTree, is_inexact, named_leaves, select, widen
 
 
 @jax.tree_util.register_dataclass
@@ -38,13 +38,13 @@ class TrainState:
 
 def differs(state: TrainState) -> TrainState:
     """For each leaf, whether it is stored per replica."""
-    return jax.tree.structure(state).unflatten(name in state.per_replica for name, _ in named_leaves(state))
+    return with_leaves(state, name in state.per_replica for name, _ in named_leaves(state))
 
 
 def restack(state: TrainState, per_replica: frozenset[str], change: Callable[[Any], Any]) -> TrainState:
     """`state` with those leaves per replica, after `change` has added or removed the first dim where it must."""
     leaves = (change(x) if name in per_replica ^ state.per_replica else x for name, x in named_leaves(state))
-    return dataclasses.replace(jax.tree.structure(state).unflatten(leaves), per_replica=per_replica)
+    return dataclasses.replace(with_leaves(state, leaves), per_replica=per_replica)
 
 
 def widened(state: TrainState, per_replica: frozenset[str], replicas: int) -> TrainState:

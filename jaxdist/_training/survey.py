@@ -1,7 +1,6 @@
 """What a loss function does, read from one trace of it before anything is mapped or compiled."""
 
 import numbers
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from jaxdist._checks import warn
 from jaxdist._loss import Keywords, call, parts_of
 from jaxdist._training.cutting import Cut
 from jaxdist._training.state import TrainState
@@ -58,7 +58,7 @@ def _check_padding(cut: Cut, scalars: list[str], changes: dict[str, bool]) -> No
         )
     if statistics := [name for name, is_float in changes.items() if is_float]:
         message = f"{problem}, so some examples are repeated as padding, and count twice in {statistics[0]}."
-        warnings.warn(f"{message} Drop the last batch to keep batch statistics exact.", stacklevel=2)
+        warn(f"{message} Drop the last batch to keep batch statistics exact.")
 
 
 def _primitives(jaxpr: core.Jaxpr) -> Iterator[str]:

@@ -83,7 +83,7 @@ class Trainer(Recipe):
         return self._programs.evaluate(state, prepare(self.plan.mesh, batch, context))
 
     def params(self, state: TrainState) -> PyTree:
-        """A copy of the parameters, in the shape that `init` got and still sharded. Where replicas differ, their mean."""
+        """A copy of the parameters, shaped as `init` got them and still sharded. Where replicas differ, their mean."""
         return one_model(state, "params")
 
     def variables(self, state: TrainState) -> PyTree:
@@ -122,7 +122,7 @@ def distribute(
         tx: An optax chain. With several replicas, it must say how they agree, as `all_reduce` does.
         plan: Where the arrays live; `data_parallel()` by default.
         eval_fn: The loss in evaluation mode; `loss_fn` by default.
-        accumulate: Cuts each batch into this many microbatches, which run one after another within the step.
+        accumulate: Cuts each batch into this many microbatches, which run one after another in the step.
         precision: `"bfloat16"` or `"float16"` for matrix products and convolutions. Float16 brings loss scaling.
 
     Example:

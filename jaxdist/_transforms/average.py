@@ -105,7 +105,8 @@ def average_parameters(
             own = own._replace(data=data, time=own.time if seconds is None else own.time + jnp.float32(seconds))
             due = (calls <= start) | ((calls - start) % every == index * every // len(state.fragments))
             now = updates, model, own
-            updates, model, own = once_every(every, due, functools.partial(meet, fragment, *now), lambda now=now: now)
+            run, skip = functools.partial(meet, fragment, *now), functools.partial(tuple, now)
+            updates, model, own = once_every(every, due, run, skip)
             states.append(own)
         return updates, vary_like(AverageState(calls, model, tuple(states)), state)
 

@@ -23,7 +23,7 @@ class Fragment(NamedTuple):
     def take(self, tree: PyTree) -> PyTree:
         """This fragment's part of `tree`, in the same structure, with None for the leaves of other fragments."""
         leaves, treedef = jax.tree.flatten(tree)
-        return treedef.unflatten(
+        return jax.tree.unflatten(treedef, 
             span and (x if _is_whole(x, span) else lax.slice_in_dim(x, span.start, span.stop, axis=span.dim))
             for x, span in zip(leaves, self.spans, strict=True)
         )
@@ -35,7 +35,7 @@ class Fragment(NamedTuple):
         for (index, span), new in zip(owned, jax.tree.leaves(part), strict=True):
             x, new = leaves[index], new.astype(leaves[index].dtype)
             leaves[index] = new if _is_whole(x, span) else lax.dynamic_update_slice_in_dim(x, new, span.start, span.dim)
-        return treedef.unflatten(leaves)
+        return jax.tree.unflatten(treedef, leaves)
 
 
 def cut(tree: PyTree, count: int) -> list[Fragment]:

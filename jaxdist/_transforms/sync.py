@@ -9,9 +9,9 @@ import optax
 
 from jaxdist._checks import check_count, check_instance, check_number, concrete
 from jaxdist._collectives.axes import Axes, AxisName, as_axes, refuse_reduced, worker_count
-from jaxdist._collectives.primitives import worker_index
 from jaxdist._collectives.buckets import sum_leaves
 from jaxdist._collectives.mean import Compressor, MeanState, init_mean, weighted_mean, worker_weight
+from jaxdist._collectives.primitives import worker_index
 from jaxdist._trees import PyTree, dtype_of, is_inexact, select, widen
 
 
@@ -85,7 +85,7 @@ def broadcast(axis_name: AxisName = "data", *, root: int = 0) -> optax.GradientT
         own = [select(is_root, widen(x) if is_inexact(x) else x, 0) for x in numbers.values()]
         for i, x in zip(numbers, sum_leaves(own, axes), strict=True):
             leaves[i] = x.astype(dtype_of(leaves[i]))
-        return treedef.unflatten(leaves), state
+        return jax.tree.unflatten(treedef, leaves), state
 
     return optax.GradientTransformationExtraArgs(lambda params: BroadcastState(), update)
 

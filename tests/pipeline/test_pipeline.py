@@ -7,7 +7,19 @@ import pytest
 from flax import nnx
 
 import jaxdist as jd
-from tests.models import *
+from tests.models import (
+    assert_close,
+    assert_matches_one_device,
+    mlp_batches,
+    plan_of,
+    random_like,
+    staged_transformer,
+    synced,
+    token_batches,
+    train,
+    transformer,
+    transformer_params,
+)
 
 SGD = optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(0.1, 0.9))
 

@@ -15,7 +15,19 @@ from jax import P
 import jaxdist as jd
 from jaxdist._plans import batches
 from jaxdist._trees import named_leaves
-from tests.models import *
+from tests.models import (
+    assert_close,
+    assert_matches_one_device,
+    mlp,
+    mlp_batches,
+    mlp_params,
+    one_device,
+    plan_of,
+    synced,
+    token_batches,
+    transformer,
+    transformer_params,
+)
 
 
 def zeros(**shapes):

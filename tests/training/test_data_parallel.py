@@ -9,7 +9,21 @@ import pytest
 from flax import nnx
 
 import jaxdist as jd
-from tests.models import *
+from tests.models import (
+    assert_close,
+    assert_matches_one_device,
+    mlp,
+    mlp_batches,
+    mlp_params,
+    one_device,
+    plan_of,
+    random_like,
+    synced,
+    token_batches,
+    train,
+    transformer,
+    transformer_params,
+)
 
 SGD = optax.sgd(0.1, 0.9)
 

@@ -8,7 +8,21 @@ import optax
 import pytest
 
 import jaxdist as jd
-from tests.models import *
+from tests.models import (
+    assert_close,
+    assert_matches_one_device,
+    mlp,
+    mlp_batches,
+    mlp_params,
+    one_device,
+    plan_of,
+    staged_transformer,
+    synced,
+    token_batches,
+    train,
+    transformer,
+    transformer_params,
+)
 
 SGD = optax.sgd(0.1)
 

@@ -7,7 +7,20 @@ import pytest
 
 import jaxdist as jd
 from jaxdist import averaging, compression
-from tests.models import *
+from tests.models import (
+    assert_close,
+    assert_matches_one_device,
+    mlp,
+    mlp_batches,
+    mlp_params,
+    one_device,
+    plan_of,
+    synced,
+    token_batches,
+    train,
+    transformer,
+    transformer_params,
+)
 
 X = np.float32([1, 2, 3, 6])
 FOUR = plan_of(data=4)

@@ -8,7 +8,20 @@ import pytest
 from jax import P
 
 import jaxdist as jd
-from tests.models import *
+from tests.models import (
+    assert_close,
+    assert_matches_one_device,
+    mlp,
+    mlp_batches,
+    mlp_params,
+    plan_of,
+    random_like,
+    synced,
+    token_batches,
+    train,
+    transformer,
+    transformer_params,
+)
 
 HYBRID, ZERO_1 = {"data": 2, "fsdp": 2, "model": 2}, {"fsdp": 8, "shard": "optimizer"}
 CLIPPED = optax.chain(optax.clip_by_global_norm(0.5), optax.sgd(0.1, 0.9))

@@ -10,7 +10,15 @@ import optax
 import pytest
 
 import jaxdist as jd
-from tests.models import *
+from tests.models import (
+    assert_close,
+    mlp,
+    mlp_batches,
+    mlp_params,
+    plan_of,
+    synced,
+    train,
+)
 
 X = np.arange(8, dtype=np.float32)
 TX = synced(optax.sgd(1.0))
