@@ -23,7 +23,7 @@ def pop_layers(tree: PyTree, path: str) -> tuple[PyTree, PyTree]:
     for index, (key, child) in enumerate(children):
         if path_name(key) == name:
             left, layers = pop_layers(child, rest)
-            return jax.tree.unflatten(treedef, left if i == index else x for i, (_, x) in enumerate(children)), layers
+            return jax.tree.unflatten(treedef, [left if i == index else x for i, (_, x) in enumerate(children)]), layers
     return tree, None
 
 

@@ -13,7 +13,7 @@ from jaxdist._plans import batches
 from jaxdist._plans.mesh import make_mesh
 from jaxdist._plans.rules import Rules, check_rules
 from jaxdist._plans.specs import Placement, place, state_specs, warn_of_unused_rules, warn_of_whole_leaves
-from jaxdist._trees import with_leaves, PyTree
+from jaxdist._trees import PyTree, with_leaves
 
 SCHEDULES = ("1f1b", "gpipe", "interleaved")
 Forward = Callable[[PyTree], Any]
@@ -41,7 +41,7 @@ class Plan:
 
     def specs(self, params: PyTree, *, forward: Forward | None = None, blocks: str = "blocks") -> PyTree:
         """A `PartitionSpec` for each leaf of `params`. Shapes will do."""
-        return with_leaves(params, leaf.spec for leaf in self._place(params, forward, blocks))
+        return with_leaves(params, [leaf.spec for leaf in self._place(params, forward, blocks)])
 
     def shard(self, params: PyTree, *, forward: Forward | None = None, blocks: str = "blocks") -> PyTree:
         """`params` on the mesh, as `specs` says."""

@@ -57,7 +57,7 @@ def _is_array(x: Any) -> bool:
 
 def fill(signature: Any, arrays: list[Any]) -> Inputs:
     (treedef, looks), supply = signature, iter(arrays)
-    return jax.tree.unflatten(treedef, next(supply) if isinstance(look, _Look) else look for look in looks)
+    return jax.tree.unflatten(treedef, [next(supply) if isinstance(look, _Look) else look for look in looks])
 
 
 def prepare(mesh: Mesh, batch: PyTree, context: Any = None, tx_args: Any = None, per_replica: Any = None) -> Call:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxdist._trees import with_leaves, PyTree, is_inexact, named_leaves, select, widen
+from jaxdist._trees import PyTree, is_inexact, named_leaves, select, widen, with_leaves
 
 
 @jax.tree_util.register_dataclass
@@ -38,7 +38,7 @@ class TrainState:
 
 def differs(state: TrainState) -> TrainState:
     """For each leaf, whether it is stored per replica."""
-    return with_leaves(state, name in state.per_replica for name, _ in named_leaves(state))
+    return with_leaves(state, [name in state.per_replica for name, _ in named_leaves(state)])
 
 
 def restack(state: TrainState, per_replica: frozenset[str], change: Callable[[Any], Any]) -> TrainState:

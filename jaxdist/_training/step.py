@@ -14,7 +14,7 @@ from jaxdist._training.chain import Options, apply_chain, chain_for
 from jaxdist._training.gradients import Pass
 from jaxdist._training.state import TrainState, differs, merge, merged
 from jaxdist._transforms.loss_scaling import LossScaleState, loss_scale
-from jaxdist._trees import with_leaves, PyTree, named_leaves, nodes_of, select
+from jaxdist._trees import PyTree, named_leaves, nodes_of, select, with_leaves
 
 Metrics = dict[str, Any]
 
@@ -78,7 +78,7 @@ def _new_variables(
         )
 
     leaves = zip(named_leaves(state.variables), *map(jax.tree.leaves, (stacked, differs(state).variables)), strict=True)
-    return with_leaves(state.variables, one(*named, *rest) for named, *rest in leaves)
+    return with_leaves(state.variables, [one(*named, *rest) for named, *rest in leaves])
 
 
 def evaluate(recipe: Recipe, state: TrainState, inputs: Inputs) -> Metrics:

@@ -144,7 +144,7 @@ def distribute(
     check_instance("plan", plan, Plan, "jaxdist.fully_sharded()")
     if plan.mesh.shape["stage"] > 1 and not isinstance(loss_fn, StagedLoss):
         raise ValueError(
-            f"The plan has stage={plan.mesh.shape['stage']}, but loss_fn does not say where its layers are. Write it as\n"
+            f"The plan has stage={plan.mesh.shape['stage']}, but loss_fn does not say where its layers are. Write:\n"
             "    loss_fn = jaxdist.staged_loss(\n"
             "        lambda params, batch: ...,               # the embedding: gives the activations\n"
             "        lambda layer_params, activations: ...,   # one of params['blocks']: gives the next ones\n"

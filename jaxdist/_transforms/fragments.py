@@ -23,10 +23,11 @@ class Fragment(NamedTuple):
     def take(self, tree: PyTree) -> PyTree:
         """This fragment's part of `tree`, in the same structure, with None for the leaves of other fragments."""
         leaves, treedef = jax.tree.flatten(tree)
-        return jax.tree.unflatten(treedef, 
+        parts = (
             span and (x if _is_whole(x, span) else lax.slice_in_dim(x, span.start, span.stop, axis=span.dim))
             for x, span in zip(leaves, self.spans, strict=True)
         )
+        return jax.tree.unflatten(treedef, parts)
 
     def put(self, tree: PyTree, part: PyTree) -> PyTree:
         """`tree`, with `part` in the place from which `take` cuts it."""

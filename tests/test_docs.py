@@ -1,0 +1,57 @@
+"""The manual's code runs, its links lead somewhere, and the API reference is current."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import jaxdist as jd
+from tests.processes.jobs import ENVIRONMENT, TIMEOUT
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCKS = {page.name: re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S) for page in PAGES}
+
+
+@pytest.mark.parametrize("page", [name for name, blocks in BLOCKS.items() if blocks])
+def test_code_in_the_manual(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {}
+    for block in BLOCKS[page]:
+        if block.startswith("# A script of its own"):
+            subprocess.run([sys.executable, "-c", block], env=ENVIRONMENT, timeout=TIMEOUT, check=True)
+        else:
+            exec(compile(block, page, "exec"), namespace)
+
+
+def test_examples_in_docstrings():
+    names = [m.name for m in pkgutil.walk_packages(jd.__path__, "jaxdist.") if m.name != "jaxdist.__main__"]
+    given = {"jax": jax, "jnp": jnp, "optax": optax, "jd": jd}
+    results = [doctest.testmod(importlib.import_module(name), extraglobs=given, verbose=False) for name in names]
+    assert sum(result.failed for result in results) == 0 < sum(result.attempted for result in results)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target, anchor in re.findall(
+        r"\]\((?!http)([^)#]*)#?([^)]*)\)", re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.S)
+    ):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_api_reference_is_current():
+    build = runpy.run_path(str(ROOT / "docs" / "build_api.py"))["build"]
+    assert (ROOT / "docs" / "api.md").read_text() == build(), "Run python docs/build_api.py."
