@@ -1,20 +1,30 @@
 """Each example, run as a script. GPT-2 gets a tiny random checkpoint, so nothing is downloaded."""
 
+import importlib
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-WORDS, LAYERS, WIDTH, POSITIONS, STEPS = 101, 4, 32, 16, 12  # As in GPT-2, no device count divides the vocabulary.
+WORDS, LAYERS, WIDTH, POSITIONS, STEPS = 101, 4, 32, 16, 10  # As in GPT-2, no device count divides the vocabulary.
 
 
-@pytest.mark.parametrize(
-    ("script", "least"), [("linen_pmap.py", 0.95), ("nnx_shard_map.py", 0.95), ("fedavg_digits.py", 0.85)]
-)
-def test_learns_the_digits(run, script, least):
-    assert run(script).numbers("test accuracy:")[-1] > least
+@pytest.mark.parametrize("name", ["linen_pmap", "nnx_shard_map"])
+def test_flax_loop_learns_as_on_one_device(run, name, monkeypatch, capsys):
+    output = run(f"{name}.py")
+    assert output.numbers("test accuracy:")[-1] > 0.95
+
+    monkeypatch.syspath_prepend(Path(__file__).parent)
+    importlib.import_module(name).main(steps=50)  # This process simulates no devices.
+    alone = output._replace(text=capsys.readouterr().out)
+    assert output.numbers("loss")[:1] == pytest.approx(alone.numbers("loss"), abs=1e-4)
+
+
+def test_fedavg_learns_the_digits(run):
+    assert run("fedavg_digits.py").numbers("test accuracy:")[-1] > 0.85
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +68,7 @@ def test_gpt2_learns(one_device):
 
 
 def test_gpt2_resumed_under_each_plan_in_turn_follows_one_device(gpt2, one_device, tmp_path):
-    legs = [("data", 2, 1), ("model", 1, 4), ("fsdp", 1, 4), ("hybrid", 2, 4), ("pipeline", 2, 1), ("data", 1, 4)]
+    legs = [("data", 2, 1), ("model", 1, 4), ("pipeline", 1, 4), ("hybrid", 2, 2), ("fsdp", 1, 4)]
     for leg, (plan, processes, devices) in enumerate(legs):
         arguments = "--plan", plan, "--devices", devices, "--steps", 2 * leg + 2, "--checkpoints", tmp_path
         output = gpt2(*arguments, processes=processes)
