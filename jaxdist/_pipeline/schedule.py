@@ -78,8 +78,8 @@ class Schedule:
 
     @property
     def saved_inputs(self) -> int:
-        """How many inputs of a chunk each stage keeps for its backward passes."""
-        return max(task.backward - task.forward for task in self.tasks) + 1
+        """How many inputs of a chunk each stage has room for. It saves one at every forward slot, idle or not."""
+        return min(max(task.backward - task.forward for task in self.tasks) + 1, len(self.forward_ticks))
 
     def __str__(self) -> str:
         labels = {}

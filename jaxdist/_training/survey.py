@@ -12,7 +12,7 @@ from jaxdist._checks import warn
 from jaxdist._loss import Keywords, call, parts_of
 from jaxdist._training.cutting import Cut
 from jaxdist._training.state import TrainState
-from jaxdist._trees import PyTree, is_inexact, named_leaves
+from jaxdist._trees import PyTree, is_inexact, named_leaves, shapes_of
 
 
 class Survey(NamedTuple):
@@ -24,7 +24,7 @@ class Survey(NamedTuple):
 
 def on_blank_batch(fn: Callable[..., Any], model: TrainState, batch: PyTree, rows: int, context: Any) -> Any:
     """Calls `fn` on a microbatch of zeros, for a trace."""
-    blank = jax.tree.map(lambda x: jnp.zeros((rows, *x.shape[1:]), x.dtype), batch)
+    blank = jax.tree.map(lambda x: jnp.zeros((rows, *x.shape[1:]), x.dtype), shapes_of(batch))
     return call(fn, model.params, blank, keywords=Keywords(model.key, model.variables, model.frozen, context))
 
 

@@ -21,7 +21,7 @@ def test_each_microbatch_passes_each_part_once_each_way_in_order(name, chunks):
 
 
 @pytest.mark.parametrize(
-    ("name", "idle", "saved"), [("gpipe", 3 / 11, 15), ("1f1b", 3 / 11, 7), ("interleaved", 3 / 19, 15)]
+    ("name", "idle", "saved"), [("gpipe", 3 / 11, 11), ("1f1b", 3 / 11, 7), ("interleaved", 3 / 19, 15)]
 )
 def test_idle_fraction_and_saved_inputs(name, idle, saved):
     schedule = jd.Schedule(name, stages=4, microbatches=8)
