@@ -15,6 +15,7 @@ import jaxdist as jd
 from jaxdist._trees import shapes_of
 from tests.inspect.blocks import (
     CNN,
+    HEADS,
     PLAIN,
     TOKENS,
     VOCAB,
@@ -75,8 +76,13 @@ def test_without_rules_a_block_takes_two_all_reduces_each_way_and_gathers_nothin
     assert re.findall(r" (all-\w+|all-to-all|collective-\w+|reduce-scatter)\(", text) == ["all-reduce"] * 8
 
 
-def test_a_fused_projection_moves_only_activations():
-    loss, params = fused(lambda x: jnp.split(x, 3, -1))
+@pytest.mark.parametrize(
+    "unpack",
+    [lambda x: jnp.split(x, 3, -1), lambda x: jnp.unstack(x.reshape(B, T, 3, HEADS, -1), axis=2)],
+    ids=["split", "reshape"],
+)
+def test_a_fused_projection_moves_only_activations(unpack):
+    loss, params = fused(unpack)
     found = collectives(lambda p, _: loss(p), params, X, model=2)
     assert sum(c.kind == "all-reduce" for c in found) <= 4
     assert all(math.prod(shape) % (B * T) == 0 for c in found for shape in c.shapes)

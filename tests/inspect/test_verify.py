@@ -112,6 +112,11 @@ def test_no_false_alarm_over_the_key_bias_of_attention_under_adam(mesh, precisio
     assert (list(result.errors), result.notes) == ([GRADIENTS, AGREE, UPDATES], ())
 
 
+def test_no_false_alarm_where_the_replicas_gradients_cancel_under_adam():
+    trainer = jd.distribute(lambda w, x: x @ w, synced(ADAM), plan_of(data=8))
+    assert UPDATES in jd.verify(trainer, np.ones(8), BATCH["x"] - BATCH["x"].mean(0)).errors
+
+
 def test_a_step_that_overflows_is_taken_again():
     result = verify(synced(SGD), lambda p, b: 1000 * mlp(p, b), distribute={"precision": "float16", "accumulate": 2})
     assert list(result.errors) == [GRADIENTS, AGREE, UPDATES]
