@@ -45,7 +45,8 @@ def test_is_stored_with_plots_and_without_warnings(path):
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_runs_and_shows_what_it_says(path, tmp_path):
+def test_runs_and_shows_what_it_says(path, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # Most of the time goes into compiling.
     notebook = nbformat.read(path, as_version=4)
     notebook.cells.append(nbformat.v4.new_code_cell(CLAIMS[path.stem]))
     check_outputs(nbclient.execute(notebook, cwd=tmp_path, timeout=180))
