@@ -129,7 +129,7 @@ def tally(out: Any, feed: Feed) -> tuple[jax.Array, Tally]:
     rows = len(jax.tree.leaves(feed.batch)[0])
     parts = parts_of(out, rows)
     weight = parts.pop("weight")
-    weight = lax.stop_gradient(widen(jnp.ones(rows) if weight is None else weight))
+    weight = lax.stop_gradient(widen((rows if feed.mask is None else 1) if weight is None else weight))
     weight = select((weight > 0) & (True if feed.mask is None else feed.mask), weight, 0)
     each, total = weight if weight.ndim else jnp.full(rows, weight / rows), weight.sum()
 
@@ -144,20 +144,19 @@ def tally(out: Any, feed: Feed) -> tuple[jax.Array, Tally]:
 
 @dataclasses.dataclass(frozen=True)
 class Backward:
-    """How the backward pass of one microbatch starts.
+    """How the backward pass of one microbatch starts."""
 
-    Its cotangent has the size that it would have on one device, so float16 overflows no sooner than there.
-    """
-
-    scale: Any  # the loss scale
+    scale: jax.Array | None  # the loss scale
     pieces: int  # microbatches in the global batch
     mixes: bool  # whether replicas' losses depend on each other, and so must be weighted before they are differentiated
 
     def start(self, value: jax.Array, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The cotangent of `value`, and the factor that then gives the gradient of `scale * weight * value`."""
         unit = lax.pmean(weight, "data") if self.mixes else weight
-        cotangent = self.scale / self.pieces * weight / jnp.where(unit > 0, unit, 1)
-        return cotangent.astype(value.dtype), select(weight > 0, self.pieces * unit, 0)
+        # A scaled cotangent has the size that it would have on one device, so float16 overflows no sooner than there.
+        scale, pieces = (1, 1) if self.scale is None else (self.scale, self.pieces)
+        cotangent = scale / pieces * weight / jnp.where(unit > 0, unit, 1)
+        return cotangent.astype(value.dtype), select(weight > 0, pieces * unit, 0)
 
 
 def weighted(grads: PyTree, factor: jax.Array) -> PyTree:

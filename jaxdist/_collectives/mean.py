@@ -79,7 +79,11 @@ def weighted_mean(
         messages = [parts.pop(i) * workers for i in lossy]
         received, state = _compressed_mean(messages, weight > 0, axes, compress, state)
         means.update(zip(lossy, received, strict=True))
-    means.update(zip(parts, sum_leaves(list(parts.values()), axes), strict=True))
+    # With equal weights, wide leaves go as they are: dividing afterwards fuses into the optimizer, and saves a pass.
+    is_equal = not isinstance(weight, jax.core.Tracer) and weight > 0
+    plain = {i: jnp.asarray(leaves[i]) for i in parts if is_equal and dtype_of(leaves[i]) == parts[i].dtype}
+    for i, summed in zip(parts, sum_leaves(list((parts | plain).values()), axes), strict=True):
+        means[i] = summed * share if i in plain else summed
     results = [means[i].astype(dtype_of(x)) if i in means else _untouched(x) for i, x in enumerate(leaves)]
     return jax.tree.unflatten(treedef, results), state
 

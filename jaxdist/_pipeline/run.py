@@ -21,6 +21,15 @@ from jaxdist._pipeline.stages import Stages, arrange, assign_layers, row, with_r
 from jaxdist._trees import PyTree, floats, widen, with_floats, zeros_like
 
 
+class Gradient(NamedTuple):
+    """What a replica's microbatches give. `factor * grads` is the gradient of `weight * loss`."""
+
+    grads: Parts
+    factor: Any
+    tally: Tally
+    variables: Parts
+
+
 @dataclasses.dataclass(frozen=True)
 class Pipeline:
     """Takes a replica's microbatches through the stages."""
@@ -49,8 +58,7 @@ class Pipeline:
         (_, total), _ = lax.scan(tick, (run.no_activations, run.no_tally), jnp.arange(len(self.schedule.forward_ticks)))
         return run.stages.total(total)
 
-    def differentiate(self, model: Model, feeds: Feed, context: Any, backward: Backward) -> tuple[Parts, Tally, PyTree]:
-        """The gradient of `weight * loss`, the tally, and the shared variables, which a pipeline leaves as they are."""
+    def differentiate(self, model: Model, feeds: Feed, context: Any, backward: Backward) -> Gradient:
         run = _Run(self, Bound(self.loss, model, self.depth, context), feeds)
         ring, forwards, backwards = (
             self.schedule.saved_inputs,
@@ -87,7 +95,8 @@ class Pipeline:
             ticks = list(group)
             carry, _ = lax.scan(functools.partial(tick, *phase), carry, jnp.arange(ticks[0], ticks[-1] + 1))
         _, grads, seen = carry[-1]
-        return Parts(run.stages.total(grads.shared), grads.layers), run.stages.total(seen), model.variables
+        shared, seen = run.stages.total((grads.shared, seen))
+        return Gradient(Parts(shared, grads.layers), 1.0, seen, model.variables)
 
 
 class _Work(NamedTuple):

@@ -79,7 +79,9 @@ def arrange(layers: PyTree, table: np.ndarray) -> PyTree:
 
     def one(x: jax.Array) -> jax.Array:
         if table.min() < 0:
-            return jnp.take(x, np.maximum.accumulate(table, -1), axis=0, mode="clip")
+            parts = [x[slots[0] : slots.max() + 1] for slots in table.reshape(stages * chunks, -1)]
+            filled = [jnp.concatenate([part, part[: table.shape[-1] - len(part)]]) for part in parts]
+            return jnp.stack(filled).reshape(*table.shape, *x.shape[1:])
         return x.reshape(chunks, stages, -1, *x.shape[1:]).swapaxes(0, 1)
 
     return on_stages(jax.tree.map(one, layers))

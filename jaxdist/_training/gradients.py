@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdist._loss import Backward, Feed, Keywords, Tally, add, call, tally, updated, weighted
-from jaxdist._pipeline.run import Pipeline
+from jaxdist._pipeline.run import Gradient, Pipeline
 from jaxdist._pipeline.schedule import Schedule
 from jaxdist._pipeline.staged import Model, Parts, StagedLoss
 from jaxdist._pipeline.stages import row
@@ -36,7 +36,7 @@ class Whole(NamedTuple):
     def evaluate(self, model: Model, feeds: Feed, context: Any) -> Tally:
         return self._run(model.params.shared, model, row(feeds, 0), context)[1][0]
 
-    def differentiate(self, model: Model, feeds: Feed, context: Any, backward: Backward) -> tuple[Parts, Tally, Parts]:
+    def differentiate(self, model: Model, feeds: Feed, context: Any, backward: Backward) -> Gradient:
         params, variables = model.params.shared, model.variables.shared
         value, pull, (seen, changes) = jax.vjp(
             lambda weights: self._run(with_floats(params, weights), model, row(feeds, 0), context),
@@ -45,7 +45,7 @@ class Whole(NamedTuple):
         )
         cotangent, factor = backward.start(value, seen.weight)
         variables = select(seen.weight > 0, updated(variables, changes), variables)
-        return Parts(weighted(pull(cotangent)[0], factor), []), seen, Parts(variables, None)
+        return Gradient(Parts(pull(cotangent)[0], []), factor, seen, Parts(variables, None))
 
     def _run(self, params: PyTree, model: Model, feed: Feed, context: Any) -> Any:
         keywords = Keywords(feed.key, model.variables.shared, model.frozen.shared, context)
@@ -86,7 +86,7 @@ class Pass:
 
         return self._map(replica, EACH)
 
-    def differentiate(self, scale: jax.Array, specs: list[jax.P]) -> tuple[list[jax.Array], Tally, PyTree]:
+    def differentiate(self, scale: jax.Array | None, specs: list[jax.P]) -> tuple[list[jax.Array], Tally, PyTree]:
         """The gradients of `scale * loss` for `floats(params)`, sharded by `specs`; the tallies; the new variables."""
 
         def shard(grads: Parts) -> Parts:
@@ -95,22 +95,21 @@ class Pass:
                 return grads
             return Parts(lax.with_sharding_constraint(grads.shared, specs), [])
 
-        def replica(model: Model, feeds: Feed, scale: jax.Array) -> tuple[Parts, Tally, PyTree]:
+        def replica(model: Model, feeds: Feed, scale: jax.Array | None) -> tuple[Parts, Tally, PyTree]:
             backward = Backward(scale, self.cut.pieces, self.survey.mixes)
 
-            def one_round(carry: tuple[Parts | None, Parts], feeds: Feed) -> Any:
-                total, variables = carry
-                own = model._replace(variables=variables)
-                grads, seen, variables = self.runner.differentiate(own, feeds, self.context, backward)
-                return (shard(grads if total is None else add(total, grads)), variables), seen
+            def one_round(carry: tuple[Parts, Parts], feeds: Feed) -> Any:
+                new = self.runner.differentiate(model._replace(variables=carry[1]), feeds, self.context, backward)
+                return (shard(add(carry[0], weighted(new.grads, new.factor))), new.variables), new.tally
 
             if self.cut.rounds == 1:
-                (total, variables), seen = one_round((None, model.variables), row(feeds, 0))
+                grads, factor, seen, variables = self.runner.differentiate(model, row(feeds, 0), self.context, backward)
             else:
                 zeros = Parts(*([jnp.zeros_like(widen(w)) for w in floats(part)] for part in model.params))
-                (total, variables), seen = lax.scan(one_round, (shard(zeros), model.variables), feeds)
-                seen = jax.tree.map(lambda x: x.sum(0), seen)
-            grads = jax.tree.map(lambda g: g / jnp.where(seen.weight > 0, seen.weight, 1), total)
+                (grads, variables), seen = lax.scan(one_round, (shard(zeros), model.variables), feeds)
+                factor, seen = 1.0, jax.tree.map(lambda x: x.sum(0), seen)
+            # In the plain case this factor is a constant 1, and the compiler drops the pass.
+            grads = shard(weighted(grads, factor / jnp.where(seen.weight > 0, seen.weight, 1)))
             grads = cast_like(grads, Parts(*map(floats, model.params)))
             return grads, seen, variables.shared if self.survey.changes and isinstance(self.runner, Whole) else None
 
@@ -118,7 +117,7 @@ class Pass:
         grads = self._in_users_shapes(grads)
         return lax.with_sharding_constraint(grads, [jax.P("data", *spec) for spec in specs]), seen, variables
 
-    def _map(self, replica: Callable[..., Any], out_specs: PyTree, *more: jax.Array) -> Any:
+    def _map(self, replica: Callable[..., Any], out_specs: PyTree, *more: jax.Array | None) -> Any:
         state, flags = self.state, differs(self.state)
         parts, specs = zip(*(self._arrange(getattr(state, n), getattr(flags, n)) for n in Model._fields), strict=True)
         in_specs = Model(*specs), EACH, *(EACH for _ in more)

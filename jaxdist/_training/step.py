@@ -42,7 +42,7 @@ def step(recipe: Recipe, grad_specs: list[jax.P], state: TrainState, inputs: Inp
     mesh, settings = recipe.plan.mesh, (recipe.plan, recipe.accumulate, recipe.precision)
     run = Pass(recipe.loss_fn, *settings, state, inputs.batch, inputs.context, training=True)
     is_scaled = bool(nodes_of(LossScaleState, state.opt_state))
-    scale = jnp.broadcast_to(loss_scale(state.opt_state) if is_scaled else 1.0, mesh.shape["data"])
+    scale = jnp.broadcast_to(loss_scale(state.opt_state), mesh.shape["data"]) if is_scaled else None
     grads, tallies, variables = run.differentiate(scale, grad_specs)
 
     shared, each = dict(inputs.tx_args), dict(inputs.per_replica)
