@@ -81,29 +81,31 @@ def top_k(fraction: float, *, error_feedback: bool = True) -> Compressor:
 def power_sgd(rank: int, *, error_feedback: bool = True) -> Compressor:
     """Sends two thin factors of each matrix, by one warm-started power iteration (Vogels et al., 2019).
 
-    A leaf counts as a matrix whose columns are its last dim. Vectors, and matrices that the factors would not
-    halve, go uncompressed.
+    A leaf counts as the squarest matrix that a cut between its dims gives. Vectors, and matrices that the factors would
+    not halve, go uncompressed.
     """
     check_count("rank", rank)
 
     def first_factor(leaf: jax.Array) -> jax.Array:
-        if leaf.ndim < 2 or 2 * rank * (math.prod(leaf.shape[:-1]) + leaf.shape[-1]) > leaf.size:
+        sides = {cut: math.prod(leaf.shape[:cut]) + math.prod(leaf.shape[cut:]) for cut in range(leaf.ndim + 1)}
+        cut = min(sides, key=sides.__getitem__)
+        if 2 * rank * sides[cut] > leaf.size:
             return jnp.zeros(0, leaf.dtype)
-        return jax.random.normal(jax.random.key(0), (leaf.shape[-1], rank), leaf.dtype)
+        return jax.random.normal(jax.random.key(0), (*leaf.shape[cut:], rank), leaf.dtype)
 
     def mean(leaves: Leaves, factors: Leaves, axes: Axes) -> tuple[Leaves, Leaves, Leaves]:
         workers, dot = worker_count(axes), functools.partial(jnp.tensordot, precision="highest")
         low_rank = [index for index, q in enumerate(factors) if q.size]
-        sent = [dot(x, q, 1) if q.size else x for x, q in zip(leaves, factors, strict=True)]
+        sent = [dot(x, q, q.ndim - 1) if q.size else x for x, q in zip(leaves, factors, strict=True)]
         means = sum_leaves([x / workers for x in sent], axes)
         ps = [jnp.linalg.qr(means[i].reshape(-1, rank))[0].reshape(means[i].shape) for i in low_rank]
         own = [dot(leaves[i], p, 2 * [tuple(range(p.ndim - 1))]) for i, p in zip(low_rank, ps, strict=True)]
         lost, factors = [jnp.zeros_like(x) for x in leaves], list(factors)
         for i, p, q in zip(low_rank, ps, sum_leaves([q / workers for q in own], axes), strict=True):
-            means[i] = dot(p, q.T, 1)
+            means[i] = dot(p, q, (-1, -1))
             lost[i] = leaves[i] - means[i]
             # Unit columns keep the next product in range, and a zero gradient must not erase the warm start.
-            norm = jnp.linalg.norm(q, axis=0, keepdims=True)
+            norm = jnp.linalg.vector_norm(q, axis=tuple(range(q.ndim - 1)), keepdims=True)
             factors[i] = jnp.where((norm > 0) & (norm < jnp.inf), q / norm, factors[i])
         return means, lost, factors
 

@@ -140,16 +140,13 @@ class _Run:
             table[getattr(task, direction), task.stage] = *task[:2], task.forward % schedule.saved_inputs, 1
         microbatch, chunk, saved_at, busy = jnp.asarray(table)[tick][self.stages.ids].T
         part = jnp.where(busy, chunk * schedule.stages + self.stages.ids, -1)
-        return _Work(microbatch, chunk, saved_at, part >= 0, part == 0, part == schedule.chunks * schedule.stages - 1)
+        work = _Work(microbatch, chunk, saved_at, part >= 0, part == 0, part == schedule.chunks * schedule.stages - 1)
+        return self.stages.constrain(work, jax.P())  # so that no branch waits for a message
 
     def feed(self, microbatch: jax.Array) -> Feed:
         feed = row(self.feeds, microbatch)
         # Else the compiler may split the whole batch to suit the weights, in a copy that grows with the microbatches.
-        return (
-            feed
-            if self.stages.by_hand
-            else feed._replace(batch=lax.with_sharding_constraint(feed.batch, jax.P("fsdp")))
-        )
+        return feed._replace(batch=self.stages.constrain(feed.batch, jax.P("fsdp")))
 
     def embed(self, bound: Bound, work: _Work) -> PyTree:
         feed = self.feed(work.microbatch[0])

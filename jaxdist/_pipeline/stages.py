@@ -37,6 +37,9 @@ class Stages(NamedTuple):
             return lax.ppermute(tree, "stage", [(s, (s + by) % self.count) for s in range(self.count)])
         return on_stages(jax.tree.map(lambda x: jnp.roll(x, by, 0), tree))
 
+    def constrain(self, tree: PyTree, spec: jax.P) -> PyTree:
+        return tree if self.by_hand else lax.with_sharding_constraint(tree, spec)
+
     def total(self, tree: PyTree) -> PyTree:
         """The sum of what the stages at hand have added up, and what the others have."""
         return lax.psum(tree, "stage") if self.by_hand else tree

@@ -139,7 +139,7 @@ def warn_of_whole_leaves(plan: "Plan", placements: Sequence[Placement]) -> None:
     whole = sorted(filter(is_left_whole, placements), key=lambda leaf: -leaf.size)
     if axes and 50 * sum(leaf.size for leaf in whole) > sum(leaf.size for leaf in placements):
         mesh, leaf = " x ".join(f"{axis}={size}" for axis, size in axes.items()), whole[0]
-        others = f" So do {[other.name for other in whole[1:4]]}{' and more' * (len(whole) > 4)}." if whole[1:] else ""
+        others = f" In all, {len(whole)} large leaves stay whole; trainer.report says why." if whole[1:] else ""
         warn(
             f"{leaf.name} of shape {leaf.shape} stays whole under {mesh}: "
             f"{leaf.reason if only_model else 'no dim divides'}.{others} The results are right, but each device holds "

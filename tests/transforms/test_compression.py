@@ -16,7 +16,7 @@ COMPRESSORS = {
     "power_sgd": compression.power_sgd(2),
 }
 every_compressor = pytest.mark.parametrize("compress", COMPRESSORS.values(), ids=COMPRESSORS)
-PARAMS = {"bias": np.zeros(5, np.float32), "kernel": np.zeros((3, 10, 20), np.float32)}
+PARAMS = {"bias": np.zeros(5, np.float32), "kernel": np.zeros((3, 10, 5, 4), np.float32)}
 
 
 def gradients(workers, steps):
@@ -49,10 +49,10 @@ def test_zeros_stay_zero_and_an_overflow_shows_but_does_not_stay(compress):
     grads = gradients(2, 3)
     for x in grads.values():
         x[:, 0] = 0
-    grads["kernel"][1, 1, 0, 0, 0] = np.inf
+    grads["kernel"][1, 1, 0, 0, 0, 0] = np.inf
     state, means = jax.jit(jax.vmap(worker, axis_name="data"))(grads)
     assert not means["kernel"][:, 0].any()
-    assert not np.isfinite(means["kernel"][:, 1]).all(axis=(1, 2, 3)).any()
+    assert not np.isfinite(means["kernel"][:, 1]).all(axis=(1, 2, 3, 4)).any()
     assert means["kernel"][:, 2].any()
     assert all(np.isfinite(x).all() for x in jax.tree.leaves((state, means["kernel"][:, 2])))
 
