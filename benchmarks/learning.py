@@ -35,7 +35,7 @@ def chains(steps: int) -> dict[str, optax.GradientTransformation]:
         "local SGD, every 32": local(averaging.arithmetic(), 32),
         "`diloco()`, every 32": local(averaging.diloco(), 32),
         "`diloco(1.0, 0.5)`, every 32": local(averaging.diloco(1.0, 0.5), 32),
-        "`diloco(1.0, 0.5)`, every 8, `int8()`": local(averaging.diloco(1.0, 0.5), 8, compression.int8()),
+        "`diloco(0.8, 0.7)`, every 8, `int8()`": local(averaging.diloco(0.8, 0.7), 8, compression.int8()),
     }
 
 

@@ -17,8 +17,8 @@ from timing import alternate, print_table, ratio, require_agreement, spread
 
 # The first of each race is its reference. Those in EXACT must agree with it on the losses.
 RACES = {
-    "mlp": ("mlp", ["torch ddp", "jaxdist data", "jaxdist no_sync"]),
-    "gpt": ("gpt", ["torch ddp", "jaxdist data", "jaxdist no_sync"]),
+    "mlp": ("mlp", ["torch ddp", "torch ddp_plain", "jaxdist data", "jaxdist no_sync"]),
+    "gpt": ("gpt", ["torch ddp", "torch ddp_plain", "jaxdist data", "jaxdist no_sync"]),
     "fsdp": ("gpt", ["torch fsdp2", "jaxdist fsdp", "jaxdist no_sync"]),
     "pipeline": ("gpt", ["torch 1f1b", "jaxdist 1f1b", "jaxdist no_sync"]),
     "slow": (
@@ -30,7 +30,7 @@ RACES = {
         ],
     ),
 }
-EXACT = {"ddp", "data", "fsdp2", "fsdp", "1f1b"}
+EXACT = {"ddp", "ddp_plain", "data", "fsdp2", "fsdp", "1f1b"}
 THROTTLE = "tc qdisc add dev lo root tbf rate 100mbit burst 256kb latency 2s"
 
 

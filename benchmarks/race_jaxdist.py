@@ -1,5 +1,6 @@
 """One jaxdist worker of the race. It uses the library's defaults throughout."""
 
+import os
 import sys
 
 import jax
@@ -7,6 +8,7 @@ import optax
 
 import jaxdist as jd
 from jaxdist import compression
+from jaxdist._runtime import Job
 
 import data
 import models
@@ -25,10 +27,12 @@ CHAINS = {
 
 
 def main(workload: str, kind: str, address: str, rank: str) -> None:
+    # What `jaxdist launch` tells a worker; the race starts its own, to talk to them.
+    keywords = {"coordinator_address": address, "coordinator_bind_address": address, "num_processes": 2}
+    keywords |= {"process_id": int(rank), "cluster_detection_method": "deactivate"}
+    os.environ |= Job(int(rank), 2, keywords).environment()
     jd.simulate_devices(1)
-    jax.distributed.initialize(
-        address, 2, int(rank), coordinator_bind_address=address, cluster_detection_method="deactivate"
-    )
+    jd.initialize()
     loss_fn, (params, batch), plan = models.LOSSES[workload], data.WORKLOADS[workload](), jd.data_parallel()
     if kind == "fsdp":
         plan = jd.fully_sharded()

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import jax
 
-from jaxdist._trees import PyTree
+from jaxdist._trees import PyTree, path_name
 
 LogicalRules: TypeAlias = Sequence[tuple[str, Any]]
 
@@ -82,10 +82,10 @@ def for_model(tree: PyTree, key: jax.Array | None) -> PyTree:
     return jax.tree.map(prepare, tree, is_leaf=_is_box)
 
 
-def stream_keys(tree: PyTree) -> list[bool]:
-    """For each leaf, whether it is the key of an NNX random stream, which `for_model` replaces."""
-    nodes = jax.tree.leaves(tree, is_leaf=_is_box)
-    return [isinstance(node, _loaded("flax.nnx", "RngKey")) for node in nodes for _ in jax.tree.leaves(node)]
+def held_in(kind: str, tree: PyTree) -> set[str]:
+    """The names of the leaves that NNX variables of a kind hold."""
+    nodes = jax.tree.leaves_with_path(tree, is_leaf=_is_box)
+    return {path_name(path) for path, node in nodes if isinstance(node, _loaded("flax.nnx", kind))}
 
 
 def _mix(stream: jax.Array, key: jax.Array) -> jax.Array:

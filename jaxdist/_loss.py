@@ -72,7 +72,7 @@ def call(fn: Callable[..., Any], params: PyTree, *args: Any, keywords: Keywords)
     """What `fn` returns, and by name the variables that it changed: those it returns, or else mutates, as NNX does."""
     params, variables, frozen = _flax.for_model((params, keywords.variables, keywords.frozen), keywords.key)
     offered = keywords._replace(variables=variables, frozen=frozen)._asdict()
-    before, is_stream = dict(named_leaves(variables)), _flax.stream_keys(variables)
+    before = dict(named_leaves(variables))
     wanted = {p.name for p in declared(fn, 1 + len(args)) if offered[p.name] is not None or p.default is p.empty}
     out = fn(params, *args, **{name: offered[name] for name in wanted})
 
@@ -84,7 +84,7 @@ def call(fn: Callable[..., Any], params: PyTree, *args: Any, keywords: Keywords)
                 f"The loss returns the variable {name!r} of shape {jnp.shape(new)}, but was given {had}. "
                 "Return variables in the structure that you pass to trainer.init(params, variables=...)."
             )
-    streams = {name for name, flag in zip(before, is_stream, strict=True) if flag}
+    streams = _flax.held_in("RngState", variables)  # these need not advance, as every call has a fresh key
     return out, {name: x for name, x in after.items() if x is not before[name] and name not in streams}
 
 

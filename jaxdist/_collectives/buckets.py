@@ -14,6 +14,7 @@ from jaxdist._collectives.primitives import psum
 
 SMALL_LEAF = 2**15  # elements; a larger leaf gains less from company than its two copies cost
 BUCKET = 2**23  # elements; bounds the extra memory that packing takes
+MEMBERS = 64  # leaves; the time to compile a concatenation grows faster than their number
 
 
 def buckets(leaves: Sequence[jax.Array], alone_from: int = BUCKET) -> Iterator[list[int]]:
@@ -25,7 +26,7 @@ def buckets(leaves: Sequence[jax.Array], alone_from: int = BUCKET) -> Iterator[l
             continue
         members, size = filling.pop(leaf.dtype, ([], 0))
         members.append(index)
-        if size + leaf.size >= BUCKET:
+        if size + leaf.size >= BUCKET or len(members) == MEMBERS:
             yield members
         else:
             filling[leaf.dtype] = members, size + leaf.size

@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxdist._loss import Keywords, Loss, call, updated
 from jaxdist._plans.layers import listed, pop_layers
-from jaxdist._trees import PyTree, is_inexact, named_leaves, shapes_of, with_leaves
+from jaxdist._trees import PyTree, named_leaves, shapes_of, with_leaves
 
 
 class Parts(NamedTuple):
@@ -124,8 +124,7 @@ class Bound(NamedTuple):
 
 
 def refuse_changes(who: str, changes: dict[str, Any]) -> None:
-    # The counters of NNX's random streams may be dropped, since every call gets a fresh key.
-    if names := [name for name, x in changes.items() if is_inexact(x)]:
+    if names := list(changes):
         raise ValueError(
             f"{who} updates the variables {names}, but a pipeline cannot carry mutable statistics. "
             "Use running averages or LayerNorm there, or an ordinary loss under a plan without stages."

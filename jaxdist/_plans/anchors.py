@@ -51,21 +51,6 @@ def keep_batch_split(
     return fn if fsdp == 1 else rewritten(fn, choose)
 
 
-def keep_convolutions_apart(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    """`fn`, for a `vmap` over `data`, with each replica's convolutions left to its own devices.
-
-    `vmap` would merge them into one grouped convolution, for which the compiler gathers every replica's activations.
-    """
-
-    def substitute(eqn: core.JaxprEqn) -> Callable[..., jax.Array] | None:
-        if eqn.primitive.name != "conv_general_dilated":
-            return None
-        convolve = functools.partial(eqn.primitive.bind, **eqn.params | {"out_sharding": None})
-        return jax.shard_map(convolve, in_specs=jax.P(), out_specs=jax.P(), axis_names={"data"}, check_vma=False)
-
-    return rewritten(fn, lambda jaxpr, args: substitute)
-
-
 def _takes_rows(eqn: Any) -> bool:
     """Whether it is a lookup in an embedding table, or the gradient of one."""
     numbers = eqn.params["dimension_numbers"]

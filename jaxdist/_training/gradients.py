@@ -14,11 +14,12 @@ from jaxdist._pipeline.run import Gradient, Pipeline
 from jaxdist._pipeline.schedule import Schedule
 from jaxdist._pipeline.staged import Model, Parts, StagedLoss
 from jaxdist._pipeline.stages import row
-from jaxdist._plans.anchors import keep_batch_split, keep_convolutions_apart
+from jaxdist._plans.anchors import keep_batch_split
 from jaxdist._plans.batches import batch_size
 from jaxdist._plans.plan import Plan
 from jaxdist._training.cutting import cut_batch
 from jaxdist._training.precision import in_precision
+from jaxdist._training.quirks import fit_for_compiler
 from jaxdist._training.replicas import EACH, manual_axes_for_model, over_replicas
 from jaxdist._training.state import TrainState, differs, one_replica
 from jaxdist._training.survey import survey
@@ -123,8 +124,8 @@ class Pass:
         in_specs = Model(*specs), EACH, *(EACH for _ in more)
         replica = keep_batch_split(replica, self.cut.fsdp, lambda model, feeds, *_: feeds.batch, dim=2)
         replica = in_precision(replica, self.precision)
-        if not self.manual and self.cut.replicas > 1:
-            replica = keep_convolutions_apart(replica)
+        if not self.manual:
+            replica = fit_for_compiler(replica, self.cut.replicas)
         mapped = over_replicas(replica, self.plan.mesh, self.manual, in_specs, out_specs)
         return mapped(Model(*parts), self.cut.feeds(self.batch, jax.random.fold_in(state.key, state.step)), *more)
 

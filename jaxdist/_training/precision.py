@@ -42,10 +42,12 @@ def _is_product(eqn: Any) -> bool:
     left, right = (var.aval for var in eqn.invars[:2])
     if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in (left, right)):
         return False
-    if eqn.params["precision"] == (lax.Precision.HIGHEST,) * 2:  # the user's way to opt out
+    # The highest precision is the user's way to opt out, unless every product has it.
+    is_default = jax.config.values["jax_default_matmul_precision"] in ("highest", "float32")
+    if eqn.params["precision"] == (lax.Precision.HIGHEST,) * 2 and not is_default:
         return False
     if eqn.primitive.name != "dot_general":
         return True
     # An outer product or a weighted sum gains nothing, and may be a rotary angle or a loss weight.
     (summed, _), (batch, _) = eqn.params["dimension_numbers"]
-    return bool(summed) and math.prod(eqn.outvars[0].aval.shape[len(batch) :]) > 1
+    return math.prod(left.shape[dim] for dim in summed) > 1 and math.prod(eqn.outvars[0].aval.shape[len(batch) :]) > 1

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -36,15 +37,22 @@ class Programs:
         self.recipe, self.layouts = recipe, Layouts(recipe)
         self._steps: dict[Any, tuple[Program, Layout]] = {}
         self._evaluations: dict[Any, Program] = {}
+        self._latest: tuple[Callable[[], Any], Any, Any] = lambda: None, None, None
 
     def step(self, state: TrainState, call: Call) -> tuple[TrainState, Metrics]:
-        program, layout = self.prepare_step(state, call)
-        settled = self._settle(state, layout.shardings)
-        new, metrics = program(settled, call)
-        if settled is not state:  # donate the original too, but only now that nothing can fail
-            for leaf in jax.tree.leaves(state):
+        latest, signature, program = self._latest
+        # What the last step returned needs none of the checks, whose cost grows with the leaves.
+        if latest() is state and signature == call.signature:
+            new, metrics = program(state, call)
+        else:
+            program, layout = self.prepare_step(state, call)
+            settled = self._settle(state, layout.shardings)
+            new, metrics = program(settled, call)
+            # The original of a state that was moved is donated too, but only now that nothing can fail.
+            for leaf in jax.tree.leaves(state) if settled is not state else ():
                 if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
                     leaf.delete()
+        self._latest = weakref.ref(new), call.signature, program
         return new, _throttled(metrics)
 
     def lower(self, state: TrainState, call: Call) -> jax.stages.Lowered:

@@ -71,9 +71,9 @@ def _own(x: Any) -> jax.Array:
 
 
 def _check_params(params: PyTree) -> None:
-    if keys := [name for name, leaf in named_leaves(params) if is_key(leaf)]:
+    if state := {name for name, leaf in named_leaves(params) if is_key(leaf)} | _flax.held_in("BatchStat", params):
         raise ValueError(
-            f"params holds the random key {keys[0]}, which cannot be trained. With NNX, split the model as "
+            f"params holds {min(state)}, which cannot be trained. With NNX, split the model as "
             "`graphdef, params, rest = nnx.split(model, nnx.Param, ...)` and pass variables=rest."
         )
     if not floats(params):

@@ -13,7 +13,7 @@ from jaxdist._plans.plan import Plan
 from jaxdist._training.chain import Options, apply_chain, chain_for
 from jaxdist._training.gradients import Pass
 from jaxdist._training.state import TrainState, differs, merge, merged
-from jaxdist._transforms.loss_scaling import LossScaleState, loss_scale
+from jaxdist._transforms.loss_scaling import LossScaleState, loss_scale, without_skip
 from jaxdist._trees import PyTree, named_leaves, nodes_of, select, with_leaves
 
 Metrics = dict[str, Any]
@@ -45,6 +45,8 @@ def step(recipe: Recipe, grad_specs: list[jax.P], state: TrainState, inputs: Inp
     scale = jnp.broadcast_to(loss_scale(state.opt_state), mesh.shape["data"]) if is_scaled else None
     grads, tallies, variables = run.differentiate(scale, grad_specs)
 
+    if is_scaled:  # within a window of `accumulate`, the chain would leave the last skip standing
+        state = dataclasses.replace(state, opt_state=without_skip(state.opt_state))
     shared, each = dict(inputs.tx_args), dict(inputs.per_replica)
     if "batch_weight" not in shared | each:
         if run.survey.weight is None:

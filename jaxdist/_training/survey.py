@@ -38,27 +38,28 @@ def survey(fn: Callable[..., Any], model: TrainState, batch: PyTree, context: An
         return parts, changed
 
     jaxpr = jax.make_jaxpr(look, axis_env=[("data", cut.replicas)])(model)
+    mixes = any(getattr(effect, "name", None) == "data" for effect in jaxpr.effects)
     if cut.is_padded:
-        _check_padding(cut, [name for name, x in named_leaves(parts) if not jnp.ndim(x)], changes)
+        affected = [name for name, is_float in changes.items() if is_float] + ["a loss that mixes examples"] * mixes
+        _check_padding(cut, [name for name, x in named_leaves(parts) if not jnp.ndim(x)], affected)
     weight = cut.rows if parts["weight"] is None else parts["weight"]
     return Survey(
         weight=max(0.0, float(weight)) if isinstance(weight, numbers.Real) and not cut.is_padded else None,
         changes=frozenset(changes),
-        mixes=any(getattr(effect, "name", None) == "data" for effect in jaxpr.effects),
+        mixes=mixes,
         uses_mesh=not {"sharding_constraint", "shard_map"}.isdisjoint(_primitives(jaxpr.jaxpr)),
     )
 
 
-def _check_padding(cut: Cut, scalars: list[str], changes: dict[str, bool]) -> None:
+def _check_padding(cut: Cut, scalars: list[str], affected: list[str]) -> None:
     problem = f"A batch of {cut.size} examples does not divide by {cut.describe()}"
     if scalars:
         raise ValueError(
             f"{problem}, and padding cannot be masked out of the scalar {' and '.join(map(repr, scalars))}. "
             f"Return the loss, its weight and every metric per example, or use a batch of {cut.pieces * cut.rows}."
         )
-    if statistics := [name for name, is_float in changes.items() if is_float]:
-        message = f"{problem}, so some examples are repeated as padding, and count twice in {statistics[0]}."
-        warn(f"{message} Drop the last batch to keep batch statistics exact.")
+    if affected:
+        warn(f"{problem}, so some are repeated as padding, and count twice in {affected[0]}. Drop the last batch.")
 
 
 def _primitives(jaxpr: core.Jaxpr) -> Iterator[str]:

@@ -135,6 +135,7 @@ def distribute(
     for name, fn in {"loss_fn": loss_fn, "eval_fn": eval_fn}.items():
         if not callable(fn):
             raise TypeError(f"{name}={fn!r} must be a function of (params, batch).")
+    tx = tx.gradient_transformation() if isinstance(tx, optax.MultiSteps) else tx
     check_instance("tx", tx, optax.GradientTransformation, "optax.chain(jaxdist.all_reduce(), optax.adamw(1e-3))")
     check_count("accumulate", accumulate)
     if precision in (jnp.bfloat16, jnp.float16):

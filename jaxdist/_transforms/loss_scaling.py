@@ -81,3 +81,10 @@ def loss_scale(opt_state: optax.OptState) -> jax.Array:
             "Wrap the whole chain once: jaxdist.loss_scaled(optax.chain(...))."
         )
     return found[0].scale
+
+
+def without_skip(opt_state: optax.OptState) -> optax.OptState:
+    def clear(node: Any) -> Any:
+        return node._replace(skipped=jnp.zeros_like(node.skipped)) if isinstance(node, LossScaleState) else node
+
+    return jax.tree.map(clear, opt_state, is_leaf=lambda node: isinstance(node, LossScaleState))

@@ -196,6 +196,8 @@ def test_nnx_needs_only_split_and_merge(returns_variables):
     assert first != second
     assert sum(0 < share < 1 for share in first) >= 6  # all 0 or 1 if the replicas shared a mask
     assert not rest["norm"]["mean"][...].any()
+    with pytest.raises(ValueError, match=r"holds norm/mean.*variables=rest"):
+        trainer.init(nnx.state(model, nnx.Any(nnx.Param, nnx.BatchStat)))
 
 
 @pytest.mark.parametrize("plan", [plan_of(data=8), plan_of(data=2, fsdp=2)], ids=repr)
@@ -220,6 +222,6 @@ def test_a_batch_without_weight_changes_nothing():
 
 def test_a_model_that_places_its_own_activations():
     def loss_fn(params, batch):
-        return mlp(params, jax.lax.with_sharding_constraint(batch, jax.P("fsdp", "model")))
+        return mlp(params, jax.lax.with_sharding_constraint(batch, jax.P(("data", "fsdp"), "model")))
 
     assert_matches_one_device(jd.distribute(loss_fn, synced(SGD)), SGD, mlp_params(), mlp_batches(), loss_fn=mlp)

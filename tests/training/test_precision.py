@@ -119,3 +119,18 @@ def test_bfloat16_parameters_keep_their_dtype_under_a_hybrid_plan():
     )
     state, _ = train(trainer, jnp.zeros(4, jnp.bfloat16), [np.full((2048, 4), 4, jnp.bfloat16)])
     np.testing.assert_array_equal(state.params, np.full(4, -1, jnp.bfloat16), strict=True)
+
+
+def test_an_outer_product_stays_wide_and_a_default_precision_changes_nothing():
+    trainer = jd.distribute(lambda w, x: (x @ w).mean(), synced(SGD), precision="bfloat16")
+    assert trainer.evaluate(trainer.init(np.ones((1, 2), np.float32)), np.full((16, 1), 1001.0))["loss"] == 1001
+    with jax.default_matmul_precision("highest"):
+        assert operand_types(trainer, np.ones((2, 2), np.float32), np.ones((16, 2))) == {
+            ("dot_general", "bf16", "bf16")
+        }
+
+
+def test_a_skip_is_reported_once_within_accumulate():
+    trainer = jd.distribute(lambda w, x: w * x, jd.accumulate(jd.loss_scaled(synced(SGD)), 2))
+    _, history = train(trainer, 1.0, [np.full(8, x) for x in (1, np.inf, 1, 1)])
+    assert [bool(metrics["skipped"]) for metrics in history] == [False, True, False, False]

@@ -133,3 +133,23 @@ def test_scanned_layers_are_gathered_one_by_one_and_gradients_are_sharded(accumu
 def test_accumulation_holds_the_activations_of_one_microbatch():
     whole, cut = (temporaries(deep, (16, 8, 8), (4096, 8), plan_of(data=2), accumulate=k) for k in (1, 8))
     assert cut < 1.25 * whole / 8
+
+
+@pytest.mark.parametrize(("options", "groups"), [(HYBRID, 3), ({"stage": 2, "fsdp": 2, "model": 2}, 1)], ids=str)
+def test_grouped_and_pipelined_convolutions(options, groups):
+    def block(kernel, x):
+        numbers = {"dimension_numbers": ("NWC", "WIO", "NWC"), "feature_group_count": groups}
+        return jnp.tanh(jax.lax.conv_general_dilated(x, kernel, (1,), "SAME", **numbers))
+
+    loss_fn = jd.staged_loss(lambda p, x: x, block, lambda p, h, x: ((h - x) ** 2).mean())
+    params, batch = random_like(({"blocks": np.empty((2, 3, 6 // groups, 6))}, np.empty((16, 4, 6))), 0.5)
+    assert_matches_one_device(jd.distribute(loss_fn, synced(CLIPPED), plan_of(**options)), CLIPPED, params, [batch])
+
+
+@pytest.mark.parametrize("options", [{"fsdp": 2}, {"data": 2, "model": 2}], ids=str)
+def test_ragged_products(options):
+    def loss_fn(experts, x):
+        return (jax.lax.ragged_dot(x, experts, jnp.array([0, len(x)])) ** 2).mean()
+
+    experts, batch = random_like((np.empty((2, 8, 8)), np.empty((16, 8))))
+    assert_matches_one_device(jd.distribute(loss_fn, synced(CLIPPED), plan_of(**options)), CLIPPED, experts, [batch])

@@ -162,3 +162,9 @@ def test_padding_that_enters_batch_statistics_is_announced():
     trainer = jd.distribute(lambda w, x, variables: jd.Loss(w * x, variables={"mean": x.mean()}), TX)
     with pytest.warns(UserWarning, match="count twice in mean"):
         trainer.step(trainer.init(0.0, variables={"mean": 0.0}), X[:7])
+
+
+def test_padding_that_other_examples_see_is_announced():
+    trainer = jd.distribute(lambda w, x: w * x * jax.lax.psum(x.sum(), "data"), TX)
+    with pytest.warns(UserWarning, match="mixes examples"):
+        trainer.step(trainer.init(0.0), X[:7])
