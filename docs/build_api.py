@@ -54,7 +54,7 @@ def entries(name: str, thing: Any) -> Iterator[str]:
 
 
 def build() -> str:
-    head = "# API reference\n\nBuilt from the docstrings by `python docs/build_api.py`. In the examples, `jd` is `jaxdist`.\n"
+    head = "# API reference\n\nBuilt from the docstrings by `python docs/build_api.py`. `jd` is `jaxdist`.\n"
     return "\n".join([head, *(entry for name in jd.__all__ for entry in entries(name, getattr(jd, name)))])
 
 

@@ -123,9 +123,9 @@ class Pass:
         parts, specs = zip(*(self._arrange(getattr(state, n), getattr(flags, n)) for n in Model._fields), strict=True)
         in_specs = Model(*specs), EACH, *(EACH for _ in more)
         replica = keep_batch_split(replica, self.cut.fsdp, lambda model, feeds, *_: feeds.batch, dim=2)
-        replica = in_precision(replica, self.precision)
+        replica = in_precision(replica, self.precision, self.plan.mesh.devices.flat[0].platform)
         if not self.manual:
-            replica = fit_for_compiler(replica, self.cut.replicas)
+            replica = fit_for_compiler(replica, self.cut.replicas, self.cut.fsdp)
         mapped = over_replicas(replica, self.plan.mesh, self.manual, in_specs, out_specs)
         return mapped(Model(*parts), self.cut.feeds(self.batch, jax.random.fold_in(state.key, state.step)), *more)
 

@@ -17,23 +17,23 @@ from jaxdist._jaxprs import rewritten
 from jaxdist._trees import PyTree
 
 
-def in_precision(fn: Callable[..., PyTree], dtype: str | None) -> Callable[..., PyTree]:
+def in_precision(fn: Callable[..., PyTree], dtype: str | None, platform: str) -> Callable[..., PyTree]:
     """`fn` with its matrix products and convolutions in `dtype`. Differentiate inside `fn`, to reach both passes."""
 
     def substitute(eqn: core.JaxprEqn) -> Callable[..., jax.Array] | None:
-        return functools.partial(_half_product, eqn, dtype) if _is_product(eqn) else None
+        return functools.partial(_half_product, eqn, dtype, platform) if _is_product(eqn) else None
 
     return fn if dtype is None else rewritten(fn, lambda jaxpr, args: substitute)
 
 
-def _half_product(eqn: Any, dtype: Any, *operands: jax.Array) -> jax.Array:
-    # Not every back end has a convolution from half operands to a float32 result.
-    sums = jnp.dtype(dtype if eqn.primitive.name == "conv_general_dilated" else "float32")
-    params = eqn.params | {"preferred_element_type": sums, "precision": None}
+def _half_product(eqn: Any, dtype: Any, platform: str, *operands: jax.Array) -> jax.Array:
+    # Not every back end has a convolution from half operands to a float32 result. On CPUs with AVX-512, some
+    # bfloat16 products with such a result compile, and then fail as they run.
+    narrow = eqn.primitive.name == "conv_general_dilated" or (platform, dtype) == ("cpu", "bfloat16")
+    params = eqn.params | {"preferred_element_type": jnp.dtype(dtype if narrow else "float32"), "precision": None}
     left, right, *group_sizes = operands
-    return eqn.primitive.bind(left.astype(dtype), right.astype(dtype), *group_sizes, **params).astype(
-        eqn.outvars[0].aval.dtype
-    )
+    product = eqn.primitive.bind(left.astype(dtype), right.astype(dtype), *group_sizes, **params)
+    return product.astype(eqn.outvars[0].aval.dtype)
 
 
 def _is_product(eqn: Any) -> bool:

@@ -12,13 +12,13 @@ from jaxdist._plans.rules import dims_of
 from jaxdist._trees import PyTree
 
 
-def fit_for_compiler(fn: Callable[..., PyTree], replicas: int) -> Callable[..., PyTree]:
+def fit_for_compiler(fn: Callable[..., PyTree], replicas: int, fsdp: int) -> Callable[..., PyTree]:
     """`fn`, for a `vmap` over `data` whose result the compiler splits."""
 
     def substitute(eqn: Any) -> Callable[..., jax.Array] | None:
         name = eqn.primitive.name
         if name == "conv_general_dilated":
-            convolve = functools.partial(_convolve, eqn)
+            convolve = functools.partial(_convolve, eqn, fsdp)
             # vmap would merge the replicas into one grouped convolution, for which all their activations are gathered.
             apart = jax.shard_map(convolve, in_specs=jax.P(), out_specs=jax.P(), axis_names={"data"}, check_vma=False)
             return apart if replicas > 1 else convolve
@@ -31,12 +31,13 @@ def fit_for_compiler(fn: Callable[..., PyTree], replicas: int) -> Callable[..., 
     return rewritten(fn, lambda jaxpr, args: substitute)
 
 
-def _convolve(eqn: Any, x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """Without batch groups, which some kernels' gradients have, and for which jax 0.10 gives wrong sums."""
+def _convolve(eqn: Any, fsdp: int, x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """Some kernels' gradients have batch groups, for which jax 0.10 gives wrong sums if the examples are split."""
     numbers, groups = eqn.params["dimension_numbers"], eqn.params["batch_group_count"]
-    one_group = functools.partial(eqn.primitive.bind, **eqn.params | {"batch_group_count": 1, "out_sharding": None})
-    if groups == 1:
-        return one_group(x, kernel)
+    convolve = functools.partial(eqn.primitive.bind, **eqn.params | {"out_sharding": None})
+    if groups == 1 or fsdp == 1:
+        return convolve(x, kernel)
+    one_group = functools.partial(convolve, batch_group_count=1)
     dims = numbers.lhs_spec[0], numbers.rhs_spec[0]
     grouped = (a.reshape(*a.shape[:d], groups, -1, *a.shape[d + 1 :]) for a, d in zip((x, kernel), dims, strict=True))
     return jax.vmap(one_group, dims, numbers.out_spec[1])(*grouped).reshape(eqn.outvars[0].aval.shape)

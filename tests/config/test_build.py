@@ -87,9 +87,9 @@ def test_the_options_of_the_plan_reach_it():
 @pytest.mark.parametrize(("given", "product"), [(False, 2049), (True, 2048), ("float16", 2048)])
 def test_mixed_precision_rounds_products(given, product):
     trainer = Config(num_workers=1, mixed_precision=given).build(lambda w, x: (x @ w).mean(), optax.sgd(1.0))
-    state = trainer.init(jnp.ones((1, 2)))
-    assert trainer.evaluate(state, np.float32([[2049]]))["loss"] == product
-    assert trainer.evaluate(state, np.float32([[1001]]))["loss"] == (1000 if given is True else 1001)
+    state = trainer.init(jnp.ones((2, 2)))
+    assert trainer.evaluate(state, np.float32([[2049, 0]]))["loss"] == product
+    assert trainer.evaluate(state, np.float32([[1001, 0]]))["loss"] == (1000 if given is True else 1001)
 
 
 def test_accumulation_cuts_the_batch_and_eval_fn_evaluates():
