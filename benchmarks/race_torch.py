@@ -63,8 +63,8 @@ def distributed(model: nn.Sequential, kind: str) -> nn.Module:
     if kind in ("fsdp2", "local", "1f1b"):
         return model
     ddp = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False)
-    if kind == "bfloat16":
-        ddp.register_comm_hook(None, default_hooks.bf16_compress_hook)
+    if kind == "bfloat16":  # the hook works on gloo, but DDP accepts it under its own name only with NCCL
+        ddp.register_comm_hook(None, lambda state, bucket: default_hooks.bf16_compress_hook(state, bucket))
     if kind == "power_sgd":
         state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=4, start_powerSGD_iter=2)
         ddp.register_comm_hook(state, powerSGD_hook.powerSGD_hook)

@@ -70,10 +70,8 @@ def top_k(fraction: float, *, error_feedback: bool = True) -> Compressor:
             values = lax.bitcast_convert_type(message[1], jnp.float32) / len(messages)
             return total.at[message[0]].add(values, unique_indices=True)
 
-        # Worker by worker: one scatter over all of them adds in no fixed order on a GPU, and replicas would drift.
-        first = add(jnp.zeros(flat.shape), messages[0])
-        total, _ = lax.scan(lambda total, message: (add(total, message), None), first, messages[1:])
-        return unpack(total, leaves), unpack(flat.at[kept].set(0), leaves)
+        # One scatter over all workers adds in no fixed order on a GPU, and replicas would drift.
+        return unpack(_in_turn(add, jnp.zeros(flat.shape), messages), leaves), unpack(flat.at[kept].set(0), leaves)
 
     return _bucketed(mean, error_feedback)
 
@@ -121,12 +119,19 @@ def _bucketed(mean: Callable[[Leaves, Axes], Pair], error_feedback: bool) -> Com
     return Compressor(over_buckets, error_feedback=error_feedback)
 
 
+def _in_turn(add: Callable[..., jax.Array], zero: jax.Array | int, messages: jax.Array) -> jax.Array:
+    """Adds up the workers' messages one by one."""
+    first = add(zero, messages[0])
+    return lax.scan(lambda total, message: (add(total, message), None), first, messages[1:], unroll=8)[0]
+
+
 def _quantized_mean(encode: Callable, decode: Callable, block: int, leaves: Leaves, axes: Axes) -> Pair:
     """Each worker averages one chunk and shares it, so that nobody's traffic grows with the number of workers."""
     workers = worker_count(axes)
     chunks = pad_to(pack(leaves, block), workers * block).reshape(workers, -1)
     sent = encode(chunks)
-    own = (decode(all_to_all(sent, axes)) / workers).sum(0)
+    # On CPUs, jax 0.10 takes ten times as long for a plain sum over the decoded messages.
+    own = _in_turn(lambda total, message: total + decode(message) / workers, 0, all_to_all(sent, axes))
     shared = encode(own)
     # The second rounding is charged to the chunk's owner, on behalf of all the workers.
     is_own = jnp.arange(workers)[:, None] == worker_index(axes)

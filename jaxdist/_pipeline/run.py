@@ -1,7 +1,7 @@
 """Running a schedule as one JAX program.
 
-Nothing is differentiated through the schedule. A stage saves only a chunk's input, and its backward pass is the
-`jax.vjp` of that chunk. Transfers between stages stay outside every branch.
+Nothing is differentiated through the schedule. A stage saves only each layer's input, and its backward pass takes the
+`jax.vjp` of one layer at a time. Transfers between stages stay outside every branch.
 """
 
 import dataclasses
@@ -51,7 +51,7 @@ class Pipeline:
 
         def tick(carry: tuple[PyTree, Tally], tick: jax.Array) -> Any:
             work = run.work(tick, "forward")
-            y = run.advance(run.receive(carry[0], work), work, work.busy)
+            y, _ = run.advance(run.receive(carry[0], work), work)
             seen = lax.cond(work.leaving, lambda: run.head(run.bound, row(y, -1), work)[1], lambda: run.no_tally)
             return (y, add(carry[1], seen)), None
 
@@ -72,18 +72,16 @@ class Pipeline:
                 sums = sums._replace(flow=run.stages.shift(sums.flow, -1))
             if has_forward:
                 work = run.work(tick, "forward")
-                x = run.receive(x, work)
-                saved = jax.tree.map(lambda s, x: lax.dynamic_update_index_in_dim(s, x, tick % ring, 1), saved, x)
-                # The model's last part needs no forward pass of its own: nobody waits for its output.
-                x = run.advance(x, work, work.busy & ~work.is_last)
+                x, _ = trail = run.advance(run.receive(x, work), work)
+                saved = jax.tree.map(lambda s, x: lax.dynamic_update_index_in_dim(s, x, tick % ring, 1), saved, trail)
             if has_backward:
                 work = run.work(tick, "backward")
-                inputs = run.stages.each(row, saved, work.saved_at)
-                sums = lax.cond(work.busy.any(), lambda s: run.pull_back(s, inputs, work, backward), lambda s: s, sums)
+                sums = run.pull_back(sums, *run.stages.each(row, saved, work.saved_at), work, backward)
             return (x, saved, sums), None
 
         x = run.no_activations
-        saved = jax.tree.map(lambda x: jnp.zeros((len(x), ring, *x.shape[1:]), x.dtype), x)
+        inputs = jax.tree.map(lambda x: x[:, None].repeat(self.table.shape[-1], 1), x)
+        saved = jax.tree.map(lambda x: jnp.zeros((len(x), ring, *x.shape[1:]), x.dtype), (x, inputs))
         grads = Parts(*([jnp.zeros_like(widen(w)) for w in floats(part)] for part in model.params))
         carry = (
             x,
@@ -116,6 +114,11 @@ class _Work(NamedTuple):
     @property
     def leaving(self) -> jax.Array:
         return self.is_last[-1]
+
+
+class _Slot(NamedTuple):
+    at: jax.Array  # among the stage's own layers
+    layer: jax.Array  # among the model's, or -1 if there is nothing to do
 
 
 class _Sums(NamedTuple):
@@ -162,36 +165,58 @@ class _Run:
         x = self.stages.shift(x, 1)
         return with_row(x, 0, lax.cond(work.entering, lambda: self.embed(self.bound, work), lambda: row(x, 0)))
 
-    def advance(self, x: PyTree, work: _Work, needed: jax.Array) -> PyTree:
-        return lax.cond(needed.any(), lambda: self.blocks(self.chunk(work), x, work), lambda: x)
+    def slots(self, work: _Work) -> _Slot:
+        """For each stage, the slots of the chunk that it works on."""
+        length = self.table.shape[-1]
+        indices = jnp.where(work.busy[:, None], jnp.asarray(self.table)[self.stages.ids, work.chunk], -1)
+        return _Slot(work.chunk[:, None] * length + jnp.arange(length), indices)
 
-    def chunk(self, work: _Work) -> tuple[PyTree, ...]:
-        layers = self.bound.model.layers
-        if self.schedule.chunks == 1:  # a static index is no copy
-            return jax.tree.map(lambda x: x[:, 0], layers)
-        return self.stages.each(row, layers, work.chunk)
+    def advance(self, x: PyTree, work: _Work) -> tuple[PyTree, PyTree]:
+        """The output of each stage's chunk, and the inputs of its layers."""
 
-    def blocks(self, chunk: tuple[PyTree, ...], x: PyTree, work: _Work) -> PyTree:
-        def stage(chunk: tuple[PyTree, ...], indices: jax.Array, x: PyTree, key: jax.Array) -> PyTree:
-            def layer(x: PyTree, slot: tuple[PyTree, jax.Array]) -> tuple[PyTree, None]:
-                run = functools.partial(self.bound.block, *slot, key=key)
-                return run(x) if self.table.min() >= 0 else lax.cond(slot[1] >= 0, run, lambda x: x, x), None
+        def stage(layers: tuple[PyTree, ...], slots: _Slot, key: jax.Array, x: PyTree) -> tuple[PyTree, PyTree]:
+            def layer(x: PyTree, slot: _Slot) -> tuple[PyTree, PyTree]:
+                def run() -> PyTree:
+                    return self.bound.block(row(layers, slot.at), slot.layer, x, key)
 
-            return lax.scan(layer, x, (chunk, indices))[0]
+                return self.stages.when(slot.layer >= 0, run, x), x
 
-        indices = jnp.asarray(self.table)[self.stages.ids, work.chunk]
-        return self.stages.each(stage, chunk, indices, x, self.feeds.key[work.microbatch])
+            return lax.scan(layer, x, slots)
 
-    def pull_back(self, sums: _Sums, x: PyTree, work: _Work, backward: Backward) -> _Sums:
-        (params, *rest), shared = self.chunk(work), self.bound.model.params.shared
+        return self.stages.each(stage, self.bound.model.layers, self.slots(work), self.feeds.key[work.microbatch], x)
+
+    def through_layers(
+        self, layers: tuple[PyTree, ...], slots: _Slot, key: jax.Array, inputs: PyTree, flow: Any, total: Any
+    ) -> tuple[list[jax.Array], list[jax.Array]]:
+        """One stage's backward pass: the cotangents of its input, and `total` with its layers' gradients added."""
+        cotangents, factor = flow
+
+        def layer(carry: tuple[list[jax.Array], list[jax.Array]], step: tuple[_Slot, PyTree]) -> Any:
+            (cotangents, total), (slot, x) = carry, step
+
+            def run() -> tuple[list[jax.Array], list[jax.Array]]:
+                params, *rest = row(layers, slot.at)
+
+                def block(weights: list[jax.Array], inputs: list[jax.Array]) -> list[jax.Array]:
+                    own = with_floats(params, weights), *rest
+                    return floats(self.bound.block(own, slot.layer, with_floats(x, inputs), key))
+
+                grads, earlier = jax.vjp(block, floats(params), floats(x))[1](cotangents)
+                new = add(row(total, slot.at), weighted(grads, factor))
+                return earlier, [
+                    lax.dynamic_update_index_in_dim(t, n, slot.at, 0) for t, n in zip(total, new, strict=True)
+                ]
+
+            return self.stages.when(slot.layer >= 0, run, carry), None
+
+        return lax.scan(layer, (cotangents, total), (slots, inputs), reverse=True)[0]
+
+    def pull_back(self, sums: _Sums, y: PyTree, inputs: PyTree, work: _Work, backward: Backward) -> _Sums:
+        shared = self.bound.model.params.shared
 
         def with_shared(weights: list[jax.Array]) -> Bound:
             model = self.bound.model._replace(params=Parts(with_floats(shared, weights), None))
             return self.bound._replace(model=model)
-
-        def blocks(weights: list[jax.Array], inputs: list[jax.Array]) -> tuple[list[jax.Array], PyTree]:
-            y = self.blocks((with_floats(params, weights), *rest), with_floats(x, inputs), work)
-            return floats(y), y
 
         def through_head(flow: Any, total: list[jax.Array], seen: Tally) -> Any:
             def head(weights: list[jax.Array], inputs: list[jax.Array]) -> tuple[jax.Array, Tally]:
@@ -206,15 +231,11 @@ class _Run:
             _, pull = jax.vjp(lambda weights: floats(self.embed(with_shared(weights), work)), floats(shared))
             return add(total, weighted(pull(row(cotangents, 0))[0], factors[0]))
 
-        def add_to_chunk(total: list[jax.Array], grads: list[jax.Array], chunk: jax.Array, factor: jax.Array) -> Any:
-            new = add(row(total, chunk), weighted(grads, factor))
-            return [lax.dynamic_update_index_in_dim(t, n, chunk, 0) for t, n in zip(total, new, strict=True)]
-
-        _, pull, y = jax.vjp(blocks, floats(params), floats(x), has_aux=True)
         now = sums.flow, sums.grads.shared, sums.tally
         (cotangents, factors), total, seen = lax.cond(work.leaving, through_head, lambda *same: same, *now)
-        grads, cotangents = pull(cotangents)
-        # An idle slot computes on leftovers, which may give NaN; its factor of 0 drops them.
-        layers = self.stages.each(add_to_chunk, sums.grads.layers, grads, work.chunk, jnp.where(work.busy, factors, 0))
+        chunks = self.bound.model.layers, self.slots(work), self.feeds.key[work.microbatch]
+        cotangents, layers = self.stages.each(
+            self.through_layers, *chunks, inputs, (cotangents, factors), sums.grads.layers
+        )
         total = lax.cond(work.entering, through_embedding, lambda total: total, total)
         return _Sums((cotangents, factors), Parts(total, layers), seen)

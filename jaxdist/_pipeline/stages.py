@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxdist._collectives.axes import mapped_axes
-from jaxdist._trees import PyTree
+from jaxdist._trees import PyTree, select
 
 
 class Stages(NamedTuple):
@@ -31,6 +31,10 @@ class Stages(NamedTuple):
         if self.by_hand:  # without vmap, a branch that is not taken costs nothing
             return jax.tree.map(lambda x: x[None], fn(*row(args, 0)))
         return on_stages(jax.vmap(fn, spmd_axis_name="stage")(*args))
+
+    def when(self, busy: jax.Array, fn: Callable[[], PyTree], otherwise: PyTree) -> PyTree:
+        """A branch within `each`."""
+        return lax.cond(busy, fn, lambda: otherwise) if self.by_hand else select(busy, fn(), otherwise)
 
     def shift(self, tree: PyTree, by: int) -> PyTree:
         if self.by_hand:
@@ -84,7 +88,7 @@ def arrange(layers: PyTree, table: np.ndarray) -> PyTree:
         if table.min() < 0:
             parts = [x[slots[0] : slots.max() + 1] for slots in table.reshape(stages * chunks, -1)]
             filled = [jnp.concatenate([part, part[: table.shape[-1] - len(part)]]) for part in parts]
-            return jnp.stack(filled).reshape(*table.shape, *x.shape[1:])
-        return x.reshape(chunks, stages, -1, *x.shape[1:]).swapaxes(0, 1)
+            return jnp.stack(filled).reshape(stages, -1, *x.shape[1:])
+        return x.reshape(chunks, stages, -1, *x.shape[1:]).swapaxes(0, 1).reshape(stages, -1, *x.shape[1:])
 
     return on_stages(jax.tree.map(one, layers))

@@ -37,8 +37,11 @@ def apply_chain(
     specs = jax.tree.map(lambda flag: EACH if flag else SAME, differs(state))
     trained = specs.params, specs.opt_state
 
+    # A buffer cannot be updated in place if the dropping and adding of its dim of replicas is fused into the update.
+    unfused = lax.optimization_barrier if state.per_replica else lambda tree: tree
+
     def replica(trained: tuple[PyTree, PyTree], grads: list[jax.Array], each: Options) -> tuple[PyTree, PyTree]:
-        return _update(tx, *trained, grads, shared | each)
+        return unfused(_update(tx, *unfused(trained), grads, shared | each))
 
     mapped = over_replicas(replica, mesh, manual_axes_for_chain(mesh), (trained, EACH, EACH), trained)
     params, opt_state = mapped((state.params, state.opt_state), grads, each)
