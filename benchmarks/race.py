@@ -32,6 +32,7 @@ RACES = {
 }
 EXACT = {"ddp", "ddp_plain", "data", "fsdp2", "fsdp", "1f1b"}
 THROTTLE = "tc qdisc add dev lo root tbf rate 100mbit burst 256kb latency 2s"
+ON_SLOW_LINK = "unshare", "--net", "--map-root-user", "sh", "-c", f'ip link set lo up && {THROTTLE} && exec "$@"', "sh"
 
 
 class Contender(contextlib.AbstractContextManager):
@@ -110,26 +111,7 @@ if __name__ == "__main__":
         parser.error(f"{unknown} is not among {list(RACES)}")
     for title in args.races:
         if title == "slow" and not args.inside:
-            again = [
-                sys.executable,
-                __file__,
-                title,
-                "--inside",
-                f"--torch-python={args.torch_python}",
-                f"--rounds={args.rounds}",
-            ]
-            subprocess.run(
-                [
-                    "unshare",
-                    "--net",
-                    "--map-root-user",
-                    "sh",
-                    "-c",
-                    f'ip link set lo up && {THROTTLE} && exec "$@"',
-                    "sh",
-                    *again,
-                ],
-                check=True,
-            )
+            options = f"--torch-python={args.torch_python}", f"--rounds={args.rounds}"
+            subprocess.run([*ON_SLOW_LINK, sys.executable, __file__, title, "--inside", *options], check=True)
         else:
             race(title, args.torch_python, args.rounds)

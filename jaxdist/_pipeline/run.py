@@ -17,7 +17,7 @@ from jax import lax
 from jaxdist._loss import Backward, Feed, Tally, add, tally, weighted
 from jaxdist._pipeline.schedule import Schedule
 from jaxdist._pipeline.staged import Bound, Model, Parts, StagedLoss, refuse_changes
-from jaxdist._pipeline.stages import Stages, arrange, assign_layers, row, with_row
+from jaxdist._pipeline.stages import Stages, arrange, assign_layers, put, row, with_row
 from jaxdist._trees import PyTree, floats, widen, with_floats, zeros_like
 
 
@@ -60,11 +60,8 @@ class Pipeline:
 
     def differentiate(self, model: Model, feeds: Feed, context: Any, backward: Backward) -> Gradient:
         run = _Run(self, Bound(self.loss, model, self.depth, context), feeds)
-        ring, forwards, backwards = (
-            self.schedule.saved_inputs,
-            self.schedule.forward_ticks,
-            self.schedule.backward_ticks,
-        )
+        ring = self.schedule.saved_inputs
+        forwards, backwards = self.schedule.forward_ticks, self.schedule.backward_ticks
 
         def tick(has_forward: bool, has_backward: bool, carry: tuple[PyTree, PyTree, _Sums], tick: jax.Array) -> Any:
             x, saved, sums = carry
@@ -72,22 +69,20 @@ class Pipeline:
                 sums = sums._replace(flow=run.stages.shift(sums.flow, -1))
             if has_forward:
                 work = run.work(tick, "forward")
-                x, _ = trail = run.advance(run.receive(x, work), work)
-                saved = jax.tree.map(lambda s, x: lax.dynamic_update_index_in_dim(s, x, tick % ring, 1), saved, trail)
+                x, inputs = run.advance(run.receive(x, work), work)
+                saved = put(saved, tick % ring, (x, inputs), dim=1)
             if has_backward:
                 work = run.work(tick, "backward")
-                sums = run.pull_back(sums, *run.stages.each(row, saved, work.saved_at), work, backward)
+                y, inputs = run.stages.each(row, saved, work.saved_at)
+                sums = run.pull_back(sums, y, inputs, work, backward)
             return (x, saved, sums), None
 
         x = run.no_activations
         inputs = jax.tree.map(lambda x: x[:, None].repeat(self.table.shape[-1], 1), x)
         saved = jax.tree.map(lambda x: jnp.zeros((len(x), ring, *x.shape[1:]), x.dtype), (x, inputs))
         grads = Parts(*([jnp.zeros_like(widen(w)) for w in floats(part)] for part in model.params))
-        carry = (
-            x,
-            saved,
-            _Sums((floats(x), jnp.zeros(len(run.stages.ids), run.no_tally.weight.dtype)), grads, run.no_tally),
-        )
+        flow = floats(x), jnp.zeros(len(run.stages.ids), run.no_tally.weight.dtype)
+        carry = x, saved, _Sums(flow, grads, run.no_tally)
         # Warm-up, steady state and drain are a scan each, so that none has a slot that is always idle.
         for phase, group in itertools.groupby(range(backwards.stop), lambda t: (t in forwards, t in backwards)):
             ticks = list(group)
@@ -202,10 +197,7 @@ class _Run:
                     return floats(self.bound.block(own, slot.layer, with_floats(x, inputs), key))
 
                 grads, earlier = jax.vjp(block, floats(params), floats(x))[1](cotangents)
-                new = add(row(total, slot.at), weighted(grads, factor))
-                return earlier, [
-                    lax.dynamic_update_index_in_dim(t, n, slot.at, 0) for t, n in zip(total, new, strict=True)
-                ]
+                return earlier, put(total, slot.at, add(row(total, slot.at), weighted(grads, factor)))
 
             return self.stages.when(slot.layer >= 0, run, carry), None
 

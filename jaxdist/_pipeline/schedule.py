@@ -78,7 +78,7 @@ class Schedule:
 
     @property
     def saved_inputs(self) -> int:
-        """How many inputs of a chunk each stage has room for. It saves one at every forward slot, idle or not."""
+        """For how many passes through a chunk a stage keeps inputs. Every forward slot counts, idle or not."""
         return min(max(task.backward - task.forward for task in self.tasks) + 1, len(self.forward_ticks))
 
     def __str__(self) -> str:

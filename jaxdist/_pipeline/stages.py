@@ -59,6 +59,10 @@ def row(tree: PyTree, index: Any) -> PyTree:
     return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index % len(x), keepdims=False), tree)
 
 
+def put(tree: PyTree, index: jax.Array, new: PyTree, dim: int = 0) -> PyTree:
+    return jax.tree.map(lambda x, y: lax.dynamic_update_index_in_dim(x, y, index, dim), tree, new)
+
+
 def with_row(tree: PyTree, index: int, new: PyTree) -> PyTree:
     """`tree` with `new` for one stage. Unlike an indexed update, a select keeps the other stages' rows in place."""
 
@@ -81,7 +85,7 @@ def assign_layers(depth: int, stages: int, chunks: int) -> np.ndarray:
 
 
 def arrange(layers: PyTree, table: np.ndarray) -> PyTree:
-    """Stacked layers in the shape of `table`. An empty slot holds a real layer, since zeros could give NaN."""
+    """Stacked layers by stage, in `table`'s order. An empty slot holds a real layer, since zeros could give NaN."""
     stages, chunks, _ = table.shape
 
     def one(x: jax.Array) -> jax.Array:

@@ -41,7 +41,8 @@ def apply_chain(
     unfused = lax.optimization_barrier if state.per_replica else lambda tree: tree
 
     def replica(trained: tuple[PyTree, PyTree], grads: list[jax.Array], each: Options) -> tuple[PyTree, PyTree]:
-        return unfused(_update(tx, *unfused(trained), grads, shared | each))
+        params, opt_state = unfused(trained)
+        return unfused(_update(tx, params, opt_state, grads, shared | each))
 
     mapped = over_replicas(replica, mesh, manual_axes_for_chain(mesh), (trained, EACH, EACH), trained)
     params, opt_state = mapped((state.params, state.opt_state), grads, each)
