@@ -62,7 +62,7 @@ def distributed(model: nn.Sequential, kind: str) -> nn.Module:
             fully_shard(part, reshard_after_forward=False)
     if kind in ("fsdp2", "local", "1f1b"):
         return model
-    ddp = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False)
+    ddp = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     if kind == "bfloat16":  # the hook works on gloo, but DDP accepts it under its own name only with NCCL
         ddp.register_comm_hook(None, lambda state, bucket: default_hooks.bf16_compress_hook(state, bucket))
     if kind == "power_sgd":

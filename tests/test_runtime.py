@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 import textwrap
@@ -57,6 +58,20 @@ def test_the_threaded_back_end_makes_its_workers():
         print(jax.device_count(), jax.default_backend())
     """)
     assert printed == ["5", "cpu"]
+
+
+def test_a_job_on_host_devices_takes_the_batch_policy_and_a_lone_process_does_not():
+    printed = run_fresh("""
+        import os, jax, jaxdist as jd
+        policy = getattr(os, "sched_getscheduler", lambda _: None)
+        jax.distributed.initialize = lambda **_: print(policy(0))
+        before = policy(0)
+        jd.initialize()
+        print(policy(0) == before)
+        os.environ.update(OMPI_COMM_WORLD_SIZE="2", OMPI_COMM_WORLD_RANK="0")
+        jd.initialize()
+    """)
+    assert printed == ["True", str(getattr(os, "SCHED_BATCH", None))]
 
 
 def test_simulating_too_late_is_refused(joins):
