@@ -1,15 +1,15 @@
 """Starting JAX: host devices, back ends, and joining the other processes of a job."""
 
-import contextlib
 import dataclasses
 import importlib.util
 import json
 import operator
 import os
-import sys
 from typing import Any, Protocol
 
 import jax
+
+from jaxdist._host import calm_scheduler
 
 BACKENDS = {"auto": None, "threaded": "cpu", "gloo": "cpu", "mpi": "cpu", "nccl": "gpu", "tpu": "tpu"}
 _LAUNCH_VARIABLE = "JAXDIST_LAUNCH"
@@ -79,7 +79,7 @@ def initialize(config: Settings | None = None) -> None:
                 "Call jaxdist.initialize() right after the imports, before any array is made."
             )
         if job is not None:
-            _calm_scheduler()
+            calm_scheduler()
             jax.distributed.initialize(**job.keywords)
         elif backend == "tpu" and not _started():
             jax.distributed.initialize()  # Only the metadata server tells a TPU VM about its pod.
@@ -121,19 +121,6 @@ def current_job() -> Job | None:
         first_of_slice = int(env.get("MEGASCALE_SLICE_ID", 0)) * len(hosts.split(","))
         return Job(first_of_slice + int(env.get("TPU_WORKER_ID", 0)), size, {})
     return None
-
-
-def _calm_scheduler() -> None:
-    """Keeps the threads of a job on host devices from preempting each other when they wake.
-
-    Where they share a core, gloo's network thread otherwise interrupts the holder of a lock that it needs, and each
-    message waits out a time slice of some 4 ms. Threads inherit the policy, so it is set before JAX starts any.
-    """
-    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
-        return
-    if jax.config.values["jax_platforms"] == "cpu" or len(os.sched_getaffinity(0)) == 1:
-        with contextlib.suppress(OSError):  # a sandbox may forbid it
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _started() -> bool:

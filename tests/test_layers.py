@@ -10,8 +10,8 @@ import jaxdist as jd
 PACKAGE = Path(jd.__file__).parent
 # From the bottom up. Names on one line may not import each other.
 LAYERS = [
-    "_trees _checks _runtime",
-    "_flax _jaxprs _collectives",
+    "_trees _checks _host",
+    "_flax _jaxprs _collectives _runtime",
     "averaging compression _plans _loss",
     "_transforms _pipeline",
     "_training",

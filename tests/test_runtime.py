@@ -1,14 +1,9 @@
-import os
-import subprocess
-import sys
-import textwrap
-
 import jax
 import pytest
 
 import jaxdist as jd
 from jaxdist import _runtime
-from tests.processes.jobs import ENVIRONMENT, ROOT, TIMEOUT
+from tests.processes.jobs import run_fresh
 
 SRUN = {"SLURM_STEP_NODELIST": "node[1-2]", "SLURM_NTASKS": "4", "SLURM_PROCID": "3"}
 MPIRUN = {"OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_RANK": "2"}
@@ -27,13 +22,6 @@ def joins(monkeypatch):
 @pytest.fixture
 def environment(monkeypatch):
     return lambda variables: [monkeypatch.setenv(name, value) for name, value in variables.items()]
-
-
-def run_fresh(code):
-    command = [sys.executable, "-c", textwrap.dedent(code)]
-    done = subprocess.run(command, cwd=ROOT, env=ENVIRONMENT, capture_output=True, text=True, timeout=TIMEOUT)
-    assert done.returncode == 0, done.stderr
-    return done.stdout.split()
 
 
 def test_importing_and_configuring_start_no_back_end():
@@ -58,20 +46,6 @@ def test_the_threaded_back_end_makes_its_workers():
         print(jax.device_count(), jax.default_backend())
     """)
     assert printed == ["5", "cpu"]
-
-
-def test_a_job_on_host_devices_takes_the_batch_policy_and_a_lone_process_does_not():
-    printed = run_fresh("""
-        import os, jax, jaxdist as jd
-        policy = getattr(os, "sched_getscheduler", lambda _: None)
-        jax.distributed.initialize = lambda **_: print(policy(0))
-        before = policy(0)
-        jd.initialize()
-        print(policy(0) == before)
-        os.environ.update(OMPI_COMM_WORLD_SIZE="2", OMPI_COMM_WORLD_RANK="0")
-        jd.initialize()
-    """)
-    assert printed == ["True", str(getattr(os, "SCHED_BATCH", None))]
 
 
 def test_simulating_too_late_is_refused(joins):

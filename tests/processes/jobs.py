@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import sys
+import textwrap
 import time
 from pathlib import Path
 
@@ -35,6 +36,13 @@ def finish(process):
     out, err = process.communicate(timeout=TIMEOUT)
     assert process.returncode == 0, err
     return out, err
+
+
+def run_fresh(code):
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    done = subprocess.run(command, cwd=ROOT, env=ENVIRONMENT, capture_output=True, text=True, timeout=TIMEOUT)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
 
 
 def free_port():
