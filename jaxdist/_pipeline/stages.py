@@ -66,11 +66,11 @@ def put(tree: PyTree, index: jax.Array, new: PyTree, dim: int = 0) -> PyTree:
 def with_row(tree: PyTree, index: int, new: PyTree) -> PyTree:
     """`tree` with `new` for one stage. Unlike an indexed update, a select keeps the other stages' rows in place."""
 
-    def put(x: jax.Array, y: jax.Array) -> jax.Array:
+    def one(x: jax.Array, y: jax.Array) -> jax.Array:
         here = lax.broadcasted_iota(jnp.int32, x.shape, 0) == index % len(x)
         return jnp.where(here, jnp.broadcast_to(y, x.shape), x)
 
-    return jax.tree.map(put, tree, new)
+    return jax.tree.map(one, tree, new)
 
 
 def assign_layers(depth: int, stages: int, chunks: int) -> np.ndarray:
