@@ -48,3 +48,4 @@ def test_text_in_any_usual_encoding(tmp_path):
 
 def test_a_sample_cannot_command_the_terminal():
     assert text.printable(b"a\x1b[2J\xff\n") == "a [2J\ufffd\n"
+    assert text.printable("caf\u00e9".encode(), "ascii") == "caf?"

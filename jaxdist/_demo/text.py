@@ -37,6 +37,7 @@ def unigram_entropy(text: np.ndarray) -> float:
     return float((shares * np.log(1 / shares)).sum())
 
 
-def printable(text: bytes) -> str:
-    """Without the control characters that a terminal would obey."""
-    return "".join(c if c.isprintable() or c == "\n" else " " for c in text.decode(errors="replace"))
+def printable(text: bytes, encoding: str = "utf-8") -> str:
+    """Without the control characters that a terminal would obey, and those that its `encoding` lacks."""
+    plain = "".join(c if c.isprintable() or c == "\n" else " " for c in text.decode(errors="replace"))
+    return plain.encode(encoding, "replace").decode(encoding)

@@ -53,4 +53,4 @@ def train(config: jd.DistributedTrainingConfig, steps: int, source: Path | None,
     console.print(f"Held-out loss: {loss:.3f} nats per byte (unigram entropy: {entropy:.3f})")
     params = jax.device_get(jax.device_put(trainer.params(state), jax.NamedSharding(mesh, jax.P())))
     prompt = max(rows[:, 1:], key=lambda row: len(set(row)))  # not a line of a table
-    console.print(f"Sample:\n{text.printable(model.sample(params, prompt, 240))}")
+    console.print(f"Sample:\n{text.printable(model.sample(params, prompt, 240), console.encoding)}")
