@@ -13,6 +13,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from jaxdist._host import malloc_environment
+
 from timing import alternate, print_table, ratio, require_agreement, spread
 
 # The first of each race is its reference. Those in EXACT must agree with it on the losses.
@@ -45,10 +47,13 @@ class Contender(contextlib.AbstractContextManager):
             address = f"127.0.0.1:{probe.getsockname()[1]}"
         command = [python, str(Path(__file__).with_name(f"race_{library}.py")), workload, self.kind, address]
         options: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        if self.kind != "ddp_plain":  # what `jaxdist launch` sets, for both libraries
+            environment |= malloc_environment()
         self.workers = [
             subprocess.Popen(
                 [*command, str(rank)],
-                env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+                env=environment,
                 preexec_fn=lambda core=core: os.sched_setaffinity(0, [core]),
                 **options,
             )

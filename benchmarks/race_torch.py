@@ -1,6 +1,5 @@
 """One PyTorch worker of the race, with fused AdamW, fused attention and gradients as views of DDP's buckets."""
 
-import ctypes
 import os
 import sys
 
@@ -73,10 +72,8 @@ def distributed(model: nn.Sequential, kind: str) -> nn.Module:
 
 
 def main(workload: str, kind: str, address: str, rank: int) -> None:
-    if kind != "ddp_plain":  # the settings of jaxdist/_host.py, which help PyTorch too
+    if kind != "ddp_plain":  # as `jaxdist.initialize` does, since it helps PyTorch too
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        for option, size in (-1, 2**27), (-2, 2**26), (-3, 2**26):
-            ctypes.CDLL(None).mallopt(option, size)
     dist.init_process_group("gloo", f"tcp://{address}", rank=rank, world_size=2)
     params, batch = data.WORKLOADS[workload]()
     x, y = (torch.tensor(batch[name]) for name in "xy")

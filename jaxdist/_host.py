@@ -1,15 +1,21 @@
-"""Settings of a Linux process that make host devices faster. Each yields to one that the user has made."""
+"""Settings of a Linux process that make a job on host devices faster. Each yields to one that the user has made."""
 
 import contextlib
-import ctypes
+import importlib.util
 import os
-import platform
 import sys
 
 import jax
 
 _HEAP = 2**26  # bytes in one heap of a thread's arena; a larger block is mapped whatever the settings
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # from glibc's malloc.h
+_MALLOC = {
+    "mmap_threshold": _HEAP,
+    "trim_threshold": 2 * _HEAP,
+    "top_pad": _HEAP,  # else an emptied heap is unmapped
+    # Aligning a block cuts slivers off it. Cached, they keep it too short to be reused, and some ten copies pile up.
+    "tcache_count": 0,
+    "mxfast": 0,
+}
 
 
 def calm_scheduler() -> None:
@@ -25,15 +31,18 @@ def calm_scheduler() -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def keep_freed_memory() -> None:
-    """Lets a step reuse the memory of the one before, as it does on an accelerator.
+def malloc_environment() -> dict[str, str]:
+    """Variables that let a new process reuse the memory of one step in the next, as it does on an accelerator.
 
     XLA asks `malloc` for all of a step's temporaries at once. From 32 MiB on, glibc maps such a block afresh each time,
-    and every page of it faults.
+    and every page of it faults. `mallopt` cannot turn off the thread caches, so a running process is left as it is.
     """
     is_tuned = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not is_tuned:
-        mallopt = ctypes.CDLL(None).mallopt
-        if mallopt(_M_MMAP_THRESHOLD, _HEAP):  # an old glibc refuses
-            mallopt(_M_TRIM_THRESHOLD, 2 * _HEAP)
-            mallopt(_M_TOP_PAD, _HEAP)  # else an emptied heap is unmapped
+    if sys.platform != "linux" or is_tuned or _may_use_accelerators():
+        return {}
+    return {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items())}
+
+
+def _may_use_accelerators() -> bool:
+    """Judged from what is installed, since starting JAX to ask would claim them."""
+    return os.environ.get("JAX_PLATFORMS") != "cpu" and any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from jaxdist._cli.workers import Workers
+from jaxdist._host import malloc_environment
 from jaxdist._runtime import Job
 
 _POLL_SECONDS = 0.05
@@ -92,6 +93,7 @@ def _environments(args: argparse.Namespace, restart: int) -> dict[int, dict[str,
         }
         environments[rank] = {
             **os.environ,
+            **malloc_environment(),
             **Job(rank, size, keywords, args.devices_per_process).environment(),
             **({"JAX_NUM_CPU_DEVICES": str(devices)} if args.devices_per_process else {}),
             "JAXDIST_RANK": str(rank),

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
-from jaxdist._host import keep_freed_memory
 from jaxdist._plans.batches import put
 from jaxdist._training import step as pure
 from jaxdist._training.inputs import Call, fill
@@ -39,8 +38,6 @@ class Programs:
         self._steps: dict[Any, tuple[Program, Layout]] = {}
         self._evaluations: dict[Any, Program] = {}
         self._latest: tuple[Callable[[], Any], Any, Any] = lambda: None, None, None
-        if recipe.plan.mesh.devices.flat[0].platform == "cpu":
-            keep_freed_memory()
 
     def step(self, state: TrainState, call: Call) -> tuple[TrainState, Metrics]:
         latest, signature, program = self._latest
