@@ -1,4 +1,4 @@
-"""Whether the cost grows faster than the job, on 2 host devices: `python benchmarks/scaling.py`."""
+"""Whether the cost grows faster than the job, on 2 host devices: `jaxdist launch benchmarks/scaling.py`."""
 
 import jax
 import numpy as np
