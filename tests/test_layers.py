@@ -1,11 +1,10 @@
 """Imports point down only, and importing the package starts nothing."""
 
 import ast
-import subprocess
-import sys
 from pathlib import Path
 
 import jaxdist as jd
+from tests.processes.jobs import run_fresh
 
 PACKAGE = Path(jd.__file__).parent
 # From the bottom up. Names on one line may not import each other.
@@ -47,13 +46,12 @@ def test_imports_point_down():
 
 
 def test_importing_loads_nothing_heavy_and_starts_no_back_end():
-    script = """
-import sys, jax, optax
-before = set(sys.modules)
-import jaxdist
-assert not {"flax", "orbax", "rich", "yaml"} & (set(sys.modules) - before)
-jaxdist.simulate_devices(3)
-assert jax.device_count() == 3
-"""
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
-    assert result.returncode == 0, result.stderr
+    printed = run_fresh("""
+        import sys, jax, optax
+        before = set(sys.modules)
+        import jaxdist
+        assert not {"flax", "orbax", "rich", "yaml"} & (set(sys.modules) - before)
+        jaxdist.simulate_devices(3)
+        print(jax.device_count())
+    """)
+    assert printed == ["3"]
