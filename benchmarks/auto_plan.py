@@ -16,8 +16,9 @@ import numpy as np
 import optax
 
 import jaxdist as jd
-from jaxdist._inspect.report import compile_and_report
-from jaxdist._inspect.search import describe, every_plan
+from jaxdist._search.search import describe, every_plan
+from jaxdist._training.inputs import checked_call
+from jaxdist._training.reporting import compile_and_report
 
 TX = optax.chain(jd.all_reduce(), optax.adamw(1e-3))
 RNG = np.random.default_rng(0)
@@ -82,7 +83,7 @@ def time_plans(loss, params, batch, layers, rounds):
     for plan in every_plan(jax.devices(), layers, {}):
         trainer = jd.distribute(loss, TX, plan)
         state = trainer.init(params, batch=batch)
-        step, report = compile_and_report(trainer, state, batch)
+        step, report = compile_and_report(trainer._programs, state, checked_call(plan.mesh, batch))
         memory[describe(plan)] = report.memory_bytes
         runs[describe(plan)] = step, state, [plan.shard_batch(batch)]
     times = {name: [] for name in runs}

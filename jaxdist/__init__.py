@@ -3,20 +3,22 @@
 from jaxdist import averaging, compression
 from jaxdist._checkpoints import Checkpointer
 from jaxdist._config import DistributedStrategy, DistributedTrainingConfig, GradientStrategy, LearningRateScaling
-from jaxdist._inspect import auto_plan, verify
 from jaxdist._loss import Loss
 from jaxdist._pipeline.schedule import Schedule
 from jaxdist._pipeline.staged import staged_loss
 from jaxdist._plans.plan import Plan, data_parallel, fully_sharded, hybrid_parallel, model_parallel, pipeline_parallel
 from jaxdist._runtime import initialize, simulate_devices
+from jaxdist._search.auto import auto_plan
 from jaxdist._training.state import TrainState
 from jaxdist._training.trainer import Trainer, distribute
+from jaxdist._traits import Traits
 from jaxdist._transforms.accumulate import accumulate
 from jaxdist._transforms.average import average_parameters
 from jaxdist._transforms.grad import value_and_grad
 from jaxdist._transforms.loss_scaling import loss_scale, loss_scaled
 from jaxdist._transforms.scaling import scale_by_workers, scale_learning_rate
 from jaxdist._transforms.sync import all_reduce, broadcast, no_sync, reduce_to_root
+from jaxdist._verify.verification import verify
 
 __all__ = [
     "Checkpointer",
@@ -29,6 +31,7 @@ __all__ = [
     "Schedule",
     "TrainState",
     "Trainer",
+    "Traits",
     "accumulate",
     "all_reduce",
     "auto_plan",

@@ -1,11 +1,13 @@
-"""Small pytree helpers that every layer uses."""
+"""Small helpers for pytrees and their leaves, beyond those of `jax.tree` and `optax.tree`."""
 
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from chex import ArrayTree
 
+# A pytree whose leaves need not be arrays, or whose containers are the user's own. All others are an `ArrayTree`.
 PyTree: TypeAlias = Any
 
 
@@ -33,54 +35,54 @@ def is_inexact(x: Any) -> bool:
     return jnp.issubdtype(dtype_of(x), jnp.inexact) and 0 not in jnp.shape(x)
 
 
-def widen(x: Any) -> jax.Array:
+def is_key(x: Any) -> bool:
+    return jnp.issubdtype(dtype_of(x), jax.dtypes.prng_key)
+
+
+def upcast(x: Any) -> jax.Array:
     """`x` in at least float32, the narrowest type in which sums are safe."""
     return jnp.asarray(x, jnp.promote_types(dtype_of(x), jnp.float32))
 
 
-def cast_like(tree: PyTree, like: PyTree) -> PyTree:
+def weight_dtype(tree: ArrayTree) -> Any:
+    """The type for a weight on the floats in `tree`: float64 if one of them is that precise, and else float32."""
+    is_double = any(jnp.finfo(dtype_of(x)).bits == 64 for x in floats(tree))
+    return jax.dtypes.canonicalize_dtype(jnp.float64 if is_double else jnp.float32)
+
+
+def cast_like(tree: ArrayTree, like: ArrayTree) -> PyTree:
+    """As `optax.tree.cast_like`, but leaves may also be Python numbers or random keys."""
     return jax.tree.map(lambda x, y: x if dtype_of(x) == dtype_of(y) else jnp.asarray(x, dtype_of(y)), tree, like)
 
 
-def select(condition: Any, chosen: PyTree, other: PyTree) -> PyTree:
-    """`chosen` where a scalar `condition` holds, else `other`. Unlike a product with zero, it stops a NaN."""
-    return jax.tree.map(lambda x, y: jnp.where(condition, x, y), chosen, other)
+def all_finite(tree: ArrayTree) -> jax.Array:
+    return jnp.array([jnp.isfinite(x).all() for x in floats(tree)], bool).all()
 
 
-def all_finite(tree: PyTree) -> jax.Array:
-    return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(tree) if is_inexact(x)], bool).all()
-
-
-def nodes_of(kind: Any, tree: PyTree) -> list[Any]:
-    """The outermost nodes of `tree` that are instances of `kind`."""
-    return [x for x in jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, kind)) if isinstance(x, kind)]
-
-
-def shapes_of(tree: PyTree) -> PyTree:
+def shapes_of(tree: ArrayTree) -> PyTree:
     """`tree` with each leaf reduced to its shape and dtype."""
-    return jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jax.dtypes.canonicalize_dtype(dtype_of(x), True)), tree
-    )
+
+    def shape_of(x: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(jnp.shape(x), jax.dtypes.canonicalize_dtype(dtype_of(x), allow_extended_dtype=True))
+
+    return jax.tree.map(shape_of, tree)
 
 
 def nbytes(x: Any) -> int:
     return int(x.size) * int(x.dtype.itemsize)
 
 
-def floats(tree: PyTree) -> list[Any]:
+def floats(tree: ArrayTree) -> list[Any]:
     """The leaves that can carry a gradient."""
     return [x for x in jax.tree.leaves(tree) if is_inexact(x)]
 
 
-def with_floats(tree: PyTree, new: Iterable[Any]) -> PyTree:
+def with_floats(tree: ArrayTree, new: Iterable[Any]) -> PyTree:
     """`tree`, with `new` in place of `floats(tree)`."""
     supply = iter(new)
     return jax.tree.map(lambda x: next(supply) if is_inexact(x) else x, tree)
 
 
-def zeros_like(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), tree)
-
-
-def is_key(x: Any) -> bool:
-    return jnp.issubdtype(dtype_of(x), jax.dtypes.prng_key)
+def row(tree: ArrayTree, index: Any) -> PyTree:
+    """Entry `index` along the first dim of every leaf. The index may be traced, or negative."""
+    return jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, index % len(x), keepdims=False), tree)

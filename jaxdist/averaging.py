@@ -73,7 +73,7 @@ def weighted_by_data(sizes: Sequence[float] | None = None) -> Strategy:
     """The mean weighted by `sizes`, one per worker, or else by the sum of `batch_weight` since the last round."""
     if sizes is None:
         return Strategy(lambda this: this.data)
-    table = np.asarray(sizes, np.float32)
+    table = np.asarray(sizes, float)
     if table.ndim != 1 or not (np.isfinite(table) & (table >= 0)).all():
         raise ValueError(f"sizes={sizes!r} must be a list with one finite, non-negative number per worker.")
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 import jaxdist as jd
 
@@ -92,6 +93,10 @@ def mlp_batches(count=3, size=16):
 def random_like(tree, scale=1.0, seed=0):
     rng = np.random.default_rng(seed)
     return jax.tree.map(lambda x: np.asarray(scale * rng.normal(size=x.shape), np.float32), tree)
+
+
+# For a loss that looks at its own part of the batch on purpose.
+depends_on_the_plan = pytest.mark.filterwarnings("ignore:The result depends on the plan")
 
 
 def synced(*links):

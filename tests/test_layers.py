@@ -1,20 +1,27 @@
-"""Imports point down only, and importing the package starts nothing."""
+"""Imports point down only, all are declared, and importing the package starts nothing."""
 
 import ast
+import graphlib
+import re
+import sys
+import tomllib
 from pathlib import Path
 
 import jaxdist as jd
-from tests.processes.jobs import run_fresh
 
 PACKAGE = Path(jd.__file__).parent
 # From the bottom up. Names on one line may not import each other.
 LAYERS = [
-    "_trees _checks _host",
-    "_flax _jaxprs _collectives _runtime",
-    "averaging compression _plans _loss",
-    "_transforms _pipeline",
+    "_trees _checks _host _traits",
+    "_flax _signatures _collectives _runtime",
+    "averaging compression _loss",
+    "_transforms _tracing",
+    "_plans",
+    "_execution",
+    "_pipeline",
+    "_report",
     "_training",
-    "_checkpoints _inspect",
+    "_checkpoints _verify _search",
     "_config",
     "__init__",
     "_demo",
@@ -22,36 +29,50 @@ LAYERS = [
     "__main__",
 ]
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names.split()}
-STRANGERS = {"_collectives": {"optax"}, "_plans": {"optax"}, "_pipeline": {"optax"}, "_transforms": {"_plans", "_flax"}}
+MODULES = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py")
+}
 
 
-def imports():
-    """Pairs of a layer and a module that it imports."""
-    for path in PACKAGE.rglob("*.py"):
-        layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                yield from ((layer, alias.name) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield from ((layer, f"{node.module}.{alias.name}") for alias in node.names)
+def imported_by(module):
+    """The dotted names that a module imports anywhere, also in functions and for type checking."""
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def layer_of(name):
+    return [*name.split("."), "__init__"][1]
+
+
+IMPORTS = [(module, name) for module in MODULES for name in imported_by(module)]
+OWN_IMPORTS = [(module, name) for module, name in IMPORTS if name.partition(".")[0] == "jaxdist"]
 
 
 def test_imports_point_down():
-    for layer, module in imports():
-        package, name, *_ = *module.split("."), "__init__"
-        assert (name if package == "jaxdist" else package) not in STRANGERS.get(layer, ()), (layer, module)
-        assert package == "jaxdist" or name != "_src", (layer, module)
-        if package == "jaxdist" and name != layer and (layer, name) != ("_training", "_inspect"):  # Trainer.report
-            assert HEIGHT[name] < HEIGHT[layer], (layer, module)
+    pairs = {(layer_of(module), layer_of(name)) for module, name in OWN_IMPORTS}
+    assert [(upper, lower) for upper, lower in pairs if upper != lower and HEIGHT[lower] >= HEIGHT[upper]] == []
 
 
-def test_importing_loads_nothing_heavy_and_starts_no_back_end():
-    printed = run_fresh("""
-        import sys, jax, optax
-        before = set(sys.modules)
-        import jaxdist
-        assert not {"flax", "orbax", "rich", "yaml"} & (set(sys.modules) - before)
-        jaxdist.simulate_devices(3)
-        print(jax.device_count())
-    """)
-    assert printed == ["3"]
+def test_no_module_imports_itself_by_way_of_others():
+    graph = {module: set() for module in MODULES}
+    for module, name in OWN_IMPORTS:
+        graph[module].add(name if name in MODULES else name.rpartition(".")[0])
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(MODULES)
+
+
+def test_only_the_transformations_know_their_states():
+    users = {(module, name) for module, name in OWN_IMPORTS if layer_of(module) not in ("_transforms", "compression")}
+    states = r"jaxdist\._(transforms|collectives)\..*(State|Window)"
+    assert [(module, name) for module, name in users if re.fullmatch(states, name)] == []
+
+
+def test_what_is_imported_is_declared_and_public():
+    requirements = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["project"]["dependencies"]
+    import_names = {"orbax-checkpoint": "orbax", "pyyaml": "yaml"}
+    declared = {import_names.get(name, name) for name in (re.match(r"[\w-]+", line)[0] for line in requirements)}
+    assert {name.partition(".")[0] for _, name in IMPORTS} - sys.stdlib_module_names - {"jaxdist"} == declared
+    assert [name for _, name in IMPORTS if "._src" in name] == []

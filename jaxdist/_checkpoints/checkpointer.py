@@ -13,7 +13,7 @@ from jaxdist._checkpoints.manifest import FORMAT, Manifest, as_json
 from jaxdist._checks import check_count
 from jaxdist._runtime import require_joined
 from jaxdist._training.state import TrainState
-from jaxdist._trees import PyTree
+from jaxdist._trees import PyTree, cast_like, shapes_of
 
 
 class Checkpointer:
@@ -85,7 +85,14 @@ class Checkpointer:
         return max(self.steps(), default=None)
 
     def metadata(self, *, step: int | None = None) -> Any:
-        """The `metadata` that was saved with `step`, by default the latest."""
+        """What was saved beside a state.
+
+        Args:
+            step: One of `steps()`; by default the latest.
+
+        Returns:
+            The `metadata` that `save` was given, as JSON gives it back.
+        """
         return self._manifest(step).metadata
 
     def restore(self, like: TrainState, *, step: int | None = None) -> TrainState:
@@ -95,10 +102,14 @@ class Checkpointer:
 
         Args:
             like: A state from `trainer.init` under the plan that is wanted now. Its values are not used.
+            step: One of `steps()`.
+
+        Returns:
+            The saved state, placed as `like` is.
         """
         count, manifest = replica_count(like), self._manifest(step)
         targets = replicas.targets_for(like, manifest)
-        restored = replicas.load(self._store, manifest, targets, count)
+        restored = cast_like(replicas.load(self._store, manifest, targets, count), shapes_of(jax.tree.leaves(like)))
         if notice := replicas.notice(manifest, targets, count):
             warnings.warn(notice, stacklevel=2)
         per_replica = frozenset(manifest.leaves[index].name for index, target in targets.items() if target.per_replica)
@@ -110,11 +121,22 @@ class Checkpointer:
         Args:
             like: The model's parameters or their shapes, whose containers and shardings the result gets.
                 Without it, the result is dicts and lists of arrays on one device.
+            step: One of `steps()`; by default the latest.
+
+        Returns:
+            One model's parameters.
         """
         return self._restore_field("params", like, step)
 
     def restore_variables(self, like: PyTree = None, *, step: int | None = None) -> PyTree:
-        """As `restore_params`, for `variables` such as batch statistics."""
+        """The `variables` alone, such as batch statistics.
+
+        Args:
+            like, step: As for `restore_params`.
+
+        Returns:
+            One model's variables.
+        """
         return self._restore_field("variables", like, step)
 
     def _restore_field(self, field: str, like: PyTree, step: int | None) -> PyTree:

@@ -8,33 +8,39 @@ import jax.numpy as jnp
 from jax.tree_util import KeyPath
 
 from jaxdist._checkpoints.manifest import Leaf, check_names
+from jaxdist._plans.axes import DATA
 from jaxdist._training.state import TrainState
-from jaxdist._transforms.accumulate import Window
-from jaxdist._transforms.sync import BroadcastState, RootState
+from jaxdist._traits import traits_of, walk
 from jaxdist._trees import PyTree, dtype_of, path_name
 
 
 def describe(tree: PyTree, per_replica: frozenset[str] = frozenset()) -> list[Leaf]:
-    """The leaves of `tree`, in order, each with the way in which its replicas merge."""
-    leaves = []
-
-    def add(path: KeyPath, x: Any, **merge: Any) -> None:
+    """The leaves of `tree`, in order, each with the way in which its replicas merge, as the chain's traits declare."""
+    leaves, root = [], None
+    weighted_by: dict[str, str] = {}  # both by the path of a field
+    additive: set[str] = set()
+    for path, node in walk(tree):
         name = path_name(path)
-        shape = list(jnp.shape(x))[name in per_replica :]
-        leaves.append(Leaf(name, _parts(path), shape, str(_dtype(x)), name in per_replica, **merge))
+        if traits := traits_of(node):
+            if traits.root is not None or traits.ends_root:
+                root = traits.root
+            weighted_by |= {f"{name}/{field}": f"{name}/{weight}" for field, weight in traits.weighted_by.items()}
+            additive |= {f"{name}/{field}" for field in traits.additive}
+            continue
 
-    root = None
-    for path, node in jax.tree.leaves_with_path(tree, lambda x: isinstance(x, RootState | BroadcastState | Window)):
-        if isinstance(node, RootState | BroadcastState):
-            # Between the two, the other replicas step their optimizer on zeros.
-            root = node.root if isinstance(node, RootState) else None
-        elif isinstance(node, Window):
-            for inner, x in jax.tree.leaves_with_path(node):
-                mean = inner[0] == jax.tree_util.GetAttrKey("mean")
-                weight = f"{path_name(path)}/weight" if mean else None
-                add((*path, *inner), x, root=root, weighted_by=weight, additive=not mean and root is None)
-        else:
-            add(path, node, root=root if path[0] == jax.tree_util.GetAttrKey("opt_state") else None)
+        enclosing = [path_name(path[:length]) for length in range(len(path), 0, -1)]
+        own_root = root if enclosing[-1] == "opt_state" else None
+        leaf = Leaf(
+            name,
+            _parts(path),
+            shape=list(jnp.shape(node))[name in per_replica :],
+            dtype=str(_dtype(node)),
+            per_replica=name in per_replica,
+            root=own_root,
+            weighted_by=next((weighted_by[field] for field in enclosing if field in weighted_by), None),
+            additive=own_root is None and not additive.isdisjoint(enclosing),
+        )
+        leaves.append(leaf)
     check_names(leaves)
     return leaves
 
@@ -46,7 +52,7 @@ def replica_count(state: TrainState) -> int:
         if path_name(path) in state.per_replica:
             return x.shape[0]
     sharding = getattr(state.step, "sharding", None)
-    return sharding.mesh.shape.get("data", 1) if isinstance(sharding, jax.NamedSharding) else 1
+    return sharding.mesh.shape.get(DATA, 1) if isinstance(sharding, jax.NamedSharding) else 1
 
 
 def nest(leaves: Sequence[Leaf], arrays: Iterable[jax.Array]) -> PyTree:

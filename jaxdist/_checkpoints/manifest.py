@@ -30,6 +30,11 @@ class Leaf:
     weighted_by: str | None = None  # the leaf that holds each replica's weight
     additive: bool = False  # the sum over replicas is kept
 
+    def opens_as(self, wanted: "Leaf") -> bool:
+        """Release 0.1.0 kept a chain's sums of weights in float32 also beside float64 parameters."""
+        is_upcast = (self.path[0], self.shape, self.dtype, wanted.dtype) == ("opt_state", [], "float32", "float64")
+        return self.shape == wanted.shape and (self.dtype == wanted.dtype or is_upcast)
+
     def __str__(self) -> str:
         return f"{self.dtype}{self.shape}"
 
@@ -62,7 +67,7 @@ class Manifest:
         for leaf in wanted:
             if leaf.name not in index:
                 faults.append(f"{leaf.name} is wanted but not saved")
-            elif str(saved := self.leaves[index[leaf.name]]) != str(leaf):
+            elif not (saved := self.leaves[index[leaf.name]]).opens_as(leaf):
                 faults.append(f"{leaf.name} is saved as {saved} but wanted as {leaf}")
         if faults:
             faults.sort(key=lambda fault: not fault.startswith("params"))  # They are the cause of the others.

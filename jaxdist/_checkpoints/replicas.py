@@ -11,7 +11,9 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jaxdist._checkpoints import arrays
 from jaxdist._checkpoints.describe import describe, replica_count
 from jaxdist._checkpoints.manifest import Leaf, Manifest
-from jaxdist._training.state import TrainState, merge
+from jaxdist._plans.axes import DATA
+from jaxdist._training.state import TrainState, mean_of_replicas
+from jaxdist._traits import replicas_may_differ
 
 if TYPE_CHECKING:
     from jaxdist._checkpoints.store import Store
@@ -38,7 +40,7 @@ def targets_for(like: TrainState, manifest: Manifest) -> dict[int, Target]:
     resized = replica_count(like) != manifest.replicas
     # Gradient averaging would never bring together replicas that have drifted apart.
     drifted = any(leaf.per_replica and leaf.path[0] == "params" for leaf in manifest.leaves)
-    merge_all = resized or (drifted and not _lets_replicas_differ(like))
+    merge_all = resized or (drifted and not replicas_may_differ(like.opt_state))
     targets = {}
     for index, leaf, x in zip(manifest.match(wanted), wanted, jax.tree.leaves(like), strict=True):
         saved, sharding = manifest.leaves[index], arrays.sharding_of(x)
@@ -56,7 +58,7 @@ def targets_for(like: TrainState, manifest: Manifest) -> dict[int, Target]:
 def load(store: "Store", manifest: Manifest, targets: Mapping[int, Target], replicas: int) -> list[jax.Array]:
     """The arrays of `targets`, in order, for a state with this many replicas."""
     leaves = manifest.leaves
-    final = {i: _stacked(to.sharding, "data") if to.per_replica else to.sharding for i, to in targets.items()}
+    final = {i: _stacked(to.sharding, DATA) if to.per_replica else to.sharding for i, to in targets.items()}
     named = {leaf.name: i for i, leaf in enumerate(leaves) if leaf.per_replica}
     weights = {i: named[name] for i in targets if (name := leaves[i].weighted_by) in named}
 
@@ -102,7 +104,7 @@ def _merge(leaf: Leaf, x: jax.Array, weights: jax.Array | None) -> jax.Array:
         return x
     if leaf.root is not None:
         return x[leaf.root]
-    return merge(x, jnp.ones(len(x)) if weights is None else weights)
+    return mean_of_replicas(x, jnp.ones(len(x)) if weights is None else weights)
 
 
 def _groups(manifest: Manifest, indices: list[int]) -> Iterator[list[int]]:
@@ -120,10 +122,3 @@ def _stacked(sharding: Sharding, axis: str | None) -> Sharding:
     return (
         sharding.update(spec=PartitionSpec(axis, *sharding.spec)) if isinstance(sharding, NamedSharding) else sharding
     )
-
-
-def _lets_replicas_differ(state: TrainState) -> bool:
-    def marks(node: object) -> bool:
-        return hasattr(node, "lets_replicas_differ")
-
-    return any(map(marks, jax.tree.leaves(state.opt_state, is_leaf=marks)))

@@ -43,8 +43,16 @@ def pack(leaves: Sequence[jax.Array], align: int = 1) -> jax.Array:
 
 
 def unpack(flat: jax.Array, like: Sequence[jax.Array], align: int = 1) -> list[jax.Array]:
-    starts = np.cumsum([0, *(x.size + -x.size % align for x in like)]).tolist()
-    return [lax.slice(flat, [at], [at + x.size]).reshape(x.shape) for at, x in zip(starts, like, strict=False)]
+    """The leaves that `pack(like, align)` has put into `flat`."""
+    starts = list(np.cumsum([0, *(x.size + -x.size % align for x in like[:-1])], dtype=np.int32))
+    # XLA fuses each slice into what reads it. On CPUs, it then compiles a kernel for each offset that it knows, but
+    # only one for all the leaves of a shape if the offsets are hidden from it.
+    starts = lax.platform_dependent(starts, cpu=lax.optimization_barrier, default=lambda starts: starts)
+    slices = (
+        lax.dynamic_slice(flat, [at], [x.size], allow_negative_indices=False)
+        for at, x in zip(starts, like, strict=True)
+    )
+    return [part.reshape(x.shape) for part, x in zip(slices, like, strict=True)]
 
 
 def sum_leaves(leaves: Sequence[jax.Array], axes: Axes) -> list[jax.Array]:

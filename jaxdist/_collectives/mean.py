@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+import optax
 
-from jaxdist._checks import check_number
 from jaxdist._collectives.axes import Axes, vary_like, worker_count
 from jaxdist._collectives.buckets import sum_leaves
 from jaxdist._collectives.primitives import any_worker, psum
-from jaxdist._trees import PyTree, all_finite, dtype_of, is_inexact, select, widen, with_leaves
+from jaxdist._collectives.weights import safe_divide, scaled
+from jaxdist._traits import Traits
+from jaxdist._trees import PyTree, all_finite, dtype_of, is_inexact, upcast, weight_dtype, with_leaves
 
 Leaves = list[jax.Array]
 
@@ -38,24 +39,14 @@ class MeanState(NamedTuple):
     residual: PyTree = None  # what this worker has yet to get across
     memory: PyTree = None  # the compressor's own
 
-
-def worker_weight(batch_weight: Any = None, participating: Any = None) -> Any:
-    """The per-worker keywords of `update` as one float32 weight. Constants stay constants, and need no collective."""
-    for name, value in {"batch_weight": batch_weight, "participating": participating}.items():
-        if value is not None and jnp.shape(value):
-            raise ValueError(f"{name} has shape {jnp.shape(value)}, but must be a scalar: this worker's own value.")
-    weight = 1.0 if batch_weight is None else batch_weight
-    present = True if participating is None else participating
-    if isinstance(weight, jax.core.Tracer) or isinstance(present, jax.core.Tracer):
-        return jnp.where(jnp.logical_and(present, weight > 0), jnp.asarray(weight, jnp.float32), 0)
-    check_number("batch_weight", float(weight), lambda w: 0 <= w < np.inf, "a finite count that is not negative")
-    return np.float32(weight if present else 0)
+    def distributed_traits(self) -> Traits:
+        return Traits(is_lossy=self.residual is not None or self.memory is not None)
 
 
 def init_mean(tree: PyTree, compress: Compressor | None) -> MeanState:
     if compress is None:
         return MeanState()
-    zeros = jax.tree.map(lambda x: jnp.zeros_like(widen(x)) if _is_real(x) else None, tree)
+    zeros = jax.tree.map(lambda x: jnp.zeros_like(upcast(x)) if _is_real(x) else None, tree)
     return MeanState(
         zeros if compress.error_feedback else None, jax.tree.map(compress.init, zeros) if compress.init else ()
     )
@@ -69,38 +60,46 @@ def weighted_mean(
     A worker of weight 0 adds nothing, not even a NaN. Integer leaves are returned as they are.
     """
     leaves, treedef = jax.tree.flatten(tree)
-    workers, total = worker_count(axes), psum(weight, axes)
-    # Scaling by the share before summing keeps every partial sum within the range of the inputs.
-    share = weight / jnp.where(total > 0, total, 1)
-    parts = {i: select(weight > 0, widen(x) * share, 0) for i, x in enumerate(leaves) if is_inexact(x)}
+    workers, share = worker_count(axes), safe_divide(weight, psum(weight, axes))
+    inexact = [i for i, x in enumerate(leaves) if is_inexact(x)]
+    lossy = [i for i in inexact if _is_real(leaves[i])] if compress else []
+    exact = sorted(set(inexact) - set(lossy))
+
     means: dict[int, jax.Array] = {}
     if compress is not None:
-        lossy = [i for i in parts if _is_real(leaves[i])]
-        messages = [parts.pop(i) * workers for i in lossy]
-        received, state = _compressed_mean(messages, weight > 0, axes, compress, state)
+        messages = [scaled(leaves[i], share) * workers for i in lossy]
+        received, state = _compressed_mean(messages, weight != 0, axes, compress, state)
         means.update(zip(lossy, received, strict=True))
-    # With equal weights, wide leaves go as they are: dividing afterwards fuses into the optimizer, and saves a pass.
-    is_equal = not isinstance(weight, jax.core.Tracer) and weight > 0
-    plain = {i: jnp.asarray(leaves[i]) for i in parts if is_equal and dtype_of(leaves[i]) == parts[i].dtype}
-    for i, summed in zip(parts, sum_leaves(list((parts | plain).values()), axes), strict=True):
-        means[i] = summed * share if i in plain else summed
+    means.update(zip(exact, _exact_mean([leaves[i] for i in exact], weight, share, axes), strict=True))
     results = [means[i].astype(dtype_of(x)) if i in means else _untouched(x) for i, x in enumerate(leaves)]
     return jax.tree.unflatten(treedef, results), state
 
 
+def _exact_mean(leaves: Leaves, weight: Any, share: Any, axes: Axes) -> Leaves:
+    # Scaling by the share before summing keeps every partial sum within the range of the inputs. But with equal
+    # weights a wide leaf goes as it is: scaling it afterwards fuses into the optimizer, and saves a pass.
+    are_equal = not isinstance(weight, jax.core.Tracer) and weight > 0
+    is_scaled_later = [are_equal and jnp.finfo(dtype_of(x)).bits >= 32 for x in leaves]
+    sent = [jnp.asarray(x) if later else scaled(x, share) for x, later in zip(leaves, is_scaled_later, strict=True)]
+    sums = zip(sum_leaves(sent, axes), is_scaled_later, strict=True)
+    return [x * jnp.asarray(share, weight_dtype(x)) if later else x for x, later in sums]
+
+
 def _compressed_mean(
-    messages: Leaves, present: Any, axes: Axes, compress: Compressor, state: MeanState
+    messages: Leaves, is_present: Any, axes: Axes, compress: Compressor, state: MeanState
 ) -> tuple[Leaves, MeanState]:
     owed, treedef = jax.tree.flatten(state.residual)
-    if compress.error_feedback:
-        messages = [x + select(present, e, 0) for x, e in zip(messages, owed, strict=True)]
+    if compress.error_feedback:  # A worker that sits out keeps what it owes for a later message.
+        messages = [x + jnp.where(is_present, debt, 0) for x, debt in zip(messages, owed, strict=True)]
     means, lost, memory = compress.mean(messages, jax.tree.leaves(state.memory), axes)
     if compress.error_feedback:
-        owed = [x + select(present, 0, e) for x, e in zip(lost, owed, strict=True)]
+        owed = [x + jnp.where(is_present, 0, debt) for x, debt in zip(lost, owed, strict=True)]
+    new_state = MeanState(jax.tree.unflatten(treedef, owed), with_leaves(state.memory, memory))
+
     # A compressor may drop the very entry that overflowed, and loss scaling must see it all the same.
     overflow = any_worker(~all_finite(messages), axes)
-    new_state = select(overflow, state, MeanState(jax.tree.unflatten(treedef, owed), with_leaves(state.memory, memory)))
-    return [jnp.where(overflow, jnp.nan, x) for x in means], vary_like(new_state, state)
+    means = [jnp.where(overflow, jnp.nan, x) for x in means]
+    return means, vary_like(optax.tree.where(overflow, state, new_state), state)
 
 
 def _is_real(x: Any) -> bool:

@@ -1,44 +1,38 @@
 """From settings to a plan, a chain and a trainer."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import optax
 
 from jaxdist import averaging, compression
-from jaxdist._checks import check_instance
 from jaxdist._config import conflicts
 from jaxdist._config.choices import DistributedStrategy, GradientStrategy, LearningRateScaling
+from jaxdist._config.settings import Settings
 from jaxdist._config.values import make
+from jaxdist._plans.axes import BATCH_AXES, DATA, devices_on
 from jaxdist._plans.plan import hybrid_parallel
-from jaxdist._runtime import initialize
+from jaxdist._search.auto import auto_plan
 from jaxdist._training.trainer import Trainer, distribute
 from jaxdist._transforms.average import average_parameters
 from jaxdist._transforms.scaling import scale_by_workers
 from jaxdist._transforms.sync import all_reduce, broadcast, no_sync, reduce_to_root
 from jaxdist._trees import PyTree
 
-if TYPE_CHECKING:
-    from jaxdist._config.config import DistributedTrainingConfig
-
 
 def build(
-    config: "DistributedTrainingConfig",
+    config: Settings,
     loss_fn: Callable[..., Any],
     optimizer: optax.GradientTransformation,
     eval_fn: Callable[..., Any] | None,
     params: PyTree,
     batch: PyTree,
 ) -> Trainer:
-    check_instance("optimizer", optimizer, optax.GradientTransformation, "optax.adamw(3e-4)")
-    initialize(config)
     devices = _devices(config.num_workers)
     precision = "bfloat16" if config.mixed_precision is True else config.mixed_precision or None
     step: dict[str, Any] = {"accumulate": config.gradient_accumulation_steps, "precision": precision}
     if config.strategy == DistributedStrategy.AUTO:
-        from jaxdist._inspect import auto_plan
-
         if params is None or batch is None:
             raise ValueError(
                 "strategy='auto' compiles your step to choose a plan, so it needs examples; their shapes will do. "
@@ -51,13 +45,11 @@ def build(
         options |= conflicts.axis_sizes(config)
         plan = hybrid_parallel(**options, devices=devices)
     sizes = plan.mesh.shape
-    conflicts.check_replicas(config, sizes["data"])
-    return distribute(loss_fn, _chain(config, optimizer, sizes["data"] * sizes["fsdp"]), plan, eval_fn=eval_fn, **step)
+    conflicts.check_replicas(config, sizes[DATA])
+    return distribute(loss_fn, _chain(config, optimizer, devices_on(BATCH_AXES, sizes)), plan, eval_fn=eval_fn, **step)
 
 
-def _chain(
-    config: "DistributedTrainingConfig", optimizer: optax.GradientTransformation, workers: int
-) -> optax.GradientTransformation:
+def _chain(config: Settings, optimizer: optax.GradientTransformation, workers: int) -> optax.GradientTransformation:
     """Gradients meet before the optimizer, so that it clips their mean; parameters meet after all else."""
     compress, local = make(compression, config.compression), [optimizer]
     if config.lr_scaling != LearningRateScaling.NONE:

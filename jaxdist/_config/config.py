@@ -4,18 +4,19 @@ import dataclasses
 import enum
 import os
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 import optax
 from jax.sharding import PartitionSpec
 
+from jaxdist._checks import check_instance
 from jaxdist._config import assembly, conflicts
-from jaxdist._config.choices import DistributedStrategy, GradientStrategy, LearningRateScaling
 from jaxdist._config.files import read_settings
-from jaxdist._config.values import PARSERS, literal, with_keys
-from jaxdist._runtime import process_rank
+from jaxdist._config.settings import Settings
+from jaxdist._config.values import PARSERS, is_unset, with_keys
+from jaxdist._runtime import initialize, process_rank
 from jaxdist._training.trainer import Trainer
 from jaxdist._trees import PyTree
 from jaxdist.averaging import Strategy
@@ -43,7 +44,7 @@ class _FromRuntime:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DistributedTrainingConfig:
+class DistributedTrainingConfig(Settings):
     """The settings of a distributed run. `build` turns them into a trainer.
 
     Names may be spelled in any case and with any separators, and numbers may be text. None means the default.
@@ -69,24 +70,8 @@ class DistributedTrainingConfig:
         compression: one of `jaxdist.compression`, given as `averaging` is.
     """
 
-    strategy: DistributedStrategy | str = DistributedStrategy.DATA_PARALLEL
-    num_workers: int | None = None
     rank: Any = dataclasses.field(default=_FromRuntime(), repr=False, compare=False)
     is_master: Any = dataclasses.field(default=_FromRuntime(), repr=False, compare=False)
-    sync_interval: int = 1
-    backend: str = "auto"
-    mixed_precision: bool | str = False
-    gradient_accumulation_steps: int = 1
-    gradient_strategy: GradientStrategy | str = GradientStrategy.ALL_REDUCE
-    averaging: Strategy | str | Mapping[str, Any] | None = None
-    lr_scaling: LearningRateScaling | str | float = LearningRateScaling.NONE
-    mesh: Mapping[str, int] | None = None
-    rules: Sequence[tuple[str, PartitionSpec]] | None = None
-    shard: str = "all"
-    microbatches: int | None = None
-    schedule: str = "1f1b"
-    chunks: int | None = None
-    compression: Compressor | str | Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         given = vars(self)
@@ -97,7 +82,7 @@ class DistributedTrainingConfig:
         for field in dataclasses.fields(self):
             value = given[field.name]
             try:
-                parsed = field.default if literal(value) is None else PARSERS[field.name](value)
+                parsed = field.default if is_unset(field.name, value) else PARSERS[field.name](value)
             except ValueError as error:
                 raise ValueError(f"{field.name}: {error}") from None
             object.__setattr__(self, field.name, parsed)
@@ -120,7 +105,12 @@ class DistributedTrainingConfig:
             loss_fn, eval_fn: as in `distribute`.
             optimizer: what you would use on one device, clipping included. The communication is put around it.
             params, batch: examples (shapes will do), which the "auto" strategy needs to choose a plan.
+
+        Returns:
+            What `distribute` returns.
         """
+        check_instance("optimizer", optimizer, optax.GradientTransformation, "optax.adamw(3e-4)")
+        initialize(self)
         return assembly.build(self, loss_fn, optimizer, eval_fn, params, batch)
 
     def check_rank(self) -> None:

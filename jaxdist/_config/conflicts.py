@@ -1,32 +1,30 @@
 """Settings that contradict each other, or that could have no effect."""
 
 import math
-from typing import TYPE_CHECKING
 
 from jaxdist._config.choices import DistributedStrategy, GradientStrategy
-
-if TYPE_CHECKING:
-    from jaxdist._config.config import DistributedTrainingConfig
+from jaxdist._config.settings import Settings
+from jaxdist._plans.axes import DATA, FSDP, MODEL, STAGE
 
 _AXIS_OF: dict[str, str] = {
-    DistributedStrategy.DATA_PARALLEL: "data",
-    DistributedStrategy.MODEL_PARALLEL: "model",
-    DistributedStrategy.PIPELINE_PARALLEL: "stage",
-    DistributedStrategy.FULLY_SHARDED: "fsdp",
+    DistributedStrategy.DATA_PARALLEL: DATA,
+    DistributedStrategy.MODEL_PARALLEL: MODEL,
+    DistributedStrategy.PIPELINE_PARALLEL: STAGE,
+    DistributedStrategy.FULLY_SHARDED: FSDP,
 }
-_AXIS_NEEDED_BY = {"shard": "fsdp", "microbatches": "stage", "schedule": "stage", "chunks": "stage"}
+_AXIS_NEEDED_BY = {"shard": FSDP, "microbatches": STAGE, "schedule": STAGE, "chunks": STAGE}
 
 
-def axis_sizes(config: "DistributedTrainingConfig") -> dict[str, int]:
+def axis_sizes(config: Settings) -> dict[str, int]:
     """The mesh as keywords of `hybrid_parallel`, with -1 for the rest."""
     sizes = dict(config.mesh or {})
     if axis := _AXIS_OF.get(config.strategy):
         sizes.setdefault(axis, -1)
-    sizes.setdefault("data", 1 if -1 in sizes.values() else -1)
+    sizes.setdefault(DATA, 1 if -1 in sizes.values() else -1)
     return sizes
 
 
-def check(config: "DistributedTrainingConfig") -> None:
+def check(config: Settings) -> None:
     """Raises for whatever can be told without asking JAX for its devices."""
     _check_communication(config)
     if config.strategy == DistributedStrategy.AUTO:
@@ -36,7 +34,7 @@ def check(config: "DistributedTrainingConfig") -> None:
         _check_mesh(config)
 
 
-def check_replicas(config: "DistributedTrainingConfig", replicas: int) -> None:
+def check_replicas(config: Settings, replicas: int) -> None:
     if replicas == 1 and (given := _changed(config, "averaging", "sync_interval", "compression")):
         raise ValueError(
             f"{given} acts between replicas, but strategy='{config.strategy}' has only one replica here. Remove it, "
@@ -44,7 +42,7 @@ def check_replicas(config: "DistributedTrainingConfig", replicas: int) -> None:
         )
 
 
-def _check_communication(config: "DistributedTrainingConfig") -> None:
+def _check_communication(config: Settings) -> None:
     gradients = config.gradient_strategy
     if gradients == GradientStrategy.REDUCE_TO_ROOT and (given := _changed(config, "sync_interval", "averaging")):
         raise ValueError(
@@ -58,7 +56,7 @@ def _check_communication(config: "DistributedTrainingConfig") -> None:
         )
 
 
-def _check_mesh(config: "DistributedTrainingConfig") -> None:
+def _check_mesh(config: Settings) -> None:
     sizes = axis_sizes(config)
     split = {axis for axis, size in sizes.items() if size != 1}
     if config.strategy == DistributedStrategy.HYBRID_PARALLEL and not config.mesh:
@@ -84,14 +82,14 @@ def _check_mesh(config: "DistributedTrainingConfig") -> None:
                 "Change one of the two."
             )
         sizes = {axis: config.num_workers // fixed if size == -1 else size for axis, size in sizes.items()}
-    check_replicas(config, sizes["data"])
+    check_replicas(config, sizes[DATA])
 
 
-def averages(config: "DistributedTrainingConfig") -> bool:
+def averages(config: Settings) -> bool:
     return config.averaging is not None or config.sync_interval > 1
 
 
-def _changed(config: "DistributedTrainingConfig", *names: str) -> str | None:
+def _changed(config: Settings, *names: str) -> str | None:
     """`name=value` for the first of `names` that is not at its default."""
     changed = (name for name in names if getattr(config, name) != getattr(type(config), name))
     return next((f"{name}={getattr(config, name)!r}" for name in changed), None)

@@ -14,9 +14,10 @@ from jax.sharding import PartitionSpec
 
 from jaxdist import averaging, compression
 from jaxdist._config.choices import DistributedStrategy, GradientStrategy, LearningRateScaling, choose
+from jaxdist._plans.axes import AXES
+from jaxdist._plans.plan import SCHEDULES, ZERO_STAGES
 from jaxdist._runtime import BACKENDS
 
-AXES = ("data", "stage", "fsdp", "model")
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NOTHING = ("", "~", "none", "null")
 _AVERAGING = ("arithmetic", "weighted_by_data", "weighted_by_time", "federated", "momentum", "ema", "outer", "diloco")
@@ -43,6 +44,12 @@ class Table(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return repr(self._entries)
+
+
+def is_unset(name: str, value: Any) -> bool:
+    """Whether a setting's value asks for the default. For `shard`, "none" is a choice of its own."""
+    is_choice = name == "shard" and isinstance(value, str) and value.strip().lower() == "none"
+    return literal(value) is None and not is_choice
 
 
 def literal(value: Any) -> Any:
@@ -170,9 +177,9 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "lr_scaling": _scaling,
     "mesh": _mesh,
     "rules": _rules,
-    "shard": lambda value: choose("value", value, ["all", "optimizer"]),
+    "shard": lambda value: choose("value", value, ZERO_STAGES),
     "microbatches": _whole,
-    "schedule": lambda value: choose("schedule", value, ["1f1b", "gpipe", "interleaved"]),
+    "schedule": lambda value: choose("schedule", value, SCHEDULES),
     "chunks": _whole,
     "compression": lambda value: _recipe(
         value, compression, compression.Compressor, _COMPRESSION, {"bf16": "bfloat16"}

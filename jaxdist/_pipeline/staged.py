@@ -8,26 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdist._loss import Keywords, Loss, call, updated
+from jaxdist._execution.runner import Model, Parts
+from jaxdist._loss import Keywords, Loss, call, with_changes
 from jaxdist._plans.layers import listed, pop_layers
 from jaxdist._trees import PyTree, named_leaves, shapes_of, with_leaves
-
-
-class Parts(NamedTuple):
-    """One of `params`, `variables` and `frozen`, taken apart."""
-
-    shared: PyTree
-    layers: PyTree  # stacked, or None
-
-
-class Model(NamedTuple):
-    params: Parts
-    variables: Parts
-    frozen: Parts
-
-    @property
-    def layers(self) -> tuple[PyTree, ...]:
-        return tuple(parts.layers for parts in self)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,19 +33,20 @@ class StagedLoss:
         context: Any = None,
     ) -> Any:
         depth = self.depth(params, variables, frozen)
-        bound = Bound(self, Model(*map(self.split, (params, variables, frozen))), depth, context)
+        bound = BoundLoss(self, Model(*map(self.split, (params, variables, frozen))), depth, context)
 
-        def layer(x: PyTree, slot: tuple[PyTree, jax.Array]) -> tuple[PyTree, None]:
-            return bound.block(*slot, x, key), None
+        def layer(x: PyTree, layer_and_index: tuple[PyTree, jax.Array]) -> tuple[PyTree, None]:
+            return bound.block(*layer_and_index, x, key), None
 
         x, _ = lax.scan(layer, bound.first(batch, key), (bound.model.layers, jnp.arange(depth)))
         out, changes = bound.last(x, batch, key)
         if changes or isinstance(out, Loss):
             loss = out if isinstance(out, Loss) else Loss(out)
-            return loss._replace(variables=updated(variables, changes) if changes else None)
+            return loss._replace(variables=with_changes(variables, changes) if changes else None)
         return out
 
     def split(self, tree: PyTree) -> Parts:
+        """`tree` without its layers, and the layers stacked on a first dim."""
         shared, layers = pop_layers(tree, self.blocks)
         if not (each := listed(layers)):
             return Parts(shared, layers)
@@ -90,7 +75,7 @@ class StagedLoss:
         return next(iter(lengths))[0]
 
 
-class Bound(NamedTuple):
+class BoundLoss(NamedTuple):
     """The three functions of a staged loss, with all that they need apart from a microbatch."""
 
     loss: StagedLoss
@@ -153,6 +138,9 @@ def staged_loss(
         block: `block(layer_params, activations)` gives the next ones, of the same shapes and dtypes.
         last: `last(params, activations, batch)` gives the loss. It shares with `first` all that is not in the layers.
         blocks: The `/`-joined path of the layers, which are stacked on their first dim, or else a list.
+
+    Returns:
+        A function of `(params, batch)` for `distribute`, which can also be called like any other loss.
 
     Example:
         >>> loss_fn = jd.staged_loss(lambda p, x: x, lambda w, h: w * h, lambda p, h, x: (h + p["bias"]).mean())

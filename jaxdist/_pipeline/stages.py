@@ -1,69 +1,87 @@
-"""The stages at hand, and their layers.
+"""Moving arrays between a pipeline's stages, and dealing its layers out to them.
 
-Arrays carry a first dim of stages. Where `stage` is split by hand it has length 1; otherwise it has all the stages,
-and the compiler splits it. The schedule's code is the same for both.
+The schedule's code runs in two settings. If `stage` is a manual axis of a `shard_map`, each device runs its own stage.
+Otherwise the code runs all stages under a `vmap`, and the compiler splits it. To serve both, arrays carry a first dim
+of "local" stages, which has length 1 in the first setting.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import lax
 
 from jaxdist._collectives.axes import mapped_axes
-from jaxdist._trees import PyTree, select
+from jaxdist._plans.axes import STAGE
+from jaxdist._trees import PyTree, row
 
 
 class Stages(NamedTuple):
-    count: int  # type: ignore[assignment]
+    """The local stages.
+
+    Attributes:
+        total: The number of stages in the pipeline.
+        names_axis: Whether the `vmap` may put `stage` into the specs of the model's own `shard_map`s and constraints.
+    """
+
+    total: int
+    names_axis: bool
 
     @property
-    def by_hand(self) -> bool:
-        return "stage" in mapped_axes()
+    def is_manual(self) -> bool:
+        return STAGE in mapped_axes()
 
     @property
     def ids(self) -> jax.Array:
-        return lax.axis_index("stage")[None] if self.by_hand else jnp.arange(self.count)
+        return lax.axis_index(STAGE)[None] if self.is_manual else jnp.arange(self.total)
 
     def each(self, fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
-        if self.by_hand:  # without vmap, a branch that is not taken costs nothing
+        """Maps `fn` over the local stages."""
+        if self.is_manual:  # Without a `vmap`, a branch that is not taken costs nothing.
             return jax.tree.map(lambda x: x[None], fn(*row(args, 0)))
-        return on_stages(jax.vmap(fn, spmd_axis_name="stage")(*args))
+        try:
+            return on_stages(jax.vmap(fn, spmd_axis_name=STAGE if self.names_axis else None)(*args))
+        except NotImplementedError as error:
+            raise ValueError(
+                f"Under this plan the stages are mapped by vmap, which fails on a layer: {error}. Call that operation "
+                "as a plain function or in a jax.shard_map, or use a plan with only data and stage."
+            ) from error
 
-    def when(self, busy: jax.Array, fn: Callable[[], PyTree], otherwise: PyTree) -> PyTree:
+    def when(self, is_busy: jax.Array, fn: Callable[[], PyTree], otherwise: PyTree) -> PyTree:
         """A branch within `each`."""
-        return lax.cond(busy, fn, lambda: otherwise) if self.by_hand else select(busy, fn(), otherwise)
+        return (
+            lax.cond(is_busy, fn, lambda: otherwise) if self.is_manual else optax.tree.where(is_busy, fn(), otherwise)
+        )
 
     def shift(self, tree: PyTree, by: int) -> PyTree:
-        if self.by_hand:
-            return lax.ppermute(tree, "stage", [(s, (s + by) % self.count) for s in range(self.count)])
+        """Sends each stage's entry to the stage `by` further on, round the ring."""
+        if self.is_manual:
+            return lax.ppermute(tree, STAGE, [(stage, (stage + by) % self.total) for stage in range(self.total)])
         return on_stages(jax.tree.map(lambda x: jnp.roll(x, by, 0), tree))
 
     def constrain(self, tree: PyTree, spec: jax.P) -> PyTree:
-        return tree if self.by_hand else lax.with_sharding_constraint(tree, spec)
+        return tree if self.is_manual else lax.with_sharding_constraint(tree, spec)
 
-    def total(self, tree: PyTree) -> PyTree:
-        """The sum of what the stages at hand have added up, and what the others have."""
-        return lax.psum(tree, "stage") if self.by_hand else tree
+    def sum(self, tree: PyTree) -> PyTree:
+        """The sum over all stages of what the local ones have added up."""
+        return lax.psum(tree, STAGE) if self.is_manual else tree
 
 
 def on_stages(tree: PyTree) -> PyTree:
+    """Splits the first dim of each leaf over `stage`, and leaves the others to the compiler."""
     return jax.tree.map(
-        lambda x: lax.with_sharding_constraint(x, jax.P("stage", *[jax.P.UNCONSTRAINED] * (x.ndim - 1))), tree
+        lambda x: lax.with_sharding_constraint(x, jax.P(STAGE, *[jax.P.UNCONSTRAINED] * (x.ndim - 1))), tree
     )
 
 
-def row(tree: PyTree, index: Any) -> PyTree:
-    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index % len(x), keepdims=False), tree)
-
-
-def put(tree: PyTree, index: jax.Array, new: PyTree, dim: int = 0) -> PyTree:
+def with_entry(tree: PyTree, index: jax.Array, new: PyTree, dim: int = 0) -> PyTree:
     return jax.tree.map(lambda x, y: lax.dynamic_update_index_in_dim(x, y, index, dim), tree, new)
 
 
-def with_row(tree: PyTree, index: int, new: PyTree) -> PyTree:
+def with_stage(tree: PyTree, index: int, new: PyTree) -> PyTree:
     """`tree` with `new` for one stage. Unlike an indexed update, a select keeps the other stages' rows in place."""
 
     def one(x: jax.Array, y: jax.Array) -> jax.Array:

@@ -6,9 +6,11 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from jaxdist._trees import PyTree, is_key, named_leaves
+from jaxdist._plans.axes import AXES, BATCH_AXES, devices_on
+from jaxdist._plans.transfer import from_own_rows, to_devices
+from jaxdist._trees import PyTree, named_leaves
 
-BATCH = jax.P(("data", "fsdp"))
+BATCH = jax.P(BATCH_AXES)
 
 
 def batch_size(batch: PyTree) -> int:
@@ -32,14 +34,14 @@ def batch_size(batch: PyTree) -> int:
 
 
 def batch_shards(mesh: Mesh) -> int:
-    return mesh.shape["data"] * mesh.shape["fsdp"]
+    return devices_on(BATCH_AXES, mesh.shape)
 
 
 def data_shard(mesh: Mesh) -> tuple[int, int]:
     """Processes whose devices hold the same rows of a batch share an index."""
-    rows: dict[int, set[tuple[int, int]]] = {}
-    for (data, _, fsdp, _), device in np.ndenumerate(mesh.devices):
-        rows.setdefault(device.process_index, set()).add((data, fsdp))
+    rows: dict[int, set[tuple[int, ...]]] = {}  # by process, its devices' positions on the axes that split the batch
+    for position, device in np.ndenumerate(mesh.devices):
+        rows.setdefault(device.process_index, set()).add(tuple(position[AXES.index(axis)] for axis in BATCH_AXES))
     shards = sorted({tuple(sorted(own)) for own in rows.values()})
     if jax.process_index() not in rows or {len(shard) * len(shards) for shard in shards} != {batch_shards(mesh)}:
         raise ValueError(
@@ -53,22 +55,12 @@ def shard_batch(mesh: Mesh, batch: PyTree, local: bool) -> PyTree:
     rows, readers = batch_size(batch), data_shard(mesh)[1] if local else 1
     if rows * readers % batch_shards(mesh):
         size = f"{readers} x {rows}" if readers > 1 else rows
+        shards = " x ".join(f"{axis}={mesh.shape[axis]}" for axis in BATCH_AXES)
         raise ValueError(
-            f"A batch of {size} examples does not divide by data={mesh.shape['data']} x fsdp={mesh.shape['fsdp']}. "
+            f"A batch of {size} examples does not divide by {shards}. "
             f"Use a multiple of {batch_shards(mesh)}, or give trainer.step the global batch, which it can pad."
         )
     sharding = NamedSharding(mesh, BATCH)
     if readers == 1:
-        return jax.tree.map(lambda x: put(x, sharding), batch)
-    return jax.tree.map(
-        lambda x: jax.make_array_from_process_local_data(sharding, np.asarray(x), (rows * readers, *x.shape[1:])), batch
-    )
-
-
-def put(x: Any, sharding: NamedSharding) -> jax.Array:
-    """`jax.device_put`, without the broadcast by which it compares a host array between processes at every call."""
-    if sharding.is_fully_addressable or isinstance(x, jax.core.Tracer) or not getattr(x, "is_fully_addressable", True):
-        return jax.device_put(x, sharding)
-    if is_key(x):
-        return jax.random.wrap_key_data(put(jax.random.key_data(x), sharding), impl=jax.random.key_impl(x))
-    return jax.make_array_from_callback(np.shape(x), sharding, np.asarray(x).__getitem__)
+        return jax.tree.map(lambda x: to_devices(x, sharding), batch)
+    return jax.tree.map(lambda x: from_own_rows(x, sharding, rows * readers), batch)

@@ -1,4 +1,4 @@
-"""The device mesh: four axes, from the slowest link to the fastest."""
+"""Lays the devices out as a mesh."""
 
 import collections
 import math
@@ -11,9 +11,8 @@ from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 
 from jaxdist._checks import check_number
+from jaxdist._plans.axes import AXES, describe_sizes
 from jaxdist._runtime import require_joined
-
-AXES = ("data", "stage", "fsdp", "model")
 
 
 def make_mesh(sizes: Mapping[str, int], devices: Sequence[Any] | None) -> Mesh:
@@ -34,7 +33,7 @@ def _resolve(sizes: Mapping[str, int], count: int, how: str) -> tuple[int, ...]:
         check_number(axis, size, lambda n: isinstance(n, int) and (n > 0 or n == -1), "a positive integer, or -1")
     rest = [axis for axis, size in sizes.items() if size == -1]
     fixed = math.prod(size for size in sizes.values() if size != -1)
-    product = " x ".join(f"{axis}={size}" for axis, size in sizes.items() if size > 1) or "of size 1"
+    product = describe_sizes(sizes) or "of size 1"
     if len(rest) > 1:
         raise ValueError(
             f"{' and '.join(rest)} are both -1, but only one axis can take the rest. Give the other a size."

@@ -1,6 +1,7 @@
 """`Plan`, and the functions that make one."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,12 +11,16 @@ from jax.sharding import Mesh, NamedSharding
 from jaxdist._checks import check_choice, check_count
 from jaxdist._flax import LogicalRules
 from jaxdist._plans import batches
+from jaxdist._plans.axes import DATA, FSDP, MODEL, STAGE
 from jaxdist._plans.mesh import make_mesh
 from jaxdist._plans.rules import Rules, check_rules
-from jaxdist._plans.specs import Placement, place, state_specs, warn_of_unused_rules, warn_of_whole_leaves
+from jaxdist._plans.specs import Placement, Tactics, place, state_specs, warn_of_unused_rules, warn_of_whole_leaves
+from jaxdist._plans.transfer import to_devices
+from jaxdist._tracing.jaxprs import trace_on_shapes
 from jaxdist._trees import PyTree, with_leaves
 
 SCHEDULES = ("1f1b", "gpipe", "interleaved")
+ZERO_STAGES = {"all": 3, "optimizer": 1, "none": 0}  # by the value of `shard`
 Forward = Callable[[PyTree], Any]
 
 
@@ -23,9 +28,7 @@ Forward = Callable[[PyTree], Any]
 class Plan:
     """Where the arrays live. Make one with `hybrid_parallel` or one of its shorthands.
 
-    `distribute` needs nothing more from you. The methods are for a `jit` step of your own. In them, `forward` is a
-    function of the parameters alone, such as `lambda p: loss_fn(p, batch)`, from whose trace the plan reads tensor
-    splits and scanned dims; without it, only Flax's standard layers are known. `blocks` is as in `staged_loss`.
+    `distribute` needs nothing more from you. The methods are for a `jit` step of your own.
 
     Attributes:
         mesh: The devices, on the axes `data`, `stage`, `fsdp` and `model`.
@@ -40,51 +43,106 @@ class Plan:
     chunks: int
 
     def specs(self, params: PyTree, *, forward: Forward | None = None, blocks: str = "blocks") -> PyTree:
-        """A `PartitionSpec` for each leaf of `params`. Shapes will do."""
+        """Where each parameter belongs.
+
+        Args:
+            params: The parameters. Their shapes will do.
+            forward: A function of the parameters alone, such as `lambda p: loss_fn(p, batch)`, from whose trace the
+                plan reads tensor splits and scanned dims. Without it, layers are known only by their usual names.
+            blocks: The path of the layers, as in `staged_loss`.
+
+        Returns:
+            A `PartitionSpec` for each leaf of `params`.
+        """
         return with_leaves(params, [leaf.spec for leaf in self._place(params, forward, blocks)])
 
     def shard(self, params: PyTree, *, forward: Forward | None = None, blocks: str = "blocks") -> PyTree:
-        """`params` on the mesh, as `specs` says."""
-        return self._put(params, self.specs(params, forward=forward, blocks=blocks))
+        """Puts the parameters on the mesh.
+
+        Args:
+            params, forward, blocks: As for `specs`.
+
+        Returns:
+            `params`, each leaf sharded by its spec.
+        """
+        return self._to_mesh(params, self.specs(params, forward=forward, blocks=blocks))
 
     def state_specs(
         self, opt_state: PyTree, params: PyTree, *, forward: Forward | None = None, blocks: str = "blocks"
     ) -> PyTree:
-        """A `PartitionSpec` for each leaf of an optimizer's state for `params`. Shapes will do."""
-        specs = state_specs(opt_state, self._place(params, forward, blocks), self.mesh.shape)
+        """Where each leaf of an optimizer's state belongs: with its parameter, as far as its shape allows.
+
+        Args:
+            opt_state: The state for `params`. Its shapes will do.
+            params, forward, blocks: As for `specs`.
+
+        Returns:
+            A `PartitionSpec` for each leaf of `opt_state`.
+        """
+        specs = state_specs(tactics_of(self), opt_state, self._place(params, forward, blocks))
         return with_leaves(opt_state, specs)
 
     def shard_state(
         self, opt_state: PyTree, params: PyTree, *, forward: Forward | None = None, blocks: str = "blocks"
     ) -> PyTree:
-        """`opt_state` on the mesh, as `state_specs` says."""
-        return self._put(opt_state, self.state_specs(opt_state, params, forward=forward, blocks=blocks))
+        """Puts an optimizer's state on the mesh.
+
+        Args:
+            opt_state, params, forward, blocks: As for `state_specs`.
+
+        Returns:
+            `opt_state`, each leaf sharded by its spec.
+        """
+        return self._to_mesh(opt_state, self.state_specs(opt_state, params, forward=forward, blocks=blocks))
 
     def shard_batch(self, batch: PyTree, local: bool = False) -> PyTree:
-        """The global batch, split over `data` and `fsdp`. With `local`, from only this process's `data_shard`."""
+        """Puts a batch on the mesh.
+
+        Args:
+            batch: A pytree of arrays with one row per example.
+            local: Whether `batch` holds only the rows of this process's `data_shard`, or else the global batch.
+
+        Returns:
+            The global batch, split over `data` and `fsdp`.
+        """
         return batches.shard_batch(self.mesh, batch, local)
 
     def data_shard(self) -> tuple[int, int]:
-        """`(index, count)`: the slice of the data set that this process should read."""
+        """The slice of the data set that this process should read.
+
+        Returns:
+            `(index, count)`. Processes whose devices hold the same rows of a batch get the same index.
+        """
         return batches.data_shard(self.mesh)
 
     def __repr__(self) -> str:
         shown = [f"{axis}={size}" for axis, size in self.mesh.shape.items() if size > 1] or ["data=1"]
-        if self.mesh.shape["fsdp"] > 1 and self.zero_stage == 1:
-            shown.append("shard='optimizer'")
-        if self.mesh.shape["stage"] > 1:
+        if self.mesh.shape[FSDP] > 1 and shard_setting(self) != "all":
+            shown.append(f"shard={shard_setting(self)!r}")
+        if self.mesh.shape[STAGE] > 1:
             shown.append(f"schedule={self.schedule!r}")
             shown += [f"{name}={n}" for name in ("microbatches", "chunks") if (n := getattr(self, name) or 1) > 1]
         return f"Plan({', '.join(shown + [f'rules={list(self.rules)}'] * bool(self.rules))})"
 
     def _place(self, params: PyTree, forward: Forward | None, blocks: str) -> list[Placement]:
-        (placements,) = place(self, [params], forward, blocks)
-        warn_of_unused_rules(self, placements)
-        warn_of_whole_leaves(self, placements)
+        tactics = tactics_of(self)
+        trace = functools.partial(trace_on_shapes, forward, params, axis=DATA) if forward else None
+        (placements,) = place(tactics, [params], trace, blocks)
+        warn_of_unused_rules(tactics, placements)
+        warn_of_whole_leaves(tactics, placements)
         return placements
 
-    def _put(self, tree: PyTree, specs: PyTree) -> PyTree:
-        return jax.tree.map(lambda x, spec: batches.put(x, NamedSharding(self.mesh, spec)), tree, specs)
+    def _to_mesh(self, tree: PyTree, specs: PyTree) -> PyTree:
+        return jax.tree.map(lambda x, spec: to_devices(x, NamedSharding(self.mesh, spec)), tree, specs)
+
+
+def tactics_of(plan: Plan) -> Tactics:
+    return Tactics(plan.mesh.shape, plan.rules, plan.logical_rules, plan.zero_stage, plan.chunks)
+
+
+def shard_setting(plan: Plan) -> str:
+    """The value of `shard` that made the plan."""
+    return next(shard for shard, zero_stage in ZERO_STAGES.items() if zero_stage == plan.zero_stage)
 
 
 def hybrid_parallel(
@@ -110,27 +168,31 @@ def hybrid_parallel(
         model: Splits weight matrices (tensor parallelism).
         rules: `(regex, PartitionSpec)` pairs, searched in each leaf's `/`-joined path. The first match wins.
         logical_rules: `(name, axis)` pairs for Flax's logical axis names. By default, those of Flax's own context.
-        shard: What `fsdp` splits: `"all"` (ZeRO-3) or `"optimizer"` (ZeRO-1).
+        shard: What `fsdp` splits besides the batch: `"all"` (ZeRO-3), `"optimizer"` (ZeRO-1) or `"none"`. Under all
+            three, the loss sees a replica's whole batch, as it does under plain `jit`.
         microbatches: How many pass through the pipeline together. By default, up to four per stage.
         schedule: `"1f1b"`, `"gpipe"` or `"interleaved"`.
         chunks: Chunks of layers on each stage of an interleaved schedule; two by default.
         devices: By default, all of them.
+
+    Returns:
+        The plan, for `distribute` or for a `jit` step of your own.
 
     Example:
         >>> plan = jd.hybrid_parallel(fsdp=2, model=2, rules=[("kernel", jax.P(None, "model"))])
         >>> plan.mesh.shape["data"], tuple(plan.specs({"kernel": jnp.zeros((16, 8))})["kernel"])
         (2, ('fsdp', 'model'))
     """
-    check_choice("shard", shard, ("all", "optimizer"))
+    check_choice("shard", shard, tuple(ZERO_STAGES))
     if microbatches is not None:
         check_count("microbatches", microbatches)
     chunks, rules = check_schedule(schedule, chunks), check_rules(rules)
     if data is None:
         data = 1 if -1 in (stage, fsdp, model) else -1
-    mesh = make_mesh({"data": data, "stage": stage, "fsdp": fsdp, "model": model}, devices)
+    mesh = make_mesh({DATA: data, STAGE: stage, FSDP: fsdp, MODEL: model}, devices)
     pairs = logical_rules.items() if isinstance(logical_rules, dict) else logical_rules or ()
     logical = tuple((name, axis) for name, axis in pairs)
-    return Plan(mesh, rules, logical, 3 if shard == "all" else 1, microbatches, schedule, chunks)
+    return Plan(mesh, rules, logical, ZERO_STAGES[shard], microbatches, schedule, chunks)
 
 
 def check_schedule(schedule: str, chunks: int | None) -> int:
@@ -145,7 +207,18 @@ def check_schedule(schedule: str, chunks: int | None) -> int:
 
 
 def data_parallel(*, devices: Sequence[Any] | None = None) -> Plan:
-    """Every device is a replica, with the whole model and a part of the batch."""
+    """Every device is a replica, with the whole model and a part of the batch.
+
+    Args:
+        devices: By default, all of them.
+
+    Returns:
+        A plan with all devices on `data`.
+
+    Example:
+        >>> jd.data_parallel()
+        Plan(data=8)
+    """
     return hybrid_parallel(devices=devices)
 
 
@@ -156,14 +229,36 @@ def fully_sharded(
     logical_rules: LogicalRules | None = None,
     devices: Sequence[Any] | None = None,
 ) -> Plan:
-    """Every device has a part of the batch and of the state (ZeRO; Rajbhandari et al., 2020). See `hybrid_parallel`."""
+    """Every device has a part of the batch and of the state (ZeRO; Rajbhandari et al., 2020).
+
+    Args:
+        shard, rules, logical_rules, devices: As for `hybrid_parallel`.
+
+    Returns:
+        A plan with all devices on `fsdp`.
+
+    Example:
+        >>> jd.fully_sharded(shard="none")
+        Plan(fsdp=8, shard='none')
+    """
     return hybrid_parallel(fsdp=-1, shard=shard, rules=rules, logical_rules=logical_rules, devices=devices)
 
 
 def model_parallel(
     *, rules: Rules | None = None, logical_rules: LogicalRules | None = None, devices: Sequence[Any] | None = None
 ) -> Plan:
-    """Every device has the whole batch and a part of each weight matrix. See `hybrid_parallel`."""
+    """Every device has the whole batch and a part of each weight matrix (Shoeybi et al., 2019).
+
+    Args:
+        rules, logical_rules, devices: As for `hybrid_parallel`.
+
+    Returns:
+        A plan with all devices on `model`.
+
+    Example:
+        >>> tuple(jd.model_parallel().specs({"up": {"kernel": jnp.zeros((8, 32))}})["up"]["kernel"])
+        (None, 'model')
+    """
     return hybrid_parallel(model=-1, rules=rules, logical_rules=logical_rules, devices=devices)
 
 
@@ -174,5 +269,16 @@ def pipeline_parallel(
     chunks: int | None = None,
     devices: Sequence[Any] | None = None,
 ) -> Plan:
-    """Every device is a stage, which runs some of the layers of a `staged_loss`. See `hybrid_parallel`."""
+    """Every device is a stage, which runs some of the layers of a `staged_loss` (Huang et al., 2019).
+
+    Args:
+        microbatches, schedule, chunks, devices: As for `hybrid_parallel`.
+
+    Returns:
+        A plan with all devices on `stage`.
+
+    Example:
+        >>> jd.pipeline_parallel(microbatches=16)
+        Plan(stage=8, schedule='1f1b', microbatches=16)
+    """
     return hybrid_parallel(stage=-1, microbatches=microbatches, schedule=schedule, chunks=chunks, devices=devices)

@@ -1,13 +1,12 @@
 """What the user says about placement: path rules, and Flax's annotations."""
 
-import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
 
-from jaxdist._plans.mesh import AXES
+from jaxdist._plans.axes import AXES, DATA, WEIGHT_AXES, devices_on
 
 Rules: TypeAlias = Sequence[tuple[str, jax.P]]
 Dims: TypeAlias = list[tuple[str, ...]]  # for each dim of an array, the axes that split it
@@ -38,7 +37,13 @@ def spec_of(dims: Dims) -> jax.P:
     return jax.P(*(axes[0] if len(axes) == 1 else axes or None for axes in dims)) if any(dims) else jax.P()
 
 
-def stated(
+def without_data(spec: jax.P) -> jax.P:
+    """A replica's own view of a spec that was written for the global batch."""
+    kept = (tuple(axis for axis in axes if axis != DATA) or None for axes in dims_of(spec, 0))
+    return jax.P(*(entry if entry is jax.P.UNCONSTRAINED else axes for entry, axes in zip(spec, kept, strict=True)))
+
+
+def stated_split(
     name: str, shape: tuple[int, ...], rules: Rules, annotation: jax.P | None, sizes: Mapping[str, int]
 ) -> tuple[Dims, str] | None:
     """The split that the first matching rule, or else the annotation, gives a leaf, and which of them it was."""
@@ -56,17 +61,17 @@ def _fit(name: str, shape: tuple[int, ...], spec: jax.P, source: str, sizes: Map
     dims = dims_of(spec, len(shape))
     axes = [axis for entry in dims for axis in entry]
     for axis in axes:
-        if axis == "data":
+        if axis == DATA:
             raise refuse("every replica on 'data' holds the whole model. Shard over 'fsdp' instead.")
         if axis not in AXES:
             logical = ", or map the name with logical_rules=" if source == "annotation" else ""
-            raise refuse(f"the mesh has no axis {axis!r}. Use one of {AXES[1:]}{logical}.")
+            raise refuse(f"the mesh has no axis {axis!r}. Use one of {WEIGHT_AXES}{logical}.")
         if axes.count(axis) > 1:
             raise refuse(f"an axis can split one dim only. Name {axis!r} once.")
     if len(dims) > len(shape):
         raise refuse(f"that is {len(dims)} entries for {len(shape)} dims. Shorten the spec, or match fewer leaves.")
     for length, entry in zip(shape, dims, strict=True):
-        if length % math.prod(sizes[axis] for axis in entry):
+        if length % devices_on(entry, sizes):
             split = " x ".join(f"{axis}={sizes[axis]}" for axis in entry)
             raise refuse(f"{length} does not divide by {split}. Split another dim, or pad this one.")
     return dims

@@ -3,23 +3,37 @@
 import dataclasses
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 
 from jaxdist import _flax
 from jaxdist._checks import warn
+from jaxdist._plans.axes import COMPILER_AXES, FSDP, MODEL, STAGE, WEIGHT_AXES, describe_sizes, devices_on
 from jaxdist._plans.guess import guess_splits
 from jaxdist._plans.layers import listed, pop_layers
-from jaxdist._plans.rules import Dims, dims_of, spec_of, stated
-from jaxdist._plans.tracing import Reading, read_splits
+from jaxdist._plans.rules import Dims, Rules, dims_of, spec_of, stated_split
+from jaxdist._tracing.jaxprs import Jaxpr
+from jaxdist._tracing.tensor_splits import TensorSplit, read_splits
 from jaxdist._trees import PyTree, named_leaves, shapes_of
 
-if TYPE_CHECKING:
-    from jaxdist._plans.plan import Plan
-
 LARGE = 2**18  # elements; whole leaves this large are worth a warning, if together they are 2% of the model
+
+
+class Tactics(NamedTuple):
+    """The settings of a plan that decide where weights go."""
+
+    sizes: Mapping[str, int]  # of the mesh's axes
+    rules: Rules
+    logical_rules: _flax.LogicalRules
+    zero_stage: int  # `fsdp` splits the optimizer's state from 1 on, and the parameters at 3
+    chunks: int
+
+    @property
+    def state_axes(self) -> tuple[str, ...]:
+        """The axes that are spread over whatever dim of an optimizer's state they divide."""
+        return (STAGE, FSDP) if self.zero_stage else (STAGE,)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,31 +50,40 @@ class Placement:
 
 
 def place(
-    plan: "Plan", trees: Sequence[PyTree], forward: Callable[..., Any] | None, blocks: str | None
+    tactics: Tactics, trees: Sequence[PyTree], forward: Callable[[], Jaxpr] | None, blocks: str | None
 ) -> list[list[Placement]]:
-    """The placement of each leaf of each of `trees`, which `forward(*trees)` uses and whose layers are at `blocks`."""
-    sizes, trees = plan.mesh.shape, shapes_of(list(trees))
+    """The placement of each leaf of each of `trees`.
+
+    Args:
+        forward: Gives the model's jaxpr, whose first arguments are those leaves. It is called only if it is needed.
+        blocks: The path of a pipeline's layers in each tree.
+    """
+    sizes, trees = tactics.sizes, shapes_of(list(trees))
     leaves = [pair for tree in trees for pair in named_leaves(tree)]
-    is_split, logical = plan.mesh.size > sizes["data"], plan.logical_rules or _flax.ambient_logical_rules()
+
     # With nothing to split, a model that was annotated for some other mesh should train all the same.
-    notes = _flax.annotations(trees, logical) if is_split else [None] * len(leaves)
-    given = [stated(name, x.shape, plan.rules, notes[i], sizes) for i, (name, x) in enumerate(leaves)]
-    pinned = {i: next((d for d, axes in enumerate(g[0]) if "model" in axes), None) for i, g in enumerate(given) if g}
+    annotations: list[jax.P | None] = [None] * len(leaves)
+    if devices_on(WEIGHT_AXES, sizes) > 1:
+        annotations = _flax.annotations(trees, tactics.logical_rules or _flax.ambient_logical_rules())
+    stated = [stated_split(name, x.shape, tactics.rules, annotations[i], sizes) for i, (name, x) in enumerate(leaves)]
+    pinned = {i: _dim_split_by(MODEL, split[0]) for i, split in enumerate(stated) if split}
 
-    if forward is not None and sizes["fsdp"] * sizes["model"] > 1:
-        weights, treedef = jax.tree.flatten(trees)
-        readings = read_splits(
-            lambda flat: forward(*jax.tree.unflatten(treedef, flat)), weights, sizes["model"], pinned
-        )
+    if forward is not None and devices_on(COMPILER_AXES, sizes) > 1:
+        inferred = read_splits(forward(), len(leaves), MODEL, sizes[MODEL], pinned)
     else:
-        guesses = {} if pinned else guess_splits({name: x.shape for name, x in leaves}, sizes["model"])
-        why = "by its name", "no loss to read it from"
-        readings = [Reading(guesses.get(name), frozenset(), why[name not in guesses]) for name, _ in leaves]
+        guesses = {} if pinned else guess_splits({name: x.shape for name, x in leaves}, sizes[MODEL])
+        reasons = {name: "by its name" if name in guesses else "no loss to read it from" for name, _ in leaves}
+        inferred = [TensorSplit(guesses.get(name), frozenset(), reasons[name]) for name, _ in leaves]
 
-    stacks = [is_stack for tree in trees for is_stack in _stacks(tree, blocks)]
-    each = zip(leaves, given, readings, stacks, strict=True)
-    placed = iter([_place_leaf(plan, name, x.shape, g, reading, is_stack) for (name, x), g, reading, is_stack in each])
-    return [[next(placed) for _ in jax.tree.leaves(tree)] for tree in trees]
+    is_stack = [flag for tree in trees for flag in _stacks(tree, blocks)]
+    placements = iter(
+        _place_leaf(tactics, name, x.shape, stated[i], inferred[i], is_stack[i]) for i, (name, x) in enumerate(leaves)
+    )
+    return [[next(placements) for _ in jax.tree.leaves(tree)] for tree in trees]
+
+
+def _dim_split_by(axis: str, dims: Dims) -> int | None:
+    return next((dim for dim, axes in enumerate(dims) if axis in axes), None)
 
 
 def _stacks(tree: PyTree, blocks: str | None) -> list[bool]:
@@ -71,21 +94,28 @@ def _stacks(tree: PyTree, blocks: str | None) -> list[bool]:
 
 
 def _place_leaf(
-    plan: "Plan", name: str, shape: tuple[int, ...], given: tuple[Dims, str] | None, reading: Reading, is_stack: bool
+    tactics: Tactics,
+    name: str,
+    shape: tuple[int, ...],
+    stated: tuple[Dims, str] | None,
+    inferred: TensorSplit,
+    is_stack: bool,
 ) -> Placement:
-    sizes, layers = plan.mesh.shape, reading.scanned | ({0} if is_stack else set())
-    dims, reason = given or ([() for _ in shape], reading.reason if sizes["model"] > 1 else "")
-    if not given and sizes["model"] > 1 and reading.dim is not None:
-        dims[reading.dim] = ("model",)
-    if is_stack and plan.chunks == 1:
-        dims = _add("stage", dims, shape, sizes, among=[0])
+    sizes, layers = tactics.sizes, inferred.scanned | ({0} if is_stack else set())
+    dims, reason = stated or ([() for _ in shape], inferred.reason if sizes[MODEL] > 1 else "")
+    if not stated and sizes[MODEL] > 1 and inferred.dim is not None:
+        dims[inferred.dim] = (MODEL,)
+    if is_stack and tactics.chunks == 1:
+        dims = _add(STAGE, dims, shape, sizes, among=[0])
     # Whatever no stage can own outright is spread over all of them, so that each still holds its share.
-    dims = _spread("stage", dims, shape, sizes, layers)
-    state_dims = _spread("fsdp", dims, shape, sizes, layers)
-    return Placement(name, shape, spec_of(state_dims if plan.zero_stage == 3 else dims), spec_of(state_dims), reason)
+    dims = _spread(STAGE, dims, shape, sizes, layers)
+    state_dims = _spread(FSDP, dims, shape, sizes, layers) if tactics.zero_stage else dims
+    return Placement(name, shape, spec_of(state_dims if tactics.zero_stage == 3 else dims), spec_of(state_dims), reason)
 
 
-def _spread(axis: str, dims: Dims, shape: tuple[int, ...], sizes: Mapping[str, int], layers: Any = ()) -> Dims:
+def _spread(
+    axis: str, dims: Dims, shape: tuple[int, ...], sizes: Mapping[str, int], layers: Collection[int] = ()
+) -> Dims:
     """`dims` with `axis` on the largest free dim, or else on a split one.
 
     A dim that counts layers comes last, since a scan over it would gather all the layers at once.
@@ -97,7 +127,8 @@ def _spread(axis: str, dims: Dims, shape: tuple[int, ...], sizes: Mapping[str, i
 
 
 def _add(axis: str, dims: Dims, shape: tuple[int, ...], sizes: Mapping[str, int], among: list[int]) -> Dims:
-    left = {d: shape[d] // math.prod(sizes[other] for other in dims[d]) for d in among}
+    """`dims` with `axis` on the longest of the dims `among` that it divides, if there is one."""
+    left = {d: shape[d] // devices_on(dims[d], sizes) for d in among}
     fitting = [d for d in among if left[d] and left[d] % sizes[axis] == 0]
     if sizes[axis] == 1 or not fitting or any(axis in axes for axes in dims):
         return dims
@@ -105,32 +136,34 @@ def _add(axis: str, dims: Dims, shape: tuple[int, ...], sizes: Mapping[str, int]
     return [(*axes, axis) if d == best else axes for d, axes in enumerate(dims)]
 
 
-def state_specs(state: PyTree, params: Sequence[Placement], sizes: Mapping[str, int]) -> list[jax.P]:
+def state_specs(tactics: Tactics, state: PyTree, params: Sequence[Placement]) -> list[jax.P]:
     """A spec for each leaf of an optimizer's state: that of the parameter whose path ends its own, as far as it fits.
 
     Optax's own `tree_map_params` would give Adafactor's factored moments the specs of whole matrices.
     """
-    by_name, specs = {placement.name: placement for placement in params}, []
+    sizes, by_name, specs = tactics.sizes, {placement.name: placement for placement in params}, []
     for name, leaf in named_leaves(shapes_of(state)):
         parts, shape = name.split("/"), leaf.shape
         owners = (by_name.get("/".join(parts[start:])) for start in range(len(parts) + 1))
         owner = next((p for p in owners if p and len(p.shape) == len(shape)), None)
         dims: Dims = dims_of(owner.state_spec if owner else jax.P(), len(shape))
-        dims = [axes if n % math.prod(sizes[a] for a in axes) == 0 else () for n, axes in zip(shape, dims, strict=True)]
-        specs.append(spec_of(_spread("fsdp", _spread("stage", dims, shape, sizes), shape, sizes)))
+        dims = [axes if n % devices_on(axes, sizes) == 0 else () for n, axes in zip(shape, dims, strict=True)]
+        for axis in tactics.state_axes:
+            dims = _spread(axis, dims, shape, sizes)
+        specs.append(spec_of(dims))
     return specs
 
 
-def warn_of_unused_rules(plan: "Plan", placements: Sequence[Placement]) -> None:
+def warn_of_unused_rules(tactics: Tactics, placements: Sequence[Placement]) -> None:
     names = [placement.name for placement in placements]
-    for pattern, spec in plan.rules:
+    for pattern, spec in tactics.rules:
         if names and not any(re.search(pattern, name) for name in names):
             warn(f"The rule ({pattern!r}, {spec}) matches no leaf. Paths look like {names[-1]!r}.")
 
 
-def warn_of_whole_leaves(plan: "Plan", placements: Sequence[Placement]) -> None:
-    axes = {axis: size for axis, size in plan.mesh.shape.items() if size > 1 and axis != "data"}
-    only_model = axes.keys() == {"model"}
+def warn_of_whole_leaves(tactics: Tactics, placements: Sequence[Placement]) -> None:
+    axes = {axis: size for axis, size in tactics.sizes.items() if size > 1 and axis in (*tactics.state_axes, MODEL)}
+    only_model = axes.keys() == {MODEL}
 
     def is_left_whole(leaf: Placement) -> bool:
         is_meant = only_model and leaf.reason.startswith(("rule", "annotation"))
@@ -138,7 +171,7 @@ def warn_of_whole_leaves(plan: "Plan", placements: Sequence[Placement]) -> None:
 
     whole = sorted(filter(is_left_whole, placements), key=lambda leaf: -leaf.size)
     if axes and 50 * sum(leaf.size for leaf in whole) > sum(leaf.size for leaf in placements):
-        mesh, leaf = " x ".join(f"{axis}={size}" for axis, size in axes.items()), whole[0]
+        mesh, leaf = describe_sizes(axes), whole[0]
         others = f" In all, {len(whole)} large leaves stay whole; trainer.report says why." if whole[1:] else ""
         warn(
             f"{leaf.name} of shape {leaf.shape} stays whole under {mesh}: "

@@ -1,108 +1,139 @@
 """The second half of a step: the user's optax chain, and which of its results differ between replicas."""
 
 import dataclasses
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import optax
+from chex import ArrayTree
 from jax import lax
 from jax.sharding import Mesh
 
-from jaxdist._training.replicas import EACH, SAME, manual_axes_for_chain, over_replicas
-from jaxdist._training.state import TrainState, differs, restack, widened
-from jaxdist._transforms.loss_scaling import LossScaleState, loss_scaled
-from jaxdist._trees import PyTree, floats, is_inexact, named_leaves, nodes_of, with_floats
+from jaxdist._execution.replicas import PER_REPLICA, SHARED, manual_axes_for_chain, over_replicas
+from jaxdist._plans.axes import DATA
+from jaxdist._signatures import Signature, is_array
+from jaxdist._tracing.divergence import find_divergence
+from jaxdist._training.inputs import UpdateKeywords
+from jaxdist._training.state import TrainState, per_replica_flags, replica_shapes
+from jaxdist._traits import declared_loss_scale, replicas_may_differ, swap_variables
+from jaxdist._transforms.loss_scaling import loss_scaled
+from jaxdist._trees import PyTree, floats, is_inexact, named_leaves, with_floats
 
-Options = dict[str, Any]  # keywords for `tx.update`
+Chain: TypeAlias = optax.GradientTransformationExtraArgs
 
 
-def chain_for(
-    tx: optax.GradientTransformation, precision: str | None, params: PyTree
-) -> optax.GradientTransformationExtraArgs:
-    if precision == "float16" and not nodes_of(LossScaleState, jax.eval_shape(tx.init, params)):
+def chain_for(tx: optax.GradientTransformation, precision: str | None, params: ArrayTree) -> Chain:
+    """The chain that the trainer runs: the user's, with loss scaling around it if float16 needs that."""
+    if precision == "float16" and declared_loss_scale(jax.eval_shape(tx.init, params)) is None:
         return loss_scaled(tx)
     return optax.with_extra_args_support(tx)
 
 
 def apply_chain(
-    tx: optax.GradientTransformationExtraArgs,
+    tx: Chain,
     mesh: Mesh,
     state: TrainState,
     grads: list[jax.Array],
-    shared: Options,
-    each: Options,
-) -> TrainState:
-    """`state` after each replica has applied the chain to its entry of `grads` and `each`."""
-    specs = jax.tree.map(lambda flag: EACH if flag else SAME, differs(state))
-    trained = specs.params, specs.opt_state
+    shared: UpdateKeywords,
+    own: UpdateKeywords,
+    variables: dict[str, jax.Array],
+) -> tuple[TrainState, dict[str, jax.Array]]:
+    """Applies the chain on each replica.
 
-    # A buffer cannot be updated in place if the dropping and adding of its dim of replicas is fused into the update.
+    Args:
+        grads, own: With a first dim of replicas.
+        shared: The keywords that all replicas have alike.
+        variables: What a round of averaging should take along, likewise with a first dim of replicas.
+
+    Returns:
+        The new state, and `variables` as the chain has left them.
+    """
+    specs = jax.tree.map(lambda flag: PER_REPLICA if flag else SHARED, per_replica_flags(state))
+    trained_specs = specs.params, specs.opt_state
+
+    # XLA cannot update a buffer in place if it fuses the update with dropping and adding the dim of replicas.
     unfused = lax.optimization_barrier if state.per_replica else lambda tree: tree
 
-    def replica(trained: tuple[PyTree, PyTree], grads: list[jax.Array], each: Options) -> tuple[PyTree, PyTree]:
+    def replica(trained: Any, grads: list[jax.Array], own: UpdateKeywords, variables: dict[str, jax.Array]) -> Any:
         params, opt_state = unfused(trained)
-        return unfused(_update(tx, params, opt_state, grads, shared | each))
+        if variables:
+            opt_state, _ = swap_variables(opt_state, variables)
+        params, opt_state = _update(tx, params, opt_state, grads, shared | own)
+        if variables:
+            opt_state, variables = swap_variables(opt_state, None)
+        return unfused((params, opt_state)), variables
 
-    mapped = over_replicas(replica, mesh, manual_axes_for_chain(mesh), (trained, EACH, EACH), trained)
-    params, opt_state = mapped((state.params, state.opt_state), grads, each)
-    return dataclasses.replace(state, params=params, opt_state=opt_state)
-
-
-def _update(tx: Any, params: PyTree, opt_state: PyTree, grads: list[jax.Array], options: Options) -> Any:
-    grads = with_floats(jax.tree.map(jnp.zeros_like, params), grads)
-    updates, new_state = tx.update(grads, opt_state, params, **options)
-    params = jax.tree.map(lambda p, u: optax.apply_updates(p, u) if is_inexact(p) else p, params, updates)
-    # A state that changed its dtypes could not reuse its buffers, and the step would compile again.
-    return params, jax.tree.map(lambda new, old: new.astype(old.dtype), jax.tree.map(jnp.asarray, new_state), opt_state)
+    in_specs, out_specs = (trained_specs, PER_REPLICA, PER_REPLICA, PER_REPLICA), (trained_specs, PER_REPLICA)
+    mapped = over_replicas(replica, mesh, manual_axes_for_chain(mesh), in_specs, out_specs)
+    (params, opt_state), variables = mapped((state.params, state.opt_state), grads, own, variables)
+    return dataclasses.replace(state, params=params, opt_state=opt_state), variables
 
 
-def what_differs(tx: Any, state: TrainState, replicas: int, shared: Options, each: Options) -> frozenset[str]:
-    """The leaves of `state` that can come to differ between replicas. Call it under a trace; `each` is one replica's.
+def leaves_that_differ(
+    tx: Chain, state: TrainState, replicas: int, shared: UpdateKeywords, own: UpdateKeywords
+) -> frozenset[str]:
+    """The leaves of `state` that can come to differ between replicas, read from one trace of the chain.
 
-    `vmap` works this out: a result is batched exactly if a replica's own input reaches it without a collective.
+    Args:
+        state, shared, own: Their shapes will do. `own` is the keywords of one replica.
+
+    Raises:
+        ValueError: If the chain could deadlock, or lets the replicas drift apart without saying so.
     """
-    model, found = restack(state, frozenset(), lambda x: x[0]), state.per_replica
-    names = [name for name, _ in named_leaves(model)]
-    reached: set[str] = set()
+    model = replica_shapes(state)
+    trained = {"params": model.params, "opt_state": model.opt_state}
+    keywords = Signature.of((shared, own))
 
-    def replica(own: TrainState, grads: list[jax.Array], each: Options) -> None:
-        params, opt_state = _update(tx, own.params, own.opt_state, grads, shared | each)
-        flags = _is_batched(jax.tree.leaves(dataclasses.replace(own, params=params, opt_state=opt_state)))
-        reached.update(name for name, flag in zip(names, flags, strict=True) if flag and replicas > 1)
+    def update(trained: dict[str, PyTree], grads: list[jax.Array], arrays: list[jax.Array]) -> dict[str, PyTree]:
+        shared, own = keywords.fill(arrays)
+        params, opt_state = _update(tx, trained["params"], trained["opt_state"], grads, shared | own)
+        return {"params": params, "opt_state": opt_state}
 
-    own = jax.tree.map(lambda x: lax.broadcast(x, [replicas]), (floats(model.params), each))
-    while True:
-        stacked = widened(model, found, replicas)
-        axes = jax.tree.map(lambda flag: 0 if flag else None, differs(stacked))
-        jax.vmap(replica, (axes, 0, 0), axis_name="data")(stacked, *own)
+    grads = floats(model.params)
+    jaxpr = jax.make_jaxpr(update, axis_env=[(DATA, replicas)])(trained, grads, keywords.shapes())
+    if replicas == 1:
+        return state.per_replica
+
+    names = [name for name, _ in named_leaves(trained)]
+    others = [True] * len(grads) + [part is own for part in (shared, own) for x in jax.tree.leaves(part) if is_array(x)]
+    found = state.per_replica
+    while True:  # What differs after one step may make more differ after the next.
+        differs, deadlock = find_divergence(jaxpr, [name in found for name in names] + others, DATA)
+        if deadlock:
+            raise ValueError(
+                f"In the chain, {deadlock} Communicate before the condition, as in optax.chain(jaxdist.all_reduce(), "
+                "optax.apply_if_finite(optimizer, 5)), or skip steps with jaxdist.loss_scaled, on which all agree."
+            )
+        reached = {name for name, flag in zip(names, differs, strict=True) if flag}
         if reached <= found:
             break
         found |= reached
-    if apart := sorted(name for name in found if name.startswith("params")):
-        _require_intent(model.opt_state, apart[0], replicas)
-        found |= {name for name in names if name.startswith("variables")}
+
+    if drifting := sorted(name for name in found if name.startswith("params")):
+        _require_intent(model.opt_state, drifting[0], replicas)
+        found |= {name for name, _ in named_leaves({"variables": model.variables})}
     return found
 
 
-def _is_batched(leaves: list[jax.Array]) -> list[bool]:
-    flags: list[bool] = []
-    probe = jax.custom_batching.custom_vmap(lambda index, leaves: index)
-
-    @probe.def_vmap
-    def _(size: int, batched: list[Any], index: jax.Array, leaves: list[jax.Array]) -> tuple[jax.Array, bool]:
-        flags[:] = batched[1]
-        return index, True
-
-    probe(lax.axis_index("data"), leaves)
-    return flags
+def _update(
+    tx: Chain, params: ArrayTree, opt_state: optax.OptState, grads: list[jax.Array], keywords: UpdateKeywords
+) -> tuple[PyTree, optax.OptState]:
+    # The chain expects a gradient for every leaf, so those that have none get zeros.
+    all_grads = with_floats(jax.tree.map(lambda x: x if is_inexact(x) else jnp.zeros_like(x), params), grads)
+    updates, new_state = tx.update(all_grads, opt_state, params, **keywords)
+    params = jax.tree.map(lambda p, u: optax.apply_updates(p, u) if is_inexact(p) else p, params, updates)
+    # A state that changed its dtypes could not reuse its buffers, and the step would compile again.
+    return params, jax.tree.map(_in_type_of, new_state, opt_state)
 
 
-def _require_intent(opt_state: PyTree, leaf: str, replicas: int) -> None:
-    def is_marker(node: Any) -> bool:
-        return hasattr(type(node), "lets_replicas_differ")
+def _in_type_of(new: Any, old: jax.Array) -> jax.Array:
+    is_same = isinstance(new, jax.Array) and new.dtype == old.dtype and not jax.typeof(new).weak_type
+    return new if is_same else jnp.asarray(new).astype(old.dtype)
 
-    if not any(map(is_marker, jax.tree.leaves(opt_state, is_leaf=is_marker))):
+
+def _require_intent(opt_state: optax.OptState, leaf: str, replicas: int) -> None:
+    if not replicas_may_differ(opt_state):
         raise ValueError(
             f"The {replicas} replicas would drift apart: the update of {leaf} can differ between them. "
             "Synchronise with optax.chain(jaxdist.all_reduce(), optimizer). If they are meant to differ, "

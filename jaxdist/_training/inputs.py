@@ -1,82 +1,78 @@
 """What a step is given apart from the state: checked, and split into arrays and constants."""
 
-import numbers
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
+from jaxdist._plans.axes import DATA
 from jaxdist._plans.batches import BATCH, batch_shards, batch_size
-from jaxdist._training.step import Inputs
-from jaxdist._trees import PyTree, dtype_of, named_leaves
+from jaxdist._signatures import Signature, is_array
+from jaxdist._trees import PyTree, named_leaves
+
+UpdateKeywords: TypeAlias = dict[str, Any]  # for `tx.update`
+_AMOUNTS = "batch_weight", "compute_time"
+
+
+class Inputs(NamedTuple):
+    batch: PyTree
+    context: PyTree
+    tx_args: UpdateKeywords
+    per_replica: UpdateKeywords
 
 
 class Call(NamedTuple):
-    """Numbers and arrays are traced. Anything else, such as a flag, a string or a function, is a constant."""
+    """The inputs of one call. A program is compiled for their signature, and takes their arrays."""
 
     inputs: Inputs
     arrays: list[Any]
-    signature: Any  # equal for calls that one program can serve
+    signature: Signature
 
     @classmethod
     def of(cls, inputs: Inputs) -> Self:
-        leaves, treedef = jax.tree.flatten(inputs)
-        looks = tuple(_look(x) if _is_array(x) else x for x in leaves)
-        return cls(inputs, [x for x in leaves if _is_array(x)], (treedef, looks))
-
-    @property
-    def has_batch(self) -> bool:
-        return self.inputs.batch is not None
-
-    def blank(self) -> Inputs:
-        """The inputs with zeros for their arrays, for a trace."""
-        return fill(self.signature, [jnp.zeros(look.shape, look.dtype) for look in map(_look, self.arrays)])
+        return cls(inputs, list(filter(is_array, jax.tree.leaves(inputs))), Signature.of(inputs))
 
     def shardings(self, mesh: Mesh) -> list[NamedSharding]:
         """For each array. A batch that does not divide arrives whole, and is split once it is padded."""
         batch = BATCH if batch_size(self.inputs.batch) % batch_shards(mesh) == 0 else jax.P()
-        specs = zip(self.inputs, (batch, jax.P(), jax.P(), jax.P("data")), strict=True)
-        return [NamedSharding(mesh, spec) for part, spec in specs for x in jax.tree.leaves(part) if _is_array(x)]
+        specs = zip(self.inputs, (batch, jax.P(), jax.P(), jax.P(DATA)), strict=True)
+        return [NamedSharding(mesh, spec) for part, spec in specs for x in jax.tree.leaves(part) if is_array(x)]
 
 
-class _Look(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: Any
-
-
-def _look(x: Any) -> _Look:
-    return _Look(getattr(x, "shape", ()), jax.dtypes.canonicalize_dtype(dtype_of(x), True))
-
-
-def _is_array(x: Any) -> bool:
-    return (hasattr(x, "shape") and not isinstance(x, type)) or (isinstance(x, numbers.Number) and type(x) is not bool)
-
-
-def fill(signature: Any, arrays: list[Any]) -> Inputs:
-    (treedef, looks), supply = signature, iter(arrays)
-    return jax.tree.unflatten(treedef, [next(supply) if isinstance(look, _Look) else look for look in looks])
-
-
-def prepare(mesh: Mesh, batch: PyTree, context: Any = None, tx_args: Any = None, per_replica: Any = None) -> Call:
-    for name, options in {"tx_args": tx_args, "per_replica": per_replica}.items():
-        if not isinstance(options, Mapping | None):
-            raise TypeError(f'{name}={options!r} must be a dict of keywords for tx.update, such as {{"value": loss}}.')
-    shared, replicas = dict(tx_args or {}), mesh.shape["data"]
-    each = {name: np.asarray(x) if isinstance(x, list | tuple) else x for name, x in (per_replica or {}).items()}
-    for name, x in named_leaves(each):
-        if getattr(x, "shape", ())[:1] != (replicas,):
+def checked_call(
+    mesh: Mesh,
+    batch: PyTree,
+    context: PyTree = None,
+    tx_args: Mapping[str, Any] | None = None,
+    per_replica: Mapping[str, Any] | None = None,
+) -> Call:
+    shared, own = _keywords("tx_args", tx_args), _keywords("per_replica", per_replica)
+    own = {name: np.asarray(x) if isinstance(x, list | tuple) else x for name, x in own.items()}
+    for name, x in named_leaves(own):
+        if getattr(x, "shape", ())[:1] != (mesh.shape[DATA],):
             raise ValueError(
-                f"per_replica[{name!r}] has shape {np.shape(x)}, but needs one entry for each of the {replicas} "
-                "replicas. Pass what all of them share in tx_args."
+                f"per_replica[{name!r}] has shape {np.shape(x)}, but needs one entry for each of the "
+                f"{mesh.shape[DATA]} replicas. Pass what all of them share in tx_args."
             )
-    if both := shared.keys() & each.keys():
+    if both := shared.keys() & own.keys():
         raise ValueError(f"{sorted(both)} is in both tx_args and per_replica. Give each keyword once.")
-    call = Call.of(Inputs(batch, context, shared, each))
+
+    call = Call.of(Inputs(batch, context, shared, own))
     try:
         hash(call.signature)
     except TypeError as error:
         raise TypeError(f"context and tx_args must be pytrees of arrays and hashable constants: {error}.") from None
     return call
+
+
+def _keywords(argument: str, given: Mapping[str, Any] | None) -> UpdateKeywords:
+    """A copy of `given`, with the amounts that are on the host as floats, since a count may be too large for int32."""
+    if not isinstance(given, Mapping | None):
+        raise TypeError(f'{argument}={given!r} must be a dict of keywords for tx.update, such as {{"value": loss}}.')
+    keywords = dict(given or {})
+    for name in _AMOUNTS:
+        if isinstance(keywords.get(name), int | float | list | tuple | np.ndarray | np.generic):
+            keywords[name] = np.asarray(keywords[name], np.float64)
+    return keywords

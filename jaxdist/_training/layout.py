@@ -1,29 +1,31 @@
-"""Where the whole state lives."""
+"""Where the whole state lives: each leaf's spec, and whether it has a dim of replicas."""
 
-import dataclasses
+import contextlib
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
 from jaxdist import _flax
-from jaxdist._loss import declared
+from jaxdist._loss import LossFn, declared
 from jaxdist._pipeline.staged import StagedLoss
 from jaxdist._pipeline.stages import assign_layers
-from jaxdist._plans.batches import batch_size
+from jaxdist._plans.axes import DATA, MODEL, STAGE
+from jaxdist._plans.plan import tactics_of
 from jaxdist._plans.specs import Placement, place, state_specs, warn_of_unused_rules, warn_of_whole_leaves
-from jaxdist._training.chain import chain_for, what_differs
-from jaxdist._training.cutting import cut_batch
-from jaxdist._training.inputs import Call
-from jaxdist._training.state import TrainState, one_replica, restack
-from jaxdist._training.step import Recipe
-from jaxdist._training.survey import on_blank_batch
-from jaxdist._trees import PyTree, is_inexact, shapes_of, with_leaves, zeros_like
+from jaxdist._signatures import Signature
+from jaxdist._tracing.jaxprs import Jaxpr
+from jaxdist._training.chain import chain_for, leaves_that_differ
+from jaxdist._training.inputs import Inputs
+from jaxdist._training.planning import Planner
+from jaxdist._training.recipe import Recipe
+from jaxdist._training.state import TrainState, replica_shapes, with_per_replica
+from jaxdist._trees import is_inexact, shapes_of, with_leaves
 
-# Assumed for every chain, so that passing one of them later does not change the state's shapes.
-_USUAL = {"batch_weight": jnp.float32, "compute_time": jnp.float32, "participating": jnp.bool_}
+# Every chain is taken to get these per replica, so that passing one of them later does not change the state's shapes.
+_USUAL_KEYWORDS = {"batch_weight": jnp.float32, "compute_time": jnp.float32, "participating": jnp.bool_}
 
 
 class Layout(NamedTuple):
@@ -34,92 +36,77 @@ class Layout(NamedTuple):
 
 
 class Layouts:
-    """Finds a recipe's layouts. It remembers what took a trace, and warns once for each model."""
+    """Finds the layouts of one trainer. It remembers what took a trace, and so warns once for each model.
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
-        self._logical_rules: _flax.LogicalRules = recipe.plan.logical_rules
-        self._placements: dict[Any, list[list[Placement]]] = {}
-        self._differences: dict[Any, frozenset[str]] = {}
+    `init` may lack what a layout needs: a batch, a context, or a keyword of the chain. Its layout is then provisional,
+    and the first step moves the state if the final one differs.
+    """
 
-    def __call__(self, state: TrainState, call: Call, *, may_wait: bool = False) -> Layout:
-        """The layout of `state` for `call`. With `may_wait`, whatever needs inputs that it lacks is provisional."""
-        mesh, model = self.recipe.plan.mesh, one_replica(state)
-        params, frozen = self._place(model, call, may_wait)
+    def __init__(self, recipe: Recipe, planner: Planner) -> None:
+        self._recipe, self._planner, self._tactics = recipe, planner, tactics_of(recipe.plan)
+        self._placements: dict[Signature, list[list[Placement]]] = {}
+        self._per_replica: dict[tuple[Signature, frozenset[str]], frozenset[str]] = {}
+
+    def __call__(self, state: TrainState, inputs: Inputs, *, at_init: bool = False) -> Layout:
+        model = replica_shapes(state)
+        params, frozen = self._place(model, inputs, at_init)
         specs = [
             jax.P(),
             *(leaf.spec for leaf in params),
-            *state_specs(model.opt_state, params, mesh.shape),
+            *state_specs(self._tactics, model.opt_state, params),
             *(jax.P() for _ in jax.tree.leaves(model.variables)),
             *(leaf.spec for leaf in frozen),
             jax.P(),
         ]
-        per_replica = self._what_differs(state, model, call, may_wait)
-        stacked = restack(with_leaves(model, specs), per_replica, lambda spec: jax.P("data", *spec))
+        per_replica = state.per_replica
+        with contextlib.suppress(TypeError, KeyError) if at_init else contextlib.nullcontext():
+            per_replica = self._leaves_that_differ(state, model, inputs)
+        stacked = with_per_replica(with_leaves(model, specs), per_replica, lambda spec: jax.P(DATA, *spec))
+        shardings = jax.tree.map(functools.partial(NamedSharding, self._recipe.plan.mesh), stacked)
         grads = [p.state_spec for p, x in zip(params, jax.tree.leaves(model.params), strict=True) if is_inexact(x)]
-        return Layout(jax.tree.map(functools.partial(NamedSharding, mesh), stacked), params, frozen, grads)
+        return Layout(shardings, params, frozen, grads)
 
-    def _place(self, model: TrainState, call: Call, may_wait: bool) -> list[list[Placement]]:
-        trees = [model.params, model.frozen]
-        if _signature(trees) in self._placements:
-            return self._placements[_signature(trees)]
-        # Flax's context may have ended by the first step.
-        self._logical_rules = self.recipe.plan.logical_rules or _flax.ambient_logical_rules() or self._logical_rules
-        loss_fn, plan = self.recipe.loss_fn, dataclasses.replace(self.recipe.plan, logical_rules=self._logical_rules)
-        sizes, blocks = plan.mesh.shape, None
+    def _place(self, model: TrainState, inputs: Inputs, at_init: bool) -> list[list[Placement]]:
+        """The placements of the parameters and of the frozen weights."""
+        trees, loss_fn = [model.params, model.frozen], self._recipe.loss_fn
+        if (key := Signature.of(trees)) in self._placements:
+            return self._placements[key]
+        # Flax's context may have ended by the first step, so its rules are kept.
+        logical_rules = self._recipe.plan.logical_rules or _flax.ambient_logical_rules() or self._tactics.logical_rules
+        tactics = self._tactics = self._tactics._replace(logical_rules=logical_rules)
+
+        blocks = None
         if isinstance(loss_fn, StagedLoss):
             blocks, depth = loss_fn.blocks, loss_fn.depth(model.params, model.variables, model.frozen)
-            if sizes["stage"] > 1:
-                assign_layers(depth, sizes["stage"], plan.chunks)
+            assign_layers(depth, tactics.sizes[STAGE], tactics.chunks if tactics.sizes[STAGE] > 1 else 1)
 
-        def forward(params: PyTree, frozen: PyTree) -> Any:
-            inputs, (variables, key) = call.blank(), zeros_like((model.variables, model.key))
-            cut = cut_batch(batch_size(inputs.batch), plan, self.recipe.accumulate, pipelined=False, training=True)
-            own = dataclasses.replace(model, params=params, frozen=frozen, variables=variables, key=key)
-            return on_blank_batch(loss_fn, own, inputs.batch, cut.rows, inputs.context)[0]
+        def forward() -> Jaxpr:
+            _, analysis = self._planner.analyse(model, inputs, training=True)
+            return analysis.jaxpr
 
-        # `init` is never given a context, and need not be given a batch.
-        can_trace = not may_wait or (call.has_batch and not _takes_context(loss_fn))
-        with jax.sharding.use_abstract_mesh(plan.mesh.abstract_mesh):
-            params, frozen = place(plan, trees, forward if can_trace else None, blocks)
-        if may_wait:
-            warn_of_unused_rules(plan, params + frozen)
-        if can_trace or sizes["model"] == 1:
-            warn_of_whole_leaves(plan, params + frozen)
+        can_trace = not at_init or (inputs.batch is not None and not _needs_context(loss_fn))
+        params, frozen = place(tactics, trees, forward if can_trace else None, blocks)
+        if at_init:
+            warn_of_unused_rules(tactics, params + frozen)
+        if can_trace or tactics.sizes[MODEL] == 1:
+            warn_of_whole_leaves(tactics, params + frozen)
         if can_trace:
-            self._placements[_signature(trees)] = [params, frozen]
+            self._placements[key] = [params, frozen]
         return [params, frozen]
 
-    def _what_differs(self, state: TrainState, model: TrainState, call: Call, may_wait: bool) -> frozenset[str]:
-        options = Call.of(call.inputs._replace(batch=None, context=None))
-        key = _signature(model), options.signature
-        if (key, state.per_replica) in self._differences:
-            return self._differences[key, state.per_replica]
-        tx = chain_for(self.recipe.tx, self.recipe.precision, model.params)
-        found = state.per_replica
+    def _leaves_that_differ(self, state: TrainState, model: TrainState, inputs: Inputs) -> frozenset[str]:
+        usual = {name: jax.ShapeDtypeStruct((), dtype) for name, dtype in _USUAL_KEYWORDS.items()}
+        own = {name: x for name, x in usual.items() if name not in inputs.tx_args}
+        own |= jax.tree.map(lambda x: x.update(shape=x.shape[1:]), shapes_of(inputs.per_replica))
 
-        def trace() -> None:
-            nonlocal found
-            _, _, shared, each = options.blank()
-            usual = {name: jnp.ones((), dtype) for name, dtype in _USUAL.items() if name not in shared}
-            each = usual | jax.tree.map(lambda x: x[0], each)
-            found = what_differs(tx, zeros_like(state), self.recipe.plan.mesh.shape["data"], shared, each)
-
-        try:
-            jax.eval_shape(trace)
-        except (TypeError, KeyError):
-            if not may_wait:  # else the chain may need a keyword that only the first step will bring
-                raise
-        else:
-            self._differences[key, state.per_replica] = self._differences[key, found] = found
-        return found
+        signature = Signature.of((model, inputs.tx_args, own))
+        if (signature, state.per_replica) not in self._per_replica:
+            tx = chain_for(self._recipe.tx, self._recipe.precision, model.params)
+            found = leaves_that_differ(tx, state, self._tactics.sizes[DATA], inputs.tx_args, own)
+            self._per_replica[signature, state.per_replica] = self._per_replica[signature, found] = found
+        return self._per_replica[signature, state.per_replica]
 
 
-def _takes_context(fn: Any) -> bool:
+def _needs_context(fn: LossFn) -> bool:
     parts = [(fn.first, 2), (fn.block, 2), (fn.last, 3)] if isinstance(fn, StagedLoss) else [(fn, 2)]
     return any(p.name == "context" and p.default is p.empty for part in parts for p in declared(*part))
-
-
-def _signature(tree: PyTree) -> Any:
-    leaves, treedef = jax.tree.flatten(shapes_of(tree))
-    return treedef, tuple(leaves)

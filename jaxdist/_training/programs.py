@@ -1,125 +1,140 @@
 """Compiling a step once, and calling it cheaply."""
 
-import collections
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
-from jaxdist._plans.batches import put
+from jaxdist._execution.in_flight import throttle
+from jaxdist._execution.mapping import Execution
+from jaxdist._plans.axes import DATA
+from jaxdist._plans.transfer import to_devices
+from jaxdist._signatures import Signature
 from jaxdist._training import step as pure
-from jaxdist._training.inputs import Call, fill
+from jaxdist._training.chain import chain_for
+from jaxdist._training.inputs import Call
 from jaxdist._training.layout import Layout, Layouts
-from jaxdist._training.state import TrainState, merged, widened
-from jaxdist._training.step import Metrics, Recipe
+from jaxdist._training.planning import Planner
+from jaxdist._training.recipe import Recipe
+from jaxdist._training.state import TrainState, copied_to_replicas, replica_shapes, with_one_model, with_per_replica
+from jaxdist._training.step import Metrics
 from jaxdist._trees import PyTree, shapes_of
-
-IN_FLIGHT = 16  # host devices deadlock once about 64 programs are queued
-_in_flight: collections.deque[jax.Array] = collections.deque()
 
 
 class Program(NamedTuple):
-    run: Any  # a jitted function of the state and the call's arrays
-    inputs: list[NamedSharding]
+    run: Any  # a jitted function of the state and of the call's arrays
+    input_shardings: list[NamedSharding]
 
     def __call__(self, state: TrainState, call: Call) -> Any:
-        return self.run(state, [_deliver(x, sharding) for x, sharding in zip(call.arrays, self.inputs, strict=True)])
+        pairs = zip(call.arrays, self.input_shardings, strict=True)
+        return self.run(state, [x if getattr(x, "sharding", None) == to else to_devices(x, to) for x, to in pairs])
+
+
+class Step(NamedTuple):
+    program: Program
+    layout: Layout
+    execution: Execution
+    shapes: TrainState  # of the state that it takes and returns
+
+
+class _Latest(NamedTuple):
+    state: Callable[[], TrainState | None]  # a weak reference to what the last step returned
+    signature: Signature
+    program: Program
 
 
 class Programs:
-    """The compiled programs of one recipe."""
+    """The compiled programs of one trainer."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self.recipe, self.layouts = recipe, Layouts(recipe)
-        self._steps: dict[Any, tuple[Program, Layout]] = {}
-        self._evaluations: dict[Any, Program] = {}
-        self._latest: tuple[Callable[[], Any], Any, Any] = lambda: None, None, None
+        self.recipe, self._planner = recipe, Planner(recipe)
+        self.layouts = Layouts(recipe, self._planner)
+        self._steps: dict[Hashable, Step] = {}
+        self._evaluations: dict[Hashable, Program] = {}
+        self._latest: _Latest | None = None
+        # A copy outlives the donation of the state.
+        self.one_model: Callable[[TrainState, str], PyTree] = jax.jit(
+            lambda state, field: jax.tree.map(jnp.copy, getattr(with_one_model(state), field)), static_argnums=1
+        )
 
     def step(self, state: TrainState, call: Call) -> tuple[TrainState, Metrics]:
-        latest, signature, program = self._latest
         # What the last step returned needs none of the checks, whose cost grows with the leaves.
-        if latest() is state and signature == call.signature:
+        if self._latest and self._latest.state() is state and self._latest.signature == call.signature:
+            program = self._latest.program
             new, metrics = program(state, call)
         else:
-            program, layout = self.prepare_step(state, call)
-            settled = self._settle(state, layout.shardings)
-            new, metrics = program(settled, call)
-            # The original of a state that was moved is donated too, but only now that nothing can fail.
-            for leaf in jax.tree.leaves(state) if settled is not state else ():
-                if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
-                    leaf.delete()
-        self._latest = weakref.ref(new), call.signature, program
-        return new, _throttled(metrics)
-
-    def lower(self, state: TrainState, call: Call) -> jax.stages.Lowered:
-        program, layout = self.prepare_step(state, call)
-        return program.run.lower(self._widened_shapes(state, layout), shapes_of(call.arrays))
+            program, layout, *_ = self.step_for(state, call)
+            resharded = self._resharded(state, layout.shardings)
+            new, metrics = program(resharded, call)
+            if resharded is not state:  # The original is donated too, but only now that nothing can fail.
+                _delete(state)
+        self._latest = _Latest(weakref.ref(new), call.signature, program)
+        throttle(metrics["loss"], self.recipe.plan.mesh)
+        return new, metrics
 
     def evaluate(self, state: TrainState, call: Call) -> Metrics:
-        if call.signature not in self._evaluations:
-            self._evaluations[call.signature] = self._compile(functools.partial(pure.evaluate, self.recipe), call)
-        return _throttled(self._evaluations[call.signature](state, call))
+        if (key := _key(state, call)) not in self._evaluations:
+            execution = self._planner.execution(state, call.inputs, training=False)
+            self._evaluations[key] = self._jit(functools.partial(pure.evaluate, execution), call)
+        metrics = self._evaluations[key](state, call)
+        throttle(metrics["loss"], self.recipe.plan.mesh)
+        return metrics
 
-    def prepare_step(self, state: TrainState, call: Call) -> tuple[Program, Layout]:
+    def lower(self, state: TrainState, call: Call) -> jax.stages.Lowered:
+        step = self.step_for(state, call)
+        return step.program.run.lower(step.shapes, call.signature.shapes())
+
+    def step_for(self, state: TrainState, call: Call) -> Step:
         if (key := _key(state, call)) not in self._steps:
-            layout = self.layouts(shapes_of(state), call)
-            step = functools.partial(pure.step, self.recipe, layout.grad_specs)
-            made = self._compile(step, call, layout.shardings), layout
-            self._steps[key] = self._steps.setdefault(_key(self._widened_shapes(state, layout), call), made)
+            layout, replicas = self.layouts(state, call.inputs), self.recipe.plan.mesh.shape[DATA]
+            shapes = with_per_replica(
+                shapes_of(state), layout.shardings.per_replica, lambda x: x.update(shape=(replicas, *x.shape))
+            )
+            execution = self._planner.execution(shapes, call.inputs, training=True)
+            tx = chain_for(self.recipe.tx, self.recipe.precision, replica_shapes(state).params)
+            step = functools.partial(pure.step, pure.Training(execution, tx, layout.grad_specs))
+            made = Step(self._jit(step, call, layout.shardings), layout, execution, shapes)
+            # The state that it returns may have more leaves per replica, and must find the same program.
+            self._steps[key] = self._steps.setdefault(_key(shapes, call), made)
         return self._steps[key]
 
-    def _compile(self, fn: Callable[..., Any], call: Call, shardings: TrainState | None = None) -> Program:
-        """With `shardings`, `fn` is a step: it gets the state donated, and returns the next one."""
+    def _jit(self, fn: Callable[..., Any], call: Call, shardings: TrainState | None = None) -> Program:
+        """With the state's `shardings`, `fn` is a step: it gets the state donated, and returns the next one."""
         mesh, signature = self.recipe.plan.mesh, call.signature
         inputs, whole = call.shardings(mesh), NamedSharding(mesh, jax.P())
 
         def program(state: TrainState, arrays: list[jax.Array]) -> Any:
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-                return fn(state, fill(signature, arrays))
+                return fn(state, signature.fill(arrays))
 
         outputs, donated = (whole, ()) if shardings is None else ((shardings, whole), (0,))
         run = jax.jit(program, in_shardings=(shardings, inputs), out_shardings=outputs, donate_argnums=donated)
         return Program(run, inputs)
 
-    def _widened_shapes(self, state: TrainState, layout: Layout) -> TrainState:
-        replicas = self.recipe.plan.mesh.shape["data"]
-        return jax.eval_shape(lambda state: widened(state, layout.shardings.per_replica, replicas), shapes_of(state))
-
-    def _settle(self, state: TrainState, shardings: TrainState) -> TrainState:
-        """`state` in the step's layout, from which it is apart only if its own was provisional or it was edited."""
+    def _resharded(self, state: TrainState, shardings: TrainState) -> TrainState:
+        """Reshards `state` if needed. That happens when `init` had no batch, or the user edited the state."""
         if state.per_replica != shardings.per_replica:
-            replicas = self.recipe.plan.mesh.shape["data"]
-            return jax.jit(lambda s: widened(s, shardings.per_replica, replicas), out_shardings=shardings)(state)
+            replicas = self.recipe.plan.mesh.shape[DATA]
+            copy = functools.partial(copied_to_replicas, names=shardings.per_replica, replicas=replicas)
+            return jax.jit(copy, out_shardings=shardings)(state)
         leaves, wanted = jax.tree.leaves(state), jax.tree.leaves(shardings)
         if isinstance(leaves[0], jax.core.Tracer) or [getattr(x, "sharding", None) for x in leaves] == wanted:
             return state
-        return jax.tree.map(put, state, shardings)
+        return jax.tree.map(to_devices, state, shardings)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def one_model(state: TrainState, field: str) -> PyTree:
-    """A copy, so that it outlives the donation of `state`."""
-    return jax.tree.map(jnp.copy, getattr(merged(state), field))
-
-
-def _key(state: TrainState, call: Call) -> Any:
+def _key(state: TrainState, call: Call) -> Hashable:
     if not isinstance(state, TrainState):
         raise TypeError(f"state is a {type(state).__name__}, but must be what trainer.init(params) or a step returned.")
     leaves, treedef = jax.tree.flatten(state)
-    return treedef, tuple([getattr(x, "shape", ()) for x in leaves]), call.signature
+    return treedef, tuple([(getattr(x, "shape", ()), getattr(x, "dtype", None)) for x in leaves]), call.signature
 
 
-def _deliver(x: Any, sharding: NamedSharding) -> Any:
-    return x if getattr(x, "sharding", None) == sharding else put(x, sharding)
-
-
-def _throttled(metrics: Metrics) -> Metrics:
-    if not isinstance(metrics["loss"], jax.core.Tracer):
-        _in_flight.append(metrics["loss"])
-    if len(_in_flight) >= IN_FLIGHT and not (oldest := _in_flight.popleft()).is_deleted():
-        oldest.block_until_ready()
-    return metrics
+def _delete(state: TrainState) -> None:
+    for leaf in jax.tree.leaves(state):
+        if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
+            leaf.delete()

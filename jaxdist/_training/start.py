@@ -10,17 +10,22 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxdist import _flax
-from jaxdist._plans.batches import put
+from jaxdist._checks import warn
+from jaxdist._plans.axes import DATA
+from jaxdist._plans.transfer import to_devices
 from jaxdist._training.chain import chain_for
-from jaxdist._training.inputs import Call
+from jaxdist._training.inputs import Inputs
 from jaxdist._training.layout import Layouts
-from jaxdist._training.state import TrainState, restack, widened
-from jaxdist._trees import PyTree, dtype_of, floats, is_key, named_leaves, shapes_of
+from jaxdist._training.recipe import Recipe
+from jaxdist._training.state import TrainState, copied_to_replicas, with_per_replica
+from jaxdist._trees import PyTree, dtype_of, floats, is_inexact, is_key, named_leaves, shapes_of
 
 
-def first_state(layouts: Layouts, call: Call, key: Any, **sources: PyTree | Callable[[], PyTree]) -> TrainState:
-    """`sources` are `params`, `variables` and `frozen`."""
-    recipe, mesh = layouts.recipe, layouts.recipe.plan.mesh
+def first_state(
+    recipe: Recipe, layouts: Layouts, inputs: Inputs, key: Any, **sources: PyTree | Callable[[], PyTree]
+) -> TrainState:
+    """`sources` are `params`, `variables` and `frozen`: each a pytree, or a function that makes one."""
+    mesh = recipe.plan.mesh
     makers = {name: source for name, source in sources.items() if _is_function(source)}
     given = {name: source for name, source in sources.items() if name not in makers} | {"key": _as_key(key)}
     for name, leaf in named_leaves(given):
@@ -35,19 +40,20 @@ def first_state(layouts: Layouts, call: Call, key: Any, **sources: PyTree | Call
         return TrainState(jnp.zeros((), jnp.int32), opt_state=jax.tree.map(_own, opt_state), **trees)
 
     shapes = jax.eval_shape(build, shapes_of(given))
-    shardings = layouts(shapes, call, may_wait=True).shardings
+    _warn_of_half_weights(shapes.params, recipe.precision)
+    shardings = layouts(shapes, inputs, at_init=True).shardings
 
-    def build_all(given: dict[str, PyTree]) -> TrainState:
-        return widened(build(given), shardings.per_replica, mesh.shape["data"])
+    def build_for_replicas(given: dict[str, PyTree]) -> TrainState:
+        return copied_to_replicas(build(given), shardings.per_replica, mesh.shape[DATA])
 
     if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(given)):
-        shapes = jax.eval_shape(build_all, shapes_of(given))
+        shapes = jax.eval_shape(build_for_replicas, shapes_of(given))
         return jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, shardings)
     if mesh.is_multi_process:
         _require_agreement(given, makers)
-    stored_once = restack(shardings, frozenset(), lambda s: s.update(spec=jax.P(*s.spec[1:])))
-    given = {name: jax.tree.map(put, tree, getattr(stored_once, name)) for name, tree in given.items()}
-    return jax.jit(build_all, out_shardings=shardings)(given)
+    stored_once = with_per_replica(shardings, frozenset(), lambda s: s.update(spec=jax.P(*s.spec[1:])))
+    given = {name: jax.tree.map(to_devices, tree, getattr(stored_once, name)) for name, tree in given.items()}
+    return jax.jit(build_for_replicas, out_shardings=shardings)(given)
 
 
 def _is_function(source: Any) -> bool:
@@ -78,6 +84,19 @@ def _check_params(params: PyTree) -> None:
         )
     if not floats(params):
         raise ValueError(f"params={shapes_of(params)} has nothing to train. It needs a floating-point array.")
+
+
+def _warn_of_half_weights(params: PyTree, precision: str | None) -> None:
+    """Mixed precision needs wide master weights: in a half type, a step far below the weight is rounded away."""
+    half = [(name, x) for name, x in named_leaves({"params": params}) if is_inexact(x) and jnp.finfo(x.dtype).bits < 32]
+    if precision and half:
+        name, x = half[0]
+        rounding = float(jnp.finfo(x.dtype).eps) / 2
+        warn(
+            f"{name} is {x.dtype}, so an update below {rounding:.1e} of a weight is rounded away. "
+            f"precision={precision!r} casts for the products, and expects float32 weights. Give trainer.init "
+            "optax.tree.cast(params, jnp.float32); only frozen weights can stay in a half type."
+        )
 
 
 def _require_agreement(given: dict[str, PyTree], makers: dict[str, Callable[[], PyTree]]) -> None:

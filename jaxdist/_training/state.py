@@ -1,4 +1,4 @@
-"""The training state, and what of it is stored per replica."""
+"""The training state, and which of its leaves are stored once for each replica."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxdist._trees import PyTree, is_inexact, named_leaves, select, widen, with_leaves
+from jaxdist._collectives.weights import safe_divide, scaled
+from jaxdist._trees import PyTree, is_inexact, named_leaves, shapes_of, upcast, weight_dtype, with_leaves
 
 
 @jax.tree_util.register_dataclass
@@ -36,37 +37,41 @@ class TrainState:
     per_replica: frozenset[str] = dataclasses.field(default=frozenset(), metadata={"static": True})
 
 
-def differs(state: TrainState) -> TrainState:
+def per_replica_flags(state: TrainState) -> TrainState:
     """For each leaf, whether it is stored per replica."""
     return with_leaves(state, [name in state.per_replica for name, _ in named_leaves(state)])
 
 
-def restack(state: TrainState, per_replica: frozenset[str], change: Callable[[Any], Any]) -> TrainState:
-    """`state` with those leaves per replica, after `change` has added or removed the first dim where it must."""
-    leaves = (change(x) if name in per_replica ^ state.per_replica else x for name, x in named_leaves(state))
-    return dataclasses.replace(with_leaves(state, leaves), per_replica=per_replica)
+def with_per_replica(state: TrainState, names: frozenset[str], change: Callable[[Any], Any]) -> TrainState:
+    """`state` with the leaves `names` per replica. `change` adds or drops the first dim of those where that is new."""
+    changed = names ^ state.per_replica
+    leaves = (change(x) if name in changed else x for name, x in named_leaves(state))
+    return dataclasses.replace(with_leaves(state, leaves), per_replica=names)
 
 
-def widened(state: TrainState, per_replica: frozenset[str], replicas: int) -> TrainState:
-    return restack(state, per_replica, lambda x: jnp.broadcast_to(x, (replicas, *x.shape)))
+def copied_to_replicas(state: TrainState, names: frozenset[str], replicas: int) -> TrainState:
+    """`state` with a copy for each replica of those leaves in `names` that it has stored once."""
+    return with_per_replica(state, names, lambda x: jnp.broadcast_to(x, (replicas, *x.shape)))
 
 
-def one_replica(state: TrainState) -> TrainState:
+def replica_shapes(state: TrainState) -> TrainState:
     """The shapes that one replica sees."""
-    return jax.eval_shape(lambda state: restack(state, frozenset(), lambda x: x[0]), state)
+    return with_per_replica(shapes_of(state), frozenset(), lambda x: x.update(shape=x.shape[1:]))
 
 
-def merged(state: TrainState) -> TrainState:
-    """`state` with one model in it: the mean of the replicas' parameters and variables."""
+def with_one_model(state: TrainState) -> TrainState:
+    """`state` with the mean of the replicas' parameters and variables."""
     kept = frozenset(name for name in state.per_replica if name.startswith("opt_state"))
-    return restack(state, kept, lambda x: merge(x, jnp.ones(len(x))))
+    return with_per_replica(state, kept, lambda x: mean_of_replicas(x, jnp.ones(len(x))))
 
 
-def merge(stack: jax.Array, weights: jax.Array) -> jax.Array:
-    """The weighted mean over the first dim, exact where all agree. Of integers and keys, the heaviest entry."""
+def mean_of_replicas(stack: jax.Array, weights: jax.Array) -> jax.Array:
+    """The weighted mean over the first dim. Of integers and keys, the heaviest entry."""
     heaviest = stack[jnp.argmax(weights)]
     if not is_inexact(stack):
         return heaviest
-    shares = jnp.expand_dims(weights / jnp.where(weights.sum() > 0, weights.sum(), 1), range(1, stack.ndim))
-    offsets = select((shares > 0) & (stack != heaviest[None]), widen(stack) - heaviest[None], 0)
-    return (heaviest + (shares * offsets).sum(0)).astype(stack.dtype)
+    # Averaging the offsets from one entry is exact wherever all entries agree, even if they are infinite.
+    offsets = jnp.where(stack != heaviest[None], upcast(stack) - heaviest[None], 0)
+    weights = weights.astype(weight_dtype(stack))
+    shares = jnp.expand_dims(safe_divide(weights, weights.sum()), range(1, stack.ndim))
+    return (heaviest + scaled(offsets, shares).sum(0)).astype(stack.dtype)

@@ -1,94 +1,99 @@
 """A step and an evaluation, as pure functions to compile."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxdist._loss import Tally
-from jaxdist._plans.plan import Plan
-from jaxdist._training.chain import Options, apply_chain, chain_for
-from jaxdist._training.gradients import Pass
-from jaxdist._training.state import TrainState, differs, merge, merged
-from jaxdist._transforms.loss_scaling import LossScaleState, loss_scale, without_skip
-from jaxdist._trees import PyTree, named_leaves, nodes_of, select, with_leaves
+from jaxdist._execution.gradients import ReplicaResults, replica_gradients, replica_totals
+from jaxdist._execution.mapping import Execution, StoredModel
+from jaxdist._loss import with_changes
+from jaxdist._training import variables
+from jaxdist._training.chain import Chain, apply_chain
+from jaxdist._training.inputs import Inputs, UpdateKeywords
+from jaxdist._training.state import TrainState, per_replica_flags, with_one_model
+from jaxdist._traits import cleared, declared_loss_scale, traits_in
 
 Metrics = dict[str, Any]
 
 
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    """The arguments of `distribute`."""
+class Training(NamedTuple):
+    """All that a step is compiled for, apart from the shapes of its arguments."""
 
-    loss_fn: Callable[..., Any]
-    tx: optax.GradientTransformation
-    plan: Plan
-    eval_fn: Callable[..., Any]
-    accumulate: int
-    precision: str | None
+    execution: Execution
+    tx: Chain
+    grad_specs: list[jax.P]
 
 
-class Inputs(NamedTuple):
-    batch: PyTree
-    context: Any
-    tx_args: Options
-    per_replica: Options
+def step(training: Training, state: TrainState, inputs: Inputs) -> tuple[TrainState, Metrics]:
+    execution, replicas = training.execution, training.execution.cut.replicas
+    state = dataclasses.replace(state, opt_state=cleared(state.opt_state))
+    keywords, scale = inputs.tx_args | inputs.per_replica, declared_loss_scale(state.opt_state)
+    participating = jnp.broadcast_to(jnp.asarray(keywords.get("participating", True), bool), replicas)
 
+    results = replica_gradients(
+        execution,
+        _model(state),
+        inputs.batch,
+        _key(state),
+        inputs.context,
+        loss_scale=None if scale is None else jnp.broadcast_to(scale, replicas),
+        participating=participating,
+        specs=training.grad_specs,
+    )
+    shared, own = _with_batch_weight(inputs, results, execution)
+    updated = variables.own_variables(state, results.variables, results.totals.weight)
+    travelling = variables.for_a_round(state, updated, execution.merges)
+    new, averaged = apply_chain(training.tx, execution.mesh, state, results.grads, shared, own, travelling)
 
-def step(recipe: Recipe, grad_specs: list[jax.P], state: TrainState, inputs: Inputs) -> tuple[TrainState, Metrics]:
-    mesh, settings = recipe.plan.mesh, (recipe.plan, recipe.accumulate, recipe.precision)
-    run = Pass(recipe.loss_fn, *settings, state, inputs.batch, inputs.context, training=True)
-    is_scaled = bool(nodes_of(LossScaleState, state.opt_state))
-    scale = jnp.broadcast_to(loss_scale(state.opt_state), mesh.shape["data"]) if is_scaled else None
-    grads, tallies, variables = run.differentiate(scale, grad_specs)
-
-    if is_scaled:  # within a window of `accumulate`, the chain would leave the last skip standing
-        state = dataclasses.replace(state, opt_state=without_skip(state.opt_state))
-    shared, each = dict(inputs.tx_args), dict(inputs.per_replica)
-    if "batch_weight" not in shared | each:
-        if run.survey.weight is None:
-            each["batch_weight"] = tallies.weight
-        else:  # a constant spares the chain a collective
-            shared["batch_weight"] = run.survey.weight * run.cut.rounds * run.cut.microbatches
-    new = apply_chain(chain_for(recipe.tx, recipe.precision, run.shapes.params), mesh, state, grads, shared, each)
-
-    present = jnp.asarray((shared | each).get("participating", True), bool)
-    tallies = select(present, tallies, jax.tree.map(jnp.zeros_like, tallies))
-    metrics, skipped = _pooled(tallies), jnp.zeros((), bool)
-    if is_scaled:
-        (scaling,) = nodes_of(LossScaleState, new.opt_state)
-        skipped = scaling.skipped.any()
-        metrics |= {"loss_scale": scaling.scale.min(), "skipped": skipped}
-    if variables is not None:
-        new = dataclasses.replace(new, variables=_new_variables(state, variables, run.survey.changes, tallies, skipped))
+    totals = optax.tree.where(participating, results.totals, optax.tree.zeros_like(results.totals))
+    metrics = _with_chain_metrics(totals.summed().metrics(), new.opt_state)
+    if updated:
+        # Weights that the caller gives count for the variables as they do for the gradients.
+        given = inputs.per_replica.get("batch_weight")
+        shares = (totals.weight, execution.cut.examples_by_replica()) if given is None else (given, given)
+        present = variables.Shares(*(jnp.where(participating, share, 0) for share in shares))
+        skipped = metrics.get("skipped", False)
+        changes = variables.merged_variables(state, updated | averaged, execution.merges, present, skipped)
+        new = dataclasses.replace(new, variables=with_changes(state.variables, changes))
     return dataclasses.replace(new, step=state.step + 1), metrics
 
 
-def _new_variables(
-    state: TrainState, stacked: PyTree, changes: frozenset[str], tallies: Tally, skipped: jax.Array
-) -> PyTree:
-    """Replicas that share their parameters share their variables too, as the mean by weight. Others keep their own."""
-
-    def one(name: str, old: jax.Array, stack: jax.Array, is_own: bool) -> jax.Array:
-        if is_own:
-            return select(skipped, old, stack)
-        return (
-            select(skipped | (tallies.weight.sum() == 0), old, merge(stack, tallies.weight)) if name in changes else old
-        )
-
-    leaves = zip(named_leaves(state.variables), *map(jax.tree.leaves, (stacked, differs(state).variables)), strict=True)
-    return with_leaves(state.variables, [one(*named, *rest) for named, *rest in leaves])
+def evaluate(execution: Execution, state: TrainState, inputs: Inputs) -> Metrics:
+    totals = replica_totals(execution, _model(with_one_model(state)), inputs.batch, _key(state), inputs.context)
+    return totals.summed().metrics()
 
 
-def evaluate(recipe: Recipe, state: TrainState, inputs: Inputs) -> Metrics:
-    settings = recipe.plan, recipe.accumulate, recipe.precision
-    return _pooled(
-        Pass(recipe.eval_fn, *settings, merged(state), inputs.batch, inputs.context, training=False).evaluate()
-    )
+def _model(state: TrainState) -> StoredModel:
+    flags = per_replica_flags(state)
+    return StoredModel((state.params, state.variables, state.frozen), (flags.params, flags.variables, flags.frozen))
 
 
-def _pooled(tallies: Tally) -> Metrics:
-    return jax.tree.map(lambda x: x.sum(0), tallies).metrics()
+def _key(state: TrainState) -> jax.Array:
+    return jax.random.fold_in(state.key, state.step)
+
+
+def _with_batch_weight(
+    inputs: Inputs, results: ReplicaResults, execution: Execution
+) -> tuple[UpdateKeywords, UpdateKeywords]:
+    """The chain's shared keywords and each replica's own, with the loss's weight unless the caller gives one."""
+    shared, own, cut = inputs.tx_args, inputs.per_replica, execution.cut
+    if "batch_weight" in shared | own:
+        return shared, own
+    weight = execution.analysis.constant_weight
+    if weight is None or cut.is_padded:
+        return shared, own | {"batch_weight": results.weight}
+    return shared | {"batch_weight": weight * cut.per_replica / cut.copies}, own  # A constant spares a collective.
+
+
+def _with_chain_metrics(metrics: Metrics, opt_state: optax.OptState) -> Metrics:
+    for traits in traits_in(opt_state):
+        for name, x in traits.metrics.items():
+            if name in metrics:
+                raise ValueError(f"The chain offers the metric {name!r}, but there already is one. Rename one of them.")
+            if jnp.ndim(x):  # It has an entry for each replica.
+                x = x.any(0) if x.dtype == bool else x.mean(0)
+            metrics = metrics | {name: x}
+    return metrics

@@ -3,25 +3,27 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from jaxdist._checks import check_choice, check_count, check_instance
+from jaxdist._loss import LossFn
 from jaxdist._pipeline.staged import StagedLoss
+from jaxdist._plans.axes import STAGE
 from jaxdist._plans.batches import batch_size
 from jaxdist._plans.plan import Plan, data_parallel
-from jaxdist._training.inputs import prepare
-from jaxdist._training.programs import Programs, one_model
+from jaxdist._report.report import Report
+from jaxdist._training.inputs import checked_call
+from jaxdist._training.programs import Programs
+from jaxdist._training.recipe import Recipe
+from jaxdist._training.reporting import compile_and_report
 from jaxdist._training.start import first_state
 from jaxdist._training.state import TrainState
-from jaxdist._training.step import Metrics, Recipe
+from jaxdist._training.step import Metrics
 from jaxdist._trees import PyTree
-
-if TYPE_CHECKING:
-    from jaxdist._inspect.report import Report
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,11 +50,16 @@ class Trainer(Recipe):
             frozen: Weights that are sharded but do not train. Given like `params`.
             batch: An example; shapes will do. Without it, a placement that needs the loss is settled by the first step.
             tx_args: An example of the step's `tx_args`, likewise.
+
+        Returns:
+            The state at step 0, sharded as the plan says.
         """
         if batch is not None:
             batch_size(batch)
-        call = prepare(self.plan.mesh, batch, tx_args=tx_args)
-        return first_state(self._programs.layouts, call, key, params=params, variables=variables, frozen=frozen)
+        call = checked_call(self.plan.mesh, batch, tx_args=tx_args)
+        return first_state(
+            self, self._programs.layouts, call.inputs, key, params=params, variables=variables, frozen=frozen
+        )
 
     def step(
         self,
@@ -66,39 +73,76 @@ class Trainer(Recipe):
         """One optimizer step on the global batch. It donates `state`, and returns without waiting for the devices.
 
         Args:
+            state: What `init` or the last step returned.
+            batch: A pytree of arrays with one row per example. It may be changed as soon as the call returns.
             context: For the loss, not split. Numbers and arrays in it are traced; anything else is a constant.
             tx_args: Keywords for `tx.update` that all replicas share.
             per_replica: Keywords for `tx.update` with one entry per replica, such as `compute_time`.
 
         Returns:
-            The next state, and the metrics: `"loss"`, `"weight"` and the loss's own. Under loss scaling also
-            `"skipped"` and the new `"loss_scale"`.
+            The next state, and the metrics: `"loss"`, `"weight"`, the loss's own, and those that the chain offers,
+            such as `"skipped"` and the new `"loss_scale"` under loss scaling.
         """
         batch_size(batch)
-        return self._programs.step(state, prepare(self.plan.mesh, batch, context, tx_args, per_replica))
+        return self._programs.step(state, checked_call(self.plan.mesh, batch, context, tx_args, per_replica))
 
     def evaluate(self, state: TrainState, batch: PyTree, *, context: Any = None) -> Metrics:
-        """The metrics of `eval_fn` for the one model that `params` and `variables` give."""
+        """Runs `eval_fn` on the one model that `params` and `variables` give. The state stays valid.
+
+        Args:
+            state, batch, context: As for `step`.
+
+        Returns:
+            The metrics of the global batch: `"loss"`, `"weight"` and the loss's own.
+        """
         batch_size(batch)
-        return self._programs.evaluate(state, prepare(self.plan.mesh, batch, context))
+        return self._programs.evaluate(state, checked_call(self.plan.mesh, batch, context))
 
     def params(self, state: TrainState) -> PyTree:
-        """A copy of the parameters, shaped as `init` got them and still sharded. Where replicas differ, their mean."""
-        return one_model(state, "params")
+        """The trained parameters, as one model.
+
+        Args:
+            state: What `init` or a step returned.
+
+        Returns:
+            A copy that outlives the next step, shaped as `init` got them and still sharded. Where replicas differ,
+            their mean.
+        """
+        return self._programs.one_model(state, "params")
 
     def variables(self, state: TrainState) -> PyTree:
-        """A copy of the variables. Where replicas differ, their mean; of integers and keys, the first replica's."""
-        return one_model(state, "variables")
+        """The variables that go with `params`.
+
+        Args:
+            state: What `init` or a step returned.
+
+        Returns:
+            A copy. Where replicas differ, their mean; of integers and keys, the first replica's.
+        """
+        return self._programs.one_model(state, "variables")
 
     def lower(self, state: TrainState, batch: PyTree, **keywords: Any) -> jax.stages.Lowered:
-        """The step, lowered but not run. It takes the keywords of `step`, and shapes will do."""
-        return self._programs.lower(state, prepare(self.plan.mesh, batch, **keywords))
+        """Lowers the step without running it.
 
-    def report(self, state: TrainState, batch: PyTree, **keywords: Any) -> "Report":
-        """The step's memory and traffic, read from its compiled program. Its arguments are those of `lower`."""
-        from jaxdist._inspect.report import report
+        Args:
+            state, batch, keywords: As for `step`. Shapes will do.
 
-        return report(self, state, batch, **keywords)
+        Returns:
+            JAX's own `Lowered`, with `as_text()` and `compile()`.
+        """
+        return self._programs.lower(state, checked_call(self.plan.mesh, batch, **keywords))
+
+    def report(self, state: TrainState, batch: PyTree, **keywords: Any) -> Report:
+        """Compiles the step without running it, and reads what it costs.
+
+        Args:
+            state, batch, keywords: As for `step`. Shapes will do.
+
+        Returns:
+            Each device's memory and traffic. Print it, or show it in a notebook.
+        """
+        _, report = compile_and_report(self._programs, state, checked_call(self.plan.mesh, batch, **keywords))
+        return report
 
     @functools.cached_property
     def _programs(self) -> Programs:
@@ -106,11 +150,11 @@ class Trainer(Recipe):
 
 
 def distribute(
-    loss_fn: Callable[..., Any],
+    loss_fn: LossFn,
     tx: optax.GradientTransformation,
     plan: Plan | None = None,
     *,
-    eval_fn: Callable[..., Any] | None = None,
+    eval_fn: LossFn | None = None,
     accumulate: int = 1,
     precision: str | None = None,
 ) -> Trainer:
@@ -124,6 +168,9 @@ def distribute(
         eval_fn: The loss in evaluation mode; `loss_fn` by default.
         accumulate: Cuts each batch into this many microbatches, which run one after another in the step.
         precision: `"bfloat16"` or `"float16"` for matrix products and convolutions. Float16 brings loss scaling.
+
+    Returns:
+        A `Trainer`. Nothing is traced or compiled until it is used.
 
     Example:
         >>> trainer = jd.distribute(lambda w, x: (w * x).mean(), optax.chain(jd.all_reduce(), optax.sgd(1.0)))
@@ -143,9 +190,9 @@ def distribute(
     check_choice("precision", precision, (None, "bfloat16", "float16"))
     plan = data_parallel() if plan is None else plan
     check_instance("plan", plan, Plan, "jaxdist.fully_sharded()")
-    if plan.mesh.shape["stage"] > 1 and not isinstance(loss_fn, StagedLoss):
+    if plan.mesh.shape[STAGE] > 1 and not isinstance(loss_fn, StagedLoss):
         raise ValueError(
-            f"The plan has stage={plan.mesh.shape['stage']}, but loss_fn does not say where its layers are. Write:\n"
+            f"The plan has stage={plan.mesh.shape[STAGE]}, but loss_fn does not say where its layers are. Write:\n"
             "    loss_fn = jaxdist.staged_loss(\n"
             "        lambda params, batch: ...,               # the embedding: gives the activations\n"
             "        lambda layer_params, activations: ...,   # one of params['blocks']: gives the next ones\n"

@@ -8,15 +8,19 @@ import optax
 
 from jaxdist._checks import check_count
 from jaxdist._collectives.axes import once_every, vary_like
-from jaxdist._collectives.mean import worker_weight
+from jaxdist._collectives.weights import safe_divide, scaled, worker_weight
+from jaxdist._traits import Traits
 from jaxdist._transforms.wrapping import Inner
-from jaxdist._trees import PyTree, is_inexact, select, widen
+from jaxdist._trees import PyTree, is_inexact, upcast, weight_dtype
 
 
 class Window(NamedTuple):
     mean: PyTree  # of the gradients so far; unlike their weighted sum, it cannot overflow
     weight: jax.Array
     time: jax.Array
+
+    def distributed_traits(self) -> Traits:
+        return Traits(weighted_by={"mean": "weight"}, additive=("weight", "time"))
 
 
 class AccumulateState(NamedTuple):
@@ -30,6 +34,13 @@ def accumulate(inner: optax.GradientTransformation, steps: int) -> optax.Gradien
 
     The mean is kept in float32 and weighted by `batch_weight`. `inner` gets the window's summed `batch_weight` and
     `compute_time`. Put the whole chain inside, so that it communicates, decays weights and counts once per window.
+
+    Args:
+        inner: The chain to run on the mean.
+        steps: The calls in a window.
+
+    Returns:
+        A transformation whose state holds one model of float32 beside that of `inner`.
 
     Example:
         >>> tx = jd.accumulate(optax.sgd(1.0), 2)
@@ -48,24 +59,15 @@ def accumulate(inner: optax.GradientTransformation, steps: int) -> optax.Gradien
         updates: PyTree, state: AccumulateState, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, AccumulateState]:
         wrapped.inspect(updates, state.inner, params, extra)
-        weight, seconds = (
-            worker_weight(extra.get("batch_weight"), extra.get("participating")),
-            extra.get("compute_time"),
-        )
-        total = state.window.weight + weight
-        share = weight / jnp.where(total > 0, total, 1)
-
-        def add(grad: Any, mean: jax.Array) -> jax.Array:
-            return select(weight > 0, mean + (widen(grad) - mean) * share, mean) if is_inexact(grad) else mean
-
-        time = state.window.time if seconds is None else state.window.time + jnp.float32(seconds)
-        window = Window(jax.tree.map(add, updates, state.window.mean), total, time)
-        summed = {"compute_time": time, "participating": total > 0}
-        extra |= {"batch_weight": total} | {name: x for name, x in summed.items() if extra.get(name) is not None}
+        window = _with_gradient(state.window, updates, extra)
+        # `inner` hears of the whole window, but of `compute_time` and `participating` only if they were given.
+        summed = {"compute_time": window.time, "participating": window.weight != 0}
+        extra |= {name: x for name, x in summed.items() if extra.get(name) is not None}
+        extra |= {"batch_weight": window.weight}
 
         def finish() -> tuple[PyTree, Window, optax.OptState]:
             result, inner_state = wrapped.update(window.mean, state.inner, params, extra, like=updates)
-            return result, _empty_window(updates), inner_state
+            return result, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), window), inner_state
 
         def wait() -> tuple[PyTree, Window, optax.OptState]:
             return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(finish)[0]), window, state.inner
@@ -77,8 +79,20 @@ def accumulate(inner: optax.GradientTransformation, steps: int) -> optax.Gradien
     return optax.GradientTransformationExtraArgs(init, update)
 
 
+def _with_gradient(window: Window, grads: PyTree, extra: dict[str, Any]) -> Window:
+    weight, seconds = worker_weight(extra.get("batch_weight"), extra.get("participating")), extra.get("compute_time")
+    total = (window.weight + weight).astype(window.weight.dtype)
+    share = safe_divide(weight, total)
+
+    def running_mean(grad: Any, mean: jax.Array) -> jax.Array:
+        return mean + scaled(upcast(grad) - mean, share) if is_inexact(grad) else mean
+
+    time = window.time if seconds is None else window.time + jnp.asarray(seconds, window.time.dtype)
+    return Window(jax.tree.map(running_mean, grads, window.mean), total, time)
+
+
 def _empty_window(like: PyTree) -> Window:
     def zeros(x: Any) -> jax.Array:
-        return jnp.zeros_like(widen(x) if is_inexact(x) else x, jnp.int32 if x.dtype == jax.float0 else None)
+        return jnp.zeros_like(upcast(x) if is_inexact(x) else x)
 
-    return Window(jax.tree.map(zeros, like), jnp.zeros((), jnp.float32), jnp.zeros((), jnp.float32))
+    return Window(jax.tree.map(zeros, like), jnp.zeros((), weight_dtype(like)), jnp.zeros((), weight_dtype(like)))

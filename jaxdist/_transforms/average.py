@@ -8,12 +8,14 @@ import jax.numpy as jnp
 import optax
 
 from jaxdist._checks import check_count, check_instance, concrete
-from jaxdist._collectives.axes import AxisName, as_axes, once_every, refuse_reduced, vary_like, worker_count
-from jaxdist._collectives.mean import Compressor, MeanState, init_mean, weighted_mean, worker_weight
-from jaxdist._collectives.primitives import psum, worker_index
-from jaxdist._transforms.fragments import Fragment, cut
+from jaxdist._collectives.axes import Axes, AxisName, as_axes, once_every, refuse_reduced, vary_like, worker_count
+from jaxdist._collectives.mean import Compressor, MeanState, init_mean, weighted_mean
+from jaxdist._collectives.primitives import all_gather, psum, worker_index
+from jaxdist._collectives.weights import worker_weight
+from jaxdist._traits import Traits
+from jaxdist._transforms.fragments import Fragment, cut_into_fragments
 from jaxdist._transforms.sync import check_compressor
-from jaxdist._trees import PyTree, cast_like, is_inexact, select, widen
+from jaxdist._trees import PyTree, cast_like, is_inexact, upcast, weight_dtype
 from jaxdist.averaging import Round, Strategy, arithmetic
 
 
@@ -28,9 +30,19 @@ class AverageState(NamedTuple):
     calls: jax.Array
     global_params: PyTree  # at least float32, so that small outer steps are not rounded away
     fragments: tuple[FragmentState, ...]
+    variables: PyTree = None  # the model's, which the trainer puts here for the length of one `update`
 
-    def lets_replicas_differ(self) -> None:
-        """Marks a chain whose replicas are meant to drift apart."""
+    def distributed_traits(self) -> Traits:
+        return Traits(replicas_differ=True, variables_field="variables")
+
+
+class _Moved(NamedTuple):
+    """All that one fragment's round changes."""
+
+    updates: PyTree
+    global_params: PyTree
+    fragment: FragmentState
+    variables: PyTree
 
 
 def average_parameters(
@@ -45,7 +57,8 @@ def average_parameters(
     """Lets workers train alone, and now and then moves them all to one global model. Put it last in the chain.
 
     Between rounds, updates pass through and nothing is sent. At a round, the workers' updated parameters are
-    averaged, the strategy steps the global model, and each worker gets the update that takes it there.
+    averaged, the strategy steps the global model, and each worker gets the update that takes it there. Under the
+    trainer, the model's `variables` are averaged too, with the same weights.
 
     Args:
         strategy: One of `jaxdist.averaging`.
@@ -55,6 +68,9 @@ def average_parameters(
         compress: A compressor from `jaxdist.compression`, for the change since the last round.
         fragments: Cuts the model into this many parts, whose rounds are spread over the period, so that each
             sends only its share (Streaming DiLoCo; Douillard et al., 2025).
+
+    Returns:
+        A transformation whose state holds the global model, in float32. Its `update` needs `params`.
 
     Example:
         >>> tx = optax.chain(optax.sgd(1.0), jd.average_parameters())
@@ -74,10 +90,13 @@ def average_parameters(
         if concrete(fragments) is None:
             raise ValueError('fragments shapes the state. Call inject_hyperparams(..., static_args=["fragments"]).')
         # A copy, because donating two leaves that share a buffer crashes.
-        model = jax.tree.map(lambda x: jnp.array(widen(x) if is_inexact(x) else x), params)
-        parts = [fragment.take(model) for fragment in cut(model, concrete(fragments))]
-        states = (FragmentState(*_no_work(), strategy.optimizer.init(x), init_mean(x, compress)) for x in parts)
-        return AverageState(jnp.zeros((), jnp.int32), model, tuple(states))
+        model = jax.tree.map(lambda x: jnp.array(upcast(x) if is_inexact(x) else x), params)
+        parts = [fragment.take(model) for fragment in cut_into_fragments(model, concrete(fragments))]
+        states = tuple(
+            FragmentState(*_no_work(weight_dtype(model)), strategy.optimizer.init(part), init_mean(part, compress))
+            for part in parts
+        )
+        return AverageState(jnp.zeros((), jnp.int32), model, states)
 
     def update(
         updates: PyTree, state: AverageState, params: PyTree = None, **extra: Any
@@ -87,31 +106,66 @@ def average_parameters(
         workers, calls, seconds = worker_count(axes), state.calls + 1, extra.get("compute_time")
         refuse_reduced(jax.tree.map(lambda p, u: p + u if is_inexact(p) else p, params, updates), axes)
 
-        def meet(fragment: Fragment, updates: PyTree, model: PyTree, own: FragmentState) -> Any:
+        def hold_round(fragment: Fragment, before: _Moved) -> _Moved:
+            own = before.fragment
             this = Round(calls, worker_index(axes), workers, own.data, None if seconds is None else own.time)
-            weight = jnp.where(own.data > 0, worker_weight(strategy.weight(this), extra.get("participating")), 0)
-            old, here = fragment.take(model), jax.tree.map(widen, fragment.take(params))
-            change = jax.tree.map(lambda g, p, u: g - p - u, old, here, fragment.take(updates))
-            change, mean = weighted_mean(change, weight, axes, compress, own.mean)
-            step, outer = strategy.optimizer.update(change, own.outer, old)
-            stepped = optax.apply_updates(old, step), cast_like(outer, own.outer)
-            new, outer = select(psum(weight, axes) > 0, stepped, (old, own.outer))
-            updates = fragment.put(updates, jax.tree.map(jnp.subtract, new, here))
-            return updates, fragment.put(model, new), FragmentState(*_no_work(), outer, mean)
+            # A worker that has seen no data has no say. One whose count is NaN must not pass for such a worker.
+            weight = worker_weight(strategy.weight(this), extra.get("participating"))
+            weight = jnp.where(own.data > 0, weight, own.data)
+            has_voters = psum(weight, axes) != 0
 
-        model, states = state.global_params, []
-        for index, (fragment, own) in enumerate(zip(cut(model, len(state.fragments)), state.fragments, strict=True)):
-            data = own.data + worker_weight(extra.get("batch_weight"))
-            own = own._replace(data=data, time=own.time if seconds is None else own.time + jnp.float32(seconds))
-            due = (calls <= start) | ((calls - start) % every == index * every // len(state.fragments))
-            now = updates, model, own
-            run, skip = functools.partial(meet, fragment, *now), functools.partial(tuple, now)
-            updates, model, own = once_every(every, due, run, skip)
-            states.append(own)
-        return updates, vary_like(AverageState(calls, model, tuple(states)), state)
+            # The outer optimizer's gradient is `global - mean`, of the workers' parameters after this update.
+            old, local = fragment.take(before.global_params), jax.tree.map(upcast, fragment.take(params))
+            change = jax.tree.map(lambda g, p, u: g - p - u, old, local, fragment.take(before.updates))
+            change, mean_state = weighted_mean(change, weight, axes, compress, own.mean)
+            outer_update, outer = strategy.optimizer.update(change, own.outer, old)
+            stepped = optax.apply_updates(old, outer_update), cast_like(outer, own.outer)
+            new, outer = optax.tree.where(has_voters, stepped, (old, own.outer))
+
+            return _Moved(
+                fragment.replace(before.updates, optax.tree.sub(new, local)),
+                fragment.replace(before.global_params, new),
+                FragmentState(*_no_work(own.data.dtype), outer, mean_state),
+                optax.tree.where(has_voters, _mean_of_variables(before.variables, weight, axes), before.variables),
+            )
+
+        model, variables, states = state.global_params, state.variables, []
+        count = len(state.fragments)
+        for index, (fragment, own) in enumerate(zip(cut_into_fragments(model, count), state.fragments, strict=True)):
+            # The fragments' rounds are spread evenly over the period, and the variables go with the first.
+            is_due = (calls <= start) | ((calls - start) % every == index * every // count)
+            before = _Moved(updates, model, _with_work(own, extra), None if index else variables)
+            with_round, without = functools.partial(hold_round, fragment, before), functools.partial(_Moved, *before)
+            after = once_every(every, is_due, with_round, without)
+            updates, model, variables = after.updates, after.global_params, variables if index else after.variables
+            states.append(after.fragment)
+        return updates, vary_like(AverageState(calls, model, tuple(states), variables), state)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _no_work() -> tuple[jax.Array, jax.Array]:
-    return jnp.zeros((), jnp.float32), jnp.zeros((), jnp.float32)
+def _no_work(dtype: Any) -> tuple[jax.Array, jax.Array]:
+    return jnp.zeros((), dtype), jnp.zeros((), dtype)
+
+
+def _with_work(own: FragmentState, extra: dict[str, Any]) -> FragmentState:
+    """`own`, with the data and the time of this call added."""
+    data, seconds = worker_weight(extra.get("batch_weight")), extra.get("compute_time")
+    time = own.time if seconds is None else own.time + jnp.asarray(seconds, own.time.dtype)
+    return own._replace(data=own.data + jnp.asarray(data, own.data.dtype), time=time)
+
+
+def _mean_of_variables(variables: PyTree, weight: jax.Array, axes: Axes) -> PyTree:
+    """The weighted mean, without the outer optimizer, whose momentum could take a variance below 0.
+
+    Integers and flags come from the heaviest worker.
+    """
+    if variables is None:
+        return None
+
+    def from_heaviest(x: jax.Array) -> jax.Array:
+        is_heaviest = worker_index(axes) == jnp.argmax(all_gather(weight, axes))
+        return psum(jnp.where(is_heaviest, x, 0), axes).astype(x.dtype)
+
+    means, _ = weighted_mean(variables, weight, axes)
+    return jax.tree.map(lambda x: x if is_inexact(x) else from_heaviest(x), means)

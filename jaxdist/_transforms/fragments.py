@@ -29,8 +29,8 @@ class Fragment(NamedTuple):
         )
         return jax.tree.unflatten(treedef, parts)
 
-    def put(self, tree: PyTree, part: PyTree) -> PyTree:
-        """`tree`, with `part` in the place from which `take` cuts it."""
+    def replace(self, tree: PyTree, part: PyTree) -> PyTree:
+        """`tree`, with `part` in the place from which `take` takes it."""
         leaves, treedef = jax.tree.flatten(tree)
         owned = [(index, span) for index, span in enumerate(self.spans) if span]
         for (index, span), new in zip(owned, jax.tree.leaves(part), strict=True):
@@ -39,7 +39,7 @@ class Fragment(NamedTuple):
         return jax.tree.unflatten(treedef, leaves)
 
 
-def cut(tree: PyTree, count: int) -> list[Fragment]:
+def cut_into_fragments(tree: PyTree, count: int) -> list[Fragment]:
     """Lays the leaves end to end and cuts that line into `count` equal lengths, each at the nearest row."""
     leaves = jax.tree.leaves(tree)
     sizes = [nbytes(x) if is_inexact(x) else 0 for x in leaves]

@@ -18,6 +18,14 @@ def value_and_grad(
     Inside `shard_map`, `jax.grad` sums the gradients of replicated parameters over the workers, so that a mean taken
     afterwards is too large by their number. Adam hides the factor; SGD does not.
 
+    Args:
+        fn: A function whose first argument is the parameters, and which returns a scalar.
+        axis_name: The workers' axis, a tuple of axes, or None for a single worker.
+        has_aux: Whether `fn` returns a pair of the scalar and anything else.
+
+    Returns:
+        A function with the arguments of `fn`, which returns its result and the gradient for the parameters.
+
     Example:
         >>> own = jd.value_and_grad(lambda w, x: (w * x).mean())
         >>> @jax.shard_map(mesh=jd.data_parallel().mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P("data"))

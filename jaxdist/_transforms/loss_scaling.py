@@ -8,10 +8,11 @@ import optax
 
 from jaxdist._checks import check_count, check_number
 from jaxdist._collectives.axes import AxisName, as_axes, vary_like, worker_count
-from jaxdist._collectives.mean import worker_weight
 from jaxdist._collectives.primitives import any_worker
+from jaxdist._collectives.weights import worker_weight
+from jaxdist._traits import Traits, declared_loss_scale
 from jaxdist._transforms.wrapping import Inner
-from jaxdist._trees import PyTree, all_finite, is_inexact, nodes_of, select, widen
+from jaxdist._trees import PyTree, all_finite, is_inexact, upcast
 
 MIN_SCALE, MAX_SCALE = 1.0, 2.0**24
 
@@ -21,6 +22,10 @@ class LossScaleState(NamedTuple):
     good_steps: jax.Array
     skipped: jax.Array  # whether the last call was
     inner: optax.OptState
+
+    def distributed_traits(self) -> Traits:
+        metrics = {"loss_scale": self.scale, "skipped": self.skipped}
+        return Traits(loss_scale=self.scale, metrics=metrics, cleared=("skipped",))
 
 
 def loss_scaled(
@@ -34,6 +39,15 @@ def loss_scaled(
 
     If any worker's gradient is not finite, all skip the step: updates are zero, `inner`'s state stays, and the scale
     halves. It doubles after `growth_interval` good steps, and stays within 1 and 2**24.
+
+    Args:
+        inner: The whole chain, which gets float32 gradients.
+        initial_scale: The scale of the first step.
+        growth_interval: The good steps in a row after which the scale doubles.
+        axis_name: The workers' axis, a tuple of axes, or None for a single worker.
+
+    Returns:
+        A transformation from whose state `loss_scale` reads the scale.
 
     Example:
         >>> tx = jd.loss_scaled(optax.sgd(1.0), initial_scale=1024, axis_name=None)
@@ -54,37 +68,43 @@ def loss_scaled(
     ) -> tuple[PyTree, LossScaleState]:
         worker_count(axes)
         wrapped.inspect(updates, state.inner, params, extra)
-        counts = worker_weight(extra.get("batch_weight"), extra.get("participating")) > 0
+        counts = worker_weight(extra.get("batch_weight"), extra.get("participating")) != 0
         finite = all_finite(updates)
         skip = any_worker(counts & ~finite, axes)
         # A worker that does not count may overflow without stopping the others, so its gradient must do no harm.
-        grads = jax.tree.map(lambda g: select(finite, widen(g) / state.scale, 0) if is_inexact(g) else g, updates)
+        grads = jax.tree.map(lambda g: jnp.where(finite, upcast(g) / state.scale, 0) if is_inexact(g) else g, updates)
         # `inner` runs either way: a select is cheap, and no collective ever sits behind a branch.
         result, inner_state = wrapped.update(grads, state.inner, params, extra, like=updates)
-        result = jax.tree.map(lambda u: select(skip, 0, u) if is_inexact(u) else u, result)
+        result = jax.tree.map(lambda u: jnp.where(skip, 0, u) if is_inexact(u) else u, result)
 
         good_steps = jnp.where(skip, 0, state.good_steps + 1)
         grow = good_steps >= growth_interval
         scale = jnp.clip(state.scale * jnp.where(skip, 0.5, jnp.where(grow, 2.0, 1.0)), MIN_SCALE, MAX_SCALE)
-        new = LossScaleState(scale, jnp.where(grow, 0, good_steps), skip, select(skip, state.inner, inner_state))
+        new = LossScaleState(
+            scale, jnp.where(grow, 0, good_steps), skip, optax.tree.where(skip, state.inner, inner_state)
+        )
         return result, vary_like(new, state)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
 def loss_scale(opt_state: optax.OptState) -> jax.Array:
-    """The current scale of the `loss_scaled` in `opt_state`, wherever it sits."""
-    found = nodes_of(LossScaleState, opt_state)
-    if len(found) != 1:
+    """The factor by which to multiply the loss before differentiating it.
+
+    Args:
+        opt_state: The state of a chain that holds one `loss_scaled`, wherever that sits.
+
+    Returns:
+        The current scale, a float32 scalar.
+
+    Example:
+        >>> float(jd.loss_scale(jd.loss_scaled(optax.sgd(1.0)).init(0.0)))
+        32768.0
+    """
+    scale = declared_loss_scale(opt_state)
+    if scale is None:
         raise ValueError(
-            f"The optimizer state holds {len(found)} loss scales, but must hold one. "
+            "The optimizer state holds 0 loss scales, but must hold one. "
             "Wrap the whole chain once: jaxdist.loss_scaled(optax.chain(...))."
         )
-    return found[0].scale
-
-
-def without_skip(opt_state: optax.OptState) -> optax.OptState:
-    def clear(node: Any) -> Any:
-        return node._replace(skipped=jnp.zeros_like(node.skipped)) if isinstance(node, LossScaleState) else node
-
-    return jax.tree.map(clear, opt_state, is_leaf=lambda node: isinstance(node, LossScaleState))
+    return scale

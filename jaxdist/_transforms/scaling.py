@@ -8,13 +8,17 @@ import optax
 
 from jaxdist._checks import check_choice, check_count, check_positive
 from jaxdist._collectives.axes import AxisName, as_axes, worker_count
-from jaxdist._trees import PyTree, dtype_of, is_inexact, widen
+from jaxdist._traits import Traits
+from jaxdist._trees import PyTree, dtype_of, is_inexact, upcast
 
 _EXPONENTS = {"linear": 1.0, "sqrt": 0.5, "none": 0.0}
 
 
 class ScaleByWorkersState(NamedTuple):
     calls: jax.Array
+
+    def distributed_traits(self) -> Traits:
+        return Traits(scales_with_workers=True)
 
 
 def scale_by_workers(
@@ -29,6 +33,14 @@ def scale_by_workers(
         axis_name: The axis whose size is n.
         num_workers: n itself. Give it to count `fsdp` too, which splits the batch but is no axis of the chain.
         warmup_steps: The factor rises linearly from 1 over this many steps.
+
+    Returns:
+        A transformation whose state counts its calls.
+
+    Example:
+        >>> tx = jd.scale_by_workers("sqrt", num_workers=16)
+        >>> float(tx.update(0.5, tx.init(0.0))[0])
+        2.0
     """
     axes = as_axes(axis_name)
     _check(rule, 1 if num_workers is None else num_workers, warmup_steps)
@@ -38,7 +50,7 @@ def scale_by_workers(
     ) -> tuple[PyTree, ScaleByWorkersState]:
         workers = worker_count(axes) if num_workers is None else num_workers
         factor = _factor(rule, workers, warmup_steps, state.calls)
-        updates = jax.tree.map(lambda x: (widen(x) * factor).astype(dtype_of(x)) if is_inexact(x) else x, updates)
+        updates = jax.tree.map(lambda x: (upcast(x) * factor).astype(dtype_of(x)) if is_inexact(x) else x, updates)
         return updates, ScaleByWorkersState(optax.safe_increment(state.calls))
 
     return optax.GradientTransformationExtraArgs(lambda params: ScaleByWorkersState(jnp.zeros((), jnp.int32)), update)
@@ -48,6 +60,13 @@ def scale_learning_rate(
     learning_rate: float | optax.Schedule, rule: str | float, num_workers: int, *, warmup_steps: int = 0
 ) -> optax.Schedule:
     """The rule of `scale_by_workers` as an optax schedule, on top of a rate or of another schedule.
+
+    Args:
+        learning_rate: The rate for one worker, or its schedule.
+        rule, num_workers, warmup_steps: As for `scale_by_workers`.
+
+    Returns:
+        A function from the step to the rate.
 
     Example:
         >>> rate = jd.scale_learning_rate(0.1, "linear", 32, warmup_steps=10)
@@ -61,7 +80,8 @@ def scale_learning_rate(
 
 def _factor(rule: str | float, workers: int, warmup_steps: int, step: Any) -> jax.Array:
     full = workers ** _EXPONENTS[rule] if isinstance(rule, str) else rule
-    return jnp.where(step < warmup_steps, 1 + (full - 1) * step / jnp.maximum(warmup_steps, 1), full)
+    progress = jnp.asarray(step, float) / jnp.maximum(warmup_steps, 1)
+    return jnp.where(step < warmup_steps, 1 + (full - 1) * progress, full)
 
 
 def _check(rule: str | float, num_workers: int, warmup_steps: int) -> None:

@@ -10,9 +10,11 @@ import optax
 from jaxdist._checks import check_count, check_instance, check_number, concrete
 from jaxdist._collectives.axes import Axes, AxisName, as_axes, refuse_reduced, worker_count
 from jaxdist._collectives.buckets import sum_leaves
-from jaxdist._collectives.mean import Compressor, MeanState, init_mean, weighted_mean, worker_weight
+from jaxdist._collectives.mean import Compressor, MeanState, init_mean, weighted_mean
 from jaxdist._collectives.primitives import worker_index
-from jaxdist._trees import PyTree, dtype_of, is_inexact, select, widen
+from jaxdist._collectives.weights import worker_weight
+from jaxdist._traits import Traits
+from jaxdist._trees import PyTree, dtype_of, is_inexact, upcast
 
 
 def all_reduce(
@@ -21,11 +23,15 @@ def all_reduce(
     """Gives every worker the mean gradient, `sum(w * g) / sum(w)`. Put it first in the chain.
 
     `w` is the `batch_weight` keyword of `update`: the examples or tokens behind this worker's gradient, 1 if not
-    given, and 0 if `participating=False`. A worker of weight 0 adds nothing, not even its NaN.
+    given, and 0 if `participating=False`. A worker of weight 0 adds nothing, not even its NaN. A weight that is
+    negative or NaN makes the mean NaN.
 
     Args:
         axis_name: The workers' axis, a tuple of axes, or None for a single worker.
         compress: A compressor from `jaxdist.compression`.
+
+    Returns:
+        A transformation whose state holds what a compressor has yet to send.
 
     Example:
         >>> tx = jd.all_reduce()
@@ -48,19 +54,33 @@ def all_reduce(
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class RootState:
-    """Tells a checkpoint that the chain's state from here to `BroadcastState` is valid on this worker alone."""
-
     root: int
+
+    def distributed_traits(self) -> Traits:
+        return Traits(root=self.root)  # Up to the broadcast, the other workers step their optimizer on zeros.
 
 
 class BroadcastState(NamedTuple):
-    pass
+    def distributed_traits(self) -> Traits:
+        return Traits(ends_root=True)
 
 
 def reduce_to_root(axis_name: AxisName = "data", *, root: int = 0) -> optax.GradientTransformationExtraArgs:
     """Gives worker `root` the mean gradient of `all_reduce`, and the others zeros.
 
     `optax.chain(reduce_to_root(), optimizer, broadcast())` is a parameter server, and equals all-reduce training.
+
+    Args:
+        axis_name: The workers' axis, a tuple of axes, or None for a single worker.
+        root: The index of the worker that gets the mean.
+
+    Returns:
+        A transformation without arrays in its state.
+
+    Example:
+        >>> tx = jd.reduce_to_root(root=1)
+        >>> jax.vmap(lambda g: tx.update(g, tx.init(g))[0], axis_name="data")(jnp.array([4.0, 0.0])).tolist()
+        [0.0, 2.0]
     """
     axes, mean = as_axes(axis_name), all_reduce(axis_name)
     check_count("root", root, least=0)
@@ -68,13 +88,26 @@ def reduce_to_root(axis_name: AxisName = "data", *, root: int = 0) -> optax.Grad
     def update(updates: PyTree, state: RootState, params: PyTree = None, **extra: Any) -> tuple[PyTree, RootState]:
         is_root = _is_root(root, axes)
         updates, _ = mean.update(updates, MeanState(), params, **extra)
-        return jax.tree.map(lambda x: select(is_root, x, 0) if is_inexact(x) else x, updates), state
+        return jax.tree.map(lambda x: jnp.where(is_root, x, 0) if is_inexact(x) else x, updates), state
 
     return optax.GradientTransformationExtraArgs(lambda params: RootState(concrete(root) or 0), update)
 
 
 def broadcast(axis_name: AxisName = "data", *, root: int = 0) -> optax.GradientTransformationExtraArgs:
-    """Gives every worker the update of worker `root`."""
+    """Gives every worker the update of worker `root`.
+
+    Args:
+        axis_name: The workers' axis, a tuple of axes, or None for a single worker.
+        root: The index of the worker whose update counts.
+
+    Returns:
+        A transformation without arrays in its state.
+
+    Example:
+        >>> tx = jd.broadcast()
+        >>> jax.vmap(lambda u: tx.update(u, tx.init(u))[0], axis_name="data")(jnp.array([4.0, 0.0])).tolist()
+        [4.0, 4.0]
+    """
     axes = as_axes(axis_name)
     check_count("root", root, least=0)
 
@@ -82,7 +115,7 @@ def broadcast(axis_name: AxisName = "data", *, root: int = 0) -> optax.GradientT
         is_root = _is_root(root, axes)
         leaves, treedef = jax.tree.flatten(updates)
         numbers = {i: x for i, x in enumerate(leaves) if jnp.issubdtype(dtype_of(x), jnp.number)}
-        own = [select(is_root, widen(x) if is_inexact(x) else x, 0) for x in numbers.values()]
+        own = [jnp.where(is_root, upcast(x) if is_inexact(x) else x, 0) for x in numbers.values()]
         for i, x in zip(numbers, sum_leaves(own, axes), strict=True):
             leaves[i] = x.astype(dtype_of(leaves[i]))
         return jax.tree.unflatten(treedef, leaves), state
@@ -91,12 +124,21 @@ def broadcast(axis_name: AxisName = "data", *, root: int = 0) -> optax.GradientT
 
 
 class NoSyncState(NamedTuple):
-    def lets_replicas_differ(self) -> None:
-        """Marks a chain whose replicas are meant to drift apart."""
+    def distributed_traits(self) -> Traits:
+        return Traits(replicas_differ=True)
 
 
 def no_sync() -> optax.GradientTransformationExtraArgs:
-    """Passes updates through. It tells the trainer that replicas are meant to differ, as in an ensemble."""
+    """Passes updates through. It tells the trainer that replicas are meant to differ, as in an ensemble.
+
+    Returns:
+        A transformation without arrays in its state.
+
+    Example:
+        >>> trainer = jd.distribute(lambda w, x: w * x, optax.chain(jd.no_sync(), optax.sgd(1.0)))
+        >>> trainer.step(trainer.init(0.0), jnp.arange(1.0, 9.0))[0].params.tolist()
+        [-1.0, -2.0, -3.0, -4.0, -5.0, -6.0, -7.0, -8.0]
+    """
 
     def update(updates: PyTree, state: NoSyncState, params: PyTree = None, **extra: Any) -> tuple[PyTree, NoSyncState]:
         return updates, state

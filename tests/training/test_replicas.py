@@ -1,6 +1,7 @@
 """Replicas that differ."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -68,9 +69,10 @@ def test_a_replica_without_weight_is_not_poisoned():
 
 def test_statistics_are_merged_by_weight_each_step_or_kept_and_read_as_their_mean():
     def loss_fn(w, x, variables):
-        return jd.Loss(w * x, x, variables={"mean": variables["mean"] / 2 + x.mean(), "steps": variables["steps"] + 1})
+        mean = jnp.average(x, weights=x)
+        return jd.Loss(w * x, x, variables={"mean": variables["mean"] / 2 + mean, "steps": variables["steps"] + 1})
 
-    for tx, stored, read in (synced(optax.sgd(1.0)), 1.5 * 50 / 12, 1.5 * 50 / 12), (local(every=2), 1.5 * X, 4.5):
+    for tx, stored, read in (synced(optax.sgd(1.0)), 1.5 * 50 / 12, 1.5 * 50 / 12), (local(every=3), 1.5 * X, 4.5):
         trainer = jd.distribute(loss_fn, tx, FOUR)
         state, _ = train(trainer, 0.0, [X, X], variables={"mean": 0.0, "steps": 0})
         assert_close((state.variables["mean"], trainer.variables(state)), (stored, {"mean": read, "steps": 2}))

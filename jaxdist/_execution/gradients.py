@@ -1,0 +1,111 @@
+"""The two passes over a batch: each replica's totals, and each replica's gradient."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from chex import ArrayTree
+from jax import lax
+
+from jaxdist._collectives.weights import safe_divide, scaled
+from jaxdist._execution.mapping import PER_REPLICA_PARTS, Execution, StoredModel, map_over_plan
+from jaxdist._execution.replicas import PER_REPLICA
+from jaxdist._execution.runner import Gradients, Model, Parts, zero_grads
+from jaxdist._execution.weighting import Backward, Microbatch, Totals, add_scaled
+from jaxdist._plans.axes import DATA
+from jaxdist._trees import PyTree, cast_like, floats, named_leaves, row
+
+
+class ReplicaResults(NamedTuple):
+    """Every array has a first dim of replicas."""
+
+    grads: Any  # of the replica's mean loss, for the floats of the parameters
+    weight: Any  # by which that gradient counts
+    totals: Any
+    variables: Any  # the new values of those that the loss updates, by name
+
+
+def replica_totals(
+    execution: Execution, model: StoredModel, batch: ArrayTree, key: jax.Array, context: PyTree
+) -> Totals:
+    """Each replica's totals of the loss and its metrics."""
+
+    def replica(model: Model, microbatches: Microbatch) -> Totals:
+        totals = lax.map(lambda group: execution.runner.evaluate(model, group, context), microbatches)
+        return _without_copies(totals.summed(), execution)
+
+    return map_over_plan(execution, replica, model, batch, key, out_specs=PER_REPLICA)
+
+
+def replica_gradients(
+    execution: Execution,
+    model: StoredModel,
+    batch: ArrayTree,
+    key: jax.Array,
+    context: PyTree,
+    *,
+    loss_scale: jax.Array | None,
+    participating: jax.Array,
+    specs: list[jax.P],
+) -> ReplicaResults:
+    """Each replica's gradient of `loss_scale * loss`.
+
+    Args:
+        loss_scale, participating: With an entry for each replica.
+        specs: How one replica's gradients are sharded.
+    """
+    runner, analysis = execution.runner, execution.analysis
+    is_coupled = "loss" in analysis.uses_collectives
+    shares_params = not any(jax.tree.leaves(model.is_per_replica[0]))
+
+    def replica(
+        model: Model, microbatches: Microbatch, scale: jax.Array | None, is_present: jax.Array
+    ) -> ReplicaResults:
+        backward = Backward(scale, execution.cut.parts, is_coupled)
+        grads, factor, totals, variables = _accumulate(execution, model, microbatches, context, backward, specs)
+
+        weight = totals.weight
+        if is_coupled and shares_params:
+            # A part of the others' gradients arises on this replica, and must count even if its own weight is 0.
+            weight = safe_divide(*lax.psum((jnp.where(is_present, weight, 0), is_present.astype(weight.dtype)), DATA))
+        # For a single microbatch of constant weight this ratio is the constant 1, and the compiler drops the product.
+        ratio = jnp.where(weight != 0, safe_divide(factor, weight), 0)
+        grads = runner.constrain(jax.tree.map(lambda g: scaled(g, ratio), grads), specs)
+
+        changed = {name: x for name, x in named_leaves(variables.shared) if name in analysis.changed_variables}
+        weight, totals = _without_copies((weight, totals), execution)
+        return ReplicaResults(cast_like(grads, Parts(*map(floats, model.params))), weight, totals, changed)
+
+    out_specs = ReplicaResults(PER_REPLICA_PARTS, PER_REPLICA, PER_REPLICA, PER_REPLICA)
+    results = map_over_plan(execution, replica, model, batch, key, loss_scale, participating, out_specs=out_specs)
+    grads = runner.in_users_shapes(results.grads, analysis.inputs.params)
+    return results._replace(grads=lax.with_sharding_constraint(grads, [jax.P(DATA, *spec) for spec in specs]))
+
+
+def _accumulate(
+    execution: Execution,
+    model: Model,
+    microbatches: Microbatch,
+    context: PyTree,
+    backward: Backward,
+    specs: list[jax.P],
+) -> Gradients:
+    """Runs a replica's groups of microbatches one after another. Each sees the variables that the last one left."""
+    runner = execution.runner
+    if execution.cut.accumulate == 1:
+        return runner.differentiate(model, row(microbatches, 0), context, backward)
+
+    def add_group(carry: tuple[Parts, Parts], group: Microbatch) -> tuple[tuple[Parts, Parts], Totals]:
+        total, variables = carry
+        new = runner.differentiate(model._replace(variables=variables), group, context, backward)
+        return (runner.constrain(add_scaled(total, new.grads, new.factor), specs), new.variables), new.totals
+
+    start = runner.constrain(zero_grads(model), specs), model.variables
+    (grads, variables), totals = lax.scan(add_group, start, microbatches)
+    return Gradients(grads, 1.0, totals.summed(), variables)
+
+
+def _without_copies(sums: ArrayTree, execution: Execution) -> PyTree:
+    """Sums over rows of which each was given to the loss several times."""
+    copies = execution.cut.copies
+    return sums if copies == 1 else jax.tree.map(lambda x: x / copies, sums)

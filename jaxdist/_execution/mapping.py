@@ -1,0 +1,132 @@
+"""Maps a function of one replica over a plan. Every pass over a batch goes through `map_over_plan`."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+from chex import ArrayTree
+from jax import lax
+from jax.sharding import Mesh
+
+from jaxdist._execution.activation_sharding import activation_sharding
+from jaxdist._execution.microbatches import ROWS_DIM, BatchCut
+from jaxdist._execution.precision import HalfPrecision
+from jaxdist._execution.replicas import (
+    PER_REPLICA,
+    SHARED,
+    is_per_replica,
+    manual_axes_for_model,
+    map_per_replica,
+    over_replicas,
+)
+from jaxdist._execution.runner import Model, Parts, Runner
+from jaxdist._execution.shard_maps import shard_map_rule, uses_axis
+from jaxdist._execution.workarounds import workarounds
+from jaxdist._plans.axes import DATA, FSDP, STAGE
+from jaxdist._tracing.analysis import LossAnalysis
+from jaxdist._tracing.divergence import find_divergence
+from jaxdist._tracing.jaxprs import Jaxpr
+from jaxdist._tracing.plan_dependence import Merge
+from jaxdist._tracing.rewrite import Rule, as_function, rewrite
+from jaxdist._trees import PyTree, with_leaves
+
+SHARED_PARTS, PER_REPLICA_PARTS = Parts(SHARED, jax.P(STAGE)), Parts(PER_REPLICA, jax.P(DATA, STAGE))
+
+
+@dataclasses.dataclass(frozen=True)
+class Execution:
+    """How one loss runs on batches of one shape. All of it is decided before the step is traced."""
+
+    mesh: Mesh
+    cut: BatchCut
+    runner: Runner
+    analysis: LossAnalysis
+    merges: Mapping[str, Merge]  # for each variable that the loss updates
+    precision: str | None
+    is_differentiated: bool
+
+    @functools.cached_property
+    def manual_axes(self) -> set[str]:
+        has_idle_stages = self.mesh.shape[STAGE] > 1 and not self.runner.runs_stages
+        places_arrays = self.analysis.places_arrays(differentiated=self.is_differentiated)
+        return manual_axes_for_model(self.mesh, needs_compiler=has_idle_stages or places_arrays)
+
+
+class StoredModel(NamedTuple):
+    """The model in the user's shapes. Each field is `(params, variables, frozen)`."""
+
+    arrays: tuple[ArrayTree, ArrayTree, ArrayTree]
+    is_per_replica: tuple[PyTree, PyTree, PyTree]  # for each leaf, whether it has a first dim of replicas
+
+
+def map_over_plan(
+    execution: Execution,
+    fn: Callable[..., Any],
+    model: StoredModel,
+    batch: ArrayTree,
+    key: jax.Array,
+    *per_replica: jax.Array | None,
+    out_specs: PyTree,
+) -> Any:
+    """Calls `fn(model, microbatches, *per_replica)` for each replica.
+
+    Args:
+        fn: Gets the model as the runner arranges it, and its microbatches stacked as `accumulate x pipelined`.
+        key: The root of the microbatches' keys.
+        per_replica: Arrays with an entry for each replica.
+        out_specs: A prefix of the results of `fn`, which get a first dim of replicas where their spec says so.
+    """
+    parts, specs = zip(*map(functools.partial(_arrange, execution), model.arrays, model.is_per_replica), strict=True)
+    args = Model(*parts), execution.cut.microbatches(batch, key), *per_replica
+    in_specs = Model(*specs), PER_REPLICA, *(PER_REPLICA for _ in per_replica)
+
+    def replica(*args: PyTree) -> PyTree:
+        return _rewritten(execution, fn, in_specs, args)(*args)
+
+    if any(uses_axis(eqn, DATA) for eqn in execution.analysis.shard_maps):
+        # Within the replicas' `vmap`, JAX would differentiate such a `shard_map` as if it did not sum over `data`.
+        shapes = map_per_replica(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), in_specs, args)
+        replica = _rewritten(execution, fn, in_specs, shapes)
+    return over_replicas(replica, execution.mesh, execution.manual_axes, in_specs, out_specs)(*args)
+
+
+def _arrange(execution: Execution, tree: ArrayTree, flags: PyTree) -> tuple[Parts, Parts]:
+    """`tree` as the runner wants it, and the specs of its parts. If any leaf is per replica, all become so."""
+    if not any(jax.tree.leaves(flags)):
+        return execution.runner.arrange(tree), SHARED_PARTS
+    tree = jax.tree.map(lambda x, flag: x if flag else lax.broadcast(x, [execution.cut.replicas]), tree, flags)
+    return jax.vmap(execution.runner.arrange, spmd_axis_name=DATA)(tree), PER_REPLICA_PARTS
+
+
+def _rewritten(execution: Execution, fn: Callable[..., Any], in_specs: PyTree, args: PyTree) -> Callable[..., Any]:
+    """`fn` for arguments like `args`, after its one trace has been checked and rewritten."""
+    mesh = execution.mesh
+    half = HalfPrecision(execution.precision, mesh.devices.flat[0].platform) if execution.precision else None
+    is_bound = bool(execution.manual_axes)
+    axis_env = [] if is_bound else [(DATA, mesh.shape[DATA])]
+    with half.tracing() if half else contextlib.nullcontext():
+        jaxpr, out = jax.make_jaxpr(fn, axis_env=axis_env, return_shape=True)(*args)
+    if mesh.shape[DATA] > 1:
+        _refuse_deadlock(jaxpr, jax.tree.leaves(jax.tree.broadcast(jax.tree.map(is_per_replica, in_specs), args)))
+
+    rules: list[Rule] = []
+    if mesh.shape[FSDP] > 1:
+        _, microbatches, *_ = with_leaves(args, range(len(jaxpr.in_avals)))
+        rules.append(activation_sharding(jaxpr, jax.tree.leaves(microbatches.batch), ROWS_DIM, mesh.shape[FSDP]))
+    if half:
+        rules.append(half)
+    if not execution.manual_axes:
+        rules += [shard_map_rule(jaxpr, execution.analysis.shard_maps, mesh.shape), *workarounds(mesh)]
+    run = as_function(rewrite(jaxpr, rules, axis_env))
+    return lambda *args: with_leaves(out, run(*jax.tree.leaves(args)))
+
+
+def _refuse_deadlock(jaxpr: Jaxpr, differs: list[bool]) -> None:
+    if deadlock := find_divergence(jaxpr, differs, DATA).deadlock:
+        raise ValueError(
+            f"In the loss, {deadlock} Move the collective out and choose with jnp.where, or make the replicas agree on "
+            "the condition first, as in lax.pmax(condition, 'data')."
+        )

@@ -1,0 +1,61 @@
+"""How a function of one replica is mapped over `data`. That choice is made here and nowhere else.
+
+It is mapped either by `shard_map`, whose axes are "manual", or by `vmap`, whose result the compiler splits.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from jaxdist._plans.axes import COMPILER_AXES, DATA, devices_on
+from jaxdist._trees import PyTree
+
+# The spec of an argument or a result that all replicas share, and of one that has a first dim of replicas.
+SHARED, PER_REPLICA = jax.P(), jax.P(DATA)
+
+
+def manual_axes_for_model(mesh: Mesh, needs_compiler: bool) -> set[str]:
+    """All axes or none, because XLA aborts on a real model under a partly manual `shard_map`."""
+    return set() if needs_compiler or devices_on(COMPILER_AXES, mesh.shape) > 1 else set(mesh.axis_names)
+
+
+def manual_axes_for_chain(mesh: Mesh) -> set[str]:
+    """`data`, so that the chain decides what crosses it, yet sees whole arrays. XLA rejects a manual axis of size 1."""
+    if mesh.shape[DATA] == 1:
+        return set()
+    return set(mesh.axis_names) if mesh.shape[DATA] == mesh.size else {DATA}
+
+
+def over_replicas(
+    fn: Callable[..., Any], mesh: Mesh, manual: set[str], in_specs: tuple[PyTree, ...], out_specs: PyTree
+) -> Callable[..., Any]:
+    """`fn` for each replica, with `data` bound. Where a spec starts with `data`, `fn` does not see that first dim."""
+
+    def on_a_stack_of_one(*args: PyTree) -> PyTree:
+        results = fn(*map_per_replica(lambda x: x[0], in_specs, args))
+        return map_per_replica(lambda x: x[None], out_specs, results)
+
+    def only_replica(*args: PyTree) -> PyTree:
+        # The `vmap` maps nothing. It is there to bind the name.
+        results = jax.vmap(lambda: on_a_stack_of_one(*args), axis_name=DATA, axis_size=1)()
+        return jax.tree.map(lambda x: x[0], results)
+
+    if manual:
+        # Checking is off, so that a scan which starts from zeros runs as it does on one device.
+        specs = {"in_specs": in_specs, "out_specs": out_specs}
+        return jax.shard_map(on_a_stack_of_one, mesh=mesh, axis_names=manual, check_vma=False, **specs)
+    if mesh.shape[DATA] == 1:
+        return only_replica
+    in_axes, out_axes = jax.tree.map(lambda spec: 0 if is_per_replica(spec) else None, (in_specs, out_specs))
+    return jax.vmap(fn, in_axes, out_axes, axis_name=DATA, spmd_axis_name=DATA)
+
+
+def is_per_replica(spec: jax.P) -> bool:
+    return tuple(spec)[:1] == (DATA,)
+
+
+def map_per_replica(fn: Callable[[Any], Any], specs: PyTree, tree: PyTree) -> PyTree:
+    """`tree`, with `fn` applied to the leaves that have a first dim of replicas. `specs` is a prefix of `tree`."""
+    return jax.tree.map(lambda spec, part: jax.tree.map(fn, part) if is_per_replica(spec) else part, specs, tree)

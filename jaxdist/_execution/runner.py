@@ -1,0 +1,64 @@
+"""What a loss in one piece and a pipeline have in common: each takes a replica through some microbatches."""
+
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from chex import ArrayTree
+
+from jaxdist._execution.weighting import Backward, Microbatch, Totals
+from jaxdist._trees import PyTree, floats, upcast
+
+
+class Parts(NamedTuple):
+    """One of `params`, `variables` and `frozen`, as a runner wants it."""
+
+    shared: PyTree  # what every stage has
+    layers: PyTree  # what is dealt out to the stages along its first dim, or None
+
+
+class Model(NamedTuple):
+    params: Parts
+    variables: Parts
+    frozen: Parts
+
+    @property
+    def layers(self) -> tuple[PyTree, ...]:
+        return tuple(parts.layers for parts in self)
+
+
+class Gradients(NamedTuple):
+    """What some microbatches give. `factor * grads` is the gradient of the sum of their `scale * weight * loss`."""
+
+    grads: Parts  # a list for the floats of each part of the parameters
+    factor: Any
+    totals: Totals
+    variables: Parts
+
+
+def zero_grads(model: Model) -> Parts:
+    """Where a sum of gradients starts, in at least float32."""
+    return Parts(*([jnp.zeros_like(upcast(weight)) for weight in floats(part)] for part in model.params))
+
+
+class Runner(Protocol):
+    """Runs a loss for one replica. The microbatches that it gets together are stacked on a first dim."""
+
+    @property
+    def runs_stages(self) -> bool:
+        """Whether it makes use of the `stage` axis itself."""
+
+    def arrange(self, tree: ArrayTree) -> Parts:
+        """A tree of the model, from the user's shapes into the runner's."""
+
+    def constrain(self, grads: Parts, specs: list[jax.P]) -> Parts:
+        """`grads`, sharded while they are summed. `specs` are for the floats of the parameters in the user's shapes."""
+
+    def in_users_shapes(self, grads: Parts, params: ArrayTree) -> list[jax.Array]:
+        """The gradients for the floats of `params`. `params` is one replica's shapes, and `grads` every replica's."""
+
+    def evaluate(self, model: Model, microbatches: Microbatch, context: PyTree) -> Totals: ...
+
+    def differentiate(
+        self, model: Model, microbatches: Microbatch, context: PyTree, backward: Backward
+    ) -> Gradients: ...

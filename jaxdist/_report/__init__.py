@@ -1,0 +1,1 @@
+"""`trainer.report`: what a compiled step holds and sends."""

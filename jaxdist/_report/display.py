@@ -1,0 +1,97 @@
+"""How a report reads: a headline and three tables, with repeated layers folded."""
+
+import collections
+import html
+from collections.abc import Sequence
+
+import jax
+
+from jaxdist._report.figures import Figures
+from jaxdist._report.pictures import mesh_html, schedule_html
+from jaxdist._report.tables import Table, fold, in_bytes
+from jaxdist._report.traffic import Collective
+
+MOST_WEIGHTS, MOST_COLLECTIVES = 24, 10  # rows
+
+
+def as_text(report: Figures) -> str:
+    parts = [f"{report.plan}\n{_headline(report)}", *(table.text() for table in _tables(report)), *_notes(report)]
+    return "\n\n".join(parts)
+
+
+def as_html(report: Figures) -> str:
+    parts = [f"<p><b>{html.escape(repr(report.plan))}</b><br>{_headline(report)}</p>", mesh_html(report.plan.mesh)]
+    parts += [schedule_html(report.schedule)] if report.schedule else []
+    parts += [table.html() for table in _tables(report)] + [f"<p>{note}</p>" for note in _notes(report)]
+    return f'<div style="font:13px/1.4 system-ui,sans-serif">{"".join(parts)}</div>'
+
+
+def _headline(report: Figures) -> str:
+    line = f"Each device holds {in_bytes(report.memory_bytes)} and sends {in_bytes(report.bytes_per_step)} per step."
+    return f"{line} Stages wait {report.schedule.idle_fraction:.0%} of the time." if report.schedule else line
+
+
+def _notes(report: Figures) -> list[str]:
+    unknown = any(collective.trips is None for collective in report.collectives)
+    return ["A + marks a loop whose length is known only at run time. It is counted once."] * unknown
+
+
+def _tables(report: Figures) -> list[Table]:
+    tables = [_memory(report), _weights(report), _traffic(report.collectives)]
+    return [table for table in tables if table.rows]
+
+
+def _memory(report: Figures) -> Table:
+    rows = [(name, in_bytes(size), f"{size / report.memory_bytes:.0%}") for name, size in report.memory.items() if size]
+    return Table(("memory", "per device", "share"), "<>>", rows)
+
+
+def _weights(report: Figures) -> Table:
+    weights = {name: leaf for name, leaf in report.leaves.items() if name.partition("/")[0] in ("params", "frozen")}
+    folded = sorted(fold(weights.items()), key=lambda group: -group.size * group.value.bytes)
+    rows = [
+        (
+            name.removeprefix("params/"),
+            _dims(leaf.shape),
+            _spec(leaf.spec, len(leaf.shape)),
+            _dims(leaf.shard_shape),
+            in_bytes(count * leaf.bytes),
+            leaf.reason,
+        )
+        for name, count, leaf in folded[:MOST_WEIGHTS]
+    ]
+    if rest := folded[MOST_WEIGHTS:]:
+        size = in_bytes(sum(count * leaf.bytes for _, count, leaf in rest))
+        rows.append((f"{sum(group.size for group in rest)} more in .leaves", "", "", "", size, ""))
+    shown = 6 if any(leaf.reason for leaf in weights.values()) else 5
+    header = "weight", "shape", "spec", "shard", "per device", "tensor split"
+    return Table(header[:shown], "<<<<><"[:shown], [row[:shown] for row in rows])
+
+
+def _traffic(collectives: Sequence[Collective]) -> Table:
+    groups = collections.defaultdict(list)
+    for collective in collectives:
+        groups[collective.kind, collective.axes, collective.dtype, collective.period].append(collective)
+    ranked = sorted(groups.items(), key=lambda group: -_sent(group[1]))
+    rows = []
+    for (kind, axes, dtype, period), alike in ranked[:MOST_COLLECTIVES]:
+        calls = f"{sum(c.trips or 1 for c in alike)}{'+' * any(c.trips is None for c in alike)}"
+        when = "every step" if period == 1 else f"every {period} steps"
+        largest = max(collective.bytes for collective in alike)
+        rows.append((kind, " x ".join(axes), dtype, calls, when, in_bytes(largest), in_bytes(_sent(alike))))
+    if rest := [collective for _, alike in ranked[MOST_COLLECTIVES:] for collective in alike]:
+        rows.append((f"{len(rest)} more in .collectives", "", "", "", "", "", in_bytes(_sent(rest))))
+    return Table(("collective", "over", "dtype", "calls", "when", "largest", "sent per step"), "<<<><>>", rows)
+
+
+def _sent(collectives: Sequence[Collective]) -> float:
+    return sum(collective.bytes_per_step for collective in collectives)
+
+
+def _dims(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def _spec(spec: jax.P, rank: int) -> str:
+    dims = ["+".join(jax.tree.leaves(axes)) for axes in (*spec, *[None] * (rank - len(spec)))]
+    return ", ".join(axes or "-" for axes in dims) if any(dims) else "whole"

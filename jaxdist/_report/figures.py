@@ -1,0 +1,51 @@
+"""The figures of a report, as plain data."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+
+from jaxdist._pipeline.schedule import Schedule
+from jaxdist._plans.plan import Plan
+from jaxdist._report.traffic import Collective
+
+
+class Leaf(NamedTuple):
+    """One array of the state. `bytes` are those of one device's shard; `reason` explains its tensor split."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    spec: jax.P
+    shard_shape: tuple[int, ...]
+    bytes: int
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Figures:
+    """What a step costs each device.
+
+    Attributes:
+        plan: The trainer's plan.
+        schedule: The pipeline's schedule for this batch, or None without stages.
+        memory: Bytes of `"params"`, `"opt_state"`, `"variables"`, `"frozen"`, `"inputs"` and `"temporaries"`.
+        leaves: The arrays of the state by path, such as `"params/dense/kernel"`.
+        collectives: The instructions that communicate, in program order.
+    """
+
+    plan: Plan
+    schedule: Schedule | None
+    memory: Mapping[str, int]
+    leaves: Mapping[str, Leaf]
+    collectives: tuple[Collective, ...]
+
+    @property
+    def memory_bytes(self) -> int:
+        """What one device holds during a step."""
+        return sum(self.memory.values())
+
+    @property
+    def bytes_per_step(self) -> float:
+        """What one device sends in a step under the ring algorithms, with periodic rounds spread over their period."""
+        return sum(collective.bytes_per_step for collective in self.collectives)

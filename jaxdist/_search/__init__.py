@@ -1,0 +1,1 @@
+"""`auto_plan`: the search for the cheapest plan that fits."""

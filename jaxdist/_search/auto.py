@@ -1,0 +1,154 @@
+"""`auto_plan`: the cheapest plan that fits, found without running a step."""
+
+import dataclasses
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from jax.experimental import multihost_utils
+
+from jaxdist._checks import check_choice, check_count, check_instance, check_number
+from jaxdist._loss import LossFn
+from jaxdist._plans.axes import AXES
+from jaxdist._plans.plan import Plan, data_parallel
+from jaxdist._plans.rules import Rules
+from jaxdist._report.report import Report
+from jaxdist._report.tables import in_bytes, in_seconds
+from jaxdist._search.costs import rates_for
+from jaxdist._search.estimates import estimate, measure
+from jaxdist._search.search import Candidate, describe, every_plan, ranked, ranking, search
+from jaxdist._training.inputs import checked_call
+from jaxdist._training.reporting import compile_and_report
+from jaxdist._training.trainer import distribute
+from jaxdist._trees import PyTree, shapes_of
+
+
+def auto_plan(
+    loss_fn: LossFn,
+    tx: optax.GradientTransformation,
+    params: PyTree,
+    batch: PyTree,
+    *,
+    memory_limit: float | None = None,
+    devices: Sequence[Any] | None = None,
+    mesh: Mapping[str, int] | None = None,
+    rules: Rules | None = None,
+    accumulate: int = 1,
+    precision: str | None = None,
+    variables: PyTree = None,
+    frozen: PyTree = None,
+    context: Any = None,
+    tx_args: Mapping[str, Any] | None = None,
+    per_replica: Mapping[str, Any] | None = None,
+    flops: float | None = None,
+    memory_bandwidth: float | None = None,
+    bandwidth: float | Mapping[str, float] | None = None,
+    latency: float | None = None,
+    shortlist: int = 5,
+    progress: bool = True,
+    explain: bool = False,
+) -> Plan:
+    """The plan with the shortest step, under a cost model, of those that fit. It allocates and runs nothing.
+
+    Every way to factor the devices is estimated by arithmetic, and the best are compiled. From each program, a step is
+    `operations / flops + bytes written / memory_bandwidth`, plus `latency + bytes sent / bandwidth` per collective.
+
+    Args:
+        loss_fn, tx, accumulate, precision: As for `distribute`. Stages are tried for a `staged_loss`.
+        params, variables, frozen: As for `trainer.init`. Shapes will do.
+        batch, context, tx_args, per_replica: As for `trainer.step`. Shapes will do for the batch.
+        memory_limit: Bytes per device. By default what the device has, and no limit on host devices.
+        devices, rules: As for `hybrid_parallel`.
+        mesh: Sizes to hold fixed, such as `{"data": 2}`.
+        flops, memory_bandwidth: Of one device, per second.
+        bandwidth: Bytes per second that one device can send: one number, or a dict by axis.
+        latency: Seconds for a collective to start.
+        shortlist: How many plans that fit are compiled and compared.
+        progress: Whether to print a line to standard error for each.
+        explain: Whether to print all the candidates, ranked, with reasons.
+
+    Returns:
+        The plan, for `distribute`.
+
+    Raises:
+        ValueError: If nothing fits. It says how much memory is missing.
+
+    Example:
+        >>> tx = optax.chain(jd.all_reduce(), optax.adam(1e-3))
+        >>> w, x = jnp.zeros((16, 16)), jnp.zeros((4096, 16))
+        >>> jd.auto_plan(lambda w, x: jnp.tanh(x @ w).mean(), tx, w, x, shortlist=2, progress=False)
+        Plan(data=8)
+    """
+    devices = list(data_parallel(devices=devices).mesh.devices.flat) if devices is not None else jax.devices()
+    limit, fixed = _limit(memory_limit, devices), _fixed(mesh)
+    rates = rates_for(devices[0], flops, memory_bandwidth, bandwidth, latency)
+    check_count("shortlist", shortlist)
+    alone = distribute(loss_fn, tx, data_parallel(devices=devices[:1]), accumulate=accumulate, precision=precision)
+    key = jax.eval_shape(jax.random.key, 0)  # a shape, so that `init` allocates nothing
+    model = alone.init(params, key=key, variables=variables, frozen=frozen, batch=batch, tx_args=tx_args)
+    sizes, batch = measure(alone, shapes_of(model), batch, context), shapes_of(batch)
+
+    candidates = []
+    for plan in every_plan(devices, sizes.layers, fixed, rules=rules):
+        guess = estimate(sizes, plan, accumulate)
+        candidates.append(Candidate(plan, guess, rates.cost(plan.mesh, guess.work, guess.transfers), guess.memory))
+    if not candidates:
+        raise ValueError(
+            f"No plan for {len(devices)} devices has mesh={fixed}. The sizes must divide the devices, and stages "
+            "need a staged_loss with at least as many layers."
+        )
+
+    def read(plan: Plan) -> tuple[jax.stages.Compiled, Report]:
+        trainer = dataclasses.replace(alone, plan=plan)
+        state = trainer.init(model.params, variables=model.variables, frozen=model.frozen, batch=batch, tx_args=tx_args)
+        return compile_and_report(
+            trainer._programs, state, checked_call(plan.mesh, batch, context, tx_args, per_replica)
+        )
+
+    for tried in search(candidates, read, rates, limit, shortlist):
+        if progress and jax.process_index() == 0:
+            figures = f"{in_seconds(tried.cost.seconds)} per step, {in_bytes(tried.memory)} per device"
+            print(f"auto_plan: {describe(tried.plan)}: {figures}, {tried.verdict(limit)}", file=sys.stderr, flush=True)
+    candidates = ranked(candidates, limit)
+    if explain and jax.process_index() == 0:
+        print(ranking(candidates, limit).text())
+    return _best(candidates, limit)
+
+
+def _best(candidates: list[Candidate], limit: float) -> Plan:
+    compiled = [candidate for candidate in candidates if candidate.is_compiled]
+    if not compiled:
+        refused = next(candidate for candidate in candidates if candidate.refusal)
+        raise ValueError(f"No plan can run this step. Under {refused.plan}: {refused.refusal}") from refused.refusal
+    if compiled[0].memory <= limit:
+        return compiled[0].plan
+    least = min(compiled, key=lambda candidate: candidate.memory)
+    raise ValueError(
+        f"No plan fits in {in_bytes(limit)} per device. The smallest of the {len(compiled)} compiled, {least.plan}, "
+        f"needs {in_bytes(least.memory)}: {in_bytes(least.memory - limit)} is missing. Use more devices, or shrink "
+        "the temporaries with accumulate=, a smaller batch or jax.checkpoint."
+    )
+
+
+def _limit(memory_limit: float | None, devices: Sequence[Any]) -> float:
+    if memory_limit is not None:
+        check_number("memory_limit", memory_limit, lambda x: x > 0, "a positive number of bytes, such as 16 * 2**30")
+        return memory_limit
+    own = [device.memory_stats() or {} for device in devices if device.process_index == jax.process_index()]
+    limit = min((stats.get("bytes_limit", math.inf) for stats in own), default=math.inf)
+    if len({device.process_index for device in devices}) > 1:  # all must choose the same plan
+        limit = float(multihost_utils.process_allgather(np.float32(limit)).min())
+    return limit
+
+
+def _fixed(mesh: Mapping[str, int] | None) -> dict[str, int]:
+    if mesh is not None:
+        check_instance("mesh", mesh, Mapping, '{"data": 2}')
+    for axis, size in (mesh or {}).items():
+        check_choice("mesh's axis", axis, AXES)
+        check_count(axis, size)
+    return dict(mesh or {})

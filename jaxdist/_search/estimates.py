@@ -1,0 +1,91 @@
+"""Rough figures for a plan, by arithmetic on one trace of the loss. They decide only which plans get compiled."""
+
+import math
+from typing import NamedTuple
+
+import jax
+
+from jaxdist._execution.microbatches import cut_batch
+from jaxdist._pipeline.staged import StagedLoss
+from jaxdist._plans.axes import DATA, FSDP, MODEL, STAGE
+from jaxdist._plans.plan import Plan
+from jaxdist._report.traffic import RING
+from jaxdist._report.work import Work
+from jaxdist._search.costs import Transfer
+from jaxdist._tracing.jaxprs import counted_equations
+from jaxdist._tracing.primitives import describe
+from jaxdist._training.inputs import Inputs
+from jaxdist._training.planning import Planner
+from jaxdist._training.recipe import Recipe
+from jaxdist._training.state import TrainState
+from jaxdist._trees import PyTree, nbytes
+
+
+class Sizes(NamedTuple):
+    """A model's bytes, and its forward pass on the whole batch."""
+
+    params: int
+    frozen: int
+    opt_state: int
+    examples: int
+    layers: int  # that a pipeline can spread; 1 for an ordinary loss
+    trips: int  # of the longest loop around a product
+    products: int
+    flops: float
+    activations: float  # the bytes of the products' results
+
+
+class Estimate(NamedTuple):
+    state: float  # bytes that each device holds even if every leaf divides
+    memory: float
+    work: Work
+    transfers: list[Transfer]
+
+
+def measure(alone: Recipe, model: TrainState, batch: PyTree, context: PyTree) -> Sizes:
+    """The sizes of a model, from its recipe for one device."""
+    cut, analysis = Planner(alone).analyse(model, Inputs(batch, context, {}, {}), training=True)
+    products = flops = activations = 0
+    trips = 1
+    for eqn, runs in counted_equations(analysis.jaxpr):
+        if count_flops := describe(eqn).flops:
+            trips, products = max(trips, runs), products + runs
+            flops += cut.accumulate * runs * count_flops(eqn)
+            activations += cut.accumulate * runs * nbytes(eqn.outvars[0].aval)
+
+    params, frozen, opt_state = (
+        sum(map(nbytes, jax.tree.leaves(x))) for x in (model.params, model.frozen, model.opt_state)
+    )
+    loss_fn = alone.loss_fn
+    layers = loss_fn.depth(model.params, model.variables, model.frozen) if isinstance(loss_fn, StagedLoss) else 1
+    return Sizes(params, frozen, opt_state, cut.examples, layers, trips, products, flops, activations)
+
+
+def estimate(sizes: Sizes, plan: Plan, accumulate: int) -> Estimate:
+    stage, fsdp, model = (plan.mesh.shape[axis] for axis in (STAGE, FSDP, MODEL))
+    cut = cut_batch(sizes.examples, plan, accumulate, pipelined=stage > 1, training=True)
+    grads, weights = sizes.params / (stage * model), (sizes.params + sizes.frozen) / (stage * model)
+    state = weights / (fsdp if plan.zero_stage == 3 else 1) + sizes.opt_state / (stage * fsdp * model)
+
+    # A pipeline has idle slots, and runs each forward pass again before its backward pass.
+    slots, passes = cut.accumulate * (cut.pipelined + stage - 1), 4 if stage > 1 else 3
+    share = math.ceil(cut.rows / fsdp) / sizes.examples / stage  # of the forward pass, in one slot
+    activations, products = sizes.activations * share, sizes.products / stage
+    written = 2 * state + slots * (passes * activations * (1 + 1 / model) + 2 * grads)
+    work = Work(passes * slots * share * sizes.flops / model, written)
+
+    def along(axis: str, kind: str, calls: float, size: float) -> Transfer:
+        devices = plan.mesh.shape[axis]
+        return Transfer((axis,), calls * (devices > 1), RING[kind](devices) * size * (devices > 1))
+
+    gathers = 2 * slots if plan.zero_stage == 3 else 1
+    transfers = [
+        along(DATA, "all-reduce", 1, grads / fsdp),
+        along(STAGE, "collective-permute", 2 * slots, slots * activations * stage / sizes.layers / 4),
+        along(FSDP, "all-gather", gathers * products, gathers * weights / fsdp),
+        along(FSDP, "reduce-scatter", slots, slots * grads),
+        along(MODEL, "all-reduce", slots * products / 2, slots * activations / 2),
+    ]
+    # Only a loop makes the compiler gather the layers, and hold their whole gradients, one at a time.
+    whole = (grads + weights) * stage / max(sizes.trips, stage) if fsdp > 1 else 0
+    return Estimate(state, state + grads / fsdp + whole + activations * (1 + 1 / model), work, transfers)

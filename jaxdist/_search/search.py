@@ -1,0 +1,112 @@
+"""The search behind `auto_plan`: every mesh is estimated, and the most promising are compiled."""
+
+import dataclasses
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from jaxdist._plans.axes import AXES, DATA, FSDP, STAGE
+from jaxdist._plans.plan import Plan, hybrid_parallel
+from jaxdist._report.report import Report
+from jaxdist._report.tables import Table, in_bytes, in_seconds
+from jaxdist._report.work import Work, read_work
+from jaxdist._search.costs import Cost, Rates, Transfer
+from jaxdist._search.estimates import Estimate
+
+
+@dataclasses.dataclass
+class Candidate:
+    """A plan with its estimated cost and memory. Compiling it replaces both with what the program says."""
+
+    plan: Plan
+    estimate: Estimate
+    cost: Cost
+    memory: float
+    is_compiled: bool = False
+    refusal: ValueError | None = None
+
+    def verdict(self, limit: float) -> str:
+        if self.refusal:
+            return f"refused: {str(self.refusal).partition('. ')[0]}"
+        if self.estimate.state > limit:
+            return f"its state alone is {in_bytes(self.estimate.state - limit)} too large"
+        if not self.is_compiled:
+            return "not compiled"
+        return "fits" if self.memory <= limit else f"{in_bytes(self.memory - limit)} too large"
+
+
+def every_plan(devices: Sequence[Any], layers: int, fixed: Mapping[str, int], **options: Any) -> Iterator[Plan]:
+    divisors = [n for n in range(1, len(devices) + 1) if len(devices) % n == 0]
+    for shape in itertools.product(*([fixed[axis]] if axis in fixed else divisors for axis in AXES)):
+        sizes: dict[str, Any] = dict(zip(AXES, shape, strict=True))
+        if math.prod(shape) == len(devices) and sizes[STAGE] <= layers:
+            for shard in ("all", "optimizer") if sizes[FSDP] > 1 else ("all",):
+                yield hybrid_parallel(**sizes, shard=shard, devices=devices, **options)
+
+
+def search(
+    candidates: list[Candidate], read: Callable[[Plan], tuple[Any, Report]], rates: Rates, limit: float, shortlist: int
+) -> Iterator[Candidate]:
+    """Compiles candidates, and yields each, until `shortlist` of them fit or twice as many have not."""
+    waiting = [candidate for candidate in candidates if candidate.estimate.state <= limit]
+    compiled: list[Candidate] = []
+
+    def promise(candidate: Candidate) -> tuple[float, ...]:
+        # Estimates of memory are rough, so they are scaled by how those compiled so far turned out.
+        scale = min((done.memory / done.estimate.memory for done in compiled), default=0)
+        # Only a compiled program tells how little a chain sends, so the plan with the most replicas goes second.
+        replicas = candidate.plan.mesh.shape[DATA] if len(compiled) == 1 else 0
+        return max(scale * candidate.memory, limit), -replicas, candidate.cost.seconds
+
+    def is_enough() -> bool:
+        fitting = sum(candidate.memory <= limit for candidate in compiled)
+        return fitting == shortlist or len(compiled) - fitting == 2 * shortlist
+
+    # If none can fit, the smallest are compiled all the same, to say how much is missing.
+    waiting = waiting or sorted(candidates, key=lambda candidate: candidate.memory)[:shortlist]
+    while waiting and not is_enough():
+        candidate = waiting.pop(min(range(len(waiting)), key=lambda i: promise(waiting[i])))
+        try:
+            with warnings.catch_warnings(action="ignore"):  # those about the chosen plan come when it is used
+                program, report = read(candidate.plan)
+        except ValueError as error:
+            candidate.refusal = error
+            continue
+        transfers = [Transfer(c.axes, c.calls_per_step, c.bytes_per_step) for c in report.collectives]
+        # Products that the compiler hands to a library cannot be read from its text.
+        work = read_work(program.as_text())
+        work = Work(max(work.flops, candidate.estimate.work.flops), work.written)
+        candidate.cost = rates.cost(candidate.plan.mesh, work, transfers)
+        candidate.memory, candidate.is_compiled = report.memory_bytes, True
+        compiled.append(candidate)
+        yield candidate
+
+
+def ranked(candidates: list[Candidate], limit: float) -> list[Candidate]:
+    """The plans that are known to fit, cheapest first; then the others."""
+
+    def rank(c: Candidate) -> tuple[bool, bool, bool, float]:
+        return (
+            c.refusal is not None,
+            c.estimate.state > limit,
+            not (c.is_compiled and c.memory <= limit),
+            c.cost.seconds,
+        )
+
+    return sorted(candidates, key=rank)
+
+
+def ranking(candidates: list[Candidate], limit: float) -> Table:
+    rows = []
+    for index, c in enumerate(candidates):
+        figures = *map(in_seconds, (c.cost.seconds, *c.cost)), in_bytes(c.memory)
+        verdict = "chosen" if index == 0 and c.verdict(limit) == "fits" else c.verdict(limit)
+        rows.append((describe(c.plan), *("~" * (not c.is_compiled) + figure for figure in figures), verdict))
+    return Table(("plan", "step", "compute", "links", "memory", "verdict"), "<>>>><", rows)
+
+
+def describe(plan: Plan) -> str:
+    sizes = " ".join(f"{axis}={size}" for axis, size in plan.mesh.shape.items() if size > 1) or "data=1"
+    return sizes + " shard=optimizer" * (plan.zero_stage == 1)

@@ -1,0 +1,257 @@
+"""Follows the examples of a batch through a loss, to find how each result depends on them.
+
+The loss is traced on a batch whose length is a multiple of a prime that occurs nowhere else in it. Every dim that
+counts examples is then a multiple of that prime, however it was merged or split, and even after an unknown operation.
+In the same way, the number of rows stands out among the constants, which is what tells `x.mean()` from `x.sum()`.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from jaxdist._tracing import dependence
+from jaxdist._tracing.dependence import CONSTANT, UNKNOWN, ZERO, Dependence, Severity, Term, blocked, combine, either
+from jaxdist._tracing.interpreter import Interpreter, ScanOperands
+from jaxdist._tracing.jaxprs import Jaxpr, equations, manual_axes, named_axes, shape_of
+from jaxdist._tracing.primitives import Collective, Kind, describe
+
+
+@dataclasses.dataclass(frozen=True)
+class Markers:
+    """The primes that mark the sizes in a second trace of a loss.
+
+    Attributes:
+        rows: The factor by which that trace has more rows than the first.
+        replicas: The size that it is told the replicas' axis has.
+        numbers: The constants of the first trace, by which those of the second are known.
+    """
+
+    rows: int
+    replicas: int
+    numbers: frozenset[float]
+
+
+def choose_markers(jaxpr: Jaxpr, sizes: Sequence[int]) -> Markers:
+    """Primes that divide none of `sizes`, and no size or constant in `jaxpr`."""
+    atoms = [var for eqn in equations(jaxpr) for var in (*eqn.invars, *eqn.outvars)] + jaxpr.jaxpr.outvars
+    scalars = [var.val for var in atoms if isinstance(var, core.Literal)] + list(jaxpr.consts)
+    numbers = {magnitude for x in scalars if (magnitude := _magnitude(x))}
+    taken = {*sizes, *(size for var in atoms for size in shape_of(var))}
+    taken |= {round(x) for number in numbers for x in (number, 1 / number) if 1 < x < 2**40}
+    free = (prime for prime in _primes() if all(size % prime for size in taken if size))
+    return Markers(next(free), next(free), frozenset(numbers))
+
+
+def follow_examples(
+    jaxpr: Jaxpr, arguments: Sequence[Dependence], markers: Markers, axis: str, *, axis_spans_batch: bool
+) -> list[Dependence]:
+    """How each result of `jaxpr` depends on the examples.
+
+    Args:
+        axis: The replicas' axis.
+        axis_spans_batch: Whether a collective over it reaches all examples. It does not reach other microbatches.
+    """
+    return _Follower(markers, axis, axis_spans_batch).run(jaxpr, arguments)
+
+
+@dataclasses.dataclass
+class _Follower(Interpreter[Dependence]):
+    markers: Markers
+    axis: str | None  # None in a `shard_map` that binds the name anew
+    axis_spans_batch: bool
+
+    def counts_examples(self, size: int) -> bool:
+        return size > 0 and size % self.markers.rows == 0
+
+    def batch_dims(self, var: Any) -> int:
+        return sum(map(self.counts_examples, shape_of(var)))
+
+    def constant(self, aval: Any, value: Any) -> Dependence:
+        is_integer = _is_integer(aval)
+        if getattr(aval, "shape", ()):
+            return CONSTANT._replace(holds_row_numbers=is_integer and any(map(self.counts_examples, aval.shape)))
+        magnitude = _magnitude(value)
+        if magnitude is None or magnitude in self.markers.numbers or magnitude == self.markers.replicas:
+            return CONSTANT
+        if magnitude == 0:
+            return ZERO
+        for power in 1, -1, 2, -2:
+            before = magnitude / self.markers.rows**power
+            if any(math.isclose(before, number, rel_tol=1e-5) for number in self.markers.numbers):
+                return Dependence(frozenset([Term(rows=power)]))
+        return CONSTANT if is_integer else UNKNOWN  # Such an integer is most often the last index.
+
+    def join(self, first: Dependence, second: Dependence) -> Dependence:
+        return either(first, second)
+
+    def apply(self, eqn: core.JaxprEqn, operands: list[Dependence]) -> list[Dependence]:
+        primitive = describe(eqn)
+        if primitive.is_one_to_one:
+            return operands
+        if primitive.collective and self.axis in named_axes(eqn):
+            result = self.across_replicas(eqn, either(*operands))
+        elif any(self.counts_examples(shape_of(eqn.invars[0])[dim]) for dim in primitive.along(eqn)):
+            result = self.across_examples(eqn, operands)
+        else:
+            result = self.within_examples(eqn, operands)
+        return [self.checked(result, eqn, var) for var in eqn.outvars]
+
+    def checked(self, x: Dependence, eqn: core.JaxprEqn, var: Any) -> Dependence:
+        """`x`, held against the shape of the result that it describes."""
+        if x.is_per_example and self.batch_dims(var) > 1:  # Every example meets every other.
+            return blocked([x], Severity.MIXES, eqn)
+        if x.is_per_example and not self.batch_dims(var) and any(map(self.batch_dims, eqn.invars)):
+            return blocked([x], Severity.UNKNOWN, eqn)
+        return x if _is_integer(var.aval) else x._replace(holds_row_numbers=False)
+
+    def within_examples(self, eqn: core.JaxprEqn, operands: list[Dependence]) -> Dependence:
+        """An operation that does not run along the dim of examples."""
+        varying = [x for x in operands if not x.is_constant]
+        is_guard = len(varying) == 1 and varying[0].is_count  # as in `maximum(count, 1)` and `count > 0`
+        match describe(eqn).kind:
+            case Kind.COPY:
+                return UNKNOWN if self.is_cut_into_chunks(eqn, operands[0]) else operands[0]
+            case Kind.ADD if len(operands) > 1:
+                return dependence.add(operands, eqn)
+            case Kind.ADD | Kind.LINEAR:
+                return dependence.linear(operands, eqn)
+            case Kind.MULTIPLY:
+                return dependence.multiply(operands[0], operands[1], eqn)
+            case Kind.DIVIDE:
+                return dependence.multiply(operands[0], dependence.reciprocal(operands[1], eqn), eqn)
+            case Kind.MAX | Kind.MIN if is_guard or _are_extremes(varying, eqn):
+                return dependence.linear(operands, eqn) if is_guard else either(*operands)
+            case Kind.COMPARE if is_guard:
+                return CONSTANT
+            case Kind.TEST if not any(x.is_per_example or x.obstacle for x in operands):
+                return CONSTANT  # A guard against 0 or NaN.
+            case Kind.SELECT:
+                return _selected(operands[0], operands[1:], eqn)
+            case Kind.GATHER:
+                return dependence.multiply(operands[0], _as_index(operands[1:], eqn), eqn)
+            case Kind.SCATTER | Kind.SCATTER_ADD:
+                return self.scattered(eqn, operands)
+            case Kind.IOTA:
+                length = shape_of(eqn.outvars[0])[eqn.params["dimension"]]
+                return CONSTANT._replace(holds_row_numbers=self.counts_examples(length))
+            case Kind.UNKNOWN | Kind.PALLAS:
+                # A kernel is taken to keep the examples apart. Statistics that steer it, such as the sizes of groups,
+                # prove nothing, so they are left out.
+                own = [x for x in operands if x.is_per_example or x.obstacle]
+                return dependence.nonlinear(own, eqn) if own or not varying else UNKNOWN
+        is_index = all(_is_integer(var.aval) for var in eqn.invars)
+        return _as_index(operands, eqn) if is_index else dependence.nonlinear(operands, eqn)
+
+    def across_examples(self, eqn: core.JaxprEqn, operands: list[Dependence]) -> Dependence:
+        """An operation that runs along the dim of examples."""
+        kind, first = describe(eqn).kind, operands[0]
+        if kind is Kind.ADD:
+            return dependence.summed(first, eqn)
+        if kind is Kind.MULTIPLY and eqn.primitive.name != "conv_general_dilated":
+            return dependence.summed(dependence.multiply(first, operands[1], eqn), eqn)
+        if kind is Kind.SORT and not any(x.leaves for x in operands):  # a random permutation, as in mixup
+            return CONSTANT
+        if not any(x.is_per_example for x in operands):
+            return self.within_examples(eqn, operands)
+        if kind in (Kind.MAX, Kind.MIN) and first.terms <= {Term(), Term(per_example=True)}:
+            return combine(operands, [Term(extreme="max" if kind is Kind.MAX else "min")])
+        if kind is Kind.LINEAR:  # Equal parts, such as the chosen and the rejected answers, are still examples.
+            keeps_a_share = all(map(self.batch_dims, eqn.outvars))
+            return dependence.linear(operands, eqn) if keeps_a_share else blocked(operands, Severity.SOME_ROWS, eqn)
+        # In `logits[arange(n), labels]` each row stays where it is, and what sorts tokens by expert sorts them back.
+        if any(x.holds_row_numbers for x in operands):
+            return self.within_examples(eqn, operands)
+        is_loop_over_rows = eqn.primitive.name == "dynamic_slice"
+        return blocked(operands, Severity.UNKNOWN if is_loop_over_rows else Severity.MIXES, eqn)
+
+    def across_replicas(self, eqn: core.JaxprEqn, x: Dependence) -> Dependence:
+        """A collective over the replicas. If it reaches the whole batch, what it gives no longer depends on the cut."""
+        is_reduction = describe(eqn).collective is Collective.REDUCE
+        if not self.axis_spans_batch:
+            return x if is_reduction or not x.is_per_example else blocked([x], Severity.MIXES, eqn)
+        if x.obstacle or any(term.divisor for term in x.terms):
+            return x
+        is_mean = is_reduction and not x.is_per_example and all(term.degree == 0 for term in x.terms)
+        return CONSTANT if is_mean else UNKNOWN
+
+    def scattered(self, eqn: core.JaxprEqn, operands: list[Dependence]) -> Dependence:
+        target, *others = operands
+        updates = others.pop(0 if eqn.primitive.name == "dynamic_update_slice" else 1)
+        written = dependence.multiply(updates, _as_index(others, eqn), eqn)
+        is_added = describe(eqn).kind is Kind.SCATTER_ADD
+        if any(map(self.batch_dims, eqn.invars[1:])) and not self.batch_dims(eqn.invars[0]):  # as in `bincount`
+            if not is_added and written.is_per_example:
+                return blocked(operands, Severity.MIXES, eqn)
+            written = dependence.summed(written, eqn) if is_added else written
+        return dependence.add([target, written], eqn) if is_added else dependence.linear([target, written], eqn)
+
+    def is_cut_into_chunks(self, eqn: core.JaxprEqn, x: Dependence) -> bool:
+        """`lax.map` slices off the rows that fill its chunks and reshapes them. It leaves none of the others out."""
+        is_sliced = x.obstacle and x.obstacle.severity is Severity.SOME_ROWS and x.obstacle.eqn
+        adds_a_dim = eqn.primitive.name == "reshape" and len(shape_of(eqn.outvars[0])) > len(shape_of(eqn.invars[0]))
+        return bool(is_sliced and adds_a_dim and eqn.invars[0] in is_sliced.outvars)
+
+    def cond(self, eqn: core.JaxprEqn, predicate: Dependence, operands: list[Dependence]) -> list[Dependence]:
+        branches = [self.run(branch, operands) for branch in eqn.params["branches"]]
+        return [_selected(predicate, list(results), eqn) for results in zip(*branches, strict=True)]
+
+    def scan(self, eqn: core.JaxprEqn, operands: ScanOperands[Dependence]) -> list[Dependence]:
+        if not self.counts_examples(eqn.params["length"]):
+            return super().scan(eqn, operands)
+
+        def over_examples(carry: list[Dependence]) -> list[Dependence]:
+            """What one example leaves in the carry reaches the next, so there it counts as a sum over examples."""
+            results = self.run(eqn.params["jaxpr"], operands.constants + carry + operands.scanned)
+            for i, x in enumerate(results[: len(carry)]):
+                results[i] = combine([x], (term.summed() if term.per_example else term for term in x.terms))
+            return results
+
+        return self.until_settled(over_examples, operands.carry)
+
+    def shard_map(self, eqn: core.JaxprEqn, operands: list[Dependence]) -> list[Dependence]:
+        inside = dataclasses.replace(self, axis=None) if self.axis in manual_axes(eqn) else self
+        return inside.run(eqn.params["jaxpr"], operands)
+
+
+def _selected(predicate: Dependence, choices: list[Dependence], eqn: core.JaxprEqn) -> Dependence:
+    if predicate.is_constant or any(term.extreme for term in predicate.terms):  # `mask.any()` guards against no tokens.
+        return either(*choices)
+    return dependence.multiply(dependence.nonlinear([predicate], eqn), either(*choices), eqn)
+
+
+def _as_index(operands: list[Dependence], eqn: core.JaxprEqn) -> Dependence:
+    """A function of integers, to which the number of rows is only a bound."""
+    bounded = [x._replace(terms=frozenset(term._replace(rows=0) for term in x.terms)) for x in operands]
+    return dependence.nonlinear(bounded, eqn)
+
+
+def _are_extremes(operands: list[Dependence], eqn: core.JaxprEqn) -> bool:
+    """Whether `eqn` takes the maximum of maxima, or the minimum of minima."""
+    extreme = "max" if describe(eqn).kind is Kind.MAX else "min"
+    terms = [term for x in operands for term in x.terms if not term.is_constant]
+    return bool(terms) and all(term.extreme == extreme for term in terms)
+
+
+def _is_integer(aval: Any) -> bool:
+    return jnp.issubdtype(getattr(aval, "dtype", bool), jnp.integer)
+
+
+def _magnitude(value: Any) -> float | None:
+    """The absolute value of a finite number, or None for anything else."""
+    is_number = isinstance(value, int | float) or jnp.issubdtype(getattr(value, "dtype", bool), jnp.number)
+    if not is_number or np.ndim(value) or isinstance(value, jax.core.Tracer):
+        return None
+    magnitude = abs(complex(np.asarray(value)))
+    return magnitude if math.isfinite(magnitude) else None
+
+
+def _primes() -> Iterator[int]:
+    """From 7 on: the smaller ones are in too many models to be worth a try."""
+    return (n for n in itertools.count(7) if all(n % factor for factor in range(2, n)))

@@ -1,0 +1,70 @@
+"""Reading a jaxpr: every equation in it, however deep, and what each says about mesh axes."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+import jax
+from jax.extend import core, source_info_util
+
+from jaxdist._tracing.primitives import Kind, describe
+from jaxdist._trees import PyTree, shapes_of
+
+# A jaxpr with or without its constants. In jax 0.10 these are two classes.
+Jaxpr: TypeAlias = Any
+
+
+def trace_on_shapes(fn: Callable[[PyTree], Any], argument: PyTree, *, axis: str) -> Jaxpr:
+    """The jaxpr of `fn`, which may name `axis`, for a single worker."""
+    return jax.make_jaxpr(fn, axis_env=[(axis, 1)])(shapes_of(argument))
+
+
+def counted_equations(
+    jaxpr: Jaxpr, *, enter: Callable[[core.JaxprEqn], bool] = lambda eqn: True, runs: int = 1
+) -> Iterator[tuple[core.JaxprEqn, int]]:
+    """Each equation with the number of times that the scans around it run it.
+
+    Args:
+        enter: Says of an equation whether to look into the jaxprs that it holds.
+    """
+    for eqn in jaxpr.eqns:
+        yield eqn, runs
+        inner_runs = runs * eqn.params["length"] if describe(eqn).kind is Kind.SCAN else runs
+        for inner in core.jaxprs_in_params(eqn.params) if enter(eqn) else ():
+            yield from counted_equations(inner, enter=enter, runs=inner_runs)
+
+
+def equations(jaxpr: Jaxpr, *, enter: Callable[[core.JaxprEqn], bool] = lambda eqn: True) -> Iterator[core.JaxprEqn]:
+    return (eqn for eqn, _ in counted_equations(jaxpr, enter=enter))
+
+
+def source_of(eqn: core.JaxprEqn) -> str:
+    """The file, line and function that an equation came from."""
+    return source_info_util.summarize(eqn.source_info)
+
+
+def shape_of(var: Any) -> tuple[int, ...]:
+    """The shape of a variable or a literal. A token has none."""
+    return getattr(var.aval, "shape", ())
+
+
+def named_axes(eqn: core.JaxprEqn) -> tuple[str, ...]:
+    """The axes that a collective or an `axis_index` acts on."""
+    primitive = describe(eqn)
+    if primitive.collective is None and primitive.kind is not Kind.AXIS_INDEX:
+        return ()
+    return tuple(jax.tree.leaves(eqn.params.get("axes", eqn.params.get("axis_name"))))
+
+
+def communicates_over(eqn: core.JaxprEqn, axis: str) -> bool:
+    return describe(eqn).collective is not None and axis in named_axes(eqn)
+
+
+def manual_axes(eqn: core.JaxprEqn) -> frozenset[str]:
+    """The axes that a `shard_map` binds for its body. Any other equation binds none."""
+    return eqn.params["newly_manual_axes"] if describe(eqn).kind is Kind.SHARD_MAP else frozenset()
+
+
+def collectives_over(jaxpr: Jaxpr, axis: str) -> Iterator[core.JaxprEqn]:
+    """The collectives over `axis` as it is bound outside `jaxpr`, so not those in a `shard_map` that binds it anew."""
+    inside = equations(jaxpr, enter=lambda eqn: axis not in manual_axes(eqn))
+    return (eqn for eqn in inside if communicates_over(eqn, axis))

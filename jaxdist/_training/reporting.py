@@ -1,0 +1,28 @@
+"""Compiles a trainer's step without running it, and reports on it."""
+
+import jax
+from jax.stages import Compiled
+
+from jaxdist._pipeline.run import Pipeline
+from jaxdist._report.report import Report, read_report
+from jaxdist._training.inputs import Call
+from jaxdist._training.programs import Programs
+from jaxdist._training.state import TrainState
+
+
+def compile_and_report(programs: Programs, state: TrainState, call: Call) -> tuple[Compiled, Report]:
+    step, compiled = programs.step_for(state, call), programs.lower(state, call).compile()
+
+    def sharded(x: jax.ShapeDtypeStruct, sharding: jax.NamedSharding) -> jax.ShapeDtypeStruct:
+        return x.update(sharding=sharding)
+
+    placements = {"params": step.layout.params, "frozen": step.layout.frozen}
+    runner = step.execution.runner
+    return compiled, read_report(
+        compiled,
+        programs.recipe.plan,
+        schedule=runner.schedule if isinstance(runner, Pipeline) else None,
+        state=jax.tree.map(sharded, step.shapes, step.layout.shardings),
+        inputs=list(map(sharded, call.signature.shapes(), step.program.input_shardings)),
+        reasons={f"{field}/{p.name}".rstrip("/"): p.reason for field, leaves in placements.items() for p in leaves},
+    )

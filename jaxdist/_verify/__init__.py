@@ -1,0 +1,1 @@
+"""`verify`: one real step, compared with one device."""

@@ -1,0 +1,123 @@
+"""A real step of a trainer, with what went into each replica's chain and what came out."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.experimental import multihost_utils
+
+from jaxdist._execution.mapping import Execution
+from jaxdist._plans.axes import DATA
+from jaxdist._training.chain import chain_for
+from jaxdist._training.inputs import checked_call
+from jaxdist._training.state import TrainState, per_replica_flags, with_per_replica
+from jaxdist._training.trainer import Trainer
+from jaxdist._traits import declared_loss_scale, traits_in
+from jaxdist._trees import PyTree, cast_like, is_key, upcast
+from jaxdist._verify.compare import Arrays, arrays
+
+SKIPS = 25  # by then the largest loss scale has come down to 1
+
+
+class Record(NamedTuple):
+    grads: PyTree
+    updates: PyTree
+    weight: Any
+
+
+class Recording(NamedTuple):
+    inner: optax.OptState
+    record: Record
+
+
+class Observation(NamedTuple):
+    """One step, copied to the host.
+
+    Attributes:
+        before: The state that it started from, as one replica has it, with the user's own optimizer state.
+        record: What went into each replica's chain and what came out, with a first dim of replicas.
+        metrics: The loss and its own metrics.
+        opt_state: The part of the new optimizer state that all replicas share.
+        variables: The new variables.
+        execution: How the loss was run.
+    """
+
+    before: TrainState
+    record: Record
+    metrics: dict[str, Any]
+    opt_state: Arrays
+    variables: PyTree
+    execution: Execution
+
+    @property
+    def start(self) -> dict[str, Any]:
+        """The arguments of `init` that give the same step."""
+        return {name: getattr(self.before, name) for name in ("params", "variables", "frozen", "key")}
+
+    @property
+    def scale(self) -> float | None:
+        """The loss scale, which is in the recorded gradients."""
+        scale = declared_loss_scale(self.before.opt_state)
+        return None if scale is None else float(scale)
+
+
+def observe(trainer: Trainer, start: Mapping[str, Any], batch: PyTree, **keywords: Any) -> Observation:
+    """The first step that loss scaling does not skip."""
+    trainer = dataclasses.replace(trainer, tx=_recorded(trainer.tx, trainer.precision))
+    state = trainer.init(**start, batch=batch, tx_args=keywords.get("tx_args"))
+    for _ in range(SKIPS):
+        before = with_per_replica(fetch(state), frozenset(), lambda stack: stack[0])
+        state, metrics = trainer.step(state, batch, **keywords)
+        if not metrics.get("skipped", False):
+            break
+
+    opt_state, record = fetch(state.opt_state)
+    is_own = per_replica_flags(state).opt_state.inner
+    left_out = {"weight", *(name for traits in traits_in(opt_state) for name in traits.metrics)}
+    return Observation(
+        before=dataclasses.replace(before, opt_state=before.opt_state.inner),
+        record=record if trainer.plan.mesh.shape[DATA] > 1 else jax.tree.map(lambda x: x[None], record),
+        metrics=fetch({name: x for name, x in metrics.items() if name not in left_out}),
+        opt_state=arrays(opt_state=jax.tree.map(lambda x, own: None if own else x, opt_state, is_own)),
+        variables=fetch(state.variables),
+        execution=trainer._programs.step_for(state, checked_call(trainer.plan.mesh, batch, **keywords)).execution,
+    )
+
+
+def fetch(tree: PyTree) -> PyTree:
+    """A copy of `tree` that this process holds whole."""
+
+    def one(x: Any) -> Any:
+        if not isinstance(x, jax.Array):
+            return x
+        if is_key(x):
+            return jax.random.wrap_key_data(one(jax.random.key_data(x)), impl=jax.random.key_impl(x))
+        return np.array(x if x.is_fully_addressable else multihost_utils.process_allgather(x, tiled=True))
+
+    return jax.tree.map(one, tree)
+
+
+def weighted_mean(stacks: PyTree, weights: np.ndarray) -> PyTree:
+    """The mean over the replicas. One of weight 0 adds nothing, not even a NaN."""
+    shares = weights[weights != 0].astype(np.float64) / weights.sum()
+    return jax.tree.map(lambda stack: np.tensordot(shares, stack[weights != 0], 1).astype(stack.dtype), stacks)
+
+
+def _recorded(tx: optax.GradientTransformation, precision: str | None) -> optax.GradientTransformationExtraArgs:
+    """The trainer's whole chain, keeping its last input and output in its state."""
+
+    def init(params: PyTree) -> Recording:
+        zeros = jax.tree.map(lambda x: jnp.zeros_like(upcast(x)), params)
+        return Recording(chain_for(tx, precision, params).init(params), Record(zeros, zeros, jnp.zeros(())))
+
+    def update(grads: PyTree, state: Recording, params: PyTree, **extra: Any) -> tuple[PyTree, Recording]:
+        updates, inner = chain_for(tx, precision, params).update(grads, state.inner, params, **extra)
+        record = cast_like(Record(grads, updates, extra["batch_weight"]), state.record)
+        # What depends on the replica's index is stored for each, even where the trainer takes all to be equal.
+        return updates, Recording(inner, optax.tree.where(jax.lax.axis_index(DATA) >= 0, record, state.record))
+
+    return optax.GradientTransformationExtraArgs(init, update)

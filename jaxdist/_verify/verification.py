@@ -1,0 +1,150 @@
+"""`verify`: one step of a trainer, held to what one device would have done."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+
+from jaxdist._checks import check_instance, check_positive
+from jaxdist._pipeline.staged import StagedLoss
+from jaxdist._plans.axes import STAGE
+from jaxdist._training.cautions import DEPENDS_ON_PLAN
+from jaxdist._training.chain import chain_for
+from jaxdist._training.inputs import Inputs
+from jaxdist._training.planning import Planner
+from jaxdist._training.trainer import Trainer
+from jaxdist._traits import Traits, traits_in
+from jaxdist._transforms.sync import all_reduce
+from jaxdist._trees import PyTree, named_leaves
+from jaxdist._verify.check_chain import LONGEST_PERIOD, Replay
+from jaxdist._verify.check_gradients import check_against_one_device, uncompared_variables
+from jaxdist._verify.probe import Observation, fetch, observe
+
+Finding = tuple[str, float | None]  # a check with its worst error, or a note on what could not be checked
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Verification:
+    """What `verify` found.
+
+    Attributes:
+        errors: For each check that was passed, the worst relative error of a leaf.
+        notes: What could not be compared with one device, and why.
+    """
+
+    errors: Mapping[str, float]
+    notes: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        passed = [f"ok    {check} (worst error {error:.1g})" for check, error in self.errors.items()]
+        return "\n".join(passed + [f"note  {note}" for note in self.notes])
+
+
+def verify(
+    trainer: Trainer,
+    params: PyTree,
+    batch: PyTree,
+    *,
+    variables: PyTree = None,
+    frozen: PyTree = None,
+    context: Any = None,
+    tx_args: Mapping[str, Any] | None = None,
+    per_replica: Mapping[str, Any] | None = None,
+    rtol: float | None = None,
+) -> Verification:
+    """Takes a step and compares its gradients, metrics, variables, updates and optimizer state with one device's.
+
+    One device must hold the model and the batch, so use small ones. The caller's arrays stay valid.
+
+    Args:
+        trainer: From `distribute`.
+        params, variables, frozen: As for `trainer.init`.
+        batch, context, tx_args, per_replica: As for `trainer.step`.
+        rtol: How far a leaf may be off, as a share of its norm. By default 0.001, or more under half precision.
+
+    Returns:
+        What was checked, and what was left out because it is meant to differ. Print it.
+
+    Raises:
+        AssertionError: Names the worst leaves and the likely cause.
+
+    Example:
+        >>> tx = optax.chain(jd.all_reduce(), optax.adam(0.1))
+        >>> jd.verify(jd.distribute(lambda w, x: (w * x).mean(), tx), 1.0, jnp.arange(8.0)).notes
+        ()
+    """
+    check_instance("trainer", trainer, Trainer, "jaxdist.distribute(loss_fn, tx)")
+    if rtol is not None:
+        check_positive("rtol", rtol)
+    start, batch = {"params": params, "variables": variables, "frozen": frozen}, fetch(batch)
+    for name, leaf in named_leaves(start | {"batch": batch}):
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            raise TypeError(f"{name} is only a shape, but verify runs a step. Give arrays, or use trainer.report.")
+
+    # Accelerators round float32 products by default. What the trace only suspects, the comparison settles.
+    with jax.default_matmul_precision("float32"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", DEPENDS_ON_PLAN)
+        seen = observe(trainer, start, batch, context=context, tx_args=tx_args, per_replica=per_replica)
+        if seen.record.weight.sum() == 0:
+            raise ValueError("The batch has a weight of 0, so there is no gradient to compare. Give another.")
+        is_reweighted = not {"batch_weight", "participating"}.isdisjoint([*(tx_args or ()), *(per_replica or ())])
+        findings = list(_check_loss(trainer, seen, batch, context, rtol, is_reweighted))
+        tx = chain_for(trainer.tx, trainer.precision, seen.before.params)
+        replay = Replay(tx, seen, tx_args or {}, per_replica or {}, rtol)
+        findings += _check_chain(replay, traits_in(seen.before.opt_state))
+    errors = {check: error for check, error in findings if error is not None}
+    return Verification(errors, tuple(note for note, error in findings if error is None))
+
+
+def _check_loss(
+    trainer: Trainer, seen: Observation, batch: PyTree, context: PyTree, rtol: float | None, is_reweighted: bool
+) -> Iterator[Finding]:
+    """With `is_reweighted`, the step has weighed the replicas as the caller said, which one device cannot do."""
+    is_random = seen.execution.analysis.is_random
+    if is_random:
+        trainer = dataclasses.replace(trainer, loss_fn=trainer.eval_fn)
+        can_train = trainer.plan.mesh.shape[STAGE] == 1 or isinstance(trainer.eval_fn, StagedLoss)
+        _, analysis = Planner(trainer).analyse(seen.before, Inputs(batch, context, {}, {}), training=True)
+        random = "The loss draws random numbers, which differ from those of one device"
+        if not can_train or analysis.is_random:
+            yield f"{random}, so its gradients were not compared. Give distribute an eval_fn without dropout.", None
+            return
+        yield f"{random}, so eval_fn stood in for it.", None
+    if is_random or is_reweighted:
+        seen = observe(dataclasses.replace(trainer, tx=all_reduce()), seen.start, batch, context=context)
+
+    error = check_against_one_device(trainer, seen, batch, context, rtol)
+    yield f"{'eval_fn' if is_random else 'the loss'} and its gradients match one device", error
+    if names := uncompared_variables(seen):
+        yield (
+            f"Variables such as {names[0]!r} follow the replicas or the microbatches, so they were not compared.",
+            None,
+        )
+
+
+def _check_chain(replay: Replay, declared: list[Traits]) -> Iterator[Finding]:
+    is_local = any(traits.replicas_differ for traits in declared)
+    if is_local:
+        yield "The replicas are meant to differ, so their updates were not compared with one worker's.", None
+    else:
+        yield "the replicas' updates agree", replay.check_agreement()
+
+    if any(traits.is_lossy for traits in declared):
+        yield "A compressor is meant to change the updates, so they were not compared with one device.", None
+    elif is_local or replay.per_replica:
+        yield "the updates match the same replicas on one device", replay.check_against_the_same_workers()
+    else:
+        if scales := any(traits.scales_with_workers for traits in declared):
+            yield (
+                "The updates are meant to grow with the replicas, as under scale_by_workers, so that was allowed.",
+                None,
+            )
+        error = replay.check_against_one_worker(scales_with_workers=scales)
+        yield "the updates and the optimizer state match one device", error
+
+    if any(traits.variables_field for traits in declared):
+        spread = replay.check_rounds()
+        missed = f"No round over the whole model came within {LONGEST_PERIOD} steps, so none was checked."
+        yield missed if spread is None else "the replicas agree after a round", spread

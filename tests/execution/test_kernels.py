@@ -1,0 +1,227 @@
+"""Kernels in a loss: `shard_map`, `custom_partitioning` and Pallas, held to plain `jit` or to plain arithmetic."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import P, lax
+from jax.experimental import pallas as pl
+from jax.experimental.custom_partitioning import custom_partitioning
+
+import jaxdist as jd
+from tests.models import assert_close, assert_matches_one_device, plan_of, random_like, synced, train
+
+SGD = optax.sgd(0.1)
+HYBRID = {"data": 2, "fsdp": 2, "model": 2}
+HEADS = P(("data", "fsdp"), None, "model")
+PARAMS = random_like({"blocks": {"in": np.empty((2, 8, 8)), "out": np.empty((2, 8, 8))}}, 0.4)
+
+
+def batch_of(rows=16):
+    return random_like(np.empty((rows, 4, 8)), seed=1)
+
+
+def attention(h):
+    """On `[examples, tokens, heads, features]`."""
+    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", h, h)), h)
+
+
+def model_with(kernel):
+    def block(layer, x):
+        return x + kernel((x @ layer["in"]).reshape(len(x), 4, 4, 2)).reshape(x.shape) @ layer["out"]
+
+    return jd.staged_loss(lambda params, x: x, block, lambda params, h, x: (h**2).mean())
+
+
+PLAIN = model_with(attention)
+
+
+def matches(loss_fn, plan, *, reference=PLAIN, params=PARAMS, rows=16, **options):
+    trainer = jd.distribute(loss_fn, synced(SGD), plan, **options)
+    return trainer, assert_matches_one_device(trainer, SGD, params, [batch_of(rows)], loss_fn=reference)
+
+
+def mapped(fn, spec, **keywords):
+    return jax.shard_map(fn, in_specs=spec, out_specs=spec, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("options", "spec", "keywords"),
+    [
+        pytest.param(HYBRID, HEADS, {"mesh": True}, marks=pytest.mark.optimized),
+        (HYBRID, HEADS, {"check_vma": False}),
+        (HYBRID, P("fsdp", None, "model"), {"mesh": True, "check_vma": False}),
+        (HYBRID, P(None, None, "model"), {"axis_names": {"model"}}),
+        (HYBRID, P("data", None, "model"), {"axis_names": {"data", "model"}}),
+        ({"data": 4}, HEADS, {"mesh": True}),
+        ({"fsdp": 2, "model": 2}, HEADS, {"mesh": True}),
+        ({"data": 2, "stage": 2, "model": 2, "microbatches": 2}, HEADS, {"mesh": True}),
+        ({"data": 2, "stage": 2, "model": 2, "microbatches": 2}, P(None, None, "model"), {"axis_names": {"model"}}),
+        ({"data": 2, "stage": 2, "fsdp": 2, "microbatches": 2}, P("fsdp"), {"check_vma": False}),
+    ],
+    ids=str,
+)
+def test_a_shard_map_under_every_plan(options, spec, keywords):
+    plan = plan_of(**options)
+    loss_fn = model_with(mapped(attention, spec, **keywords | ({"mesh": plan.mesh} if "mesh" in keywords else {})))
+    trainer, state = matches(loss_fn, plan)
+    assert_close(trainer.evaluate(state, batch_of())["loss"], jax.jit(PLAIN)(jax.device_get(state.params), batch_of()))
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_specs_that_name_data_cost_no_more_than_those_that_leave_it_out(check_vma):
+    def report(spec):
+        trainer = jd.distribute(
+            model_with(mapped(attention, spec, check_vma=check_vma)), synced(SGD), plan_of(**HYBRID)
+        )
+        return trainer.report(trainer.init(PARAMS, batch=batch_of(64)), batch_of(64))
+
+    with_data, without = report(HEADS), report(P("fsdp", None, "model"))
+    assert with_data.bytes_per_step <= 1.01 * without.bytes_per_step
+    assert with_data.memory["temporaries"] <= 1.1 * without.memory["temporaries"]
+    assert [with_data.leaves[f"params/blocks/{name}"].reason for name in ("in", "out")] == ["column", "row"]
+
+
+def ring_attention(h, axes):
+    """Each device has some of the tokens, and passes its keys round."""
+    size = lax.axis_size(axes)
+    positions = lax.axis_index(axes) * h.shape[1] + jnp.arange(h.shape[1])
+
+    def visit(carry, _):
+        keys, at, total, norm = carry
+        weights = jnp.exp(jnp.einsum("bqhd,bkhd->bqhk", h, keys)) * (at <= positions[:, None])[:, None]
+        keys, at, old = *lax.ppermute((keys, at), axes, [(i, (i + 1) % size) for i in range(size)]), keys
+        return (keys, at, total + jnp.einsum("bqhk,bkhd->bqhd", weights, old), norm + weights.sum(-1)), None
+
+    (_, _, total, norm), _ = lax.scan(visit, (h, positions, 0 * h, 0 * h[..., 0]), length=size)
+    return total / norm[..., None]
+
+
+@pytest.mark.parametrize(("options", "axes"), [(HYBRID, "model"), ({"data": 2, "fsdp": 2}, "data")], ids=str)
+def test_ring_attention(options, axes):
+    causal = model_with(lambda h: jax.nn.dot_product_attention(h, h, h, scale=1.0, is_causal=True))
+    spec = P(("data", "fsdp") if axes == "model" else "fsdp", axes)
+    matches(
+        model_with(mapped(functools.partial(ring_attention, axes=axes), spec)), plan_of(**options), reference=causal
+    )
+
+
+def test_shards_along_data_and_fsdp_keep_their_numbers():
+    def numbered(h):
+        return h * (1 + lax.axis_index("data") + 10 * lax.axis_index("fsdp")) / 10
+
+    reference = model_with(lambda h: h * jnp.array([1, 11, 2, 12])[:, None, None] / 10)
+    matches(model_with(mapped(numbered, P(None, ("data", "fsdp")))), plan_of(data=2, fsdp=2), reference=reference)
+
+
+def whole_loss(params, x, **keywords):
+    """Weights, sums over `model` and the mean over the batch, all within the `shard_map`."""
+
+    def body(layers, x):
+        y = x + lax.psum(jnp.tanh(x @ layers["in"][0]) @ layers["out"][0], "model")
+        return lax.pmean((y**2).mean(), ("data", "fsdp"))
+
+    specs = {"in": P(None, None, "model"), "out": P(None, "model")}, P(("data", "fsdp"))
+    return jax.shard_map(body, in_specs=specs, out_specs=P(), **keywords)(params["blocks"], x)
+
+
+def plain_whole_loss(params, x):
+    return ((x + jnp.tanh(x @ params["blocks"]["in"][0]) @ params["blocks"]["out"][0]) ** 2).mean()
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_weights_and_collectives_in_a_shard_map(check_vma):
+    loss_fn = functools.partial(whole_loss, check_vma=check_vma)
+    matches(loss_fn, plan_of(**HYBRID), reference=plain_whole_loss, accumulate=2)
+
+
+@pytest.mark.parametrize("compress", [None, jd.compression.bfloat16()], ids=["exact", "compressed"])
+def test_replicas_that_differ_keep_their_own_weights_and_send_nothing_between_rounds(compress):
+    tx = optax.chain(SGD, jd.average_parameters(jd.averaging.diloco(), every=2, compress=compress))
+    ours, plain = jd.distribute(whole_loss, tx, plan_of(**HYBRID)), jd.distribute(plain_whole_loss, tx, plan_of(data=2))
+    state, expected = (train(trainer, PARAMS, [batch_of()] * 3)[0] for trainer in (ours, plain))
+    assert_close(state.params, expected.params, 1e-3 if compress else 1e-5)
+    every_step = [c for c in ours.report(state, batch_of()).collectives if "data" in c.axes and c.period == 1]
+    assert sum(collective.bytes for collective in every_step) <= 8  # the loss and its weight
+
+
+def test_rows_that_a_shard_map_cannot_split_are_repeated_with_a_warning():
+    plan = plan_of(data=4, fsdp=2)
+    with pytest.warns(UserWarning, match="2 rows of a microbatch.*repeated 4 times.*leave 'data' out") as caught:
+        trainer, state = matches(model_with(mapped(attention, HEADS, mesh=plan.mesh)), plan, rows=8)
+        assert trainer.evaluate(state, batch_of(8))["weight"] == 8
+    assert len(caught) == 1
+
+
+def test_a_shard_map_that_only_the_backward_pass_has():
+    @jax.custom_vjp
+    def kernel(h):
+        return attention(h)
+
+    backward = mapped(lambda h, g: jax.vjp(attention, h)[1](g)[0], HEADS)
+    kernel.defvjp(lambda h: (attention(h), h), lambda h, g: (backward(h, g),))
+    matches(model_with(kernel), plan_of(data=2))
+
+
+@pytest.mark.parametrize("options", [{"data": 2}, HYBRID, {"stage": 2, "model": 2}], ids=str)
+def test_placements_on_one_device_are_dropped(options):
+    def kernel(h):
+        h = lax.with_sharding_constraint(h, jax.sharding.make_single_device_sharding(jax.devices()[0]))
+        return jax.device_put(attention(h), jax.devices()[0])
+
+    matches(model_with(kernel), plan_of(**options))
+
+
+def with_derivative(square):
+    wrapped = jax.custom_vjp(lambda x: square(x))
+    wrapped.defvjp(lambda x: (square(x), x), lambda x, g: (2 * x * g,))
+    return model_with(lambda h: wrapped(jnp.tanh(h)))
+
+
+def partitioned_square():
+    square = custom_partitioning(lambda x: x * x)
+
+    def partition(mesh, operands, result):
+        return mesh, jnp.square, result.sharding, (operands[0].sharding,)
+
+    square.def_partition(partition=partition, sharding_rule="... -> ...")
+    return square
+
+
+def pallas_square(x, interpret=True):
+    def kernel(x, out):
+        out[...] = x[...] * x[...]
+
+    return pl.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), interpret=interpret)(x)
+
+
+@pytest.mark.parametrize(
+    ("square", "options"),
+    [
+        (partitioned_square(), {"data": 2}),
+        (partitioned_square(), {"fsdp": 2, "model": 2}),
+        (partitioned_square(), HYBRID),
+        (pallas_square, {"data": 2, "stage": 2}),
+        (pallas_square, HYBRID),
+        (mapped(pallas_square, HEADS, check_vma=False), HYBRID),
+    ],
+    ids=["partitioned-data", "partitioned-sharded", "partitioned-hybrid", "pallas-stages", "pallas", "pallas-mapped"],
+)
+def test_other_kernels(square, options):
+    matches(with_derivative(square), plan_of(**options), reference=with_derivative(jnp.square))
+
+
+def test_custom_partitioning_under_mapped_stages_is_refused():
+    with pytest.raises(ValueError, match=r"custom_partitioning.*in a jax\.shard_map"):
+        matches(with_derivative(partitioned_square()), plan_of(stage=2, model=2), reference=with_derivative(jnp.square))
+
+
+def test_a_bare_pallas_kernel_lowers_for_a_tpu_with_a_warning():
+    loss_fn = with_derivative(functools.partial(pallas_square, interpret=False))
+    trainer = jd.distribute(loss_fn, synced(SGD), plan_of(**HYBRID))
+    with pytest.warns(UserWarning, match=r"Pallas kernel at .*test_kernels\.py.*jax\.shard_map"):
+        traced = jax.jit(trainer.step).trace(trainer.init(PARAMS), batch_of())
+    assert "tpu_custom_call" in traced.lower(lowering_platforms=["tpu"]).as_text()
