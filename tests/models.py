@@ -99,6 +99,11 @@ def random_like(tree, scale=1.0, seed=0):
 depends_on_the_plan = pytest.mark.filterwarnings("ignore:The result depends on the plan")
 
 
+def optimized(*values):
+    """A case that is compiled with XLA's defaults."""
+    return pytest.param(*values, marks=pytest.mark.optimized)
+
+
 def synced(*links):
     return optax.chain(jd.all_reduce(), *links)
 

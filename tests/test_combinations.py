@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import jaxdist as jd
-from tests.models import mlp_batches, plan_of, random_like, train
+from tests.models import mlp_batches, optimized, plan_of, random_like, train
 
 RATE = 0.05
 PLANS = [
@@ -60,7 +60,7 @@ def simulate(params, batches, replicas, every, outer_rate):
     return {name: np.mean([p[name] for p in own], 0) for name in params}
 
 
-@pytest.mark.parametrize("seed", range(14))
+@pytest.mark.parametrize("seed", [*map(optimized, range(4)), *range(4, 14)])
 def test_any_plan_with_any_strategy(seed):
     rng = np.random.default_rng(seed)
     options, precision, accumulate = PLANS[seed % len(PLANS)], list(ERRORS)[seed % 3], int(rng.choice([1, 2]))

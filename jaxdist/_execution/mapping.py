@@ -23,7 +23,7 @@ from jaxdist._execution.replicas import (
     over_replicas,
 )
 from jaxdist._execution.runner import Model, Parts, Runner
-from jaxdist._execution.shard_maps import shard_map_rule, uses_axis
+from jaxdist._execution.shard_maps import shard_map_rule, vmap_can_split
 from jaxdist._execution.workarounds import workarounds
 from jaxdist._plans.axes import DATA, FSDP, STAGE
 from jaxdist._tracing.analysis import LossAnalysis
@@ -86,8 +86,9 @@ def map_over_plan(
     def replica(*args: PyTree) -> PyTree:
         return _rewritten(execution, fn, in_specs, args)(*args)
 
-    if any(uses_axis(eqn, DATA) for eqn in execution.analysis.shard_maps):
-        # Within the replicas' `vmap`, JAX would differentiate such a `shard_map` as if it did not sum over `data`.
+    if not all(vmap_can_split(eqn, DATA) for eqn in execution.analysis.shard_maps):
+        # JAX differentiates a `shard_map` in the light of any `vmap` around it, and would leave out its sums over
+        # `data`. So this loss is traced before the replicas' `vmap` begins.
         shapes = map_per_replica(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), in_specs, args)
         replica = _rewritten(execution, fn, in_specs, shapes)
     return over_replicas(replica, execution.mesh, execution.manual_axes, in_specs, out_specs)(*args)

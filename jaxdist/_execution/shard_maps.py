@@ -20,27 +20,30 @@ from jaxdist._plans.axes import DATA, devices_on
 from jaxdist._plans.rules import dims_of, without_data
 from jaxdist._tracing.jaxprs import Jaxpr, equations, manual_axes, named_axes
 from jaxdist._tracing.primitives import Collective, Kind, describe
-from jaxdist._tracing.rewrite import Bind, Rule, Wrapper, as_function, replace_equations
+from jaxdist._tracing.rewrite import Bind, Rule, Wrapper, as_function, replace_equations, replace_types
 
 
-def uses_axis(eqn: core.JaxprEqn, axis: str) -> bool:
-    """Whether a `shard_map` binds `axis`, and splits an array or communicates along it."""
-    return axis in manual_axes(eqn) and any(axis in axes for axes, _ in _uses(eqn))
+def vmap_can_split(eqn: core.JaxprEqn, axis: str) -> bool:
+    """Whether a `vmap` with `spmd_axis_name=axis` can map a `shard_map`: one that binds the axis, but has no use for it."""
+    return axis in manual_axes(eqn) and not _uses_axis(eqn, axis)
 
 
 def shard_map_rule(jaxpr: Jaxpr, written: Sequence[core.JaxprEqn], sizes: Mapping[str, int]) -> Rule:
     """The rule for the `shard_map`s in `jaxpr`, which differentiation has made from those `written` in the loss."""
-    in_order = bool(written) and _order_matters(written, jaxpr, sizes)
+    in_order = _order_matters(written, jaxpr, sizes)
 
     def rule(eqn: core.JaxprEqn) -> Wrapper | None:
-        if uses_axis(eqn, DATA):
-            return functools.partial(_within_replica, in_order or not written)
-        if describe(eqn).kind is Kind.SHARD_MAP and DATA not in manual_axes(eqn) and sizes[DATA] > 1:
-            # The replicas' `vmap` would put `data` into specs that may not name it.
-            return lambda bind, *operands, **params: with_own_vmap(functools.partial(bind, **params))(*operands)
-        return None
+        if describe(eqn).kind is not Kind.SHARD_MAP or vmap_can_split(eqn, DATA):
+            return None
+        return functools.partial(_within_replica, in_order) if DATA in manual_axes(eqn) else _with_data_automatic
 
     return rule
+
+
+def _with_data_automatic(bind: Bind, *operands: jax.Array, **params: Any) -> list[jax.Array]:
+    """Runs a `shard_map` that leaves `data` to the compiler, so that its specs may not name it."""
+    unchecked = params | {"jaxpr": _unchecked(params["jaxpr"]), "check_vma": False}
+    return with_own_vmap(functools.partial(bind, **unchecked))(*operands)
 
 
 def _within_replica(in_order: bool, bind: Bind, *operands: jax.Array, **params: Any) -> list[jax.Array]:
@@ -52,7 +55,7 @@ def _within_replica(in_order: bool, bind: Bind, *operands: jax.Array, **params: 
     """
     sizes, in_specs, out_specs = params["mesh"].shape, params["in_specs"], params["out_specs"]
     in_dims, out_dims = ([_dim_of_data(spec) for spec in specs] for specs in (in_specs, out_specs))
-    body = as_function(replace_equations(params["jaxpr"], _unchecked))
+    body = as_function(_unchecked(params["jaxpr"]))
 
     def on_blocks(*blocks: jax.Array) -> list[jax.Array]:
         shards = [x if dim is None else _unflatten(x, dim, sizes[DATA]) for x, dim in zip(blocks, in_dims, strict=True)]
@@ -93,14 +96,19 @@ def _order_matters(written: Sequence[core.JaxprEqn], jaxpr: Jaxpr, sizes: Mappin
         return tuple(axis for axis in axes if sizes.get(axis, 1) > 1)
 
     splits = {real(axes) for eqn in written for axes in _split_axes(eqn) if DATA in axes}
-    if all(axes[-1:] in ((), (DATA,)) for axes in splits):
+    if written and all(DATA not in axes[:-1] for axes in splits):  # It is last already, so the numbers stay.
         return False
-    if len(splits) > 1:
+    if len(splits) != 1:
         return True
     together = set(splits.pop())
-    shard_maps = (eqn for eqn in equations(jaxpr) if uses_axis(eqn, DATA))
+    shard_maps = (eqn for eqn in equations(jaxpr) if _uses_axis(eqn, DATA))
     uses = (use for eqn in shard_maps for use in _uses(eqn) if together.intersection(use[0]))
     return not all(is_symmetric and together.issubset(axes) for axes, is_symmetric in uses)
+
+
+def _uses_axis(eqn: core.JaxprEqn, axis: str) -> bool:
+    """Whether `eqn` is a `shard_map` that splits an array or communicates along `axis`."""
+    return axis in manual_axes(eqn) and any(axis in axes for axes, _ in _uses(eqn))
 
 
 def _split_axes(eqn: core.JaxprEqn) -> Iterator[tuple[str, ...]]:
@@ -116,8 +124,12 @@ def _uses(eqn: core.JaxprEqn) -> Iterator[tuple[tuple[str, ...], bool]]:
         yield named_axes(inner), is_reduction
 
 
-def _unchecked(eqn: core.JaxprEqn) -> core.JaxprEqn | None:
-    """The operations of a checked body in their unchecked forms, which alone accept the axis of a `vmap`."""
+def _unchecked(body: Jaxpr) -> Jaxpr:
+    """`body` as if it had been traced with `check_vma=False`. The checks have passed, and would reject our `vmap`."""
+    return replace_types(replace_equations(body, _unchecked_equation), _unvarying)
+
+
+def _unchecked_equation(eqn: core.JaxprEqn) -> core.JaxprEqn | None:
     match eqn.primitive.name:
         case "pvary":
             return eqn.replace(primitive=primitives.copy_p, params={})
@@ -126,6 +138,11 @@ def _unchecked(eqn: core.JaxprEqn) -> core.JaxprEqn | None:
         case "all_gather_invariant":
             return eqn.replace(primitive=primitives.all_gather_p, params=eqn.params | {"axis_index_groups": None})
     return None
+
+
+def _unvarying(aval: Any) -> Any:
+    axes = getattr(aval, "manual_axis_type", None)
+    return aval.update(manual_axis_type=axes.update(varying=frozenset())) if axes and axes.varying else aval
 
 
 def _dim_of_data(spec: jax.P) -> int | None:

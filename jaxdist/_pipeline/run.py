@@ -13,7 +13,7 @@ from chex import ArrayTree
 from jax import lax
 
 from jaxdist._execution.runner import Gradients, Model, Parts, zero_grads
-from jaxdist._execution.shard_maps import uses_axis
+from jaxdist._execution.shard_maps import vmap_can_split
 from jaxdist._execution.weighting import Backward, Microbatch, Totals
 from jaxdist._pipeline.schedule import Schedule
 from jaxdist._pipeline.slots import BackwardCarry, InFlight, Slots
@@ -22,7 +22,7 @@ from jaxdist._pipeline.stages import Stages, arrange, assign_layers, with_entry
 from jaxdist._plans.axes import DATA, STAGE
 from jaxdist._plans.plan import Plan
 from jaxdist._tracing.analysis import LossAnalysis
-from jaxdist._tracing.jaxprs import manual_axes
+from jaxdist._tracing.jaxprs import source_of
 from jaxdist._trees import PyTree, floats, row, with_floats
 
 
@@ -119,8 +119,13 @@ class Pipeline:
 
 def pipeline_for(loss: StagedLoss, plan: Plan, microbatches: int, analysis: LossAnalysis) -> Pipeline:
     stages, shapes = plan.mesh.shape[STAGE], analysis.inputs
-    # `vmap` can add `stage` to the specs of a `shard_map` that binds the axis and has no use for it.
-    names_axis = all(STAGE in manual_axes(eqn) and not uses_axis(eqn, STAGE) for eqn in analysis.shard_maps)
+    for eqn in analysis.equations:
+        if eqn.primitive.name == "sharding_constraint" and not isinstance(eqn.params["sharding"], jax.NamedSharding):
+            raise ValueError(
+                f"The constraint at {source_of(eqn)} asks for {eqn.params['sharding']}, but under stages each layer "
+                "runs on devices of its own. Remove it, or give it a PartitionSpec."
+            )
+    names_axis = all(vmap_can_split(eqn, STAGE) for eqn in analysis.shard_maps)
     schedule = Schedule(plan.schedule, stages, microbatches, plan.chunks)
     return Pipeline(
         loss, schedule, Stages(stages, names_axis), loss.depth(shapes.params, shapes.variables, shapes.frozen)

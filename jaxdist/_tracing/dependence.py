@@ -53,8 +53,9 @@ class Term(NamedTuple):
 class Severity(enum.IntEnum):
     """Where two obstacles meet, the larger one stands."""
 
+    UNKNOWN = 0  # The trace cannot tell, so nothing is claimed.
     SOME_ROWS = 1  # It takes some rows of the batch and leaves out others.
-    UNKNOWN = 2  # The trace cannot tell, so nothing is claimed.
+    LOOP = 2  # It takes the rows a few at a time, and may well get to all of them. Nothing is claimed here either.
     MIXES = 3  # It combines examples in a way that is not a sum.
 
 

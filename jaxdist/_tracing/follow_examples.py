@@ -19,7 +19,7 @@ from jax.extend import core
 from jaxdist._tracing import dependence
 from jaxdist._tracing.dependence import CONSTANT, UNKNOWN, ZERO, Dependence, Severity, Term, blocked, combine, either
 from jaxdist._tracing.interpreter import Interpreter, ScanOperands
-from jaxdist._tracing.jaxprs import Jaxpr, equations, manual_axes, named_axes, shape_of
+from jaxdist._tracing.jaxprs import Jaxpr, equations, manual_axes, named_axes, shape_of, source_of
 from jaxdist._tracing.primitives import Collective, Kind, describe
 
 
@@ -91,6 +91,15 @@ class _Follower(Interpreter[Dependence]):
     def join(self, first: Dependence, second: Dependence) -> Dependence:
         return either(first, second)
 
+    def equation(self, eqn: core.JaxprEqn, operands: list[Dependence]) -> list[Dependence]:
+        def located(x: Dependence) -> Dependence:
+            """An equation in one of JAX's own functions has no line of the user's, but the call of that function has."""
+            is_unlocated = x.obstacle and x.obstacle.eqn and not source_of(x.obstacle.eqn)
+            return x._replace(obstacle=x.obstacle._replace(eqn=eqn)) if x.obstacle and is_unlocated else x
+
+        results = super().equation(eqn, operands)
+        return list(map(located, results)) if describe(eqn).kind is Kind.CALL else results
+
     def apply(self, eqn: core.JaxprEqn, operands: list[Dependence]) -> list[Dependence]:
         primitive = describe(eqn)
         if primitive.is_one_to_one:
@@ -117,7 +126,7 @@ class _Follower(Interpreter[Dependence]):
         is_guard = len(varying) == 1 and varying[0].is_count  # as in `maximum(count, 1)` and `count > 0`
         match describe(eqn).kind:
             case Kind.COPY:
-                return UNKNOWN if self.is_cut_into_chunks(eqn, operands[0]) else operands[0]
+                return blocked(operands, Severity.LOOP, eqn) if _is_cut_into_chunks(eqn, operands[0]) else operands[0]
             case Kind.ADD if len(operands) > 1:
                 return dependence.add(operands, eqn)
             case Kind.ADD | Kind.LINEAR:
@@ -162,14 +171,14 @@ class _Follower(Interpreter[Dependence]):
             return self.within_examples(eqn, operands)
         if kind in (Kind.MAX, Kind.MIN) and first.terms <= {Term(), Term(per_example=True)}:
             return combine(operands, [Term(extreme="max" if kind is Kind.MAX else "min")])
-        if kind is Kind.LINEAR:  # Equal parts, such as the chosen and the rejected answers, are still examples.
-            keeps_a_share = all(map(self.batch_dims, eqn.outvars))
-            return dependence.linear(operands, eqn) if keeps_a_share else blocked(operands, Severity.SOME_ROWS, eqn)
+        if kind is Kind.LINEAR and all(map(self.batch_dims, eqn.outvars)):
+            return dependence.linear(operands, eqn)  # Equal parts, such as chosen and rejected answers, are examples.
+        if kind is Kind.LINEAR:
+            return blocked(operands, Severity.LOOP if _is_part_of_a_loop(eqn) else Severity.SOME_ROWS, eqn)
         # In `logits[arange(n), labels]` each row stays where it is, and what sorts tokens by expert sorts them back.
         if any(x.holds_row_numbers for x in operands):
             return self.within_examples(eqn, operands)
-        is_loop_over_rows = eqn.primitive.name == "dynamic_slice"
-        return blocked(operands, Severity.UNKNOWN if is_loop_over_rows else Severity.MIXES, eqn)
+        return blocked(operands, Severity.LOOP if _is_part_of_a_loop(eqn) else Severity.MIXES, eqn)
 
     def across_replicas(self, eqn: core.JaxprEqn, x: Dependence) -> Dependence:
         """A collective over the replicas. If it reaches the whole batch, what it gives no longer depends on the cut."""
@@ -192,12 +201,6 @@ class _Follower(Interpreter[Dependence]):
             written = dependence.summed(written, eqn) if is_added else written
         return dependence.add([target, written], eqn) if is_added else dependence.linear([target, written], eqn)
 
-    def is_cut_into_chunks(self, eqn: core.JaxprEqn, x: Dependence) -> bool:
-        """`lax.map` slices off the rows that fill its chunks and reshapes them. It leaves none of the others out."""
-        is_sliced = x.obstacle and x.obstacle.severity is Severity.SOME_ROWS and x.obstacle.eqn
-        adds_a_dim = eqn.primitive.name == "reshape" and len(shape_of(eqn.outvars[0])) > len(shape_of(eqn.invars[0]))
-        return bool(is_sliced and adds_a_dim and eqn.invars[0] in is_sliced.outvars)
-
     def cond(self, eqn: core.JaxprEqn, predicate: Dependence, operands: list[Dependence]) -> list[Dependence]:
         branches = [self.run(branch, operands) for branch in eqn.params["branches"]]
         return [_selected(predicate, list(results), eqn) for results in zip(*branches, strict=True)]
@@ -218,6 +221,22 @@ class _Follower(Interpreter[Dependence]):
     def shard_map(self, eqn: core.JaxprEqn, operands: list[Dependence]) -> list[Dependence]:
         inside = dataclasses.replace(self, axis=None) if self.axis in manual_axes(eqn) else self
         return inside.run(eqn.params["jaxpr"], operands)
+
+
+def _is_part_of_a_loop(eqn: core.JaxprEqn) -> bool:
+    """Whether a slice along the examples is one of many. Only a loop would get to the very middle of the batch."""
+    if eqn.primitive.name != "slice":
+        return eqn.primitive.name in ("dynamic_slice", "unstack") or len(eqn.outvars) > 2
+    length = shape_of(eqn.invars[0])
+    return any(eqn.params["start_indices"][dim] == length[dim] // 2 for dim in describe(eqn).along(eqn))
+
+
+def _is_cut_into_chunks(eqn: core.JaxprEqn, x: Dependence) -> bool:
+    """`lax.map` slices off the rows that fill its chunks and reshapes them. It deals with the others afterwards."""
+    if x.obstacle is None or x.obstacle.eqn is None or x.obstacle.severity is not Severity.SOME_ROWS:
+        return False
+    adds_a_dim = eqn.primitive.name == "reshape" and len(shape_of(eqn.outvars[0])) > len(shape_of(eqn.invars[0]))
+    return adds_a_dim and eqn.invars[0] in x.obstacle.eqn.outvars
 
 
 def _selected(predicate: Dependence, choices: list[Dependence], eqn: core.JaxprEqn) -> Dependence:

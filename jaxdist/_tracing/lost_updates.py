@@ -4,7 +4,7 @@ That happens when an NNX model is changed inside `jax.jit` or `jax.checkpoint`, 
 model's mutated collections are not returned.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jax.extend import core
@@ -33,6 +33,7 @@ class _Origin(NamedTuple):
 class _Origins(Interpreter[_Origin]):
     def __init__(self) -> None:
         self.lost: set[str] = set()
+        self.read: set[core.Var] = set()
 
     def constant(self, aval: Any, value: Any) -> _Origin:
         return _Origin(frozenset(), frozenset())
@@ -52,9 +53,15 @@ class _Origins(Interpreter[_Origin]):
 
         return [origin(result) for result in eqn.outvars]
 
+    def run(self, jaxpr: Jaxpr, arguments: Sequence[_Origin]) -> list[_Origin]:
+        body = getattr(jaxpr, "jaxpr", jaxpr)
+        reads = (*body.outvars, *(var for eqn in body.eqns for var in eqn.invars))
+        self.read.update(var for var in reads if not isinstance(var, core.Literal))
+        return super().run(jaxpr, arguments)
+
     def equation(self, eqn: core.JaxprEqn, operands: list[_Origin]) -> list[_Origin]:
         results = super().equation(eqn, operands)
         for var, result in zip(eqn.outvars, results, strict=True):
-            if isinstance(var, core.DropVar):
+            if var not in self.read:
                 self.lost |= result.updates
         return results

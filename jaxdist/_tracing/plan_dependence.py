@@ -61,7 +61,7 @@ def check_result(name: str, x: Dependence, weight: Dependence, *, is_scalar: boo
 
 
 def check_obstacle(name: str, x: Dependence) -> Finding | None:
-    if x.obstacle is None or x.obstacle.eqn is None or x.obstacle.severity is Severity.UNKNOWN:
+    if x.obstacle is None or x.obstacle.eqn is None or x.obstacle.severity in (Severity.UNKNOWN, Severity.LOOP):
         return None
     return Finding(name, Fault.MIXES, source_of(x.obstacle.eqn))
 

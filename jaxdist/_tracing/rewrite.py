@@ -47,17 +47,26 @@ def rewrite(jaxpr: Jaxpr, rules: Sequence[Rule], axis_env: Sequence[tuple[str, i
 def replace_equations(jaxpr: Jaxpr, replace: Callable[[core.JaxprEqn], core.JaxprEqn | None]) -> Jaxpr:
     """`jaxpr` with `replace(eqn)` for each equation. Where that is None, the jaxprs in the equation are searched."""
 
-    def in_parameter(value: Any) -> Any:
-        if isinstance(value, core.Jaxpr):
-            return value.replace(eqns=[replace(eqn) or in_equation(eqn) for eqn in value.eqns])
-        if isinstance(value, core.ClosedJaxpr):
-            return value.replace(jaxpr=in_parameter(value.jaxpr))
-        return tuple(map(in_parameter, value)) if type(value) is tuple else value
+    def rebuild(jaxpr: core.Jaxpr) -> core.Jaxpr:
+        return jaxpr.replace(eqns=[replace(eqn) or _with_inner_jaxprs(eqn, rebuild) for eqn in jaxpr.eqns])
 
-    def in_equation(eqn: core.JaxprEqn) -> core.JaxprEqn:
-        return eqn.replace(params={name: in_parameter(value) for name, value in eqn.params.items()})
+    return _map_jaxprs(jaxpr, rebuild)
 
-    return in_parameter(jaxpr)
+
+def replace_types(jaxpr: Jaxpr, retype: Callable[[Any], Any]) -> Jaxpr:
+    """`jaxpr` with `retype(aval)` as the type of each variable, also in the jaxprs that it holds."""
+
+    def rebuild(jaxpr: core.Jaxpr) -> core.Jaxpr:
+        renamed = functools.cache(lambda var: type(var)(retype(var.aval)))
+
+        def rename(atoms: Sequence[Any]) -> list[Any]:
+            return [x if isinstance(x, core.Literal) or x in jaxpr.constvars else renamed(x) for x in atoms]
+
+        inner = (_with_inner_jaxprs(eqn, rebuild) for eqn in jaxpr.eqns)
+        eqns = [eqn.replace(invars=rename(eqn.invars), outvars=rename(eqn.outvars)) for eqn in inner]
+        return jaxpr.replace(invars=rename(jaxpr.invars), outvars=rename(jaxpr.outvars), eqns=eqns)
+
+    return _map_jaxprs(jaxpr, rebuild)
 
 
 def as_function(jaxpr: Jaxpr) -> Callable[..., list[jax.Array]]:
@@ -66,4 +75,18 @@ def as_function(jaxpr: Jaxpr) -> Callable[..., list[jax.Array]]:
 
 
 def _bind(primitive: core.Primitive, /, *operands: jax.Array, **params: Any) -> Any:
-    return primitive.bind(*operands, **primitive.get_bind_params(params))
+    results = primitive.bind(*operands, **primitive.get_bind_params(params))
+    return list(results) if primitive.multiple_results else results
+
+
+def _with_inner_jaxprs(eqn: core.JaxprEqn, fn: Callable[[core.Jaxpr], core.Jaxpr]) -> core.JaxprEqn:
+    return eqn.replace(params={name: _map_jaxprs(value, fn) for name, value in eqn.params.items()})
+
+
+def _map_jaxprs(value: Any, fn: Callable[[core.Jaxpr], core.Jaxpr]) -> Any:
+    """`value` is a jaxpr, or the parameter of an equation, which may be one or a tuple of them."""
+    if isinstance(value, core.Jaxpr):
+        return fn(value)
+    if isinstance(value, core.ClosedJaxpr):
+        return value.replace(jaxpr=fn(value.jaxpr))
+    return tuple(_map_jaxprs(entry, fn) for entry in value) if type(value) is tuple else value

@@ -110,8 +110,8 @@ def average_parameters(
             own = before.fragment
             this = Round(calls, worker_index(axes), workers, own.data, None if seconds is None else own.time)
             # A worker that has seen no data has no say. One whose count is NaN must not pass for such a worker.
-            weight = worker_weight(strategy.weight(this), extra.get("participating"))
-            weight = jnp.where(own.data > 0, weight, own.data)
+            weight = jnp.where(own.data > 0, worker_weight(strategy.weight(this)), own.data)
+            weight = worker_weight(weight, extra.get("participating"))
             has_voters = psum(weight, axes) != 0
 
             # The outer optimizer's gradient is `global - mean`, of the workers' parameters after this update.

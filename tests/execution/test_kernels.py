@@ -4,38 +4,25 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 import pytest
 from jax import P, lax
-from jax.experimental import pallas as pl
-from jax.experimental.custom_partitioning import custom_partitioning
 
 import jaxdist as jd
-from tests.models import assert_close, assert_matches_one_device, plan_of, random_like, synced, train
+from tests.execution.kernels import (
+    PARAMS,
+    attention,
+    batch_of,
+    model_with,
+    pallas_square,
+    partitioned_square,
+    with_derivative,
+)
+from tests.models import assert_close, assert_matches_one_device, plan_of, synced, train
 
 SGD = optax.sgd(0.1)
 HYBRID = {"data": 2, "fsdp": 2, "model": 2}
 HEADS = P(("data", "fsdp"), None, "model")
-PARAMS = random_like({"blocks": {"in": np.empty((2, 8, 8)), "out": np.empty((2, 8, 8))}}, 0.4)
-
-
-def batch_of(rows=16):
-    return random_like(np.empty((rows, 4, 8)), seed=1)
-
-
-def attention(h):
-    """On `[examples, tokens, heads, features]`."""
-    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", h, h)), h)
-
-
-def model_with(kernel):
-    def block(layer, x):
-        return x + kernel((x @ layer["in"]).reshape(len(x), 4, 4, 2)).reshape(x.shape) @ layer["out"]
-
-    return jd.staged_loss(lambda params, x: x, block, lambda params, h, x: (h**2).mean())
-
-
 PLAIN = model_with(attention)
 
 
@@ -54,19 +41,20 @@ def mapped(fn, spec, **keywords):
         pytest.param(HYBRID, HEADS, {"mesh": True}, marks=pytest.mark.optimized),
         (HYBRID, HEADS, {"check_vma": False}),
         (HYBRID, P("fsdp", None, "model"), {"mesh": True, "check_vma": False}),
-        (HYBRID, P(None, None, "model"), {"axis_names": {"model"}}),
-        (HYBRID, P("data", None, "model"), {"axis_names": {"data", "model"}}),
+        (HYBRID, P(None, None, "model"), {"axis_names": ["model"]}),
+        (HYBRID, P("data", None, "model"), {"axis_names": ["data", "model"]}),
         ({"data": 4}, HEADS, {"mesh": True}),
         ({"fsdp": 2, "model": 2}, HEADS, {"mesh": True}),
         ({"data": 2, "stage": 2, "model": 2, "microbatches": 2}, HEADS, {"mesh": True}),
-        ({"data": 2, "stage": 2, "model": 2, "microbatches": 2}, P(None, None, "model"), {"axis_names": {"model"}}),
+        ({"data": 2, "stage": 2, "model": 2, "microbatches": 2}, P(None, None, "model"), {"axis_names": ["model"]}),
         ({"data": 2, "stage": 2, "fsdp": 2, "microbatches": 2}, P("fsdp"), {"check_vma": False}),
     ],
     ids=str,
 )
 def test_a_shard_map_under_every_plan(options, spec, keywords):
     plan = plan_of(**options)
-    loss_fn = model_with(mapped(attention, spec, **keywords | ({"mesh": plan.mesh} if "mesh" in keywords else {})))
+    given = {"mesh": plan.mesh if "mesh" in keywords else None, "axis_names": set(keywords.get("axis_names", ()))}
+    loss_fn = model_with(mapped(attention, spec, **keywords | given))
     trainer, state = matches(loss_fn, plan)
     assert_close(trainer.evaluate(state, batch_of())["loss"], jax.jit(PLAIN)(jax.device_get(state.params), batch_of()))
 
@@ -90,11 +78,13 @@ def ring_attention(h, axes):
     size = lax.axis_size(axes)
     positions = lax.axis_index(axes) * h.shape[1] + jnp.arange(h.shape[1])
 
+    ring = [(i, (i + 1) % size) for i in range(size)]
+
     def visit(carry, _):
         keys, at, total, norm = carry
         weights = jnp.exp(jnp.einsum("bqhd,bkhd->bqhk", h, keys)) * (at <= positions[:, None])[:, None]
-        keys, at, old = *lax.ppermute((keys, at), axes, [(i, (i + 1) % size) for i in range(size)]), keys
-        return (keys, at, total + jnp.einsum("bqhk,bkhd->bqhd", weights, old), norm + weights.sum(-1)), None
+        total += jnp.einsum("bqhk,bkhd->bqhd", weights, keys)
+        return (*lax.ppermute((keys, at), axes, ring), total, norm + weights.sum(-1)), None
 
     (_, _, total, norm), _ = lax.scan(visit, (h, positions, 0 * h, 0 * h[..., 0]), length=size)
     return total / norm[..., None]
@@ -166,36 +156,19 @@ def test_a_shard_map_that_only_the_backward_pass_has():
     matches(model_with(kernel), plan_of(data=2))
 
 
-@pytest.mark.parametrize("options", [{"data": 2}, HYBRID, {"stage": 2, "model": 2}], ids=str)
+def on_one_device(h):
+    h = lax.with_sharding_constraint(h, jax.sharding.make_single_device_sharding(jax.devices()[0]))
+    return jax.device_put(attention(h), jax.devices()[0])
+
+
+@pytest.mark.parametrize("options", [{"data": 2}, {"fsdp": 2}, HYBRID], ids=str)
 def test_placements_on_one_device_are_dropped(options):
-    def kernel(h):
-        h = lax.with_sharding_constraint(h, jax.sharding.make_single_device_sharding(jax.devices()[0]))
-        return jax.device_put(attention(h), jax.devices()[0])
-
-    matches(model_with(kernel), plan_of(**options))
+    matches(model_with(on_one_device), plan_of(**options))
 
 
-def with_derivative(square):
-    wrapped = jax.custom_vjp(lambda x: square(x))
-    wrapped.defvjp(lambda x: (square(x), x), lambda x, g: (2 * x * g,))
-    return model_with(lambda h: wrapped(jnp.tanh(h)))
-
-
-def partitioned_square():
-    square = custom_partitioning(lambda x: x * x)
-
-    def partition(mesh, operands, result):
-        return mesh, jnp.square, result.sharding, (operands[0].sharding,)
-
-    square.def_partition(partition=partition, sharding_rule="... -> ...")
-    return square
-
-
-def pallas_square(x, interpret=True):
-    def kernel(x, out):
-        out[...] = x[...] * x[...]
-
-    return pl.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), interpret=interpret)(x)
+def test_a_constraint_to_one_device_is_named_under_stages():
+    with pytest.raises(ValueError, match=r"constraint at .*on_one_device.*SingleDeviceSharding.*PartitionSpec"):
+        matches(model_with(on_one_device), plan_of(stage=2))
 
 
 @pytest.mark.parametrize(
@@ -224,4 +197,4 @@ def test_a_bare_pallas_kernel_lowers_for_a_tpu_with_a_warning():
     trainer = jd.distribute(loss_fn, synced(SGD), plan_of(**HYBRID))
     with pytest.warns(UserWarning, match=r"Pallas kernel at .*test_kernels\.py.*jax\.shard_map"):
         traced = jax.jit(trainer.step).trace(trainer.init(PARAMS), batch_of())
-    assert "tpu_custom_call" in traced.lower(lowering_platforms=["tpu"]).as_text()
+    assert "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()

@@ -8,6 +8,7 @@ import optax
 import pytest
 
 import jaxdist as jd
+from jaxdist._trees import named_leaves
 from tests.models import (
     assert_close,
     assert_matches_one_device,
@@ -16,6 +17,7 @@ from tests.models import (
     mlp_batches,
     mlp_params,
     one_device,
+    optimized,
     plan_of,
     staged_transformer,
     synced,
@@ -37,7 +39,7 @@ def operand_types(trainer, params, batch):
 @pytest.mark.parametrize(
     ("precision", "name", "options", "error"),
     [
-        ("bfloat16", "bf16", {"data": 8}, 2**-4),
+        optimized("bfloat16", "bf16", {"data": 8}, 2**-4),
         ("float16", "f16", {"data": 2, "fsdp": 2, "model": 2}, 2**-7),
         ("bfloat16", "bf16", {"data": 2, "stage": 2}, 2**-4),
     ],
@@ -49,12 +51,12 @@ def test_every_product_of_a_default_flax_model_is_half(precision, name, options,
     actual = trainer.params(train(trainer, params, batches)[0])
     expected, _ = one_device(transformer, SGD, params, batches)
     assert {x.dtype.name for x in jax.tree.leaves(actual)} == {"float32"}
-    # A few roundings of 8 or 11 bits each, relative to the whole update.
-    assert (
-        0
-        < optax.tree.norm(optax.tree.sub(actual, expected))
-        < error * optax.tree.norm(optax.tree.sub(params, expected))
-    )
+    # A few roundings of 8 or 11 bits each, relative to each leaf's own update.
+    errors, updates = (dict(named_leaves(optax.tree.sub(x, expected))) for x in (actual, params))
+    for path in updates:
+        # Softmax ignores the key's bias, so its update is zero, and its error is judged by that of the query's.
+        size = np.linalg.norm(updates[path.replace("key/bias", "query/bias")])
+        assert 0 < np.linalg.norm(errors[path]) < error * size, path
 
 
 def test_convolutions_and_custom_derivatives_are_half_too():
@@ -113,6 +115,51 @@ def test_float16_brings_loss_scaling_that_saves_small_gradients():
     assert_close(
         (state.params, metrics["loss_scale"], jd.loss_scale(state.opt_state)), (np.full((2, 2), -0.5), 2**15, 2**15)
     )
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_weights_are_named_and_the_cast_keeps_small_updates(dtype):
+    trainer = jd.distribute(lambda w, x: (w * x).mean(), synced(optax.adam(1e-3)), precision="bfloat16")
+    params = jnp.ones(2, dtype)
+    with pytest.warns(UserWarning, match=rf"params is {dtype}.*optax\.tree\.cast\(params, jnp\.float32\)"):
+        trainer.init(params)
+    state, _ = train(trainer, optax.tree.cast(params, jnp.float32), [np.ones((8, 2))] * 50, frozen=params)
+    assert_close(state.params, np.full(2, 0.95))
+
+
+@pytest.mark.parametrize("ambient", [None, "highest"])
+@pytest.mark.parametrize(
+    ("product", "kind"),
+    [
+        (lambda x, w: jnp.matmul(x, w, precision="F32_F32_F32"), "f32"),
+        (lambda x, w: jnp.matmul(x, w, precision="highest"), "f32"),
+        (lambda x, w: jnp.matmul(x, w, precision="high"), "f32"),
+        (jax.default_matmul_precision("highest")(jnp.matmul), "f32"),
+        (
+            lambda x, w: jax.lax.dot(
+                x.astype("float8_e4m3fn"), w.astype("float8_e4m3fn"), preferred_element_type=float
+            ),
+            "f8E4M3FN",
+        ),
+    ],
+)
+def test_a_product_with_a_precision_of_its_own_is_left_alone(product, kind, ambient):
+    trainer = jd.distribute(lambda w, x: product(x, w).mean(), synced(SGD), precision="bfloat16")
+    with jax.default_matmul_precision(ambient):
+        found = operand_types(trainer, np.ones((2, 2), np.float32), np.ones((16, 2)))
+    assert ("dot_general", kind, kind) in found and not any("bf16" in types for types in found)
+
+
+def test_products_that_stay_wide_keep_the_default_precision():
+    def loss_fn(w, x):
+        outer = x[:, :1] @ w[:1]
+        return jax.shard_map(jnp.matmul, in_specs=jax.P(), out_specs=jax.P())(outer, w).mean()
+
+    trainer = jd.distribute(loss_fn, synced(SGD), plan_of(data=2), precision="bfloat16")
+    with jax.default_matmul_precision("highest"):
+        program = trainer.lower(trainer.init(np.ones((2, 2), np.float32)), np.ones((16, 2))).as_text()
+    wide = re.findall(r"dot_general.*f32>, tensor.*", program)
+    assert len(wide) >= 4 and all("HIGHEST" in line for line in wide)
 
 
 def test_bfloat16_parameters_keep_their_dtype_under_a_hybrid_plan():

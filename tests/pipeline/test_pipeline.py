@@ -7,10 +7,12 @@ import pytest
 from flax import nnx
 
 import jaxdist as jd
+from jaxdist._training.inputs import checked_call
 from tests.models import (
     assert_close,
     assert_matches_one_device,
     mlp_batches,
+    optimized,
     plan_of,
     random_like,
     staged_transformer,
@@ -60,7 +62,7 @@ def stack(layers):
         (2, 16, 1, {"stage": 2}),
         (4, 16, 1, {"stage": 4, "microbatches": 2}),
         (4, 16, 1, {"stage": 4, "microbatches": 1, "schedule": "gpipe"}),
-        (7, 16, 2, {"stage": 4, "data": 2, "schedule": "gpipe"}),
+        optimized(7, 16, 2, {"stage": 4, "data": 2, "schedule": "gpipe"}),
         (8, 12, 1, {"stage": 4, "microbatches": 6, "schedule": "interleaved"}),
         (7, 16, 1, {"stage": 2, "fsdp": 2, "schedule": "interleaved", "chunks": 3}),
         (5, 13, 1, {"stage": 2, "data": 2, "model": 2, "microbatches": 4}),
@@ -218,6 +220,7 @@ def lowered(layers, microbatches, **options):
 
 
 @pytest.mark.parametrize("options", [{}, {"model": 2}], ids=str)
+@pytest.mark.optimized
 def test_1f1b_memory_does_not_grow_with_microbatches(options):
     few, many = (lowered(4, m, **options).compile().memory_analysis().temp_size_in_bytes for m in (8, 64))
     assert many <= 1.25 * few
@@ -225,6 +228,18 @@ def test_1f1b_memory_does_not_grow_with_microbatches(options):
 
 def test_the_program_does_not_grow_with_microbatches_or_layers():
     assert lowered(64, 64).as_text().count("\n") <= lowered(8, 8).as_text().count("\n")
+
+
+@pytest.mark.parametrize(("size", "count"), [(17, 1), (34, 2)])
+def test_a_batch_without_a_good_divisor_is_named_and_the_remedy_pipelines_it(size, count):
+    def schedule(**options):
+        trainer = jd.distribute(STAGED, SGD, plan_of(stage=4, **options))
+        call = checked_call(trainer.plan.mesh, mlp_batches(1, size)[0])
+        return trainer._programs.step_for(trainer.init(stack(4)), call).execution.runner.schedule
+
+    with pytest.warns(UserWarning, match=f"{size} examples divides into only {count} microbatches.*microbatches=4"):
+        assert schedule().microbatches == count
+    assert schedule(microbatches=4).microbatches == 4
 
 
 def mutating(layer, h, variables):

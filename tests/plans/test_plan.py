@@ -123,6 +123,20 @@ def test_flax_layers_split_by_column_then_row(with_loss):
     assert split == heads | dense | {"out/kernel": 1, "embed/embedding": 0}
 
 
+def test_a_llama_is_split_by_its_names():
+    def dense(**shapes):
+        return {f"{name}_proj": zeros(kernel=shape) for name, shape in shapes.items()}
+
+    layer = {
+        "attention": dense(q=(16, 16), k=(16, 8), v=(16, 8), o=(16, 16)),
+        "mlp": dense(gate=(16, 32), up=(16, 32), down=(32, 16)),
+    }
+    specs = plan_of(model=2).specs(layer)
+    rows = {name.split("/")[1] for name, spec in named_leaves(specs) if spec == P("model", None)}
+    columns = {name.split("/")[1] for name, spec in named_leaves(specs) if spec == P(None, "model")}
+    assert (rows, columns) == ({"o_proj", "down_proj"}, {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"})
+
+
 def annotated(kind):
     """Parameters of a dense layer whose kernel is split by row, a loss, and the plan's options."""
     init, options = nn.initializers.normal(), {}

@@ -226,6 +226,7 @@ def test_a_cnn_is_split_by_channels():
         (lambda w: jnp.sum(X + X @ w), "its rows and columns would have to be split alike"),
         (lambda w: jnp.sum(X @ w[:, :8]), "cut up before it is used"),
         (lambda w: jax.pure_callback(np.ravel, weight(B * T * D), X @ w), "cannot be followed through pure_callback"),
+        (lambda w: jax.pure_callback(np.flip, weight(B, T, D), X @ w), "cannot be followed through pure_callback"),
         (lambda w: jnp.sum(w), "not in any product"),
     ],
 )

@@ -17,6 +17,7 @@ from tests.models import (
     mlp_batches,
     mlp_params,
     one_device,
+    optimized,
     plan_of,
     random_like,
     synced,
@@ -29,7 +30,9 @@ from tests.models import (
 SGD = optax.sgd(0.1, 0.9)
 
 
-@pytest.mark.parametrize(("optimizer", "by_loss"), [(SGD, False), (optax.adamw(1e-2), True)], ids=["sgd", "adamw"])
+@pytest.mark.parametrize(
+    ("optimizer", "by_loss"), [optimized(SGD, False), (optax.adamw(1e-2), True)], ids=["sgd", "adamw"]
+)
 def test_a_transformer_with_token_weights(optimizer, by_loss):
     trainer, batches = jd.distribute(transformer, synced(optimizer)), token_batches(4)
     state = assert_matches_one_device(trainer, optimizer, transformer_params(), batches, by_loss=by_loss)
@@ -128,7 +131,7 @@ def normalized_loss(axis_name, train=True):
         plan_of(fsdp=4),
         plan_of(data=2, fsdp=2, shard="optimizer"),
         plan_of(model=4),
-        plan_of(data=2, fsdp=2, model=2),
+        optimized(plan_of(data=2, fsdp=2, model=2)),
     ],
     ids=repr,
 )

@@ -15,6 +15,7 @@ from tests.models import (
     mlp_batches,
     mlp_params,
     one_device,
+    optimized,
     plan_of,
     synced,
     token_batches,
@@ -97,7 +98,7 @@ def test_the_accumulate_transformation_equals_the_big_batch():
 @pytest.mark.parametrize(
     ("tx", "options"),
     [
-        (local(averaging.diloco(), optax.adam(0.01), every=2), {"fsdp": 4}),
+        optimized(local(averaging.diloco(), optax.adam(0.01), every=2), {"fsdp": 4}),
         (local(averaging.momentum(), optax.sgd(0.1), every=2, fragments=2), {"fsdp": 2, "model": 2}),
         (local(averaging.outer(optax.yogi(0.1)), optax.sgd(0.1), every=2), {"fsdp": 2, "shard": "optimizer"}),
         (local(averaging.federated([1, 2], fraction=0.5), optax.sgd(0.1), every=2), {"model": 4}),
@@ -110,7 +111,7 @@ def test_sharded_islands_equal_plain_replicas(tx, options):
     assert_close(*(t.params(train(t, mlp_params(), mlp_batches(5))[0]) for t in (sharded, plain)))
 
 
-@pytest.mark.parametrize("compress", [compression.int8(), compression.top_k(0.25)], ids=["int8", "top_k"])
+@pytest.mark.parametrize("compress", [optimized(compression.int8()), compression.top_k(0.25)], ids=["int8", "top_k"])
 def test_compressed_shards_lose_nothing_and_are_not_gathered(compress):
     tx, batches = optax.chain(jd.all_reduce(compress=compress), optax.sgd(1.0)), mlp_batches(1)
     trainer = jd.distribute(mlp, tx, plan_of(data=2, fsdp=2, model=2))

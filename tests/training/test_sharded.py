@@ -14,6 +14,7 @@ from tests.models import (
     mlp,
     mlp_batches,
     mlp_params,
+    optimized,
     plan_of,
     random_like,
     synced,
@@ -39,11 +40,11 @@ OPTIMIZERS = {
     [
         ({"fsdp": 8}, "clipped", 2),
         ({"fsdp": 8}, "muon", 1),
-        (ZERO_1, "adamw", 1),
+        optimized(ZERO_1, "adamw", 1),
         (ZERO_1, "adafactor", 1),
         ({"model": 4}, "clipped", 1),
         ({"model": 4}, "lamb", 1),
-        (HYBRID, "clipped", 4),
+        optimized(HYBRID, "clipped", 4),
         (HYBRID, "muon", 1),
         (HYBRID, "adafactor", 1),
     ],
@@ -98,6 +99,17 @@ def test_zero_holds_its_share_after_init_and_after_a_step(shard):
         state, _ = trainer.step(state, batch)
 
 
+def test_shard_none_splits_only_the_batch():
+    trainer = jd.distribute(mlp, synced(optax.adam(0.1)), plan_of(data=2, fsdp=4, shard="none"))
+    state = assert_matches_one_device(trainer, optax.adam(0.1), mlp_params(), mlp_batches())
+    assert share_held((state.params, state.opt_state)) == 1
+    assert {collective.kind for collective in trainer.report(state, mlp_batches()[0]).collectives} == {"all-reduce"}
+    assert temporaries(deep, (16, 8, 8), (4096, 8), plan_of(fsdp=4, shard="none")) < 1.1 / 4 * temporaries(
+        deep, (16, 8, 8), (4096, 8), plan_of(data=1)
+    )
+
+
+@pytest.mark.optimized
 def test_a_model_from_a_function_is_born_sharded():
     """The model is a gigabyte; it is only compiled."""
 
@@ -123,6 +135,7 @@ def temporaries(loss_fn, params, batch, plan, **options):
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.optimized
 def test_scanned_layers_are_gathered_one_by_one_and_gradients_are_sharded(accumulate):
     model = 256 * 128 * 128 * 4  # the layers are the largest dim, and must not be the one that is split
     for fsdp in 2, 8:
@@ -130,6 +143,7 @@ def test_scanned_layers_are_gathered_one_by_one_and_gradients_are_sharded(accumu
         assert held < (accumulate + 0.5) * model / fsdp
 
 
+@pytest.mark.optimized
 def test_accumulation_holds_the_activations_of_one_microbatch():
     whole, cut = (temporaries(deep, (16, 8, 8), (4096, 8), plan_of(data=2), accumulate=k) for k in (1, 8))
     assert cut < 1.25 * whole / 8
@@ -144,12 +158,3 @@ def test_grouped_and_pipelined_convolutions(options, groups):
     loss_fn = jd.staged_loss(lambda p, x: x, block, lambda p, h, x: ((h - x) ** 2).mean())
     params, batch = random_like(({"blocks": np.empty((2, 3, 6 // groups, 6))}, np.empty((16, 4, 6))), 0.5)
     assert_matches_one_device(jd.distribute(loss_fn, synced(CLIPPED), plan_of(**options)), CLIPPED, params, [batch])
-
-
-@pytest.mark.parametrize("options", [{"fsdp": 2}, {"data": 2, "model": 2}], ids=str)
-def test_ragged_products(options):
-    def loss_fn(experts, x):
-        return (jax.lax.ragged_dot(x, experts, jnp.array([0, len(x)])) ** 2).mean()
-
-    experts, batch = random_like((np.empty((2, 8, 8)), np.empty((16, 8))))
-    assert_matches_one_device(jd.distribute(loss_fn, synced(CLIPPED), plan_of(**options)), CLIPPED, experts, [batch])

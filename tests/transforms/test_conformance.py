@@ -61,7 +61,10 @@ def gradients(params):
 def test_is_a_scan_carry_with_the_same_results_in_every_context(make):
     run = trajectory(make(), PARAMS)
     first, *others = (mapped(run)(gradients(PARAMS), KEYWORDS)[0] for mapped in CONTEXTS.values())
-    assert not np.array_equal(first["matrix"][:, -1], np.ones((WORKERS, 6, 8)))
+    # Without the transformation, each worker would add up its own gradients.
+    untransformed = 1 + gradients(PARAMS)["matrix"].cumsum(1)
+    assert np.allclose(first["matrix"], untransformed, atol=1e-5) == (make is FACTORIES["no_sync"])
+    assert (first["matrix"][:, -1] != 1).any()
     np.testing.assert_array_equal(first["integer"][:, -1], [[0, 1]] * WORKERS)
     for path in others:
         assert_close(*(jax.tree.map(lambda x: np.asarray(x, np.complex64), p) for p in (path, first)))
@@ -92,11 +95,13 @@ def test_is_the_same_inside_chain_masked_and_inject_hyperparams(make):
 
 
 def test_tree_map_params_reaches_what_is_shaped_like_the_parameters(make):
-    tx, params = optax.chain(optax.adam(0.1), make()), {"w": jnp.ones((6, 8))}
+    tx, params = make(), {"w": jnp.ones((6, 8))}
     state = tx.init(params)
     marked = optax.tree_map_params(tx, lambda x: x + 7, state)
     chex.assert_trees_all_equal_shapes_and_dtypes(marked, state)
-    assert marked[0][0].mu["w"][0, 0] == 7
+    for (path, before), after in zip(jax.tree.leaves_with_path(state), jax.tree.leaves(marked), strict=True):
+        belongs_to_a_parameter = path[-1] == jax.tree_util.DictKey("w")
+        np.testing.assert_array_equal(after, before + 7 * belongs_to_a_parameter, err_msg=str(path))
 
 
 def test_state_can_be_donated_and_compiles_once(make):
@@ -114,6 +119,13 @@ def test_state_can_be_donated_and_compiles_once(make):
     params = jnp.ones((6, 8))
     state, run = tx.init(params), jax.jit(alone, donate_argnums=(0, 1))
     for _ in range(3):
-        params, state = run(params, state, jnp.ones((6, 8)))
+        donated, (params, state) = state, run(params, state, jnp.ones((6, 8)))
+        assert all(x.is_deleted() for x in jax.tree.leaves(donated))
     assert len(traces) == 1
-    assert np.isfinite(params).all()
+
+    # A buffer that the state shared with the parameters would have changed under it.
+    undonated = jax.jit(alone)
+    expected = jnp.ones((6, 8)), tx.init(jnp.ones((6, 8)))
+    for _ in range(3):
+        expected = undonated(*expected, jnp.ones((6, 8)))
+    chex.assert_trees_all_equal((params, state), expected)

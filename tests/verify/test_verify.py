@@ -95,6 +95,45 @@ def test_local_batch_norm_is_a_fault_and_a_shared_one_is_not():
     assert list(batch_norm("data").errors) == [GRADIENTS, AGREE, UPDATES]
 
 
+def test_a_metric_that_is_no_mean_is_a_fault():
+    with pytest.raises(AssertionError, match=r"(?s)metrics/top: off.*a count or a maximum"):
+        verify(synced(SGD), lambda p, b: jd.Loss(mlp(p, b), metrics={"top": b["x"].max(), "mean": b["x"].mean()}))
+
+
+@pytest.mark.parametrize(
+    ("start", "sound", "faulty"),
+    [
+        (np.float32(100), lambda old, x: 0.999 * old + 0.001 * x.mean(), lambda old, x: 0.999 * old + 0.001 * x.sum()),
+        (np.int32(0), lambda old, x: old + (x > 0).sum(), lambda old, x: old + x.argmax()),
+    ],
+    ids=["slow mean", "count"],
+)
+def test_variables_are_compared_by_their_change(start, sound, faulty):
+    def check(update):
+        def loss(params, batch, variables):
+            return jd.Loss(mlp(params, batch), variables={"v": update(variables["v"], batch["y"])})
+
+        return verify(synced(SGD), loss, variables={"v": start})
+
+    assert check(sound).notes == ()
+    with pytest.raises(AssertionError, match=r"(?s)variables/v: off.*statistics of one replica"):
+        check(faulty)
+
+
+def test_a_replica_that_sits_out_is_no_fault():
+    assert GRADIENTS in verify(synced(SGD), per_replica={"participating": [True, False]}).errors
+
+
+def test_a_float16_loss_may_opt_out_with_the_highest_precision():
+    trainer = jd.distribute(lambda w, x: jnp.matmul(x, w, precision="highest").mean(), synced(SGD), precision="float16")
+    assert GRADIENTS in jd.verify(trainer, np.ones((2, 2), np.float32), np.full((16, 2), 1e5)).errors
+
+
+def test_a_chain_that_averages_only_a_part_gets_a_note():
+    tx = optax.chain(SGD, optax.masked(jd.average_parameters(every=2), {"w1": True, "b1": False, "w2": False}))
+    assert "No round over the whole model" in str(verify(tx))
+
+
 def attention(p, x):
     """Softmax ignores the key bias, so its gradient is rounding noise."""
     return x + jax.nn.softmax(x @ (x @ p["key"] + p["bias"][None, None]).mT) @ x

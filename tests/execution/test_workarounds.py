@@ -1,0 +1,204 @@
+"""Each test shows a fault of JAX or XLA, and that the library avoids it. When the first half fails, drop the remedy."""
+
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import P, lax
+
+import jaxdist as jd
+from jaxdist._collectives import buckets
+from jaxdist._execution import mapping, workarounds
+from jaxdist._training import chain
+from tests.execution.kernels import PARAMS, batch_of, pallas_square, partitioned_square, with_derivative
+from tests.models import assert_matches_one_device, one_device, plan_of, random_like, synced
+from tests.processes.jobs import ENVIRONMENT, TIMEOUT, run_fresh
+
+SGD = optax.sgd(1.0)
+on_jax_0_10 = pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="The fault is in the oldest supported JAX.")
+
+
+@pytest.fixture
+def without(monkeypatch):
+    return lambda rule: monkeypatch.setattr(workarounds, rule, lambda mesh, eqn: None)
+
+
+def trainer_and_state(loss_fn, params, batch, **options):
+    trainer = jd.distribute(loss_fn, synced(SGD), plan_of(**options))
+    return trainer, trainer.init(params, batch=batch)
+
+
+def lowered(loss_fn, params, batch, **options):
+    trainer, state = trainer_and_state(loss_fn, params, batch, **options)
+    return trainer.lower(state, batch)
+
+
+def convolution(groups):
+    def loss_fn(kernel, x):
+        numbers = {"dimension_numbers": ("NWC", "WIO", "NWC"), "feature_group_count": groups}
+        return (lax.conv_general_dilated(x, kernel, (1,), "SAME", **numbers) ** 2).mean()
+
+    return loss_fn, *random_like((np.empty((3, 6 // groups, 6)), np.empty((16, 32, 6))))
+
+
+def test_vmap_gathers_the_replicas_for_a_convolution(without):
+    def sent_between_replicas():
+        loss_fn, kernel, x = convolution(1)
+        trainer, state = trainer_and_state(loss_fn, kernel, x, data=2, fsdp=2)
+        return sum(c.bytes_per_step for c in trainer.report(state, x).collectives if "data" in c.axes) / kernel.nbytes
+
+    assert sent_between_replicas() < 1
+    without("convolve_within_replicas")
+    assert sent_between_replicas() > 2
+
+
+@on_jax_0_10
+def test_grouped_kernels_get_wrong_gradients(without):
+    loss_fn, kernel, x = convolution(3)
+
+    def error():
+        trainer, state = trainer_and_state(loss_fn, kernel, x, fsdp=2)
+        return np.abs(trainer.step(state, x)[0].params - one_device(loss_fn, SGD, kernel, [x])[0]).max()
+
+    assert error() < 1e-5
+    without("ungroup_kernel_gradients")
+    assert error() > 1e-2
+
+
+def routed(experts, x):
+    """Each token goes to one of three experts, by its first feature."""
+    chosen = (x[:, 0] > -0.5).astype(int) + (x[:, 0] > 0.5)
+    return (lax.ragged_dot(x[jnp.argsort(chosen)], experts, jnp.bincount(chosen, length=3)) ** 2).mean()
+
+
+def densely_routed(experts, x):
+    chosen = (x[:, 0] > -0.5).astype(int) + (x[:, 0] > 0.5)
+    return (jnp.einsum("bd,bde->be", x, experts[chosen]) ** 2).mean()
+
+
+EXPERTS, TOKENS = random_like((np.empty((3, 8, 8)), np.empty((16, 8))))
+
+
+@pytest.mark.parametrize("options", [{"fsdp": 2}, {"data": 2, "model": 2}], ids=str)
+def test_ragged_products_reach_every_expert(options):
+    trainer = jd.distribute(routed, synced(SGD), plan_of(**options))
+    state = assert_matches_one_device(trainer, SGD, EXPERTS, [TOKENS], loss_fn=densely_routed)
+    assert (np.abs(state.params - EXPERTS).max((1, 2)) > 0.01).all()
+
+
+def constrained(w, x):
+    return (lax.with_sharding_constraint(x, P(("data", "fsdp"))) @ w[0]).mean()
+
+
+@pytest.mark.parametrize(
+    ("rule", "job", "error"),
+    [
+        ("batch_ragged_products", (routed, EXPERTS, TOKENS), NotImplementedError),
+        (
+            "inline_custom_partitioning",
+            (with_derivative(partitioned_square()), PARAMS, batch_of()),
+            NotImplementedError,
+        ),
+        ("constrain_within_replicas", (constrained, EXPERTS, TOKENS), ValueError),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_vmap_refuses_an_operation(rule, job, error, without):
+    assert "stablehlo" in lowered(*job, data=2, model=2).as_text()
+    without(rule)
+    with pytest.raises(error):
+        lowered(*job, data=2, model=2)
+
+
+def test_a_tpu_refuses_a_bare_pallas_kernel(without):
+    without("keep_pallas_whole")
+    loss_fn = with_derivative(lambda x: pallas_square(x, interpret=False))
+    trainer, state = trainer_and_state(loss_fn, PARAMS, batch_of(), fsdp=2)
+    with pytest.raises(NotImplementedError, match="cannot be automatically partitioned"):
+        jax.jit(trainer.step).trace(state, batch_of()).lower(lowering_platforms=("tpu",))
+
+
+def test_the_compiler_would_move_activations_in_place_of_weights(monkeypatch):
+    def deep(layers, x):
+        return (lax.scan(lambda x, w: (jnp.tanh(x @ w[0]) @ w[1], None), x, layers)[0] ** 2).mean()
+
+    def sent():
+        layers, x = (np.ones((2, 16, 64), np.float32), np.ones((2, 64, 16), np.float32)), np.ones((8, 512, 16))
+        trainer, state = trainer_and_state(deep, layers, x, data=2, fsdp=2, model=2)
+        return sum(c.bytes_per_step for c in trainer.report(state, x).collectives if "fsdp" in c.axes)
+
+    with_rule = sent()
+    monkeypatch.setattr(mapping, "activation_sharding", lambda *args: lambda eqn: None)
+    assert sent() > 4 * with_rule
+
+
+@pytest.mark.parametrize(
+    ("sizes", "body", "message"),
+    [
+        ((1, 2), "jax.lax.psum(x, 'data')", "Cross-partition allreduce must be in"),
+        ((2, 2), "jax.lax.psum(x.astype('bfloat16'), 'data')", "Invalid binary instruction opcode copy"),
+    ],
+    ids=["an axis of size 1", "a bfloat16 sum"],
+)
+def test_a_partly_manual_shard_map_fails(sizes, body, message):
+    """That is why the model is never mapped so, and the chain only with several replicas and float32 sums."""
+    script = f"""if True:
+        import jax, numpy as np
+        jax.config.update("jax_num_cpu_devices", 4)
+        mesh = jax.make_mesh({sizes}, ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)
+        mapped = jax.shard_map(lambda x: {body}, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P(), axis_names={{"data"}})
+        jax.jit(mapped)(jax.device_put(np.ones((2, 2), "float32"), jax.NamedSharding(mesh, jax.P("data", "model"))))
+    """
+    run = subprocess.run(
+        [sys.executable, "-c", script], env=ENVIRONMENT, timeout=TIMEOUT, capture_output=True, text=True
+    )
+    assert run.returncode and message in run.stderr
+
+
+@pytest.mark.optimized
+def test_a_fused_update_of_a_per_replica_state_is_not_in_place(monkeypatch):
+    def temporaries():
+        tx = optax.chain(jd.no_sync(), optax.adam(0.1))
+        trainer, x = jd.distribute(lambda w, x: ((x @ w) ** 2).mean(), tx, plan_of(data=2)), np.ones((2, 256))
+        return trainer.report(trainer.init(np.ones((256, 256), np.float32)), x).memory["temporaries"]
+
+    with_barriers = temporaries()
+    monkeypatch.setattr(chain.lax, "optimization_barrier", lambda tree: tree)
+    assert temporaries() > with_barriers
+
+
+def test_the_offsets_into_a_bucket_are_hidden_from_the_cpu_compiler_alone():
+    leaves = [jnp.ones(3)] * 2
+    traced = jax.jit(lambda flat: buckets.unpack(flat, leaves)).trace(jnp.ones(6))
+    hidden = {
+        name: "optimization_barrier" in traced.lower(lowering_platforms=(name,)).as_text()
+        for name in ("cpu", "cuda", "tpu")
+    }
+    assert hidden == {"cpu": True, "cuda": False, "tpu": False}
+
+
+SWEEP = """
+    import jax, jax.numpy as jnp, numpy as np, optax
+    import jaxdist as jd
+    from jaxdist._training import programs
+
+    jd.simulate_devices(8)
+    {change}
+    trainers = [jd.distribute(lambda w, x: jnp.tanh(w @ w).mean() * x, optax.chain(jd.all_reduce(), optax.sgd(0.1))) for _ in range(6)]
+    states = [trainer.init(np.ones((256, 256), "float32")) for trainer in trainers]
+    for _ in range(40):
+        states = [trainer.step(state, np.ones(8))[0] for trainer, state in zip(trainers, states)]
+    print(sum(int(state.step) for state in states))
+"""
+
+
+@on_jax_0_10
+def test_host_devices_deadlock_unless_all_trainers_share_one_queue():
+    assert run_fresh(SWEEP.format(change="")) == ["240"]
+    unthrottled = "if True:" + SWEEP.format(change="programs.throttle = lambda *args: None")
+    with pytest.raises(subprocess.TimeoutExpired):
+        subprocess.run([sys.executable, "-c", unthrottled], env=ENVIRONMENT, timeout=20, capture_output=True)

@@ -1,0 +1,85 @@
+"""A call uses its arguments as they were when it was made."""
+
+import dataclasses
+import functools
+
+import numpy as np
+import optax
+import pytest
+
+import jaxdist as jd
+from tests.models import plan_of, synced
+
+TX = synced(optax.sgd(1.0))
+
+
+def aligned(shape, value):
+    """An array that host devices would take without a copy."""
+    size = np.prod(shape)
+    buffer = np.empty(size + 16, np.float32)
+    x = buffer[-buffer.ctypes.data % 64 // 4 :][:size].reshape(shape)
+    x[...] = value
+    return x
+
+
+@pytest.mark.parametrize("plan", [plan_of(data=1), plan_of(data=2)], ids=repr)
+def test_arrays_may_be_reused_as_soon_as_a_call_returns(plan):
+    trainer = jd.distribute(lambda w, x, context: (w * x).mean() * context.mean(), TX, plan)
+    params, batch, context = aligned([16], 0), aligned([2**14, 16], 0), aligned([16], 0)
+    state = trainer.init(params)
+    params[...] = np.nan
+    for step in range(1, 13):
+        batch[...] = context[...] = step
+        state, _ = trainer.step(state, batch, context=context)
+    batch[...] = np.nan
+    np.testing.assert_allclose(state.params, -sum(step**2 for step in range(1, 13)) / 16, rtol=1e-4)
+
+
+def test_what_a_plan_has_placed_does_not_follow_its_source():
+    plan, source = plan_of(data=1), aligned([16], 1)
+    placed = plan.shard(source), plan.shard_batch(source)
+    source[...] = 2
+    assert [x.tolist() for x in placed] == [[1] * 16] * 2
+
+
+class Settings:
+    def __init__(self):
+        self.nested = {"scales": np.ones(1), "owner": self}
+
+    def scale(self):
+        return float(self.nested["scales"][0])
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Slotted:
+    settings: Settings
+
+    def __call__(self):
+        return self.settings.scale()
+
+
+@pytest.mark.parametrize("wrap", [lambda s: s.scale, Slotted, lambda s: functools.partial(Settings.scale, s)])
+def test_a_constant_that_was_changed_is_read_again(wrap):
+    traces = []
+
+    def loss_fn(w, x, context):
+        traces.append(None)
+        return context() * w * x
+
+    settings, trainer, x = Settings(), jd.distribute(loss_fn, TX, plan_of(data=1)), np.ones(2)
+    context = wrap(settings)
+    state, _ = trainer.step(trainer.init(0.0), x, context=context)
+    settings.nested["scales"][0] = 10
+    state, _ = trainer.step(state, x, context=context)
+    assert (state.params, trainer.evaluate(state, x, context=context)["loss"]) == (-11, -110)
+    count = len(traces)
+    trainer.step(state, x, context=context)
+    assert len(traces) == count
+
+
+@pytest.mark.parametrize("where", ["batch", "context", "variables"])
+def test_an_integer_that_would_wrap_around_is_named(where):
+    given = {"batch": np.ones(2), "context": None, "variables": None} | {where: np.array([1, 3 * 10**9])}
+    trainer = jd.distribute(lambda w, x: w * x, TX, plan_of(data=2))
+    with pytest.warns(UserWarning, match=r"int64 input of shape \(2,\) holds a number of 32 bits.*jax_enable_x64"):
+        trainer.step(trainer.init(0.0, variables=given["variables"]), given["batch"], context=given["context"])

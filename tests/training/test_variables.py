@@ -1,0 +1,179 @@
+"""State that the loss carries beside its parameters: merged as its kind needs, or named."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import jaxdist as jd
+from tests.models import assert_close, plan_of, synced, train
+
+SGD, FOUR = optax.sgd(1.0), plan_of(data=4)
+# The first of four replicas has no weight.
+BATCH = {
+    "x": np.arange(16, dtype=np.float32) % 7,
+    "weight": np.float32([0] * 4 + [1] * 4 + [2] * 4 + [5] * 4),
+    "expert": np.repeat([0, 1, 2], [2, 4, 10]),
+}
+UPDATES = {
+    "tokens": (np.zeros(3, np.int32), lambda old, b: old + jnp.bincount(b["expert"], length=3)),
+    "scattered": (np.ones(3, np.float32), lambda old, b: old.at[b["expert"]].add(b["x"])),
+    "seen": (np.int32(2**24 + 1), lambda old, b: old + len(b["x"])),
+    "seen by all": (np.int32(1), lambda old, b: old + len(b["x"]) * jax.lax.axis_size("data")),
+    "summed by the loss": (np.float32(1), lambda old, b: old + jax.lax.psum(b["x"].sum(), "data")),
+    "largest": (np.float32(-np.inf), lambda old, b: jnp.maximum(old, b["x"].max())),
+    "smallest": (np.int32(5), lambda old, b: jnp.minimum(old, b["expert"].min())),
+    "mean": (np.float32(1), lambda old, b: 0.5 * old + b["x"].mean()),
+    "weighted mean": (np.float32(1), lambda old, b: 0.5 * old + jnp.average(b["x"], weights=b["weight"])),
+    "steps": (np.int32(0), lambda old, b: old + 1),
+}
+START = {name: start for name, (start, _) in UPDATES.items()}
+
+
+def loss_fn(w, batch, variables):
+    new = {name: UPDATES[name][1](old, batch) for name, old in variables.items()}
+    return jd.Loss(w * batch["x"], batch["weight"], variables=new)
+
+
+def on_one_device(variables, batch):
+    run = jax.vmap(lambda: loss_fn(0.0, batch, jax.tree.map(jnp.asarray, variables)), axis_name="data", axis_size=1)
+    return jax.tree.map(lambda x: x[0], jax.jit(run)().variables)
+
+
+def only(*names):
+    return {name: START[name] for name in names}
+
+
+def assert_same(actual, expected):
+    assert_close(actual, expected, 1e-6)
+    assert all((actual[name] == x).all() for name, x in expected.items() if x.dtype == np.int32)
+
+
+@pytest.mark.parametrize("plan", [plan_of(data=8), plan_of(data=4, fsdp=2), plan_of(fsdp=4)], ids=repr)
+def test_each_kind_has_the_value_of_one_device(plan):
+    state, _ = train(jd.distribute(loss_fn, synced(SGD), plan), 0.0, [BATCH] * 2, variables=START)
+    assert_same(state.variables, on_one_device(on_one_device(START, BATCH), BATCH))
+    assert state.variables["tokens"].tolist() == [4, 8, 20]
+
+
+def test_counts_and_extremes_are_exact_over_microbatches():
+    start = only("tokens", "scattered", "seen", "largest", "smallest")
+    state, _ = train(jd.distribute(loss_fn, synced(SGD), FOUR, accumulate=2), 0.0, [BATCH], variables=start)
+    assert_same(state.variables, on_one_device(start, BATCH))
+
+
+@pytest.mark.parametrize("keyword", ["participating", "batch_weight"])
+def test_a_replica_that_sits_out_has_no_part_in_them(keyword):
+    trainer, start = jd.distribute(loss_fn, synced(SGD), FOUR), only("tokens", "seen", "largest", "smallest", "mean")
+    batch = BATCH | {"x": np.where(np.arange(16) < 4, np.nan, BATCH["x"])}
+    state, _ = trainer.step(trainer.init(0.0, variables=start), batch, per_replica={keyword: [False, True, True, True]})
+    assert_same(state.variables, on_one_device(start, jax.tree.map(lambda x: x[4:], batch)))
+
+
+@pytest.mark.parametrize(
+    ("update", "options", "message"),
+    [
+        (lambda old, x: 0.9 * old + x.sum(), {}, "'v' is a variable whose update is not seen to be"),
+        (lambda old, x: old + old + x.sum(), {}, "'v' is a variable whose update is not seen to be"),
+        (lambda old, x: x.std(), {}, "'v' combines examples"),
+        (lambda old, x: x[-1], {}, "'v' combines examples"),
+        (lambda old, x: 0.9 * old + x.mean(), {"accumulate": 2}, "after each microbatch"),
+        (lambda old, x: old + x.sum(), {"tx": optax.chain(SGD, jd.average_parameters(every=2))}, "a round averages"),
+    ],
+)
+def test_what_cannot_be_merged_is_named(update, options, message):
+    def loss_fn(w, x, variables):
+        return jd.Loss(w * x, variables={"v": update(variables["v"], x)})
+
+    trainer = jd.distribute(loss_fn, **{"tx": synced(SGD), "plan": FOUR} | options)
+    with pytest.warns(UserWarning, match=f"(?s)depends on the plan.*{message}"):
+        trainer.lower(trainer.init(0.0, variables={"v": 0.0}), BATCH["x"])
+
+
+def test_a_count_that_padding_enters_is_named():
+    trainer = jd.distribute(loss_fn, synced(SGD), FOUR)
+    with pytest.warns(UserWarning, match="count twice in tokens"):
+        trainer.lower(trainer.init(0.0, variables=only("tokens")), jax.tree.map(lambda x: x[:13], BATCH))
+
+
+def like_the_parameter(w, x, variables):
+    """Under SGD with a rate of 1, the variable moves just as the parameter does."""
+    return jd.Loss(-w * x, variables=variables + x.mean())
+
+
+@pytest.mark.parametrize(
+    ("tx", "options", "expected"),
+    [
+        (jd.average_parameters(every=2), {}, 2 * (1 + 2 + 6) / 3),
+        (jd.average_parameters(jd.averaging.weighted_by_time(), every=2), {"fsdp": 2}, 2 * (4 + 2 * 3 + 6) / 8),
+        (jd.average_parameters(jd.averaging.weighted_by_time()), {}, 2 * (4 + 2 * 3 + 6) / 8),
+        (jd.average_parameters(jd.averaging.weighted_by_data([1, 1, 9, 2]), every=2), {}, 2 * (1 + 2 + 12) / 4),
+        (jd.average_parameters(jd.averaging.federated(fraction=0.5), every=2), {}, None),
+    ],
+)
+def test_a_round_has_the_same_weights_and_participants_for_variables_as_for_parameters(tx, options, expected):
+    trainer = jd.distribute(like_the_parameter, optax.chain(SGD, tx), plan_of(data=4, **options))
+    keywords = {"compute_time": [4, 3, 9, 1], "participating": [True, True, False, True]}
+    state = trainer.init(0.0, variables=0.0)
+    for _ in range(2):
+        state, _ = trainer.step(state, np.float32([1, 2, 3, 6]).repeat(2), per_replica=keywords)
+    assert_close(state.variables, state.params)
+    assert_close(trainer.variables(state), expected or np.ravel(state.params)[0])
+
+
+def test_variables_meet_only_at_rounds_and_skip_the_outer_step():
+    def loss_fn(w, x, variables):
+        return jd.Loss(-w * x, variables={"mean": variables["mean"] + x.mean(), "steps": variables["steps"] + 1})
+
+    tx = jd.accumulate(optax.chain(SGD, jd.average_parameters(jd.averaging.diloco(), every=2, fragments=2)), 2)
+    trainer, x = jd.distribute(loss_fn, tx, plan_of(data=2)), np.float32([1, 3])
+    state, history = trainer.init(0.0, variables={"mean": 0.0, "steps": 0}), []
+    for _ in range(5):
+        state, _ = trainer.step(state, x)
+        history.append(state.variables["mean"].tolist())
+    assert history == [[1, 3], [2, 6], [3, 9], [8, 8], [9, 11]]
+    assert state.variables["steps"].tolist() == [5, 5]
+
+
+def norm_loss(wrap=lambda fn: fn, *, copy=False, train=True):
+    norm = nnx.BatchNorm(2, axis_name="data", use_running_average=not train, rngs=nnx.Rngs(0))
+    graphdef, params, rest = nnx.split(norm, nnx.Param, ...)
+
+    @wrap
+    def loss_fn(params, x, variables):
+        return nnx.merge(graphdef, params, variables, copy=copy)(x).mean()
+
+    return loss_fn, params, rest
+
+
+def linen_norm_loss():
+    norm = nn.BatchNorm(False, axis_name="data")
+    variables = norm.init(jax.random.key(0), np.ones((1, 2)))
+
+    def loss_fn(params, x, variables):
+        return norm.apply({"params": params, **variables}, x, mutable="batch_stats")[0].mean()
+
+    return loss_fn, variables.pop("params"), variables
+
+
+def lower(loss_fn, params, variables, plan=FOUR):
+    trainer = jd.distribute(loss_fn, synced(SGD), plan)
+    return trainer.lower(trainer.init(params, variables=variables), np.ones((8, 2)))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: norm_loss(jax.checkpoint), lambda: norm_loss(jax.jit), lambda: norm_loss(copy=True), linen_norm_loss],
+    ids=["checkpoint", "jit", "copy", "linen"],
+)
+def test_statistics_that_the_loss_drops_are_named(make):
+    with pytest.warns(UserWarning, match=r"new value for '.*mean' and '.*var', but drops it.*variables="):
+        lower(*make(), plan_of(data=1))
+
+
+def test_statistics_that_are_only_read_raise_no_alarm(recwarn):
+    lower(*norm_loss(jax.jit, train=False))
+    assert [str(warning.message) for warning in recwarn if warning.category is UserWarning] == []
