@@ -15,6 +15,7 @@ def checked_weight(weight: jax.Array) -> jax.Array:
     return jnp.where(weight >= 0, weight, jnp.nan)
 
 
+@jax.jit  # It is applied leaf by leaf, and is then traced only once for each shape.
 def scaled(x: Any, weight: Any) -> jax.Array:
     """`weight * x` in at least float32, and 0 where the weight is."""
     x = upcast(x)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from chex import ArrayTree
 from jax import lax
 
+from jaxdist._collectives.axes import compiler_axes
 from jaxdist._collectives.weights import safe_divide, scaled
 from jaxdist._execution.mapping import PER_REPLICA_PARTS, Execution, StoredModel, map_over_plan
 from jaxdist._execution.replicas import PER_REPLICA
@@ -25,23 +26,20 @@ class ReplicaResults(NamedTuple):
     variables: Any  # the new values of those that the loss updates, by name
 
 
-def replica_totals(
-    execution: Execution, model: StoredModel, batch: ArrayTree, key: jax.Array, context: PyTree
-) -> Totals:
+def replica_totals(execution: Execution, model: StoredModel, microbatches: Microbatch, context: PyTree) -> Totals:
     """Each replica's totals of the loss and its metrics."""
 
     def replica(model: Model, microbatches: Microbatch) -> Totals:
         totals = lax.map(lambda group: execution.runner.evaluate(model, group, context), microbatches)
         return _without_copies(totals.summed(), execution)
 
-    return map_over_plan(execution, replica, model, batch, key, out_specs=PER_REPLICA)
+    return map_over_plan(execution, replica, model, microbatches, out_specs=PER_REPLICA)
 
 
 def replica_gradients(
     execution: Execution,
     model: StoredModel,
-    batch: ArrayTree,
-    key: jax.Array,
+    microbatches: Microbatch,
     context: PyTree,
     *,
     loss_scale: jax.Array | None,
@@ -68,18 +66,23 @@ def replica_gradients(
         if is_coupled and shares_params:
             # A part of the others' gradients arises on this replica, and must count even if its own weight is 0.
             weight = safe_divide(*lax.psum((jnp.where(is_present, weight, 0), is_present.astype(weight.dtype)), DATA))
-        # For a single microbatch of constant weight this ratio is the constant 1, and the compiler drops the product.
-        ratio = jnp.where(weight != 0, safe_divide(factor, weight), 0)
-        grads = runner.constrain(jax.tree.map(lambda g: scaled(g, ratio), grads), specs)
+        # For a lone microbatch the factor is its weight, so a constant weight leaves nothing to do.
+        is_lone = execution.cut.per_replica == 1 and not runner.runs_stages
+        if scale is not None or is_coupled or not (is_lone and execution.constant_weight):
+            ratio = jnp.where(weight != 0, safe_divide(factor, weight), 0)
+            grads = jax.tree.map(lambda g: scaled(g, ratio), grads)
+        grads = runner.constrain(grads, specs)
 
         changed = {name: x for name, x in named_leaves(variables.shared) if name in analysis.changed_variables}
         weight, totals = _without_copies((weight, totals), execution)
         return ReplicaResults(cast_like(grads, Parts(*map(floats, model.params))), weight, totals, changed)
 
     out_specs = ReplicaResults(PER_REPLICA_PARTS, PER_REPLICA, PER_REPLICA, PER_REPLICA)
-    results = map_over_plan(execution, replica, model, batch, key, loss_scale, participating, out_specs=out_specs)
+    results = map_over_plan(execution, replica, model, microbatches, loss_scale, participating, out_specs=out_specs)
     grads = runner.in_users_shapes(results.grads, analysis.inputs.params)
-    return results._replace(grads=lax.with_sharding_constraint(grads, [jax.P(DATA, *spec) for spec in specs]))
+    if compiler_axes():
+        grads = lax.with_sharding_constraint(grads, [jax.P(DATA, *spec) for spec in specs])
+    return results._replace(grads=grads)
 
 
 def _accumulate(

@@ -24,6 +24,7 @@ from jaxdist._execution.replicas import (
 )
 from jaxdist._execution.runner import Model, Parts, Runner
 from jaxdist._execution.shard_maps import shard_map_rule, vmap_can_split
+from jaxdist._execution.weighting import Microbatch
 from jaxdist._execution.workarounds import workarounds
 from jaxdist._plans.axes import DATA, FSDP, STAGE
 from jaxdist._tracing.analysis import LossAnalysis
@@ -48,6 +49,12 @@ class Execution:
     precision: str | None
     is_differentiated: bool
 
+    @property
+    def constant_weight(self) -> float | None:
+        """The weight of each replica's part of the batch, if it is the same for all and known before the step."""
+        weight, cut = self.analysis.constant_weight, self.cut
+        return None if weight is None or cut.is_padded else weight * cut.per_replica / cut.copies
+
     @functools.cached_property
     def manual_axes(self) -> set[str]:
         has_idle_stages = self.mesh.shape[STAGE] > 1 and not self.runner.runs_stages
@@ -66,8 +73,7 @@ def map_over_plan(
     execution: Execution,
     fn: Callable[..., Any],
     model: StoredModel,
-    batch: ArrayTree,
-    key: jax.Array,
+    microbatches: Microbatch,
     *per_replica: jax.Array | None,
     out_specs: PyTree,
 ) -> Any:
@@ -75,12 +81,12 @@ def map_over_plan(
 
     Args:
         fn: Gets the model as the runner arranges it, and its microbatches stacked as `accumulate x pipelined`.
-        key: The root of the microbatches' keys.
+        microbatches: Those of all replicas, from `execution.cut`.
         per_replica: Arrays with an entry for each replica.
         out_specs: A prefix of the results of `fn`, which get a first dim of replicas where their spec says so.
     """
     parts, specs = zip(*map(functools.partial(_arrange, execution), model.arrays, model.is_per_replica), strict=True)
-    args = Model(*parts), execution.cut.microbatches(batch, key), *per_replica
+    args = Model(*parts), microbatches, *per_replica
     in_specs = Model(*specs), PER_REPLICA, *(PER_REPLICA for _ in per_replica)
 
     def replica(*args: PyTree) -> PyTree:
@@ -98,7 +104,8 @@ def _arrange(execution: Execution, tree: ArrayTree, flags: PyTree) -> tuple[Part
     """`tree` as the runner wants it, and the specs of its parts. If any leaf is per replica, all become so."""
     if not any(jax.tree.leaves(flags)):
         return execution.runner.arrange(tree), SHARED_PARTS
-    tree = jax.tree.map(lambda x, flag: x if flag else lax.broadcast(x, [execution.cut.replicas]), tree, flags)
+    replicas = next(len(x) for x, flag in zip(*map(jax.tree.leaves, (tree, flags)), strict=True) if flag)
+    tree = jax.tree.map(lambda x, flag: x if flag else lax.broadcast(x, [replicas]), tree, flags)
     return jax.vmap(execution.runner.arrange, spmd_axis_name=DATA)(tree), PER_REPLICA_PARTS
 
 

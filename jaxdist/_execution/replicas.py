@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from jaxdist._collectives.axes import mapped_axes
 from jaxdist._plans.axes import COMPILER_AXES, DATA, devices_on
 from jaxdist._trees import PyTree
 
@@ -42,6 +43,8 @@ def over_replicas(
         results = jax.vmap(lambda: on_a_stack_of_one(*args), axis_name=DATA, axis_size=1)()
         return jax.tree.map(lambda x: x[0], results)
 
+    if DATA in mapped_axes():  # `in_one_shard_map` has been here first.
+        return on_a_stack_of_one
     if manual:
         # Checking is off, so that a scan which starts from zeros runs as it does on one device.
         specs = {"in_specs": in_specs, "out_specs": out_specs}
@@ -50,6 +53,19 @@ def over_replicas(
         return only_replica
     in_axes, out_axes = jax.tree.map(lambda spec: 0 if is_per_replica(spec) else None, (in_specs, out_specs))
     return jax.vmap(fn, in_axes, out_axes, axis_name=DATA, spmd_axis_name=DATA)
+
+
+def in_one_shard_map(
+    fn: Callable[..., Any], mesh: Mesh, manual: set[str], in_specs: tuple[PyTree, ...], out_specs: PyTree
+) -> Callable[..., Any]:
+    """`fn`, whose calls of `over_replicas` share one `shard_map` if the mesh has only replicas and `manual` says so.
+
+    The time to compile a `shard_map` grows with the square of its operands, and this keeps the gradients out of them.
+    Between those calls, `fn` must treat each entry along the dim of replicas on its own.
+    """
+    if not manual or mesh.shape[DATA] != mesh.size or mesh.size == 1:
+        return fn
+    return jax.shard_map(fn, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
 
 def is_per_replica(spec: jax.P) -> bool:

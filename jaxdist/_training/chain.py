@@ -10,12 +10,12 @@ from chex import ArrayTree
 from jax import lax
 from jax.sharding import Mesh
 
-from jaxdist._execution.replicas import PER_REPLICA, SHARED, manual_axes_for_chain, over_replicas
+from jaxdist._execution.replicas import PER_REPLICA, manual_axes_for_chain, over_replicas
 from jaxdist._plans.axes import DATA
 from jaxdist._signatures import Signature, is_array
 from jaxdist._tracing.divergence import find_divergence
 from jaxdist._training.inputs import UpdateKeywords
-from jaxdist._training.state import TrainState, per_replica_flags, replica_shapes
+from jaxdist._training.state import TrainState, replica_shapes, replica_specs
 from jaxdist._traits import declared_loss_scale, replicas_may_differ, swap_variables
 from jaxdist._transforms.loss_scaling import loss_scaled
 from jaxdist._trees import PyTree, floats, is_inexact, named_leaves, with_floats
@@ -49,7 +49,7 @@ def apply_chain(
     Returns:
         The new state, and `variables` as the chain has left them.
     """
-    specs = jax.tree.map(lambda flag: PER_REPLICA if flag else SHARED, per_replica_flags(state))
+    specs = replica_specs(state)
     trained_specs = specs.params, specs.opt_state
 
     # XLA cannot update a buffer in place if it fuses the update with dropping and adding the dim of replicas.

@@ -32,6 +32,7 @@ def first_state(
         if not isinstance(leaf, int | float | complex) and not hasattr(leaf, "shape"):
             raise TypeError(f"{name} is {leaf!r}, but must be an array. Keep what is not one outside the pytree.")
 
+    @jax.jit  # It is needed first for its shapes and then for its values, and is thus traced only once.
     def build(given: dict[str, PyTree]) -> TrainState:
         with _flax.deferred_sharding():
             trees = jax.tree.map(_own, given | {name: make() for name, make in makers.items()})
@@ -39,7 +40,8 @@ def first_state(
         opt_state = chain_for(recipe.tx, recipe.precision, trees["params"]).init(trees["params"])
         return TrainState(jnp.zeros((), jnp.int32), opt_state=jax.tree.map(_own, opt_state), **trees)
 
-    shapes = jax.eval_shape(build, shapes_of(given))
+    whole = jax.NamedSharding(mesh, jax.P())
+    shapes = shapes_of(jax.eval_shape(build, jax.tree.map(lambda x: x.update(sharding=whole), shapes_of(given))))
     _warn_of_half_weights(shapes.params, recipe.precision)
     shardings = layouts(shapes, inputs, at_init=True).shardings
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxdist._collectives.weights import safe_divide, scaled
+from jaxdist._execution.replicas import PER_REPLICA, SHARED
 from jaxdist._trees import PyTree, is_inexact, named_leaves, shapes_of, upcast, weight_dtype, with_leaves
 
 
@@ -40,6 +41,11 @@ class TrainState:
 def per_replica_flags(state: TrainState) -> TrainState:
     """For each leaf, whether it is stored per replica."""
     return with_leaves(state, [name in state.per_replica for name, _ in named_leaves(state)])
+
+
+def replica_specs(state: TrainState) -> TrainState:
+    """For each leaf, its spec for a `shard_map` over the replicas."""
+    return jax.tree.map(lambda flag: PER_REPLICA if flag else SHARED, per_replica_flags(state))
 
 
 def with_per_replica(state: TrainState, names: frozenset[str], change: Callable[[Any], Any]) -> TrainState:

@@ -1,20 +1,24 @@
 """A step and an evaluation, as pure functions to compile."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxdist._execution.gradients import ReplicaResults, replica_gradients, replica_totals
+from jaxdist._execution.gradients import replica_gradients, replica_totals
 from jaxdist._execution.mapping import Execution, StoredModel
+from jaxdist._execution.replicas import PER_REPLICA, in_one_shard_map
+from jaxdist._execution.weighting import Microbatch, Totals
 from jaxdist._loss import with_changes
 from jaxdist._training import variables
 from jaxdist._training.chain import Chain, apply_chain
 from jaxdist._training.inputs import Inputs, UpdateKeywords
-from jaxdist._training.state import TrainState, per_replica_flags, with_one_model
+from jaxdist._training.state import TrainState, per_replica_flags, replica_specs, with_one_model
 from jaxdist._traits import cleared, declared_loss_scale, traits_in
+from jaxdist._trees import PyTree
 
 Metrics = dict[str, Any]
 
@@ -27,43 +31,73 @@ class Training(NamedTuple):
     grad_specs: list[jax.P]
 
 
-def step(training: Training, state: TrainState, inputs: Inputs) -> tuple[TrainState, Metrics]:
-    execution, replicas = training.execution, training.execution.cut.replicas
-    state = dataclasses.replace(state, opt_state=cleared(state.opt_state))
-    keywords, scale = inputs.tx_args | inputs.per_replica, declared_loss_scale(state.opt_state)
-    participating = jnp.broadcast_to(jnp.asarray(keywords.get("participating", True), bool), replicas)
+class _Given(NamedTuple):
+    """What each replica is given for a step. Every array has a first dim of replicas."""
 
+    microbatches: Microbatch
+    keywords: UpdateKeywords
+    loss_scale: jax.Array | None
+    participating: jax.Array
+
+
+def step(training: Training, state: TrainState, inputs: Inputs) -> tuple[TrainState, Metrics]:
+    execution, cut = training.execution, training.execution.cut
+    state = dataclasses.replace(state, opt_state=cleared(state.opt_state))
+    scale = declared_loss_scale(state.opt_state)
+    participating = jnp.asarray((inputs.tx_args | inputs.per_replica).get("participating", True), bool)
+    given = _Given(
+        cut.microbatches(inputs.batch, _key(state)),
+        inputs.per_replica,
+        None if scale is None else jnp.broadcast_to(scale, cut.replicas),
+        jnp.broadcast_to(participating, cut.replicas),
+    )
+
+    specs = replica_specs(state)
+    in_specs, out_specs = (specs, PER_REPLICA), (specs.params, specs.opt_state, PER_REPLICA, PER_REPLICA)
+    update = functools.partial(_update, training, inputs.context, inputs.tx_args)
+    mapped = in_one_shard_map(update, execution.mesh, execution.manual_axes, in_specs, out_specs)
+    params, opt_state, totals, updated = mapped(state, given)
+
+    totals = optax.tree.where(given.participating, totals, optax.tree.zeros_like(totals))
+    metrics = _with_chain_metrics(totals.summed().metrics(), opt_state)
+    # Weights that the caller gives count for the variables as they do for the gradients.
+    weights = inputs.per_replica.get("batch_weight")
+    shares = (totals.weight, cut.examples_by_replica()) if weights is None else (weights, weights)
+    present = variables.Shares(*(jnp.where(given.participating, share, 0) for share in shares))
+    changes = variables.merged_variables(state, updated, execution.merges, present, metrics.get("skipped", False))
+    new = {"params": params, "opt_state": opt_state, "variables": with_changes(state.variables, changes)}
+    return dataclasses.replace(state, step=state.step + 1, **new), metrics
+
+
+def _update(
+    training: Training, context: PyTree, shared: UpdateKeywords, state: TrainState, given: _Given
+) -> tuple[PyTree, optax.OptState, Totals, variables.Stacks]:
+    """Each replica's gradient, then the chain. Gives the parameters, the chain's state, the totals and the variables."""
+    execution, own = training.execution, given.keywords
     results = replica_gradients(
         execution,
         _model(state),
-        inputs.batch,
-        _key(state),
-        inputs.context,
-        loss_scale=None if scale is None else jnp.broadcast_to(scale, replicas),
-        participating=participating,
+        given.microbatches,
+        context,
+        loss_scale=given.loss_scale,
+        participating=given.participating,
         specs=training.grad_specs,
     )
-    shared, own = _with_batch_weight(inputs, results, execution)
+    if "batch_weight" not in shared | own:
+        if execution.constant_weight is None:
+            own = own | {"batch_weight": results.weight}
+        else:  # A constant spares the chain a collective.
+            shared = shared | {"batch_weight": execution.constant_weight}
+
     updated = variables.own_variables(state, results.variables, results.totals.weight)
     travelling = variables.for_a_round(state, updated, execution.merges)
     new, averaged = apply_chain(training.tx, execution.mesh, state, results.grads, shared, own, travelling)
-
-    totals = optax.tree.where(participating, results.totals, optax.tree.zeros_like(results.totals))
-    metrics = _with_chain_metrics(totals.summed().metrics(), new.opt_state)
-    if updated:
-        # Weights that the caller gives count for the variables as they do for the gradients.
-        given = inputs.per_replica.get("batch_weight")
-        shares = (totals.weight, execution.cut.examples_by_replica()) if given is None else (given, given)
-        present = variables.Shares(*(jnp.where(participating, share, 0) for share in shares))
-        skipped = metrics.get("skipped", False)
-        changes = variables.merged_variables(state, updated | averaged, execution.merges, present, skipped)
-        new = dataclasses.replace(new, variables=with_changes(state.variables, changes))
-    return dataclasses.replace(new, step=state.step + 1), metrics
+    return new.params, new.opt_state, results.totals, updated | averaged
 
 
 def evaluate(execution: Execution, state: TrainState, inputs: Inputs) -> Metrics:
-    totals = replica_totals(execution, _model(with_one_model(state)), inputs.batch, _key(state), inputs.context)
-    return totals.summed().metrics()
+    microbatches = execution.cut.microbatches(inputs.batch, _key(state))
+    return replica_totals(execution, _model(with_one_model(state)), microbatches, inputs.context).summed().metrics()
 
 
 def _model(state: TrainState) -> StoredModel:
@@ -73,19 +107,6 @@ def _model(state: TrainState) -> StoredModel:
 
 def _key(state: TrainState) -> jax.Array:
     return jax.random.fold_in(state.key, state.step)
-
-
-def _with_batch_weight(
-    inputs: Inputs, results: ReplicaResults, execution: Execution
-) -> tuple[UpdateKeywords, UpdateKeywords]:
-    """The chain's shared keywords and each replica's own, with the loss's weight unless the caller gives one."""
-    shared, own, cut = inputs.tx_args, inputs.per_replica, execution.cut
-    if "batch_weight" in shared | own:
-        return shared, own
-    weight = execution.analysis.constant_weight
-    if weight is None or cut.is_padded:
-        return shared, own | {"batch_weight": results.weight}
-    return shared | {"batch_weight": weight * cut.per_replica / cut.copies}, own  # A constant spares a collective.
 
 
 def _with_chain_metrics(metrics: Metrics, opt_state: optax.OptState) -> Metrics:

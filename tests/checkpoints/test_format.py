@@ -13,6 +13,7 @@ import pytest
 
 import jaxdist as jd
 from jaxdist._checkpoints.manifest import FORMAT
+from tests.checkpoints.states import bits, reopen, state_of
 
 X = np.float32([1, 3])
 
@@ -37,6 +38,12 @@ def test_every_format_resumes(version):
     assert state.key == jax.random.key(7)
     state, _ = trainer.step(state, X)
     assert state.params["w"].tolist() == [-5, -5]
+
+
+def test_sums_of_weights_that_were_saved_in_float32_open_beside_float64_parameters(tmp_path):
+    with jax.enable_x64():
+        saved, like = (state_of(np.float64(1), opt_state=dtype(3)) for dtype in (np.float32, np.float64))
+        assert bits(reopen(tmp_path, saved, like)) == bits(like)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxdist as jd
 from jaxdist import DistributedTrainingConfig as Config
+from tests.models import depends_on_the_plan
 
 X = np.float32([1, 2, 3, 4])
 
@@ -92,6 +93,7 @@ def test_mixed_precision_rounds_products(given, product):
     assert trainer.evaluate(state, np.float32([[1001, 0]]))["loss"] == (1000 if given is True else 1001)
 
 
+@depends_on_the_plan
 def test_accumulation_cuts_the_batch_and_eval_fn_evaluates():
     config = Config(num_workers=1, gradient_accumulation_steps=2)
     trainer = config.build(lambda w, x: w * x.max(), optax.sgd(1.0), eval_fn=lambda w, x: w * 0 + 7)
@@ -115,3 +117,10 @@ def test_what_only_the_devices_can_tell_is_refused_by_build():
         Config(strategy="hybrid", mesh={"model": 8}, sync_interval=2).build(loss, optax.sgd(1.0))
     with pytest.raises(TypeError, match="must be a GradientTransformation"):
         Config().build(loss, optax.sgd)
+
+
+@pytest.mark.parametrize(("shard", "zero_stage"), [("none", 0), (" None", 0), ("null", 3), (None, 3)])
+def test_shard_none_is_a_choice_and_not_a_missing_value(shard, zero_stage):
+    config = jd.DistributedTrainingConfig.from_dict({"strategy": "fsdp", "shard": shard})
+    assert jd.DistributedTrainingConfig.from_dict(config.to_dict()) == config
+    assert config.build(lambda w, x: w * x, optax.sgd(1.0)).plan.zero_stage == zero_stage

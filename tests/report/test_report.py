@@ -34,6 +34,7 @@ def page(html):
     ],
     ids=["sharded", "per replica"],
 )
+@pytest.mark.optimized
 def test_memory_is_what_a_device_really_holds(tx, mesh):
     trainer, batch = jd.distribute(mlp, tx, plan_of(**mesh)), mlp_batches()[0]
     state = trainer.init(mlp_params(), batch=batch)

@@ -117,7 +117,7 @@ def test_state_can_be_donated_and_compiles_once(make):
         return jax.tree.map(lambda x: x[0], jax.vmap(lambda: step(*args), axis_name="data", axis_size=WORKERS)())
 
     params = jnp.ones((6, 8))
-    state, run = tx.init(params), jax.jit(alone, donate_argnums=(0, 1))
+    state, run = tx.init(params), jax.jit(alone, donate_argnums=(0, 1), keep_unused=True)
     for _ in range(3):
         donated, (params, state) = state, run(params, state, jnp.ones((6, 8)))
         assert all(x.is_deleted() for x in jax.tree.leaves(donated))

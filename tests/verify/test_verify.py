@@ -104,7 +104,7 @@ def test_a_metric_that_is_no_mean_is_a_fault():
     ("start", "sound", "faulty"),
     [
         (np.float32(100), lambda old, x: 0.999 * old + 0.001 * x.mean(), lambda old, x: 0.999 * old + 0.001 * x.sum()),
-        (np.int32(0), lambda old, x: old + (x > 0).sum(), lambda old, x: old + x.argmax()),
+        (np.int32(0), lambda old, x: old + (x > 0).sum(), lambda old, x: old + (x > 0).sum() ** 2),
     ],
     ids=["slow mean", "count"],
 )
