@@ -1,4 +1,4 @@
-"""The time to the end of the first step, in a fresh process for each turn: `python benchmarks/start_up.py [mlp] [gpt]`."""
+"""The time to the end of the first step, each in a fresh process: `python benchmarks/start_up.py [mlp] [gpt]`."""
 
 import subprocess
 import sys

@@ -42,6 +42,9 @@ def simulate_devices(n: int) -> None:
     """Makes JAX run on `n` host devices. Call it before any array exists.
 
     In a job, `n` counts this process's devices, and `jaxdist launch --devices-per-process` overrides it.
+
+    Args:
+        n: The number of host (CPU) devices.
     """
     if isinstance(n, bool) or not hasattr(n, "__index__") or n < 1:
         raise ValueError(f"simulate_devices needs a whole number of devices, at least 1, but got {n!r}.")

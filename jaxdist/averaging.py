@@ -65,12 +65,35 @@ class Strategy:
 
 
 def arithmetic() -> Strategy:
-    """The plain mean: local SGD."""
+    """The plain mean: local SGD (Stich, 2019).
+
+    Returns:
+        A strategy for `average_parameters`.
+
+    Example:
+        >>> tx = optax.chain(optax.sgd(1.0), jd.average_parameters(jd.averaging.arithmetic()))
+        >>> trainer = jd.distribute(lambda w, x: w * x, tx, jd.data_parallel(devices=jax.devices()[:2]))
+        >>> float(trainer.params(trainer.step(trainer.init(0.0), jnp.array([-2.0, -6.0]))[0]))
+        4.0
+    """
     return Strategy()
 
 
 def weighted_by_data(sizes: Sequence[float] | None = None) -> Strategy:
-    """The mean weighted by `sizes`, one per worker, or else by the sum of `batch_weight` since the last round."""
+    """The mean in which each worker counts by its data.
+
+    Args:
+        sizes: One number for each worker. By default, its sum of `batch_weight` since the last round.
+
+    Returns:
+        A strategy for `average_parameters`.
+
+    Example:
+        >>> tx = optax.chain(optax.sgd(1.0), jd.average_parameters(jd.averaging.weighted_by_data([3, 1])))
+        >>> trainer = jd.distribute(lambda w, x: w * x, tx, jd.data_parallel(devices=jax.devices()[:2]))
+        >>> float(trainer.params(trainer.step(trainer.init(0.0), jnp.array([-2.0, -6.0]))[0]))
+        3.0
+    """
     if sizes is None:
         return Strategy(lambda this: this.data)
     table = np.asarray(sizes, float)
@@ -86,7 +109,11 @@ def weighted_by_data(sizes: Sequence[float] | None = None) -> Strategy:
 
 
 def weighted_by_time() -> Strategy:
-    """The mean weighted by the sum of `compute_time` since the last round: who computed for longer counts for more."""
+    """The mean weighted by the sum of `compute_time` since the last round: who computed for longer counts for more.
+
+    Returns:
+        A strategy for `average_parameters`.
+    """
 
     def weight(this: Round) -> jax.Array:
         if this.time is None:
@@ -103,6 +130,14 @@ def federated(sizes: Sequence[float] | None = None, *, fraction: float = 1.0, se
     """FedAvg (McMahan et al., 2017): `weighted_by_data` among `round(fraction * workers)` workers, at least one.
 
     Each round has its own draw, on which all workers agree. The others add nothing and receive the new model.
+
+    Args:
+        sizes: As for `weighted_by_data`.
+        fraction: The share of the workers that take part in a round.
+        seed: Of the draws.
+
+    Returns:
+        A strategy for `average_parameters`.
     """
     check_fraction("fraction", fraction)
     check_count("seed", seed, least=0)
@@ -116,26 +151,74 @@ def federated(sizes: Sequence[float] | None = None, *, fraction: float = 1.0, se
 
 
 def outer(optimizer: optax.GradientTransformation, *, weights: Strategy = arithmetic()) -> Strategy:
-    """Any optimizer's step on `global - mean`, with the weights of `weights`: FedAdam, FedYogi (Reddi et al., 2021)."""
+    """Any optimizer's step on `global - mean`: FedAdam, FedYogi (Reddi et al., 2021).
+
+    Args:
+        optimizer: Steps the global model, with `global - mean` as its gradient.
+        weights: The strategy whose weights make the mean.
+
+    Returns:
+        A strategy for `average_parameters`.
+
+    Example:
+        >>> tx = optax.chain(optax.sgd(1.0), jd.average_parameters(jd.averaging.outer(optax.sgd(0.5))))
+        >>> trainer = jd.distribute(lambda w, x: w * x, tx, jd.data_parallel(devices=jax.devices()[:2]))
+        >>> float(trainer.params(trainer.step(trainer.init(0.0), jnp.array([-2.0, -6.0]))[0]))
+        2.0
+    """
     check_instance("optimizer", optimizer, optax.GradientTransformation, "optax.adam(1e-2)")
     check_instance("weights", weights, Strategy, "jaxdist.averaging.weighted_by_data()")
     return Strategy(weights.weight, optimizer)
 
 
 def momentum(momentum: float = 0.9) -> Strategy:
-    """`v = momentum * v + (global - mean)`, then `global - v`: FedAvgM, SlowMo."""
+    """`v = momentum * v + (global - mean)`, then `global - v`: FedAvgM (Hsu et al., 2019), SlowMo.
+
+    Args:
+        momentum: The share of `v` that is kept from one round to the next.
+
+    Returns:
+        A strategy for `average_parameters`.
+    """
     _check_decay("momentum", momentum)
     return outer(optax.sgd(1.0, momentum))
 
 
 def ema(decay: float = 0.9) -> Strategy:
-    """`decay * global + (1 - decay) * mean`."""
+    """`decay * global + (1 - decay) * mean`.
+
+    Args:
+        decay: The share of the old global model that a round keeps.
+
+    Returns:
+        A strategy for `average_parameters`.
+
+    Example:
+        >>> tx = optax.chain(optax.sgd(1.0), jd.average_parameters(jd.averaging.ema(0.75)))
+        >>> trainer = jd.distribute(lambda w, x: w * x, tx, jd.data_parallel(devices=jax.devices()[:2]))
+        >>> float(trainer.params(trainer.step(trainer.init(0.0), jnp.array([-2.0, -6.0]))[0]))
+        1.0
+    """
     _check_decay("decay", decay)
     return outer(optax.sgd(1 - decay))
 
 
 def diloco(learning_rate: float = 0.7, momentum: float = 0.9) -> Strategy:
-    """DiLoCo (Douillard et al., 2023): a step of SGD with Nesterov momentum on `global - mean`."""
+    """DiLoCo (Douillard et al., 2023): a step of SGD with Nesterov momentum on `global - mean`.
+
+    Args:
+        learning_rate: The outer rate, or a schedule over the rounds.
+        momentum: The outer momentum.
+
+    Returns:
+        A strategy for `average_parameters`.
+
+    Example:
+        >>> tx = optax.chain(optax.sgd(1.0), jd.average_parameters(jd.averaging.diloco(0.5, 0.5)))
+        >>> trainer = jd.distribute(lambda w, x: w * x, tx, jd.data_parallel(devices=jax.devices()[:2]))
+        >>> float(trainer.params(trainer.step(trainer.init(0.0), jnp.array([-2.0, -6.0]))[0]))
+        3.0
+    """
     if not callable(learning_rate):
         check_positive("learning_rate", learning_rate)
     _check_decay("momentum", momentum)

@@ -22,7 +22,14 @@ __all__ = ["Compressor", "bfloat16", "int8", "power_sgd", "top_k"]
 
 
 def bfloat16(*, error_feedback: bool = False) -> Compressor:
-    """Sends 16 bits per value: half the bytes of float32."""
+    """Sends 16 bits per value: half the bytes of float32.
+
+    Args:
+        error_feedback: Whether what a message loses is added to the next.
+
+    Returns:
+        A compressor for `all_reduce` or `average_parameters`.
+    """
 
     # The bits travel as integers, since XLA's CPU back end widens a bfloat16 collective to float32.
     def encode(x: jax.Array) -> jax.Array:
@@ -35,7 +42,14 @@ def bfloat16(*, error_feedback: bool = False) -> Compressor:
 
 
 def int8(*, error_feedback: bool = True) -> Compressor:
-    """Sends 8 bits per value, and a float32 scale per block of 128: 0.26 of the bytes of float32."""
+    """Sends 8 bits per value, and a float32 scale per block of 128: 0.26 of the bytes of float32.
+
+    Args:
+        error_feedback: Whether what a message loses is added to the next.
+
+    Returns:
+        A compressor for `all_reduce` or `average_parameters`.
+    """
     block = 128
 
     def encode(x: jax.Array) -> jax.Array:
@@ -55,6 +69,20 @@ def top_k(fraction: float, *, error_feedback: bool = True) -> Compressor:
     """Sends the largest `fraction` of each leaf (of each shard, if it is sharded), with their positions.
 
     Every worker receives every other's entries, so unlike the other compressors its traffic grows with the workers.
+
+    Args:
+        fraction: The share of the entries to send; at least one of each leaf.
+        error_feedback: Whether what a message loses is added to the next.
+
+    Returns:
+        A compressor for `all_reduce` or `average_parameters`.
+
+    Example:
+        >>> tx = jd.all_reduce(None, compress=jd.compression.top_k(0.5))
+        >>> grad = jnp.array([8.0, 1.0])
+        >>> sent, state = tx.update(grad, tx.init(grad))
+        >>> sent.tolist(), state.residual.tolist()
+        ([8.0, 0.0], [0.0, 1.0])
     """
     check_fraction("fraction", fraction)
 
@@ -81,6 +109,13 @@ def power_sgd(rank: int, *, error_feedback: bool = True) -> Compressor:
 
     A leaf counts as the squarest matrix that a cut between its dims gives. Vectors, and matrices that the factors would
     not halve, go uncompressed.
+
+    Args:
+        rank: The number of columns in each factor.
+        error_feedback: Whether what a message loses is added to the next.
+
+    Returns:
+        A compressor for `all_reduce` or `average_parameters`.
     """
     check_count("rank", rank)
 

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar
 
 import jax
+from chex import ArrayTree
 from jax import lax
 
 from jaxdist._checks import concrete
-from jaxdist._trees import PyTree, is_inexact, named_leaves
+from jaxdist._trees import is_inexact, named_leaves
 
 AxisName: TypeAlias = str | tuple[str, ...] | None
 Axes: TypeAlias = tuple[str, ...]
@@ -36,7 +37,7 @@ def worker_count(axes: Axes) -> int:
 
 
 def mapped_axes() -> Axes:
-    """The axes that an enclosing `shard_map` or `pmap` splits by hand. Those of `vmap` are not among them."""
+    """The axes that an enclosing `shard_map` or `pmap` binds: the manual ones. Those of `vmap` are not."""
     return tuple(jax.sharding.get_abstract_mesh().manual_axes)
 
 
@@ -61,12 +62,12 @@ def vary(x: Any, axes: Iterable[str]) -> Any:
     return lax.pcast(x, missing, to="varying") if missing else x
 
 
-def vary_like(tree: PyTree, like: PyTree) -> PyTree:
+def vary_like(tree: ArrayTree, like: ArrayTree) -> ArrayTree:
     """`tree`, typed as varying wherever `like` is, so that it can replace `like` in a scan's carry."""
     return jax.tree.map(lambda x, y: vary(x, varying(y)), tree, like)
 
 
-def refuse_reduced(tree: PyTree, axes: Axes) -> None:
+def refuse_reduced(tree: ArrayTree, axes: Axes) -> None:
     """Raises if autodiff has already summed `tree` over the workers, as their mean would then be that sum."""
     tracked = {axis for axis in checked(axes) if lax.axis_size(axis) > 1}
     for name, leaf in named_leaves(tree) if tracked else ():

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from chex import ArrayTree
 
 from jaxdist._collectives.axes import Axes, vary_like, worker_count
 from jaxdist._collectives.buckets import sum_leaves
 from jaxdist._collectives.primitives import any_worker, psum
 from jaxdist._collectives.weights import safe_divide, scaled
 from jaxdist._traits import Traits
-from jaxdist._trees import PyTree, all_finite, dtype_of, is_inexact, upcast, weight_dtype, with_leaves
+from jaxdist._trees import all_finite, dtype_of, is_inexact, upcast, weight_dtype, with_leaves
 
 Leaves = list[jax.Array]
 
@@ -36,14 +37,14 @@ class Compressor:
 
 
 class MeanState(NamedTuple):
-    residual: PyTree = None  # what this worker has yet to get across
-    memory: PyTree = None  # the compressor's own
+    residual: ArrayTree = None  # what this worker has yet to get across
+    memory: ArrayTree = None  # the compressor's own
 
     def distributed_traits(self) -> Traits:
         return Traits(is_lossy=self.residual is not None or self.memory is not None)
 
 
-def init_mean(tree: PyTree, compress: Compressor | None) -> MeanState:
+def init_mean(tree: ArrayTree, compress: Compressor | None) -> MeanState:
     if compress is None:
         return MeanState()
     zeros = jax.tree.map(lambda x: jnp.zeros_like(upcast(x)) if _is_real(x) else None, tree)
@@ -53,8 +54,8 @@ def init_mean(tree: PyTree, compress: Compressor | None) -> MeanState:
 
 
 def weighted_mean(
-    tree: PyTree, weight: Any, axes: Axes, compress: Compressor | None = None, state: MeanState = MeanState()
-) -> tuple[PyTree, MeanState]:
+    tree: ArrayTree, weight: Any, axes: Axes, compress: Compressor | None = None, state: MeanState = MeanState()
+) -> tuple[ArrayTree, MeanState]:
     """The mean of `tree` over the workers, in the dtypes of `tree`; zero if every weight is.
 
     A worker of weight 0 adds nothing, not even a NaN. Integer leaves are returned as they are.

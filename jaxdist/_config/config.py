@@ -125,23 +125,39 @@ class DistributedTrainingConfig(Settings):
 
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any]) -> Self:
-        """The config for a mapping, whose keys may be spelled in any case and with any separators."""
+        """Reads settings from a mapping.
+
+        Args:
+            settings: By name. The names may be spelled in any case and with any separators.
+
+        Returns:
+            The config.
+        """
         if not isinstance(settings, Mapping):
             raise ValueError(f"A config must be a table of settings, but got {reprlib.repr(settings)}.")
         return cls(**with_keys("setting", settings, PARSERS))
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
-        """The config in a `.toml`, `.json`, `.yaml` or `.yml` file of at most 1 MB."""
+        """Reads settings from a file.
+
+        Args:
+            path: A `.toml`, `.json`, `.yaml` or `.yml` file of at most 1 MB.
+
+        Returns:
+            The config.
+        """
         try:
             return cls.from_dict(read_settings(Path(path).expanduser()))
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
 
     def to_dict(self) -> dict[str, Any]:
-        """The settings as plain data for `from_dict` or a file, without those that are unset or looked up.
+        """The settings as plain data, for `from_dict` or a file.
 
-        An averaging strategy or compressor that was given as an object stays that object.
+        Returns:
+            All that are set and not looked up. An averaging strategy or a compressor that was given as an object stays
+            that object.
         """
         return {name: _plain(vars(self)[name]) for name in PARSERS if vars(self)[name] is not None}
 

@@ -24,7 +24,7 @@ from jaxdist._tracing.rewrite import Bind, Rule, Wrapper, as_function, replace_e
 
 
 def vmap_can_split(eqn: core.JaxprEqn, axis: str) -> bool:
-    """Whether a `vmap` with `spmd_axis_name=axis` can map a `shard_map`: one that binds the axis, but has no use for it."""
+    """Whether a `vmap` with `spmd_axis_name=axis` can map a `shard_map`: one that binds the axis and ignores it."""
     return axis in manual_axes(eqn) and not _uses_axis(eqn, axis)
 
 

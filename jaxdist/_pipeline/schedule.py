@@ -26,6 +26,12 @@ class Schedule:
     Stages move in lockstep. In one tick, each runs at most one forward pass and then one backward pass. Chunk `c` of
     stage `s` is part `c * stages + s` of the model.
 
+    Args:
+        name: `"1f1b"`, `"gpipe"` or `"interleaved"`.
+        stages: The number of stages.
+        microbatches: How many pass through them together.
+        chunks: The chunks of layers on each stage of an interleaved schedule; two by default.
+
     Example:
         >>> schedule = jd.Schedule("1f1b", stages=2, microbatches=3)
         >>> print(schedule)

@@ -109,15 +109,18 @@ def blocked(operands: Iterable[Dependence], severity: Severity, eqn: core.JaxprE
 
 
 def either(*operands: Dependence) -> Dependence:
-    """An array that may be any of `operands`."""
-    return combine(operands, (term for x in operands for term in x.terms))
+    """An array that may be any of `operands`. It holds a variable's old value only if they all do."""
+    terms = (term for x in operands for term in x.terms)
+    return combine(operands, (t if all(t in x.terms for x in operands) else t._replace(variable=None) for t in terms))
 
 
 def add(operands: list[Dependence], eqn: core.JaxprEqn) -> Dependence:
     """The sum of `operands`, which keeps a variable's old value as long as that is added only once."""
     with_variables = sum(any(term.variable for term in x.terms) for x in operands)
     has_extreme = any(term.extreme for x in operands for term in x.terms)
-    return linear(operands, eqn) if with_variables > 1 or has_extreme else either(*operands)
+    if with_variables > 1 or has_extreme:
+        return linear(operands, eqn)
+    return combine(operands, (term for x in operands for term in x.terms))
 
 
 def linear(operands: list[Dependence], eqn: core.JaxprEqn) -> Dependence:

@@ -93,7 +93,7 @@ class _Follower(Interpreter[Dependence]):
 
     def equation(self, eqn: core.JaxprEqn, operands: list[Dependence]) -> list[Dependence]:
         def located(x: Dependence) -> Dependence:
-            """An equation in one of JAX's own functions has no line of the user's, but the call of that function has."""
+            """An equation within one of JAX's own functions has no source line, but the call of that function has."""
             is_unlocated = x.obstacle and x.obstacle.eqn and not source_of(x.obstacle.eqn)
             return x._replace(obstacle=x.obstacle._replace(eqn=eqn)) if x.obstacle and is_unlocated else x
 

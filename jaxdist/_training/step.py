@@ -72,7 +72,7 @@ def step(training: Training, state: TrainState, inputs: Inputs) -> tuple[TrainSt
 def _update(
     training: Training, context: PyTree, shared: UpdateKeywords, state: TrainState, given: _Given
 ) -> tuple[PyTree, optax.OptState, Totals, variables.Stacks]:
-    """Each replica's gradient, then the chain. Gives the parameters, the chain's state, the totals and the variables."""
+    """Each replica's gradient, then the chain. Gives the parameters, its state, the totals and the variables."""
     execution, own = training.execution, given.keywords
     results = replica_gradients(
         execution,

@@ -5,17 +5,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from chex import ArrayTree
 
 from jaxdist._checks import check_count
 from jaxdist._collectives.axes import once_every, vary_like
 from jaxdist._collectives.weights import safe_divide, scaled, worker_weight
 from jaxdist._traits import Traits
 from jaxdist._transforms.wrapping import Inner
-from jaxdist._trees import PyTree, is_inexact, upcast, weight_dtype
+from jaxdist._trees import is_inexact, upcast, weight_dtype
 
 
 class Window(NamedTuple):
-    mean: PyTree  # of the gradients so far; unlike their weighted sum, it cannot overflow
+    mean: ArrayTree  # of the gradients so far; unlike their weighted sum, it cannot overflow
     weight: jax.Array
     time: jax.Array
 
@@ -52,12 +53,12 @@ def accumulate(inner: optax.GradientTransformation, steps: int) -> optax.Gradien
     wrapped = Inner(inner)
     check_count("steps", steps)
 
-    def init(params: PyTree) -> AccumulateState:
+    def init(params: ArrayTree) -> AccumulateState:
         return AccumulateState(jnp.zeros((), jnp.int32), _empty_window(params), wrapped.init(params))
 
     def update(
-        updates: PyTree, state: AccumulateState, params: PyTree = None, **extra: Any
-    ) -> tuple[PyTree, AccumulateState]:
+        updates: ArrayTree, state: AccumulateState, params: ArrayTree = None, **extra: Any
+    ) -> tuple[ArrayTree, AccumulateState]:
         wrapped.inspect(updates, state.inner, params, extra)
         window = _with_gradient(state.window, updates, extra)
         # `inner` hears of the whole window, but of `compute_time` and `participating` only if they were given.
@@ -65,11 +66,11 @@ def accumulate(inner: optax.GradientTransformation, steps: int) -> optax.Gradien
         extra |= {name: x for name, x in summed.items() if extra.get(name) is not None}
         extra |= {"batch_weight": window.weight}
 
-        def finish() -> tuple[PyTree, Window, optax.OptState]:
+        def finish() -> tuple[ArrayTree, Window, optax.OptState]:
             result, inner_state = wrapped.update(window.mean, state.inner, params, extra, like=updates)
             return result, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), window), inner_state
 
-        def wait() -> tuple[PyTree, Window, optax.OptState]:
+        def wait() -> tuple[ArrayTree, Window, optax.OptState]:
             return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(finish)[0]), window, state.inner
 
         position = (state.position + 1) % steps
@@ -79,7 +80,7 @@ def accumulate(inner: optax.GradientTransformation, steps: int) -> optax.Gradien
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _with_gradient(window: Window, grads: PyTree, extra: dict[str, Any]) -> Window:
+def _with_gradient(window: Window, grads: ArrayTree, extra: dict[str, Any]) -> Window:
     weight, seconds = worker_weight(extra.get("batch_weight"), extra.get("participating")), extra.get("compute_time")
     total = (window.weight + weight).astype(window.weight.dtype)
     share = safe_divide(weight, total)
@@ -91,7 +92,7 @@ def _with_gradient(window: Window, grads: PyTree, extra: dict[str, Any]) -> Wind
     return Window(jax.tree.map(running_mean, grads, window.mean), total, time)
 
 
-def _empty_window(like: PyTree) -> Window:
+def _empty_window(like: ArrayTree) -> Window:
     def zeros(x: Any) -> jax.Array:
         return jnp.zeros_like(upcast(x) if is_inexact(x) else x)
 

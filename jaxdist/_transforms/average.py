@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from chex import ArrayTree
 
 from jaxdist._checks import check_count, check_instance, concrete
 from jaxdist._collectives.axes import Axes, AxisName, as_axes, once_every, refuse_reduced, vary_like, worker_count
@@ -15,7 +16,7 @@ from jaxdist._collectives.weights import worker_weight
 from jaxdist._traits import Traits
 from jaxdist._transforms.fragments import Fragment, cut_into_fragments
 from jaxdist._transforms.sync import check_compressor
-from jaxdist._trees import PyTree, cast_like, is_inexact, upcast, weight_dtype
+from jaxdist._trees import cast_like, is_inexact, upcast, weight_dtype
 from jaxdist.averaging import Round, Strategy, arithmetic
 
 
@@ -28,9 +29,9 @@ class FragmentState(NamedTuple):
 
 class AverageState(NamedTuple):
     calls: jax.Array
-    global_params: PyTree  # at least float32, so that small outer steps are not rounded away
+    global_params: ArrayTree  # at least float32, so that small outer steps are not rounded away
     fragments: tuple[FragmentState, ...]
-    variables: PyTree = None  # the model's, which the trainer puts here for the length of one `update`
+    variables: ArrayTree = None  # the model's, which the trainer puts here for the length of one `update`
 
     def distributed_traits(self) -> Traits:
         return Traits(replicas_differ=True, variables_field="variables")
@@ -39,10 +40,10 @@ class AverageState(NamedTuple):
 class _Moved(NamedTuple):
     """All that one fragment's round changes."""
 
-    updates: PyTree
-    global_params: PyTree
+    updates: ArrayTree
+    global_params: ArrayTree
     fragment: FragmentState
-    variables: PyTree
+    variables: ArrayTree
 
 
 def average_parameters(
@@ -86,7 +87,7 @@ def average_parameters(
     check_count("fragments", fragments)
     check_compressor(compress)
 
-    def init(params: PyTree) -> AverageState:
+    def init(params: ArrayTree) -> AverageState:
         if concrete(fragments) is None:
             raise ValueError('fragments shapes the state. Call inject_hyperparams(..., static_args=["fragments"]).')
         # A copy, because donating two leaves that share a buffer crashes.
@@ -99,8 +100,8 @@ def average_parameters(
         return AverageState(jnp.zeros((), jnp.int32), model, states)
 
     def update(
-        updates: PyTree, state: AverageState, params: PyTree = None, **extra: Any
-    ) -> tuple[PyTree, AverageState]:
+        updates: ArrayTree, state: AverageState, params: ArrayTree = None, **extra: Any
+    ) -> tuple[ArrayTree, AverageState]:
         if params is None:
             raise ValueError("average_parameters needs params. Call tx.update(updates, state, params).")
         workers, calls, seconds = worker_count(axes), state.calls + 1, extra.get("compute_time")
@@ -155,7 +156,7 @@ def _with_work(own: FragmentState, extra: dict[str, Any]) -> FragmentState:
     return own._replace(data=own.data + jnp.asarray(data, own.data.dtype), time=time)
 
 
-def _mean_of_variables(variables: PyTree, weight: jax.Array, axes: Axes) -> PyTree:
+def _mean_of_variables(variables: ArrayTree, weight: jax.Array, axes: Axes) -> ArrayTree:
     """The weighted mean, without the outer optimizer, whose momentum could take a variance below 0.
 
     Integers and flags come from the heaviest worker.

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from chex import ArrayTree
 from jax import lax
 
-from jaxdist._trees import PyTree, is_inexact, nbytes
+from jaxdist._trees import is_inexact, nbytes
 
 
 class Span(NamedTuple):
@@ -20,7 +21,7 @@ class Fragment(NamedTuple):
 
     spans: list[Span | None]
 
-    def take(self, tree: PyTree) -> PyTree:
+    def take(self, tree: ArrayTree) -> ArrayTree:
         """This fragment's part of `tree`, in the same structure, with None for the leaves of other fragments."""
         leaves, treedef = jax.tree.flatten(tree)
         parts = (
@@ -29,7 +30,7 @@ class Fragment(NamedTuple):
         )
         return jax.tree.unflatten(treedef, parts)
 
-    def replace(self, tree: PyTree, part: PyTree) -> PyTree:
+    def replace(self, tree: ArrayTree, part: ArrayTree) -> ArrayTree:
         """`tree`, with `part` in the place from which `take` takes it."""
         leaves, treedef = jax.tree.flatten(tree)
         owned = [(index, span) for index, span in enumerate(self.spans) if span]
@@ -39,7 +40,7 @@ class Fragment(NamedTuple):
         return jax.tree.unflatten(treedef, leaves)
 
 
-def cut_into_fragments(tree: PyTree, count: int) -> list[Fragment]:
+def cut_into_fragments(tree: ArrayTree, count: int) -> list[Fragment]:
     """Lays the leaves end to end and cuts that line into `count` equal lengths, each at the nearest row."""
     leaves = jax.tree.leaves(tree)
     sizes = [nbytes(x) if is_inexact(x) else 0 for x in leaves]

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from chex import ArrayTree
 
 from jaxdist._collectives.axes import AxisName, as_axes, checked, vary, worker_count
-from jaxdist._trees import PyTree
 
 
 def value_and_grad(
     fn: Callable[..., Any], axis_name: AxisName = "data", *, has_aux: bool = False
-) -> Callable[..., tuple[Any, PyTree]]:
+) -> Callable[..., tuple[Any, ArrayTree]]:
     """Like `jax.value_and_grad`, but the gradient is this worker's own under `pmap`, `shard_map` and `vmap` alike.
 
     Inside `shard_map`, `jax.grad` sums the gradients of replicated parameters over the workers, so that a mean taken
@@ -37,11 +37,11 @@ def value_and_grad(
     axes = as_axes(axis_name)
 
     @functools.wraps(fn)
-    def own_value_and_grad(params: PyTree, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
+    def own_value_and_grad(params: ArrayTree, *args: Any, **kwargs: Any) -> tuple[Any, ArrayTree]:
         worker_count(axes)
         tracked = checked(axes)
 
-        def own_loss(params: PyTree) -> tuple[jax.Array, Any]:
+        def own_loss(params: ArrayTree) -> tuple[jax.Array, Any]:
             out = fn(params, *args, **kwargs)
             if has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
                 raise TypeError(f"With has_aux=True the function must return (loss, aux), but it returned {out!r}.")

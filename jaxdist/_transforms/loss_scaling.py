@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from chex import ArrayTree
 
 from jaxdist._checks import check_count, check_number
 from jaxdist._collectives.axes import AxisName, as_axes, vary_like, worker_count
@@ -12,7 +13,7 @@ from jaxdist._collectives.primitives import any_worker
 from jaxdist._collectives.weights import worker_weight
 from jaxdist._traits import Traits, declared_loss_scale
 from jaxdist._transforms.wrapping import Inner
-from jaxdist._trees import PyTree, all_finite, is_inexact, upcast
+from jaxdist._trees import all_finite, is_inexact, upcast
 
 MIN_SCALE, MAX_SCALE = 1.0, 2.0**24
 
@@ -59,13 +60,13 @@ def loss_scaled(
     check_number("initial_scale", initial_scale, lambda s: MIN_SCALE <= s <= MAX_SCALE, "between 1 and 2**24")
     check_count("growth_interval", growth_interval)
 
-    def init(params: PyTree) -> LossScaleState:
+    def init(params: ArrayTree) -> LossScaleState:
         scale = jnp.array(initial_scale, jnp.float32)
         return LossScaleState(scale, jnp.zeros((), jnp.int32), jnp.zeros((), bool), wrapped.init(params))
 
     def update(
-        updates: PyTree, state: LossScaleState, params: PyTree = None, **extra: Any
-    ) -> tuple[PyTree, LossScaleState]:
+        updates: ArrayTree, state: LossScaleState, params: ArrayTree = None, **extra: Any
+    ) -> tuple[ArrayTree, LossScaleState]:
         worker_count(axes)
         wrapped.inspect(updates, state.inner, params, extra)
         counts = worker_weight(extra.get("batch_weight"), extra.get("participating")) != 0

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from chex import ArrayTree
 
 from jaxdist._checks import check_choice, check_count, check_positive
 from jaxdist._collectives.axes import AxisName, as_axes, worker_count
 from jaxdist._traits import Traits
-from jaxdist._trees import PyTree, dtype_of, is_inexact, upcast
+from jaxdist._trees import dtype_of, is_inexact, upcast
 
 _EXPONENTS = {"linear": 1.0, "sqrt": 0.5, "none": 0.0}
 
@@ -46,8 +47,8 @@ def scale_by_workers(
     _check(rule, 1 if num_workers is None else num_workers, warmup_steps)
 
     def update(
-        updates: PyTree, state: ScaleByWorkersState, params: PyTree = None, **extra: Any
-    ) -> tuple[PyTree, ScaleByWorkersState]:
+        updates: ArrayTree, state: ScaleByWorkersState, params: ArrayTree = None, **extra: Any
+    ) -> tuple[ArrayTree, ScaleByWorkersState]:
         workers = worker_count(axes) if num_workers is None else num_workers
         factor = _factor(rule, workers, warmup_steps, state.calls)
         updates = jax.tree.map(lambda x: (upcast(x) * factor).astype(dtype_of(x)) if is_inexact(x) else x, updates)

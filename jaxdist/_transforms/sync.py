@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from chex import ArrayTree
 
 from jaxdist._checks import check_count, check_instance, check_number, concrete
 from jaxdist._collectives.axes import Axes, AxisName, as_axes, refuse_reduced, worker_count
@@ -14,7 +15,7 @@ from jaxdist._collectives.mean import Compressor, MeanState, init_mean, weighted
 from jaxdist._collectives.primitives import worker_index
 from jaxdist._collectives.weights import worker_weight
 from jaxdist._traits import Traits
-from jaxdist._trees import PyTree, dtype_of, is_inexact, upcast
+from jaxdist._trees import dtype_of, is_inexact, upcast
 
 
 def all_reduce(
@@ -43,7 +44,9 @@ def all_reduce(
     axes = as_axes(axis_name)
     check_compressor(compress)
 
-    def update(updates: PyTree, state: MeanState, params: PyTree = None, **extra: Any) -> tuple[PyTree, MeanState]:
+    def update(
+        updates: ArrayTree, state: MeanState, params: ArrayTree = None, **extra: Any
+    ) -> tuple[ArrayTree, MeanState]:
         refuse_reduced(updates, axes)
         weight = worker_weight(extra.get("batch_weight"), extra.get("participating"))
         return weighted_mean(updates, weight, axes, compress, state)
@@ -85,7 +88,9 @@ def reduce_to_root(axis_name: AxisName = "data", *, root: int = 0) -> optax.Grad
     axes, mean = as_axes(axis_name), all_reduce(axis_name)
     check_count("root", root, least=0)
 
-    def update(updates: PyTree, state: RootState, params: PyTree = None, **extra: Any) -> tuple[PyTree, RootState]:
+    def update(
+        updates: ArrayTree, state: RootState, params: ArrayTree = None, **extra: Any
+    ) -> tuple[ArrayTree, RootState]:
         is_root = _is_root(root, axes)
         updates, _ = mean.update(updates, MeanState(), params, **extra)
         return jax.tree.map(lambda x: jnp.where(is_root, x, 0) if is_inexact(x) else x, updates), state
@@ -111,7 +116,7 @@ def broadcast(axis_name: AxisName = "data", *, root: int = 0) -> optax.GradientT
     axes = as_axes(axis_name)
     check_count("root", root, least=0)
 
-    def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> tuple[PyTree, Any]:
+    def update(updates: ArrayTree, state: Any, params: ArrayTree = None, **extra: Any) -> tuple[ArrayTree, Any]:
         is_root = _is_root(root, axes)
         leaves, treedef = jax.tree.flatten(updates)
         numbers = {i: x for i, x in enumerate(leaves) if jnp.issubdtype(dtype_of(x), jnp.number)}
@@ -140,7 +145,9 @@ def no_sync() -> optax.GradientTransformationExtraArgs:
         [-1.0, -2.0, -3.0, -4.0, -5.0, -6.0, -7.0, -8.0]
     """
 
-    def update(updates: PyTree, state: NoSyncState, params: PyTree = None, **extra: Any) -> tuple[PyTree, NoSyncState]:
+    def update(
+        updates: ArrayTree, state: NoSyncState, params: ArrayTree = None, **extra: Any
+    ) -> tuple[ArrayTree, NoSyncState]:
         return updates, state
 
     return optax.GradientTransformationExtraArgs(lambda params: NoSyncState(), update)

@@ -5,10 +5,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from chex import ArrayTree
 
 from jaxdist._checks import check_instance
 from jaxdist._collectives.axes import checked, mapped_axes
-from jaxdist._trees import PyTree, cast_like, dtype_of, is_inexact
+from jaxdist._trees import cast_like, dtype_of, is_inexact
 
 
 class Inner:
@@ -18,14 +19,14 @@ class Inner:
         check_instance("inner", inner, optax.GradientTransformation, "optax.chain(jd.all_reduce(), optax.adam(1e-3))")
         self.init, self._update = optax.with_extra_args_support(inner)
 
-    def inspect(self, grads: PyTree, state: optax.OptState, params: PyTree, extra: dict[str, Any]) -> None:
+    def inspect(self, grads: ArrayTree, state: optax.OptState, params: ArrayTree, extra: dict[str, Any]) -> None:
         """Lets it refuse already-reduced gradients, which look like a worker's own once mixed with its state."""
         if checked(mapped_axes()):
             jax.eval_shape(lambda: self._update(grads, state, params, **extra))
 
     def update(
-        self, wide: PyTree, state: optax.OptState, params: PyTree, extra: dict[str, Any], *, like: PyTree
-    ) -> tuple[PyTree, optax.OptState]:
+        self, wide: ArrayTree, state: optax.OptState, params: ArrayTree, extra: dict[str, Any], *, like: ArrayTree
+    ) -> tuple[ArrayTree, optax.OptState]:
         """Its update on `wide`. The state keeps its dtypes, and updates get those of the gradients `like`."""
 
         def narrow(update: Any, grad: Any, param: Any) -> Any:

@@ -61,7 +61,7 @@ def test_grouped_kernels_get_wrong_gradients(without):
     loss_fn, kernel, x = convolution(3)
 
     def error():
-        trainer, state = trainer_and_state(loss_fn, kernel, x, fsdp=2)
+        trainer, state = trainer_and_state(loss_fn, kernel, x, fsdp=2, model=2)
         return np.abs(trainer.step(state, x)[0].params - one_device(loss_fn, SGD, kernel, [x])[0]).max()
 
     assert error() < 1e-5
@@ -150,7 +150,8 @@ def test_a_partly_manual_shard_map_fails(sizes, body, message):
         import jax, numpy as np
         jax.config.update("jax_num_cpu_devices", 4)
         mesh = jax.make_mesh({sizes}, ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)
-        mapped = jax.shard_map(lambda x: {body}, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P(), axis_names={{"data"}})
+        specs = dict(in_specs=jax.P("data"), out_specs=jax.P())
+        mapped = jax.shard_map(lambda x: {body}, mesh=mesh, axis_names={{"data"}}, **specs)
         jax.jit(mapped)(jax.device_put(np.ones((2, 2), "float32"), jax.NamedSharding(mesh, jax.P("data", "model"))))
     """
     run = subprocess.run(
@@ -160,6 +161,7 @@ def test_a_partly_manual_shard_map_fails(sizes, body, message):
 
 
 @pytest.mark.optimized
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="The fault came with a later JAX.")
 def test_a_fused_update_of_a_per_replica_state_is_not_in_place(monkeypatch):
     def temporaries():
         tx = optax.chain(jd.no_sync(), optax.adam(0.1))
@@ -188,7 +190,8 @@ SWEEP = """
 
     jd.simulate_devices(8)
     {change}
-    trainers = [jd.distribute(lambda w, x: jnp.tanh(w @ w).mean() * x, optax.chain(jd.all_reduce(), optax.sgd(0.1))) for _ in range(6)]
+    tx = optax.chain(jd.all_reduce(), optax.sgd(0.1))
+    trainers = [jd.distribute(lambda w, x: jnp.tanh(w @ w).mean() * x, tx) for _ in range(6)]
     states = [trainer.init(np.ones((256, 256), "float32")) for trainer in trainers]
     for _ in range(40):
         states = [trainer.step(state, np.ones(8))[0] for trainer, state in zip(trainers, states)]
