@@ -1,9 +1,13 @@
 """What a compiled program depends on in a pytree: its structure, its arrays' types, and its constants."""
 
+import collections
+import dataclasses
 import enum
 import functools
 import inspect
+import logging
 import numbers
+import zlib
 from collections.abc import Hashable, Iterable, Mapping, Set
 from typing import Any, NamedTuple, Self
 
@@ -11,6 +15,8 @@ import jax
 import numpy as np
 
 from jaxdist._trees import PyTree, dtype_of
+
+_DEPTH = 6  # how far changes are looked for in a constant's attributes and items, which may lead round in a circle
 
 
 class ArrayType(NamedTuple):
@@ -38,7 +44,7 @@ class Signature(NamedTuple):
     @classmethod
     def of(cls, tree: PyTree) -> Self:
         leaves, treedef = jax.tree.flatten(tree)
-        return cls(treedef, tuple(_type_of(x) if is_array(x) else Constant(x, _contents(x, set())) for x in leaves))
+        return cls(treedef, tuple(_type_of(x) if is_array(x) else Constant(x, _contents(x)) for x in leaves))
 
     def shapes(self) -> list[jax.ShapeDtypeStruct]:
         types = (leaf for leaf in self.leaves if isinstance(leaf, ArrayType))
@@ -59,25 +65,37 @@ def _type_of(x: Any) -> ArrayType:
     return ArrayType(getattr(x, "shape", ()), dtype, getattr(x, "weak_type", not hasattr(x, "dtype")))
 
 
-def _contents(x: Any, seen: set[int]) -> Hashable:
+def _contents(x: Any, depth: int = _DEPTH) -> Hashable:
     """What `x` holds now. Code and JAX's arrays are taken not to change, as `jax.jit` takes them."""
     if isinstance(x, str | bytes | numbers.Number | enum.Enum | None):
         return x
     if isinstance(x, np.ndarray):
-        return x.shape, x.dtype, hash(x.tobytes())
-    if id(x) in seen:
-        return None
-    seen.add(id(x))
-    if isinstance(x, Mapping):
-        parts = [part for item in x.items() for part in item]
-    elif isinstance(x, list | tuple | Set):
-        parts = list(x)
-    elif isinstance(x, functools.partial):
-        parts = [x.func, x.args, x.keywords]
-    elif inspect.ismethod(x):
-        parts = [x.__self__]
-    elif inspect.isroutine(x) or inspect.isclass(x) or inspect.ismodule(x) or isinstance(x, jax.Array):
+        return x.shape, x.dtype, zlib.crc32(x.tobytes())
+    if isinstance(x, jax.Array):
         return id(x)
-    else:
-        parts = [getattr(x, "__dict__", None), *(getattr(x, slot, None) for slot in getattr(x, "__slots__", ()))]
-    return tuple(_contents(part, seen) for part in parts)
+    if depth == 0 or isinstance(x, logging.Logger):  # A logger leads to every other in the process.
+        return None
+    if (parts := _parts(x)) is None:
+        return x if isinstance(x, Hashable) else repr(x)
+    return tuple(_contents(part, depth - 1) for part in parts)
+
+
+def _parts(x: Any) -> Iterable[Any] | None:
+    """What an object is made of, or None for one that can stand for itself."""
+    if isinstance(x, Mapping):
+        return [part for item in x.items() for part in item]
+    if isinstance(x, list | tuple | Set | collections.deque):
+        return x
+    if isinstance(x, functools.partial):
+        return x.func, x.args, x.keywords
+    if inspect.ismethod(x):
+        return x.__func__, x.__self__
+    if inspect.isclass(x):
+        return x.__qualname__, {name: value for name, value in vars(x).items() if not name.startswith("_")}
+    if dataclasses.is_dataclass(x):
+        return [getattr(x, field.name, None) for field in dataclasses.fields(x) if field.compare]
+    if inspect.isroutine(x) or inspect.ismodule(x) or not (hasattr(x, "__dict__") or hasattr(x, "__slots__")):
+        return None
+    if isinstance(x, Hashable) and type(x).__eq__ is not object.__eq__:  # It says itself which of its parts count.
+        return [hash(x)]
+    return getattr(x, "__dict__", None), *(getattr(x, slot, None) for slot in getattr(x, "__slots__", ()))

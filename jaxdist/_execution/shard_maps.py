@@ -7,20 +7,20 @@ Nothing crosses between replicas, and the body's collectives keep their meaning.
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core
-from jax.extend.core import primitives
 
+from jaxdist._execution.shard_map_bodies import body_function
 from jaxdist._execution.workarounds import with_own_vmap
 from jaxdist._plans.axes import DATA, devices_on
 from jaxdist._plans.rules import dims_of, without_data
 from jaxdist._tracing.jaxprs import Jaxpr, equations, manual_axes, named_axes
 from jaxdist._tracing.primitives import Collective, Kind, describe
-from jaxdist._tracing.rewrite import Bind, Rule, Wrapper, as_function, replace_equations, replace_types
+from jaxdist._tracing.rewrite import Bind, Rule, Wrapper
 
 
 def vmap_can_split(eqn: core.JaxprEqn, axis: str) -> bool:
@@ -42,8 +42,11 @@ def shard_map_rule(jaxpr: Jaxpr, written: Sequence[core.JaxprEqn], sizes: Mappin
 
 def _with_data_automatic(bind: Bind, *operands: jax.Array, **params: Any) -> list[jax.Array]:
     """Runs a `shard_map` that leaves `data` to the compiler, so that its specs may not name it."""
-    unchecked = params | {"jaxpr": _unchecked(params["jaxpr"]), "check_vma": False}
-    return with_own_vmap(functools.partial(bind, **unchecked))(*operands)
+
+    def on_blocks(*blocks: jax.Array) -> list[jax.Array]:
+        return body_function(params["jaxpr"], params["mesh"].shape)(*blocks)
+
+    return with_own_vmap(_unchecked_shard_map(on_blocks, params))(*operands)
 
 
 def _within_replica(in_order: bool, bind: Bind, *operands: jax.Array, **params: Any) -> list[jax.Array]:
@@ -55,11 +58,10 @@ def _within_replica(in_order: bool, bind: Bind, *operands: jax.Array, **params: 
     """
     sizes, in_specs, out_specs = params["mesh"].shape, params["in_specs"], params["out_specs"]
     in_dims, out_dims = ([_dim_of_data(spec) for spec in specs] for specs in (in_specs, out_specs))
-    body = as_function(_unchecked(params["jaxpr"]))
 
     def on_blocks(*blocks: jax.Array) -> list[jax.Array]:
         shards = [x if dim is None else _unflatten(x, dim, sizes[DATA]) for x, dim in zip(blocks, in_dims, strict=True)]
-        out_axes = [dim or 0 for dim in out_dims]
+        body, out_axes = body_function(params["jaxpr"], sizes), [dim or 0 for dim in out_dims]
         results = jax.vmap(body, tuple(in_dims), out_axes, axis_name=DATA, axis_size=sizes[DATA])(*shards)
         return [
             y[0] if dim is None else jax.lax.collapse(y, dim, dim + 2) for y, dim in zip(results, out_dims, strict=True)
@@ -73,16 +75,21 @@ def _within_replica(in_order: bool, bind: Bind, *operands: jax.Array, **params: 
         factors = (before, after, sizes[DATA]) if back else (before, sizes[DATA], after)
         return _unflatten(x, dim, *factors).swapaxes(dim + 1, dim + 2).reshape(x.shape)
 
-    mapped = jax.shard_map(
-        on_blocks,
-        in_specs=tuple(map(without_data, in_specs)),
-        out_specs=list(map(without_data, out_specs)),
+    mapped = _unchecked_shard_map(on_blocks, params)
+    results = mapped(*(rearranged(x, spec, back=False) for x, spec in zip(operands, in_specs, strict=True)))
+    return [rearranged(y, spec, back=True) for y, spec in zip(results, out_specs, strict=True)]
+
+
+def _unchecked_shard_map(fn: Callable[..., Any], params: Mapping[str, Any]) -> Callable[..., list[jax.Array]]:
+    """`fn` in a `shard_map` like the one with these `params`, but without `data` in its specs."""
+    return jax.shard_map(
+        fn,
+        in_specs=tuple(map(without_data, params["in_specs"])),
+        out_specs=list(map(without_data, params["out_specs"])),
         mesh=params["mesh"],
         axis_names=params["newly_manual_axes"],
         check_vma=False,
     )
-    results = mapped(*(rearranged(x, spec, back=False) for x, spec in zip(operands, in_specs, strict=True)))
-    return [rearranged(y, spec, back=True) for y, spec in zip(results, out_specs, strict=True)]
 
 
 def _order_matters(written: Sequence[core.JaxprEqn], jaxpr: Jaxpr, sizes: Mapping[str, int]) -> bool:
@@ -122,27 +129,6 @@ def _uses(eqn: core.JaxprEqn) -> Iterator[tuple[tuple[str, ...], bool]]:
     for inner in equations(eqn.params["jaxpr"]):
         is_reduction = describe(inner).collective is Collective.REDUCE and not inner.params.get("axis_index_groups")
         yield named_axes(inner), is_reduction
-
-
-def _unchecked(body: Jaxpr) -> Jaxpr:
-    """`body` as if it had been traced with `check_vma=False`. The checks have passed, and would reject our `vmap`."""
-    return replace_types(replace_equations(body, _unchecked_equation), _unvarying)
-
-
-def _unchecked_equation(eqn: core.JaxprEqn) -> core.JaxprEqn | None:
-    match eqn.primitive.name:
-        case "pvary":
-            return eqn.replace(primitive=primitives.copy_p, params={})
-        case "psum_invariant":
-            return eqn.replace(primitive=primitives.psum_p, params=eqn.params | {"axis_index_groups": None})
-        case "all_gather_invariant":
-            return eqn.replace(primitive=primitives.all_gather_p, params=eqn.params | {"axis_index_groups": None})
-    return None
-
-
-def _unvarying(aval: Any) -> Any:
-    axes = getattr(aval, "manual_axis_type", None)
-    return aval.update(manual_axis_type=axes.update(varying=frozenset())) if axes and axes.varying else aval
 
 
 def _dim_of_data(spec: jax.P) -> int | None:

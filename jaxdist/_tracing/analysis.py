@@ -15,9 +15,10 @@ from jaxdist._loss import Keywords, LossFn, call, named_results
 from jaxdist._signatures import Signature
 from jaxdist._tracing.dependence import CONSTANT, UNKNOWN, Dependence, Term
 from jaxdist._tracing.divergence import depends_on_collective, find_divergence
-from jaxdist._tracing.follow_examples import choose_markers, follow_examples
+from jaxdist._tracing.follow_examples import follow_examples
 from jaxdist._tracing.jaxprs import Jaxpr, equations
 from jaxdist._tracing.lost_updates import lost_updates
+from jaxdist._tracing.markers import choose_markers
 from jaxdist._tracing.plan_dependence import Fault, Finding, Merge, check_obstacle, check_result, merge_of
 from jaxdist._tracing.primitives import Kind, describe
 from jaxdist._tracing.rewrite import as_function
@@ -136,7 +137,7 @@ class LossAnalysis:
         ]
         findings.append(check_obstacle("weight", weight))
 
-        own = self._for_arguments(lambda field, name, index: field in ("batch", "key"))
+        own = self._for_arguments(lambda field, name, index: field == "batch")
         differs = self._trace.by_name(find_divergence(self.jaxpr, own, self._axis).differs).changes
         merges = {}
         for name, new in changes.items():
@@ -151,10 +152,10 @@ class LossAnalysis:
 
         def argument(field: str, name: str, index: int) -> Dependence:
             if field == "batch":
-                return Dependence(frozenset([Term(per_example=True)]), leaves=frozenset([index]))
+                return Dependence(frozenset([Term(per_example=True)]), leaves=frozenset([index]), formula=index)
             return Dependence(frozenset([Term(variable=name)])) if field == "variables" else CONSTANT
 
-        markers = choose_markers(self.jaxpr, [self._rows, *self._mesh.shape.values()])
+        markers = choose_markers(self.jaxpr, [self._rows, *self._mesh.shape.values()], self._mesh.shape[self._axis])
         unknown = self._trace.by_name([UNKNOWN] * len(self.jaxpr.out_avals))
         try:
             longer = self._traced(self._rows * markers.rows, markers.replicas)

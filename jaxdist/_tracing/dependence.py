@@ -7,7 +7,7 @@ from the rest, an array is described as a sum of terms, each without its constan
     l                        Term(per_example=True)
     l.sum()                  Term(sums=1)
     l.sum() / n              Term(sums=1, rows=-1)
-    (l * m).sum() / m.sum()  Term(sums=1, divisor={m})
+    (l * m).sum() / m.sum()  Term(sums=1, divisor=m)
 
 What this cannot express, such as `(l - l.mean()) ** 2`, is an obstacle, which passes to all that is computed from it.
 """
@@ -19,12 +19,23 @@ from typing import Literal, NamedTuple
 from jax.extend import core
 
 
+class Count(NamedTuple):
+    """Identifies a sum over the examples, so that a mean's divisor can be matched with the loss's weight."""
+
+    leaves: frozenset[int]
+    formula: int | None
+
+    def may_equal(self, other: "Count") -> bool:
+        is_known = self.formula is not None and other.formula is not None
+        return self.formula == other.formula if is_known else not self.leaves.isdisjoint(other.leaves)
+
+
 class Term(NamedTuple):
     """One term of an array. With no field set, it is a constant: anything that the batch has no part in."""
 
     per_example: bool = False  # Each entry depends on one example.
     sums: int = 0  # It is linear in a sum over the examples.
-    divisor: frozenset[int] = frozenset()  # It is divided by a sum that comes from these leaves of the batch.
+    divisor: Count | None = None  # It is divided by this sum.
     rows: int = 0  # It is multiplied by this power of the number of rows.
     extreme: Literal["max", "min"] | None = None  # It is the largest or the smallest value among the examples.
     variable: str | None = None  # It is the old value of this variable, without a factor.
@@ -54,7 +65,7 @@ class Severity(enum.IntEnum):
     """Where two obstacles meet, the larger one stands."""
 
     UNKNOWN = 0  # The trace cannot tell, so nothing is claimed.
-    SOME_ROWS = 1  # It takes some rows of the batch and leaves out others.
+    SOME_ROWS = 1  # It takes only some rows, or depends on their number in another way than a mean does.
     LOOP = 2  # It takes the rows a few at a time, and may well get to all of them. Nothing is claimed here either.
     MIXES = 3  # It combines examples in a way that is not a sum.
 
@@ -71,6 +82,7 @@ class Dependence(NamedTuple):
     leaves: frozenset[int] = frozenset()  # the leaves of the batch that have a part in it
     obstacle: Obstacle | None = None
     holds_row_numbers: bool = False  # whether it is integers that were made from `arange(len(batch))`
+    formula: int | None = None  # a hash of how it was computed, up to casts, sums and constant factors
 
     @property
     def is_constant(self) -> bool:
@@ -79,6 +91,10 @@ class Dependence(NamedTuple):
     @property
     def is_per_example(self) -> bool:
         return any(term.per_example for term in self.terms)
+
+    @property
+    def as_count(self) -> Count:
+        return Count(self.leaves, self.formula)
 
     @property
     def is_count(self) -> bool:
@@ -111,7 +127,9 @@ def blocked(operands: Iterable[Dependence], severity: Severity, eqn: core.JaxprE
 def either(*operands: Dependence) -> Dependence:
     """An array that may be any of `operands`. It holds a variable's old value only if they all do."""
     terms = (term for x in operands for term in x.terms)
-    return combine(operands, (t if all(t in x.terms for x in operands) else t._replace(variable=None) for t in terms))
+    kept = (term if all(term in x.terms for x in operands) else term._replace(variable=None) for term in terms)
+    formulas = {x.formula for x in operands if x.leaves}
+    return combine(operands, kept)._replace(formula=formulas.pop() if len(formulas) == 1 else None)
 
 
 def add(operands: list[Dependence], eqn: core.JaxprEqn) -> Dependence:
@@ -132,7 +150,7 @@ def multiply(left: Dependence, right: Dependence, eqn: core.JaxprEqn) -> Depende
     terms = []
     for a in left.terms:
         for b in right.terms:
-            term = Term(a.per_example or b.per_example, a.sums + b.sums, a.divisor | b.divisor, a.rows + b.rows)
+            term = Term(a.per_example or b.per_example, a.sums + b.sums, a.divisor or b.divisor, a.rows + b.rows)
             has_two_statistics = term.sums > 1 or bool(a.divisor and b.divisor)
             if has_two_statistics or (term.per_example and term.sums) or a.extreme or b.extreme:
                 return blocked([left, right], Severity.MIXES, eqn)
@@ -144,7 +162,7 @@ def reciprocal(x: Dependence, eqn: core.JaxprEqn) -> Dependence:
     """`1 / x`. A constant beside a count is taken for a guard against dividing by zero."""
     match [term for term in x.terms if not term.is_constant]:
         case [Term(per_example=False, sums=0 | 1, extreme=None) as term] if not term.divisor:
-            return combine([x], [Term(divisor=x.leaves if term.sums else frozenset(), rows=-term.rows)])
+            return combine([x], [Term(divisor=x.as_count if term.sums else None, rows=-term.rows)])
     return nonlinear([x], eqn)
 
 
@@ -154,7 +172,7 @@ def nonlinear(operands: list[Dependence], eqn: core.JaxprEqn) -> Dependence:
     if any(term.is_statistic for term in terms):
         return blocked(operands, Severity.MIXES, eqn)
     if any(term.rows for term in terms):
-        return blocked(operands, Severity.UNKNOWN, eqn)
+        return blocked(operands, Severity.SOME_ROWS, eqn)
     return combine(operands, [Term(per_example=any(term.per_example for term in terms))])
 
 

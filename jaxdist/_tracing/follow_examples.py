@@ -1,14 +1,7 @@
-"""Follows the examples of a batch through a loss, to find how each result depends on them.
-
-The loss is traced on a batch whose length is a multiple of a prime that occurs nowhere else in it. Every dim that
-counts examples is then a multiple of that prime, however it was merged or split, and even after an unknown operation.
-In the same way, the number of rows stands out among the constants, which is what tells `x.mean()` from `x.sum()`.
-"""
+"""Follows the examples of a batch through a loss, to find how each result depends on them."""
 
 import dataclasses
-import itertools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,36 +10,22 @@ import numpy as np
 from jax.extend import core
 
 from jaxdist._tracing import dependence
-from jaxdist._tracing.dependence import CONSTANT, UNKNOWN, ZERO, Dependence, Severity, Term, blocked, combine, either
+from jaxdist._tracing.dependence import (
+    CONSTANT,
+    UNKNOWN,
+    ZERO,
+    Dependence,
+    Obstacle,
+    Severity,
+    Term,
+    blocked,
+    combine,
+    either,
+)
 from jaxdist._tracing.interpreter import Interpreter, ScanOperands
-from jaxdist._tracing.jaxprs import Jaxpr, equations, manual_axes, named_axes, shape_of, source_of
+from jaxdist._tracing.jaxprs import Jaxpr, manual_axes, named_axes, shape_of, source_of
+from jaxdist._tracing.markers import Markers, magnitude_of
 from jaxdist._tracing.primitives import Collective, Kind, describe
-
-
-@dataclasses.dataclass(frozen=True)
-class Markers:
-    """The primes that mark the sizes in a second trace of a loss.
-
-    Attributes:
-        rows: The factor by which that trace has more rows than the first.
-        replicas: The size that it is told the replicas' axis has.
-        numbers: The constants of the first trace, by which those of the second are known.
-    """
-
-    rows: int
-    replicas: int
-    numbers: frozenset[float]
-
-
-def choose_markers(jaxpr: Jaxpr, sizes: Sequence[int]) -> Markers:
-    """Primes that divide none of `sizes`, and no size or constant in `jaxpr`."""
-    atoms = [var for eqn in equations(jaxpr) for var in (*eqn.invars, *eqn.outvars)] + jaxpr.jaxpr.outvars
-    scalars = [var.val for var in atoms if isinstance(var, core.Literal)] + list(jaxpr.consts)
-    numbers = {magnitude for x in scalars if (magnitude := _magnitude(x))}
-    taken = {*sizes, *(size for var in atoms for size in shape_of(var))}
-    taken |= {round(x) for number in numbers for x in (number, 1 / number) if 1 < x < 2**40}
-    free = (prime for prime in _primes() if all(size % prime for size in taken if size))
-    return Markers(next(free), next(free), frozenset(numbers))
 
 
 def follow_examples(
@@ -66,27 +45,26 @@ class _Follower(Interpreter[Dependence]):
     markers: Markers
     axis: str | None  # None in a `shard_map` that binds the name anew
     axis_spans_batch: bool
-
-    def counts_examples(self, size: int) -> bool:
-        return size > 0 and size % self.markers.rows == 0
+    batch_axes: frozenset[str] = frozenset()  # those along which a `shard_map` around here splits the examples
 
     def batch_dims(self, var: Any) -> int:
-        return sum(map(self.counts_examples, shape_of(var)))
+        return sum(map(self.markers.counts_examples, shape_of(var)))
 
     def constant(self, aval: Any, value: Any) -> Dependence:
-        is_integer = _is_integer(aval)
         if getattr(aval, "shape", ()):
-            return CONSTANT._replace(holds_row_numbers=is_integer and any(map(self.counts_examples, aval.shape)))
-        magnitude = _magnitude(value)
-        if magnitude is None or magnitude in self.markers.numbers or magnitude == self.markers.replicas:
-            return CONSTANT
-        if magnitude == 0:
-            return ZERO
-        for power in 1, -1, 2, -2:
-            before = magnitude / self.markers.rows**power
-            if any(math.isclose(before, number, rel_tol=1e-5) for number in self.markers.numbers):
-                return Dependence(frozenset([Term(rows=power)]))
-        return CONSTANT if is_integer else UNKNOWN  # Such an integer is most often the last index.
+            may_number_rows = _is_integer(aval) and any(map(self.markers.counts_examples, aval.shape))
+            return CONSTANT._replace(holds_row_numbers=may_number_rows and (value is None or bool(np.ptp(value))))
+        magnitude = magnitude_of(value)
+        if not magnitude:
+            return CONSTANT if magnitude is None else ZERO
+        match self.markers.powers(magnitude):
+            case rows, 0:
+                return Dependence(frozenset([Term(rows=rows)]))
+            case _ if _is_integer(aval):  # most often the last index
+                return CONSTANT
+            case None:  # such as the number of rows less 1
+                return combine([], (), Obstacle(Severity.SOME_ROWS, None))
+        return UNKNOWN  # The loss has counted the replicas itself.
 
     def join(self, first: Dependence, second: Dependence) -> Dependence:
         return either(first, second)
@@ -106,10 +84,15 @@ class _Follower(Interpreter[Dependence]):
             return operands
         if primitive.collective and self.axis in named_axes(eqn):
             result = self.across_replicas(eqn, either(*operands))
-        elif any(self.counts_examples(shape_of(eqn.invars[0])[dim]) for dim in primitive.along(eqn)):
+        elif eqn.primitive.name == "ppermute" and self.batch_axes.intersection(named_axes(eqn)) and operands[0].leaves:
+            result = blocked(operands, Severity.MIXES, eqn)
+        elif any(self.markers.counts_examples(shape_of(eqn.invars[0])[dim]) for dim in primitive.along(eqn)):
             result = self.across_examples(eqn, operands)
+            if primitive.kind is Kind.LINEAR:  # A part of the row numbers no longer leaves every row in its place.
+                result = result._replace(holds_row_numbers=False)
         else:
             result = self.within_examples(eqn, operands)
+        result = result._replace(formula=_formula(eqn, operands))
         return [self.checked(result, eqn, var) for var in eqn.outvars]
 
     def checked(self, x: Dependence, eqn: core.JaxprEqn, var: Any) -> Dependence:
@@ -118,7 +101,13 @@ class _Follower(Interpreter[Dependence]):
             return blocked([x], Severity.MIXES, eqn)
         if x.is_per_example and not self.batch_dims(var) and any(map(self.batch_dims, eqn.invars)):
             return blocked([x], Severity.UNKNOWN, eqn)
-        return x if _is_integer(var.aval) else x._replace(holds_row_numbers=False)
+        if x.obstacle and x.obstacle.eqn is None:  # It comes from a constant, which has no line of its own.
+            return x._replace(obstacle=x.obstacle._replace(eqn=eqn))
+        is_made_from_positions = x.holds_row_numbers and not x.leaves
+        if is_made_from_positions and jnp.issubdtype(getattr(var.aval, "dtype", bool), jnp.floating):
+            return blocked([x], Severity.MIXES, eqn)  # An example's place in the batch enters the arithmetic.
+        is_shuffled = is_made_from_positions and describe(eqn).kind is Kind.NONLINEAR  # as in `(rows + 1) % n`
+        return x if _is_integer(var.aval) and not is_shuffled else x._replace(holds_row_numbers=False)
 
     def within_examples(self, eqn: core.JaxprEqn, operands: list[Dependence]) -> Dependence:
         """An operation that does not run along the dim of examples."""
@@ -149,7 +138,9 @@ class _Follower(Interpreter[Dependence]):
                 return self.scattered(eqn, operands)
             case Kind.IOTA:
                 length = shape_of(eqn.outvars[0])[eqn.params["dimension"]]
-                return CONSTANT._replace(holds_row_numbers=self.counts_examples(length))
+                return CONSTANT._replace(holds_row_numbers=self.markers.counts_examples(length))
+            case Kind.AXIS_INDEX:
+                return CONSTANT._replace(holds_row_numbers=not self.batch_axes.isdisjoint(named_axes(eqn)))
             case Kind.UNKNOWN | Kind.PALLAS:
                 # A kernel is taken to keep the examples apart. Statistics that steer it, such as the sizes of groups,
                 # prove nothing, so they are left out.
@@ -206,7 +197,7 @@ class _Follower(Interpreter[Dependence]):
         return [_selected(predicate, list(results), eqn) for results in zip(*branches, strict=True)]
 
     def scan(self, eqn: core.JaxprEqn, operands: ScanOperands[Dependence]) -> list[Dependence]:
-        if not self.counts_examples(eqn.params["length"]):
+        if not self.markers.counts_examples(eqn.params["length"]):
             return super().scan(eqn, operands)
 
         def over_examples(carry: list[Dependence]) -> list[Dependence]:
@@ -219,8 +210,29 @@ class _Follower(Interpreter[Dependence]):
         return self.until_settled(over_examples, operands.carry)
 
     def shard_map(self, eqn: core.JaxprEqn, operands: list[Dependence]) -> list[Dependence]:
-        inside = dataclasses.replace(self, axis=None) if self.axis in manual_axes(eqn) else self
+        specs = zip(eqn.invars, eqn.params["in_specs"], strict=True)
+        splits = [(size, entry) for var, spec in specs for size, entry in zip(shape_of(var), spec, strict=False)]
+        batch_axes = jax.tree.leaves([entry for size, entry in splits if self.markers.counts_examples(size)])
+        axis = None if self.axis in manual_axes(eqn) else self.axis
+        inside = dataclasses.replace(self, axis=axis, batch_axes=self.batch_axes.union(batch_axes))
         return inside.run(eqn.params["jaxpr"], operands)
+
+
+def _formula(eqn: core.JaxprEqn, operands: list[Dependence]) -> int | None:
+    """Equal for two arrays whose sums are the same count, such as `mask.sum(1)` and `mask.astype(float) > 0`."""
+    formulas, kind = {x.formula for x in operands if x.leaves}, describe(eqn).kind
+    if not formulas or None in formulas:
+        return None
+    constants = [(x, var) for x, var in zip(operands, eqn.invars, strict=True) if not x.leaves]
+    # `x > 0` and `x != 0` count the tokens of a mask, and `arange(n) < x` those of a length.
+    counts_tokens = eqn.primitive.name in ("gt", "lt", "ne") and any(not x.terms or shape_of(v) for x, v in constants)
+    keeps_count = kind in (Kind.COPY, Kind.ADD, Kind.MULTIPLY, Kind.DIVIDE, Kind.MAX, Kind.SELECT)
+    is_moved = eqn.primitive.name == "transpose" or describe(eqn).collective
+    if len(formulas) == 1 and (keeps_count or counts_tokens or is_moved):
+        return formulas.pop()
+    literals = [magnitude_of(var.val) for _, var in constants if isinstance(var, core.Literal)]
+    bounds = [eqn.params.get(name) for name in ("start_indices", "limit_indices")]
+    return hash((eqn.primitive.name, *(x.formula for x in operands), *literals, *bounds))
 
 
 def _is_part_of_a_loop(eqn: core.JaxprEqn) -> bool:
@@ -260,17 +272,3 @@ def _are_extremes(operands: list[Dependence], eqn: core.JaxprEqn) -> bool:
 
 def _is_integer(aval: Any) -> bool:
     return jnp.issubdtype(getattr(aval, "dtype", bool), jnp.integer)
-
-
-def _magnitude(value: Any) -> float | None:
-    """The absolute value of a finite number, or None for anything else."""
-    is_number = isinstance(value, int | float) or jnp.issubdtype(getattr(value, "dtype", bool), jnp.number)
-    if not is_number or np.ndim(value) or isinstance(value, jax.core.Tracer):
-        return None
-    magnitude = abs(complex(np.asarray(value)))
-    return magnitude if math.isfinite(magnitude) else None
-
-
-def _primes() -> Iterator[int]:
-    """From 7 on: the smaller ones are in too many models to be worth a try."""
-    return (n for n in itertools.count(7) if all(n % factor for factor in range(2, n)))

@@ -54,7 +54,7 @@ class _Origins(Interpreter[_Origin]):
         return [origin(result) for result in eqn.outvars]
 
     def run(self, jaxpr: Jaxpr, arguments: Sequence[_Origin]) -> list[_Origin]:
-        body = getattr(jaxpr, "jaxpr", jaxpr)
+        body: Jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
         reads = (*body.outvars, *(var for eqn in body.eqns for var in eqn.invars))
         self.read.update(var for var in reads if not isinstance(var, core.Literal))
         return super().run(jaxpr, arguments)

@@ -30,7 +30,7 @@ class Finding(NamedTuple):
 class Merge(enum.Enum):
     """How the new values that the parts of a batch give a variable become the value that the whole batch would."""
 
-    SAME = enum.auto()  # All parts give the same.
+    SAME = enum.auto()  # All parts give the same, but for random numbers.
     MEAN = enum.auto()  # weighted by their rows
     WEIGHTED_MEAN = enum.auto()  # weighted by the loss's weight
     SUM = enum.auto()  # of what each has added to the old value
@@ -71,7 +71,7 @@ def merge_of(name: str, new: Dependence, weight: Dependence, *, differs: bool) -
 
     Args:
         new: How its new value depends on the examples.
-        differs: Whether that value can differ between replicas.
+        differs: Whether their examples can make that value differ between replicas.
     """
     old, varying = Term(variable=name), [term for term in new.terms if not term.is_constant]
     added = new.terms - {old}
@@ -79,10 +79,8 @@ def merge_of(name: str, new: Dependence, weight: Dependence, *, differs: bool) -
         return Merge.SUM
     if not differs:
         return Merge.SAME
-    if new.obstacle:
+    if new.obstacle or not varying:
         return None
-    if not varying:  # It differs by its random numbers alone.
-        return Merge.WEIGHTED_MEAN
     for merge, term in (Merge.MAX, Term(extreme="max")), (Merge.MIN, Term(extreme="min")):
         if varying == [term]:
             return merge
@@ -101,5 +99,5 @@ def _fault(term: Term, weight: Dependence) -> Fault | None:
     if weight.obstacle:
         return None
     if term.divisor:
-        return Fault.UNDECLARED_COUNT if term.divisor.isdisjoint(weight.leaves) else None
+        return None if term.divisor.may_equal(weight.as_count) else Fault.UNDECLARED_COUNT
     return Fault.UNWEIGHTED if term.sums and weight.leaves else None

@@ -122,7 +122,9 @@ def _ragged_contracted(eqn: Any) -> Iterable[int]:
 
 
 def _convolved(eqn: Any) -> Iterable[int]:
-    return eqn.params["dimension_numbers"].lhs_spec[1:]
+    """Groups of features stay apart. That is how `vmap` gives each example a kernel of its own."""
+    _, features, *spatial = eqn.params["dimension_numbers"].lhs_spec
+    return spatial if eqn.params["feature_group_count"] > 1 else [features, *spatial]
 
 
 def _dot_flops(eqn: Any) -> int:

@@ -25,8 +25,8 @@ _EXPLANATIONS = {
     Fault.SUM: "is a sum over the examples, but the parts are averaged. Return a mean, or a value for each example.",
     Fault.SHRINKS: "is divided by the number of examples once too often. Return a mean, or a value for each example.",
     Fault.UNDECLARED_COUNT: (
-        "is a mean over a count that can differ between the parts, such as their tokens. "
-        "Return jaxdist.Loss(mean, weight=count), with that count for every metric."
+        "is a mean over a count, such as that of the tokens, which is not seen to be the loss's weight. "
+        "Return jaxdist.Loss(mean, weight=count), and divide the loss and every metric by that very count."
     ),
     Fault.UNWEIGHTED: (
         "is a plain mean over the rows, but the parts are averaged by the loss's weight. "

@@ -39,6 +39,11 @@ class Planner:
         try:
             return cut, self._analyses(fn, given.with_rows(cut.rows))
         except ValueError as error:
+            if "should match the mesh passed to shard_map" in str(error):
+                raise ValueError(
+                    f"A shard_map in the loss names another mesh than that of {plan}. Leave mesh= out, and it takes "
+                    "that of whichever plan it runs under."
+                ) from error
             # A `shard_map` that was written for the global batch refuses rows that its axes do not divide.
             copies = math.lcm(cut.rows, batch_shards(plan.mesh)) // cut.rows
             if copies == 1 or "shard_map" not in str(error):

@@ -23,8 +23,8 @@ def check_against_one_device(
 ) -> float:
     """Compares with the same loss on the whole batch at once, and gives the worst error."""
     tx = loss_scaled(all_reduce(), initial_scale=seen.scale) if seen.scale else all_reduce()
-    alone = dataclasses.replace(trainer, tx=tx, plan=data_parallel(devices=jax.local_devices()[:1]), accumulate=1)
-    reference, eps = observe(alone, seen.start, batch, context=context), _epsilon(seen)
+    reference = _on_the_whole_batch(dataclasses.replace(trainer, tx=tx, accumulate=1), seen, batch, context)
+    eps = _epsilon(seen)
     rtol, rounding = rtol or max(1e-3, 8 * eps), max(1e-5, 2 * eps)
     return max(check(seen, reference, rtol, rounding) for check in (_gradients, _metrics, _variables))
 
@@ -35,6 +35,19 @@ def uncompared_variables(seen: Observation) -> list[str]:
     if replicas_may_differ(seen.before.opt_state) and cut.replicas > 1:
         return list(merges)
     return [name for name, merge in merges.items() if merge is Merge.SAME and cut.accumulate > 1]
+
+
+def _on_the_whole_batch(trainer: Trainer, seen: Observation, batch: PyTree, context: PyTree) -> Observation:
+    """A step on one device. A `shard_map` that names its mesh cannot run there, so each replica then gets all rows."""
+    if not any(isinstance(eqn.params["mesh"], jax.sharding.Mesh) for eqn in seen.execution.analysis.shard_maps):
+        alone = dataclasses.replace(trainer, plan=data_parallel(devices=jax.local_devices()[:1]))
+        return observe(alone, seen.start, batch, context=context)
+    replicas = seen.execution.cut.replicas
+    uncut = dataclasses.replace(trainer, plan=dataclasses.replace(trainer.plan, microbatches=1))
+    repeated = jax.tree.map(lambda x: np.concatenate([x] * replicas), batch)
+    return observe(
+        uncut, seen.start, repeated, context=context, per_replica={"participating": np.arange(replicas) == 0}
+    )
 
 
 def _epsilon(seen: Observation) -> float:

@@ -107,6 +107,68 @@ def test_shards_along_data_and_fsdp_keep_their_numbers():
     matches(model_with(mapped(numbered, P(None, ("data", "fsdp")))), plan_of(data=2, fsdp=2), reference=reference)
 
 
+ROWS = ("data", "fsdp")
+
+
+def gathered_weights(w, x):
+    return x @ lax.all_gather(w, ROWS, tiled=True)
+
+
+def scattered_product(w, x):
+    return lax.psum_scatter(x @ w, ROWS, scatter_dimension=2, tiled=True)
+
+
+def passed_round(w, x):
+    """Each device has a part of the features, and adds up the products of all parts as they come by."""
+    size = lax.axis_size(ROWS)
+    whole = lax.all_gather(w, ROWS)
+    total = 0
+    for hop in range(size):
+        total += x @ whole[(lax.axis_index(ROWS) - hop) % size]
+        x = lax.ppermute(x, ROWS, [(i, (i + 1) % size) for i in range(size)])
+    return lax.pmean(total, ROWS)
+
+
+@pytest.mark.parametrize(
+    ("body", "x_spec", "out_spec", "options"),
+    [
+        (gathered_weights, P(ROWS), P(ROWS), {"data": 2}),
+        (gathered_weights, P(ROWS), P(ROWS), HYBRID),
+        (scattered_product, P(None, None, ROWS), P(None, None, ROWS), HYBRID),
+        (passed_round, P(None, None, ROWS), P(), HYBRID),
+    ],
+)
+def test_collectives_over_data_and_fsdp_at_once(body, x_spec, out_spec, options):
+    product = jax.shard_map(body, in_specs=(P(ROWS), x_spec), out_specs=out_spec)
+    ours, plain = (lambda w, x, fn=fn: (fn(w, x) ** 2).mean() for fn in (product, lambda w, x: x @ w))
+    matches(ours, plan_of(**options), reference=plain, params=PARAMS["blocks"]["in"][0])
+
+
+@pytest.mark.parametrize("options", [{"data": 2}, {"fsdp": 2}], ids=str)
+def test_a_sum_over_an_axis_of_size_1(options):
+    matches(
+        model_with(
+            jax.shard_map(
+                lambda h: lax.psum(attention(h), "model"),
+                in_specs=P(None, None, "model"),
+                out_specs=P(),
+                axis_names={"model"},
+            )
+        ),
+        plan_of(**options),
+    )
+
+
+def test_verify_and_auto_plan_of_a_shard_map_on_the_plans_mesh():
+    plan = plan_of(data=2, model=2)
+    loss_fn = model_with(mapped(attention, HEADS, mesh=plan.mesh))
+    assert jd.verify(jd.distribute(loss_fn, synced(SGD), plan), PARAMS, batch_of()).notes == ()
+    with pytest.raises(AssertionError, match="constant factor"):
+        jd.verify(jd.distribute(lambda p, x: len(x) * loss_fn(p, x), synced(SGD), plan), PARAMS, batch_of())
+    with pytest.raises(ValueError, match="Leave mesh= out"):
+        jd.auto_plan(loss_fn, synced(SGD), PARAMS, batch_of())
+
+
 def whole_loss(params, x, **keywords):
     """Weights, sums over `model` and the mean over the batch, all within the `shard_map`."""
 
@@ -195,6 +257,6 @@ def test_custom_partitioning_under_mapped_stages_is_refused():
 def test_a_bare_pallas_kernel_lowers_for_a_tpu_with_a_warning():
     loss_fn = with_derivative(functools.partial(pallas_square, interpret=False))
     trainer = jd.distribute(loss_fn, synced(SGD), plan_of(**HYBRID))
-    with pytest.warns(UserWarning, match=r"Pallas kernel at .*test_kernels\.py.*jax\.shard_map"):
+    with pytest.warns(UserWarning, match=r"Pallas kernel at .*kernels\.py.*jax\.shard_map"):
         traced = jax.jit(trainer.step).trace(trainer.init(PARAMS), batch_of())
     assert "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()

@@ -89,6 +89,10 @@ def copied_by_a_kernel(x):
     return pl.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), interpret=True)(x)
 
 
+def by_shard(fn, w, b):
+    return jax.shard_map(fn, in_specs=P("data"), out_specs=P("data"))(hidden(w, b)).mean()
+
+
 SOUND = {
     "mean": lambda w, b: by_token(w, b).mean(),
     "per example": lambda w, b: by_token(w, b).sum(1),
@@ -113,6 +117,13 @@ SOUND = {
     "nan_to_num": lambda w, b: jd.Loss(jnp.nan_to_num(masked(w, b)), b["mask"].sum()),
     "normalised weights": lambda w, b: jd.Loss((by_token(w, b) * (b["mask"] / b["mask"].sum())).sum(), b["mask"].sum()),
     "weights per example": lambda w, b: jd.Loss(by_token(w, b).mean(1, where=b["mask"]), b["mask"].sum(1)),
+    "shifted mask": lambda w, b: jd.Loss(by_token(w, b)[:, 1:].mean(where=b["mask"][:, 1:]), b["mask"][:, 1:].sum()),
+    "mask from labels": lambda w, b: jd.Loss(jnp.average(pooled(w, b)[:, 0], weights=b["y"] != 2), (b["y"] != 2).sum()),
+    "mask from lengths": lambda w, b: jd.Loss(
+        masked(w, b | {"mask": jnp.arange(TOKENS) < b["y"][:, None]}), b["y"].sum()
+    ),
+    "count of nonzeros": lambda w, b: jd.Loss(masked(w, b), jnp.count_nonzero(b["mask"])),
+    "kernel per example": lambda w, b: jax.vmap(lambda z: jnp.convolve(z, z[:3]))(pooled(w, b)).mean(),
     "dropout": lambda w, b, key: (hidden(w, b) * jax.random.bernoulli(key, 0.9, b["x"].shape)).mean(),
     "keys per example": lambda w, b, key: jax.vmap(jax.random.normal)(jax.random.split(key, len(b["y"]))) * w[0, 0],
     "vmap": lambda w, b: jax.vmap(lambda x, y: jnp.sort(x @ w, 0)[0, y])(b["x"], b["y"]).mean(),
@@ -150,9 +161,7 @@ FAULTY = {
     "table in the batch": (lambda w, b: (b["x"][b["y"]] @ w).mean(), MIXES + ".*context="),
     "branch on a mean": (lambda w, b: lax.cond(b["x"].mean() > 0, jnp.sin, jnp.cos, by_token(w, b)).mean(), MIXES),
     "statistics in a shard_map": (
-        lambda w, b: jax.shard_map(
-            lambda h: (h - lax.pmean(h.mean(0), "data")) ** 2, in_specs=P("data"), out_specs=P("data")
-        )(hidden(w, b)).mean(),
+        lambda w, b: by_shard(lambda h: (h - lax.pmean(h.mean(0), "data")) ** 2, w, b),
         MIXES,
     ),
     "sum": (lambda w, b: by_token(w, b).sum(), SUM),
@@ -164,6 +173,21 @@ FAULTY = {
     "divided twice": (lambda w, b: by_token(w, b).sum(1) / len(b["y"]), "'loss' is divided.*once too often"),
     "no weight": (masked, r"'loss' is a mean over a count.*weight=count"),
     "another weight": (lambda w, b: jd.Loss(masked(w, b), b["y"].sum()), "'loss' is a mean over a count"),
+    "weight of the unshifted mask": (
+        lambda w, b: jd.Loss(by_token(w, b)[:, 1:].mean(where=b["mask"][:, 1:]), b["mask"].sum()),
+        "'loss' is a mean over a count",
+    ),
+    "metric over other labels": (
+        lambda w, b: jd.Loss(w.sum(), (b["y"] > 0).sum(), {"rare": pooled(w, b)[:, 0].mean(where=b["y"] == 2)}),
+        "'rare' is a mean over a count",
+    ),
+    "hardest half": (lambda w, b: (z := pooled(w, b)[:, 0])[jnp.argsort(z)[: len(z) // 2]].mean(), MIXES),
+    "next row": (lambda w, b: ((z := pooled(w, b)) * z[(jnp.arange(len(z)) + 1) % len(z)]).mean(), MIXES),
+    "discounted": (lambda w, b: (pooled(w, b)[:, 0] * 0.9 ** jnp.arange(len(b["y"]))).mean(), MIXES),
+    "over n - 1": (lambda w, b: by_token(w, b).sum() / (len(b["y"]) - 1), MIXES),
+    "over a root": (lambda w, b: by_token(w, b).sum() / jnp.sqrt(len(b["y"])), MIXES),
+    "passed on in a shard_map": (lambda w, b: by_shard(lambda h: h * lax.ppermute(h, "data", [(0, 1)]), w, b), MIXES),
+    "numbered in a shard_map": (lambda w, b: by_shard(lambda h: h * lax.axis_index("data"), w, b), MIXES),
     "count": (lambda w, b: jd.Loss(by_token(w, b).mean(), metrics={"n": len(b["y"])}), "'n' is a sum"),
     "maximum": (lambda w, b: jd.Loss(by_token(w, b).mean(), metrics={"top": b["x"].max()}), "'top' is the largest"),
     "perplexity": (lambda w, b: jd.Loss(w.sum(), metrics={"ppl": jnp.exp(by_token(w, b).mean())}), "'ppl' combines"),

@@ -1,13 +1,18 @@
 """A call uses its arguments as they were when it was made."""
 
+import collections
 import dataclasses
 import functools
+import logging
+import types
 
+import flax.linen as nn
 import numpy as np
 import optax
 import pytest
 
 import jaxdist as jd
+from jaxdist._signatures import Signature
 from tests.models import plan_of, synced
 
 TX = synced(optax.sgd(1.0))
@@ -75,6 +80,40 @@ def test_a_constant_that_was_changed_is_read_again(wrap):
     count = len(traces)
     trainer.step(state, x, context=context)
     assert len(traces) == count
+
+
+class Plain:
+    rate = 1
+
+
+@pytest.mark.parametrize(
+    ("before", "change"),
+    [
+        (slice(1), lambda x: setattr(x, "part", slice(2))),
+        (np.dtype("int8"), lambda x: setattr(x, "part", np.dtype("int16"))),
+        (lambda: 1, lambda x: setattr(x, "part", lambda: 2)),
+        (collections.deque([1]), lambda x: x.part.append(2)),
+        (types.SimpleNamespace(rate=1), lambda x: setattr(x.part, "rate", 2)),
+        (type("Config", (), {"rate": 1}), lambda x: setattr(x.part, "rate", 2)),
+    ],
+)
+def test_any_change_to_a_constant_shows(before, change):
+    constant = Plain()
+    constant.part = before
+    signature = Signature.of(constant)
+    change(constant)
+    assert Signature.of(constant) != signature
+
+
+def test_what_has_not_changed_needs_no_new_program():
+    assert Signature.of(nn.Dense(3)) == Signature.of(nn.Dense(3))
+    constant = last = Plain()
+    for _ in range(1000):
+        last.next = last = Plain()
+    constant.logger = logging.getLogger("first")
+    signature = Signature.of(constant)
+    logging.getLogger("second")
+    assert Signature.of(constant) == signature
 
 
 @pytest.mark.parametrize("where", ["batch", "context", "variables"])

@@ -79,6 +79,8 @@ def test_a_replica_that_sits_out_has_no_part_in_them(keyword):
         (lambda old, x: 0.9 * old + x.sum(), {}, "'v' is a variable whose update is not seen to be"),
         (lambda old, x: old + old + x.sum(), {}, "'v' is a variable whose update is not seen to be"),
         (lambda old, x: jnp.where(old > 9, 0, old) + x.sum(), {}, "'v' is a variable whose update is not seen to be"),
+        (lambda old, x: jnp.where((x > 5).sum() > 0, 0, old + 1), {}, "'v' is a variable whose update is not seen"),
+        (lambda old, x: old[None].at[x.astype(int)].set(0)[0], {}, "'v' "),
         (lambda old, x: x.std(), {}, "'v' combines examples"),
         (lambda old, x: x[-1], {}, "'v' combines examples"),
         (lambda old, x: 0.9 * old + x.mean(), {"accumulate": 2}, "after each microbatch"),
