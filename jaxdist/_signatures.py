@@ -8,7 +8,7 @@ import inspect
 import logging
 import numbers
 import zlib
-from collections.abc import Hashable, Iterable, Mapping, Set
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Set
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -40,11 +40,13 @@ class Signature(NamedTuple):
 
     treedef: Any
     leaves: tuple[ArrayType | Constant, ...]
+    static_contents: tuple[Hashable, ...]
 
     @classmethod
     def of(cls, tree: PyTree) -> Self:
         leaves, treedef = jax.tree.flatten(tree)
-        return cls(treedef, tuple(_type_of(x) if is_array(x) else Constant(x, _contents(x)) for x in leaves))
+        described = tuple(_type_of(x) if is_array(x) else Constant(x, _contents(x)) for x in leaves)
+        return cls(treedef, described, tuple(map(_contents, _static_objects(treedef))))
 
     def shapes(self) -> list[jax.ShapeDtypeStruct]:
         types = (leaf for leaf in self.leaves if isinstance(leaf, ArrayType))
@@ -57,12 +59,23 @@ class Signature(NamedTuple):
 
 
 def is_array(x: Any) -> bool:
-    return (hasattr(x, "shape") and not isinstance(x, type)) or (isinstance(x, numbers.Number) and type(x) is not bool)
+    is_number = isinstance(x, numbers.Number) and type(x) is not bool
+    return is_number or (hasattr(x, "shape") and hasattr(x, "dtype") and not isinstance(x, type))
 
 
 def _type_of(x: Any) -> ArrayType:
     dtype = jax.dtypes.canonicalize_dtype(dtype_of(x), allow_extended_dtype=True)
     return ArrayType(getattr(x, "shape", ()), dtype, getattr(x, "weak_type", not hasattr(x, "dtype")))
+
+
+def _static_objects(treedef: Any) -> Iterator[Any]:
+    """The objects in a pytree's static fields that are compared by identity, and so may change unnoticed."""
+    if node := treedef.node_data():
+        kind, static = node
+        fields = () if issubclass(kind, tuple) else static if isinstance(static, tuple) else [static]
+        yield from (x for x in fields if hasattr(x, "__dict__") and type(x).__eq__ is object.__eq__)
+    for child in treedef.children():
+        yield from _static_objects(child)
 
 
 def _contents(x: Any, depth: int = _DEPTH) -> Hashable:

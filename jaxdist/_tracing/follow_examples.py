@@ -146,8 +146,8 @@ class _Follower(Interpreter[Dependence]):
                 # prove nothing, so they are left out.
                 own = [x for x in operands if x.is_per_example or x.obstacle]
                 return dependence.nonlinear(own, eqn) if own or not varying else UNKNOWN
-        is_index = all(_is_integer(var.aval) for var in eqn.invars)
-        return _as_index(operands, eqn) if is_index else dependence.nonlinear(operands, eqn)
+        ignores_scale = eqn.primitive.name == "sign" or all(_is_integer(var.aval) for var in eqn.invars)
+        return _as_index(operands, eqn) if ignores_scale else dependence.nonlinear(operands, eqn)
 
     def across_examples(self, eqn: core.JaxprEqn, operands: list[Dependence]) -> Dependence:
         """An operation that runs along the dim of examples."""
@@ -258,7 +258,7 @@ def _selected(predicate: Dependence, choices: list[Dependence], eqn: core.JaxprE
 
 
 def _as_index(operands: list[Dependence], eqn: core.JaxprEqn) -> Dependence:
-    """A function of integers, to which the number of rows is only a bound."""
+    """A function to which the number of rows makes no difference, as it is only a bound for an index."""
     bounded = [x._replace(terms=frozenset(term._replace(rows=0) for term in x.terms)) for x in operands]
     return dependence.nonlinear(bounded, eqn)
 

@@ -124,6 +124,7 @@ SOUND = {
     ),
     "count of nonzeros": lambda w, b: jd.Loss(masked(w, b), jnp.count_nonzero(b["mask"])),
     "kernel per example": lambda w, b: jax.vmap(lambda z: jnp.convolve(z, z[:3]))(pooled(w, b)).mean(),
+    "adversarial": lambda w, b: by_token(w, {"x": jnp.sign(jax.grad(lambda x: (x @ w).mean())(b["x"]))}).mean(),
     "dropout": lambda w, b, key: (hidden(w, b) * jax.random.bernoulli(key, 0.9, b["x"].shape)).mean(),
     "keys per example": lambda w, b, key: jax.vmap(jax.random.normal)(jax.random.split(key, len(b["y"]))) * w[0, 0],
     "vmap": lambda w, b: jax.vmap(lambda x, y: jnp.sort(x @ w, 0)[0, y])(b["x"], b["y"]).mean(),

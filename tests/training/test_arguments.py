@@ -7,6 +7,8 @@ import logging
 import types
 
 import flax.linen as nn
+import flax.struct
+import jax
 import numpy as np
 import optax
 import pytest
@@ -82,6 +84,10 @@ def test_a_constant_that_was_changed_is_read_again(wrap):
     assert len(traces) == count
 
 
+class Holder:
+    settings: object = flax.struct.field(pytree_node=False)
+
+
 class Plain:
     rate = 1
 
@@ -103,6 +109,15 @@ def test_any_change_to_a_constant_shows(before, change):
     signature = Signature.of(constant)
     change(constant)
     assert Signature.of(constant) != signature
+
+
+def test_a_change_to_a_static_field_shows():
+    constant = Plain()
+    context = {"fn": jax.tree_util.Partial(print), "state": flax.struct.dataclass(Holder)(constant)}
+    signature = Signature.of(context)
+    assert Signature.of(context) == signature
+    constant.rate = 2
+    assert Signature.of(context) != signature
 
 
 def test_what_has_not_changed_needs_no_new_program():
