@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax import lax
 from jax.sharding import Mesh
 
 from jaxdist._collectives.axes import mapped_axes
@@ -35,8 +36,8 @@ def over_replicas(
     """`fn` for each replica, with `data` bound. Where a spec starts with `data`, `fn` does not see that first dim."""
 
     def on_a_stack_of_one(*args: PyTree) -> PyTree:
-        results = fn(*map_per_replica(lambda x: x[0], in_specs, args))
-        return map_per_replica(lambda x: x[None], out_specs, results)
+        results = fn(*map_per_replica(lambda x: lax.squeeze(x, [0]), in_specs, args))
+        return map_per_replica(lambda x: lax.expand_dims(x, [0]), out_specs, results)
 
     def only_replica(*args: PyTree) -> PyTree:
         # The `vmap` maps nothing. It is there to bind the name.
