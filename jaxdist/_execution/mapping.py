@@ -113,8 +113,9 @@ def _rewritten(execution: Execution, fn: Callable[..., Any], in_specs: PyTree, a
     """`fn` for arguments like `args`, after its one trace has been checked and rewritten."""
     mesh = execution.mesh
     half = HalfPrecision(execution.precision, mesh.devices.flat[0].platform) if execution.precision else None
-    is_bound = bool(execution.manual_axes)
-    axis_env = [] if is_bound else [(DATA, mesh.shape[DATA])]
+    axis_env = [(DATA, mesh.shape[DATA])]
+    if execution.manual_axes:  # The axis is bound already. As one call, the jaxpr need not be run equation by equation.
+        fn, axis_env = jax.jit(fn), []
     with half.tracing() if half else contextlib.nullcontext():
         jaxpr, out = jax.make_jaxpr(fn, axis_env=axis_env, return_shape=True)(*args)
     if mesh.shape[DATA] > 1:

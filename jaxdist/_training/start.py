@@ -27,7 +27,11 @@ def first_state(
     """`sources` are `params`, `variables` and `frozen`: each a pytree, or a function that makes one."""
     mesh = recipe.plan.mesh
     makers = {name: source for name, source in sources.items() if _is_function(source)}
-    given = {name: source for name, source in sources.items() if name not in makers} | {"key": _as_key(key)}
+    given = {name: source for name, source in sources.items() if name not in makers}
+    if key is None:  # Made within the state's program, it needs no program of its own.
+        makers["key"] = lambda: jax.random.key(0)
+    else:
+        given["key"] = _as_key(key)
     for name, leaf in named_leaves(given):
         if not isinstance(leaf, int | float | complex) and not hasattr(leaf, "shape"):
             raise TypeError(f"{name} is {leaf!r}, but must be an array. Keep what is not one outside the pytree.")
@@ -64,8 +68,6 @@ def _is_function(source: Any) -> bool:
 
 
 def _as_key(key: Any) -> Any:
-    if key is None:
-        return jax.random.key(0)
     if getattr(key, "dtype", None) == np.uint32 and key.shape == (2,):
         return jax.random.wrap_key_data(key)
     if not (hasattr(key, "dtype") and is_key(key) and key.shape == ()):
