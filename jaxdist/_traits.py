@@ -39,6 +39,7 @@ class Traits:
         >>> from typing import NamedTuple
         >>> class NormState(NamedTuple):
         ...     norm: jax.Array
+        ...
         ...     def distributed_traits(self):
         ...         return jd.Traits(metrics={"norm": self.norm})
         >>> measure = optax.GradientTransformation(

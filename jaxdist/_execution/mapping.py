@@ -92,9 +92,9 @@ def map_over_plan(
     def replica(*args: PyTree) -> PyTree:
         return _rewritten(execution, fn, in_specs, args)(*args)
 
-    if not all(vmap_can_split(eqn, DATA) for eqn in execution.analysis.shard_maps):
-        # JAX differentiates a `shard_map` in the light of any `vmap` around it, and would leave out its sums over
-        # `data`. So this loss is traced before the replicas' `vmap` begins.
+    if any(eqn.params["check_vma"] or not vmap_can_split(eqn, DATA) for eqn in execution.analysis.shard_maps):
+        # JAX traces a `shard_map` in the light of any `vmap` around it. It would leave the sums over `data` out of its
+        # gradient, and fail a checked body that has a `vmap` of its own. So this loss is traced before ours begins.
         shapes = map_per_replica(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), in_specs, args)
         replica = _rewritten(execution, fn, in_specs, shapes)
     return over_replicas(replica, execution.mesh, execution.manual_axes, in_specs, out_specs)(*args)

@@ -5,6 +5,7 @@ Otherwise the code runs all stages under a `vmap`, and the compiler splits it. T
 of "local" stages, which has length 1 in the first setting.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -43,7 +44,11 @@ class Stages(NamedTuple):
         if self.is_manual:  # Without a `vmap`, a branch that is not taken costs nothing.
             return jax.tree.map(lambda x: x[None], fn(*row(args, 0)))
         try:
-            return on_stages(jax.vmap(fn, spmd_axis_name=STAGE if self.names_axis else None)(*args))
+            if self.names_axis:
+                # JAX may then fail a checked `shard_map` that has a `vmap` of its own. Any other error comes again.
+                with contextlib.suppress(ValueError):
+                    return on_stages(jax.vmap(fn, spmd_axis_name=STAGE)(*args))
+            return on_stages(jax.vmap(fn)(*args))
         except NotImplementedError as error:
             raise ValueError(
                 f"Under this plan the stages are mapped by vmap, which fails on a layer: {error}. Call that operation "

@@ -59,6 +59,12 @@ def test_a_shard_map_under_every_plan(options, spec, keywords):
     assert_close(trainer.evaluate(state, batch_of())["loss"], jax.jit(PLAIN)(jax.device_get(state.params), batch_of()))
 
 
+@pytest.mark.parametrize("options", [HYBRID, {"data": 2, "stage": 2, "model": 2, "microbatches": 2}], ids=str)
+def test_a_checked_shard_map_with_a_vmap_in_it(options):
+    kernel = mapped(lambda h: jax.nn.dot_product_attention(h, h, h, scale=1.0), P("fsdp", None, "model"))
+    matches(model_with(kernel), plan_of(**options))
+
+
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_specs_that_name_data_cost_no_more_than_those_that_leave_it_out(check_vma):
     def report(spec):
