@@ -45,12 +45,14 @@ def replica_gradients(
     loss_scale: jax.Array | None,
     participating: jax.Array,
     specs: list[jax.P],
+    sets_weight: bool,
 ) -> ReplicaResults:
     """Each replica's gradient of `loss_scale * loss`.
 
     Args:
         loss_scale, participating: With an entry for each replica.
         specs: How one replica's gradients are sharded.
+        sets_weight: Whether the chain will get the `weight` of the results, and not one that the caller gives.
     """
     runner, analysis = execution.runner, execution.analysis
     is_coupled = "loss" in analysis.uses_collectives
@@ -63,7 +65,7 @@ def replica_gradients(
         grads, factor, totals, variables = _accumulate(execution, model, microbatches, context, backward, specs)
 
         weight = totals.weight
-        if is_coupled and shares_params:
+        if is_coupled and shares_params and sets_weight:
             # A part of the others' gradients arises on this replica, and must count even if its own weight is 0.
             weight = safe_divide(*lax.psum((jnp.where(is_present, weight, 0), is_present.astype(weight.dtype)), DATA))
         # For a lone microbatch the factor is its weight, so a constant weight leaves nothing to do.

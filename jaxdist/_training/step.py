@@ -74,6 +74,7 @@ def _update(
 ) -> tuple[PyTree, optax.OptState, Totals, variables.Stacks]:
     """Each replica's gradient, then the chain. Gives the parameters, its state, the totals and the variables."""
     execution, own = training.execution, given.keywords
+    sets_weight = "batch_weight" not in shared | own
     results = replica_gradients(
         execution,
         _model(state),
@@ -82,8 +83,9 @@ def _update(
         loss_scale=given.loss_scale,
         participating=given.participating,
         specs=training.grad_specs,
+        sets_weight=sets_weight,
     )
-    if "batch_weight" not in shared | own:
+    if sets_weight:
         if execution.constant_weight is None:
             own = own | {"batch_weight": results.weight}
         else:  # A constant spares the chain a collective.

@@ -125,3 +125,12 @@ def test_a_replica_without_weight_still_shapes_the_gradient_through_a_collective
 def test_a_warm_up_of_the_workers_factor_is_as_precise_as_x64():
     with jax.enable_x64():
         assert_close(float(jd.scale_learning_rate(1.0, 4.0, 2, warmup_steps=7)(jnp.int32(1))), 1 + 3 / 7, 1e-15)
+
+
+def test_weights_that_the_caller_gives_count_once_beside_a_collective():
+    def loss_fn(w, x):
+        return jd.Loss(w * x * jax.lax.pmean(x.mean(), "data"), x)
+
+    trainer, x = jd.distribute(loss_fn, synced(SGD), plan_of(data=2)), np.float32([1, 3])
+    state, _ = trainer.step(trainer.init(0.0), x, per_replica={"batch_weight": x})
+    assert_close(state.params, -2 * (1 + 9) / 4)
