@@ -18,7 +18,7 @@ import optax
 import jaxdist as jd
 from jaxdist._search.search import describe, every_plan
 from jaxdist._training.inputs import checked_call
-from jaxdist._training.reporting import compile_and_report
+from jaxdist._training.programs import compile_and_report
 
 TX = optax.chain(jd.all_reduce(), optax.adamw(1e-3))
 RNG = np.random.default_rng(0)

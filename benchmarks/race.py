@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from jaxdist._host import malloc_environment
+from jaxdist._runtime.start import malloc_environment
 
 from data import PERIODS
 from race_worker import take_turn

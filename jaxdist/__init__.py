@@ -2,11 +2,11 @@
 
 from jaxdist import averaging, compression
 from jaxdist._checkpoints import Checkpointer
+from jaxdist._common.loss import Loss, Max, Sum
+from jaxdist._common.traits import Traits
 from jaxdist._config import DistributedStrategy, DistributedTrainingConfig, GradientStrategy, LearningRateScaling
 from jaxdist._kernels.attention import attention
 from jaxdist._kernels.cross_entropy import cross_entropy
-from jaxdist._loss import Loss
-from jaxdist._metrics import Max, Sum
 from jaxdist._pipeline.schedule import Schedule
 from jaxdist._pipeline.staged import staged_loss
 from jaxdist._plans.plan import Plan, data_parallel, fully_sharded, hybrid_parallel, model_parallel, pipeline_parallel
@@ -15,7 +15,6 @@ from jaxdist._runtime.stopping import stop_requested
 from jaxdist._search.auto import auto_plan
 from jaxdist._training.state import TrainState
 from jaxdist._training.trainer import Trainer, distribute
-from jaxdist._traits import Traits
 from jaxdist._transforms.accumulate import accumulate
 from jaxdist._transforms.average import average_parameters
 from jaxdist._transforms.grad import value_and_grad

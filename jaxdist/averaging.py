@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxdist._checks import check_count, check_fraction, check_instance, check_number, check_positive
+from jaxdist._common.checks import check_count, check_fraction, check_instance, check_number, check_positive
 
 __all__ = [
     "Round",

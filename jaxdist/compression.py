@@ -12,12 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdist._checks import check_count, check_fraction
 from jaxdist._collectives import rounding
-from jaxdist._collectives.axes import Axes, worker_count
-from jaxdist._collectives.buckets import Pair, pack, pad_to, per_bucket, sum_leaves, unpack
-from jaxdist._collectives.mean import Compressor, Leaves
-from jaxdist._collectives.primitives import all_gather, all_to_all, worker_index
+from jaxdist._collectives.axes import Axes, all_gather, all_to_all, worker_count, worker_index
+from jaxdist._collectives.mean import Compressor, Leaves, Pair, pack, pad_to, per_bucket, sum_leaves, unpack
+from jaxdist._common.checks import check_count, check_fraction
 
 __all__ = ["Compressor", "bfloat16", "int8", "power_sgd", "quantized", "top_k"]
 

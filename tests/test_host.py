@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from jaxdist._host import malloc_environment
+from jaxdist._runtime.start import malloc_environment
 from tests.processes import jobs
 from tests.processes.jobs import run_fresh
 

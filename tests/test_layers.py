@@ -12,9 +12,9 @@ import jaxdist as jd
 PACKAGE = Path(jd.__file__).parent
 # From the bottom up. Names on one line may not import each other.
 LAYERS = [
-    "_trees _checks _heartbeats _host _traits",
-    "_flax _statics _metrics _signatures _collectives _runtime",
-    "averaging compression _loss",
+    "_common",
+    "_collectives _runtime",
+    "averaging compression",
     "_transforms _tracing",
     "_plans",
     "_kernels",

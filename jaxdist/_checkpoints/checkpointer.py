@@ -5,16 +5,19 @@ import os
 from collections.abc import Mapping
 from typing import Any, Self, overload
 
-from jaxdist._checkpoints import adapt, states
-from jaxdist._checkpoints import local_metadata as local
+import jax
+from jax.sharding import Mesh
+
+from jaxdist._checkpoints import states
 from jaxdist._checkpoints.manifest import FORMAT, Contents, Manifest, as_json
 from jaxdist._checkpoints.together import DamagedError, from_each, from_first
-from jaxdist._checks import check_count, check_instance, warn
+from jaxdist._common.checks import check_count, check_instance, warn
+from jaxdist._common.signatures import hide_statics, show_statics
+from jaxdist._common.trees import PyTree
+from jaxdist._plans.batches import shards_by_process
 from jaxdist._runtime import ending
 from jaxdist._runtime.start import require_coordinator
-from jaxdist._statics import hide_statics, show_statics
 from jaxdist._training.state import TrainState
-from jaxdist._trees import PyTree
 
 
 class Checkpointer:
@@ -84,8 +87,8 @@ class Checkpointer:
             check_count("step", step, least=0)
         step = max(int(state.step) for state in named.values()) if step is None else int(step)
         manifests, stored = states.prepare(named, step, frozen=frozen)
-        own_data = local.gather(local_metadata)
-        shards = None if own_data is None else local.data_shards(next(iter(named.values())))
+        own_data = _everyones(local_metadata)
+        shards = None if own_data is None else _data_shards(next(iter(named.values())))
         contents = Contents(step, manifests, metadata, own_data, shards)
         from_each(self.wait)
         self._store.claim()
@@ -138,7 +141,7 @@ class Checkpointer:
         Raises:
             ValueError: If it was saved by another number of processes.
         """
-        return local.own_part(self._manifest(step))
+        return _own_part(self._manifest(step))
 
     @overload
     def restore(self, like: TrainState, *, step: int | None = None) -> TrainState: ...
@@ -232,10 +235,10 @@ class Checkpointer:
     def _restore(self, contents: Contents, like: Any) -> Any:
         named, restored = states.by_name(like), {}
         for name, manifest in contents.select(named).items():
-            restored[name], notice = adapt.restore(self._store, manifest, named[name])
+            restored[name], notice = states.restore(self._store, manifest, named[name])
             if notice:
                 warn(notice if name is None else f"{name}: {notice}")
-        if len(named) == len(contents.states) and (notice := local.notice(contents, next(iter(named.values())))):
+        if len(named) == len(contents.states) and (notice := _other_shards(contents, next(iter(named.values())))):
             warn(notice)
         return restored[None] if None in named else {name: restored[name] for name in like}
 
@@ -275,3 +278,47 @@ class Checkpointer:
             f"The checkpoint of step {step} in {self._store.directory} has format {data['format']}, but this release "
             f"reads formats up to {FORMAT}. Upgrade jaxdist."
         )
+
+
+def _everyones(data: Any) -> list[Any] | None:
+    """Every process's data, or None if none has any. All must call it, since only some of them may have data."""
+    everyones = from_each(lambda: as_json(data, "local_metadata"))
+    return None if all(own is None for own in everyones) else everyones
+
+
+def _own_part(contents: Contents) -> Any:
+    """What the process of this index saved."""
+    if contents.local_metadata is None:
+        return None
+    saved, running = len(contents.local_metadata), jax.process_count()
+    if saved != running:
+        raise ValueError(
+            f"The local_metadata of step {contents.step} was saved by {saved} process(es), but this job has {running}, "
+            f"so none of it is this process's own. Resume with {saved}, or keep what must outlast a change in their "
+            "number in `metadata`."
+        )
+    return contents.local_metadata[jax.process_index()]
+
+
+def _data_shards(state: TrainState) -> list[int] | None:
+    """By process, the index of `plan.data_shard()` under the plan of `state`, if that gives each process one."""
+    mesh = getattr(getattr(state.step, "sharding", None), "mesh", None)
+    if not isinstance(mesh, Mesh) or not mesh.is_multi_process:
+        return None
+    try:
+        held = shards_by_process(mesh)
+    except ValueError:
+        return None
+    distinct = sorted(set(held.values()))
+    return [distinct.index(own) for own in held.values()]
+
+
+def _other_shards(contents: Contents, like: TrainState) -> str | None:
+    """What the user must hear if each process would get a position in other data than it now reads."""
+    saved, now = contents.data_shards, _data_shards(like)
+    if contents.local_metadata is None or saved is None or now is None or len(saved) != len(now) or saved == now:
+        return None
+    return (
+        f"The local_metadata of step {contents.step} was saved by processes that read the data shards {saved}, but "
+        f"they now read {now}. A position in it would skip or repeat examples; use the plan that was used then."
+    )

@@ -15,7 +15,7 @@ from typing import Any
 
 from etils import epath  # type: ignore[import-untyped]
 
-from jaxdist._heartbeats import Heartbeat, Listener
+from jaxdist._runtime.progress import Heartbeat, Listener
 
 _BEAT_SECONDS = 1.0
 _PATIENCE_SECONDS = 10.0

@@ -9,11 +9,10 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jaxdist._checkpoints import arrays
-from jaxdist._checkpoints.describe import describe, replica_count
-from jaxdist._checkpoints.manifest import Leaf, Manifest
-from jaxdist._plans.axes import DATA
+from jaxdist._checkpoints.manifest import Leaf, Manifest, describe, replica_count
+from jaxdist._common.traits import replicas_may_differ
+from jaxdist._plans.mesh import DATA
 from jaxdist._training.state import TrainState, mean_of_replicas
-from jaxdist._traits import replicas_may_differ
 
 if TYPE_CHECKING:
     from jaxdist._checkpoints.store import Store

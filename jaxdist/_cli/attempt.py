@@ -9,10 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from jaxdist._cli.output import say
-from jaxdist._cli.workers import POLL_SECONDS, Workers
-from jaxdist._host import malloc_environment
+from jaxdist._cli.workers import POLL_SECONDS, Workers, say
 from jaxdist._runtime.schedulers import Job, coordinator_keywords
+from jaxdist._runtime.start import malloc_environment
 
 _TIMED_OUT = 124  # as for the `timeout` command
 _STACK_SECONDS = 1.0

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from jaxdist._checks import check_count
+from jaxdist._common.checks import check_count
 from jaxdist._config import DistributedStrategy, DistributedTrainingConfig
 from jaxdist._runtime import initialize
 from jaxdist._runtime.schedulers import current_job

@@ -9,9 +9,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from jaxdist._cli.attempt import Place, attempt
-from jaxdist._cli.decisions import Limits
-from jaxdist._cli.output import say
-from jaxdist._cli.rendezvous import Rendezvous
+from jaxdist._cli.rendezvous import Limits, Rendezvous
+from jaxdist._cli.workers import say
 from jaxdist._runtime.schedulers import IF_ALONE, scheduled_job
 
 

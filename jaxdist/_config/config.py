@@ -11,14 +11,14 @@ from typing import Any, Self
 import optax
 from jax.sharding import PartitionSpec
 
-from jaxdist._checks import check_instance
-from jaxdist._config import assembly, conflicts, limits
+from jaxdist._common.checks import check_instance
+from jaxdist._common.trees import PyTree
+from jaxdist._config import files, settings
 from jaxdist._config.files import read_settings
 from jaxdist._config.settings import Settings
 from jaxdist._config.values import PARSERS, is_unset, with_keys
 from jaxdist._runtime import initialize, process_rank
 from jaxdist._training.trainer import Trainer
-from jaxdist._trees import PyTree
 from jaxdist.averaging import Strategy
 from jaxdist.compression import Compressor
 
@@ -84,11 +84,11 @@ class DistributedTrainingConfig(Settings):
             try:
                 parsed = field.default if is_unset(field.name, value) else PARSERS[field.name](value)
             except ValueError as error:
-                raise ValueError(f"{field.name}: {limits.shortened(error)}") from None
+                raise ValueError(f"{field.name}: {files.shortened(error)}") from None
             object.__setattr__(self, field.name, parsed)
         if None not in (given["rank"], given["is_master"]) and given["is_master"] != (given["rank"] == 0):
             raise ValueError(f"rank={given['rank']} contradicts is_master={given['is_master']}: the master is rank 0.")
-        conflicts.check(self)
+        settings.check(self)
 
     def build(
         self,
@@ -111,7 +111,7 @@ class DistributedTrainingConfig(Settings):
         """
         check_instance("optimizer", optimizer, optax.GradientTransformation, "optax.adamw(3e-4)")
         initialize(self)
-        return assembly.build(self, loss_fn, optimizer, eval_fn, params, batch)
+        return settings.build(self, loss_fn, optimizer, eval_fn, params, batch)
 
     def check_rank(self) -> None:
         """Raises if a given `rank` or `is_master` is not this process's. Reading either and `initialize` call it."""
@@ -135,7 +135,7 @@ class DistributedTrainingConfig(Settings):
         """
         if not isinstance(settings, Mapping):
             raise ValueError(f"A config must be a table of settings, but got {reprlib.repr(settings)}.")
-        limits.check_expansion(settings)
+        files.check_expansion(settings)
         return cls(**with_keys("setting", settings, PARSERS))
 
     @classmethod
@@ -151,7 +151,7 @@ class DistributedTrainingConfig(Settings):
         try:
             return cls.from_dict(read_settings(Path(path).expanduser()))
         except ValueError as error:
-            raise ValueError(f"{path}: {limits.shortened(error)}") from None
+            raise ValueError(f"{path}: {files.shortened(error)}") from None
 
     def to_dict(self) -> dict[str, Any]:
         """The settings as plain data, for `from_dict` or a file.

@@ -1,14 +1,75 @@
-"""TOML, JSON and YAML files, as editors on any system save them."""
+"""Config files in TOML, JSON and YAML.
+
+Bounds on a config. A few hundred bytes can otherwise ask a parser for hours and gigabytes.
+"""
 
 import codecs
 import itertools
 import json
+import re
+import reprlib
 import tomllib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxdist._config import limits
+MAX_BYTES = 1_000_000
+MAX_VALUES = 5_000
+MAX_DEPTH = 16
+_MAX_TEXT = 2_000
+_MAX_BRACKETS = 50
+
+_KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
+_LONG_KEY = re.compile(rf"(?:^|[\[{{,])[ \t]*+(?:{_KEY_PART}[ \t]*+\.[ \t]*+){{{MAX_DEPTH}}}", re.MULTILINE)
+
+
+def too_many_values() -> ValueError:
+    return ValueError(f"The config expands to more than {MAX_VALUES:,} values. Is it the right file?")
+
+
+def too_deep() -> ValueError:
+    return ValueError(f"The config is nested too deeply: it may have {MAX_DEPTH} levels.")
+
+
+def shortened(error: Exception) -> str:
+    """An error may quote a value in full. Its start names the setting, and its end gives the rule or the place."""
+    text = str(error)
+    return text if len(text) <= 500 else f"{text[:200]} ... {text[-295:]}"
+
+
+def check_dotted_keys(toml: str) -> None:
+    """The parser's time and memory grow with the square of a key's parts, so this comes before it."""
+    if _LONG_KEY.search(toml):
+        raise too_deep()
+
+
+def check_expansion(settings: Any) -> None:
+    """Walks the settings as the config will, so a YAML alias counts each time that it is used."""
+    pending, count = [(settings, 0)], 1
+    while pending:
+        value, depth = pending.pop()
+        if isinstance(value, str):
+            _check_text(value)
+        elif isinstance(value, Mapping | list):
+            children = [*value, *value.values()] if isinstance(value, Mapping) else value
+            count += len(children)
+            if count > MAX_VALUES:
+                raise too_many_values()
+            if depth >= MAX_DEPTH:
+                raise too_deep()
+            pending += [(child, depth + 1) for child in children]
+
+
+def _check_text(text: str) -> None:
+    if len(text) > _MAX_TEXT:
+        raise ValueError(f"{reprlib.repr(text)} has {len(text):,} characters, but at most {_MAX_TEXT:,} are allowed.")
+    if len(text) <= _MAX_BRACKETS:
+        return
+    depth = 0
+    for bracket in re.findall(r"[()]", text):  # Compiling a regular expression recurses into each group.
+        depth = depth + 1 if bracket == "(" else max(0, depth - 1)
+        if depth > _MAX_BRACKETS:
+            raise ValueError(f"{reprlib.repr(text)} nests more than {_MAX_BRACKETS} brackets. Write it more simply.")
 
 
 def read_settings(path: Path) -> Any:
@@ -17,15 +78,15 @@ def read_settings(path: Path) -> Any:
     if path.suffix.lower() not in parsers:
         raise ValueError(f"The name of a config file must end in one of {', '.join(parsers)}.")
     with path.open("rb") as file:
-        data = file.read(limits.MAX_BYTES + 1)
-    if len(data) > limits.MAX_BYTES:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
         raise ValueError("A config file may have at most 1 MB, and this one is larger. Is it the right file?")
     try:
         settings = parsers[path.suffix.lower()](_decode(data))
     except (tomllib.TOMLDecodeError, json.JSONDecodeError) as error:
         raise ValueError(f"This is not valid {path.suffix[1:].upper()}: {error}") from None
     except RecursionError:
-        raise limits.too_deep() from None
+        raise too_deep() from None
     if not settings:
         raise ValueError("The file holds no settings. For the defaults, write at least one, such as the strategy.")
     return settings
@@ -54,7 +115,7 @@ def _without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
 
 
 def _parse_toml(text: str) -> Any:
-    limits.check_dotted_keys(text)
+    check_dotted_keys(text)
     return tomllib.loads(text)
 
 
@@ -70,13 +131,13 @@ def _parse_yaml(text: str) -> Any:
     # The base loader runs no tags and leaves every value as text, so 010 is ten and not eight.
     class Loader(yaml.BaseLoader):
         def fetch_flow_collection_start(self, token: Any) -> None:
-            if self.flow_level > limits.MAX_DEPTH:  # The scanner's time grows with the square of it.
-                raise limits.too_deep()
+            if self.flow_level > MAX_DEPTH:  # The scanner's time grows with the square of it.
+                raise too_deep()
             super().fetch_flow_collection_start(token)
 
         def compose_node(self, parent: Any, index: Any) -> Any:
-            if next(nodes) > limits.MAX_VALUES:
-                raise limits.too_many_values()
+            if next(nodes) > MAX_VALUES:
+                raise too_many_values()
             return super().compose_node(parent, index)
 
         def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:

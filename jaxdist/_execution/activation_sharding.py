@@ -13,7 +13,7 @@ import jax
 from jax import lax
 from jax.extend import core
 
-from jaxdist._plans.axes import FSDP, MODEL
+from jaxdist._plans.mesh import FSDP, MODEL
 from jaxdist._tracing.dim_groups import Operation, Value
 from jaxdist._tracing.follow_dims import follow_dims
 from jaxdist._tracing.jaxprs import Jaxpr, shape_of

@@ -7,15 +7,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdist._collectives.axes import compiler_axes
-from jaxdist._collectives.weights import safe_divide, scaled
+from jaxdist._collectives.mean import safe_divide, scaled
+from jaxdist._common.trees import PyTree, cast_like, floats, named_leaves, row
 from jaxdist._execution.lanes import rows_of_lanes, sum_of_lanes
 from jaxdist._execution.mapping import Execution, StoredModel, map_over_plan
 from jaxdist._execution.replicas import PER_REPLICA, for_each_replica
 from jaxdist._execution.runner import Gradients, Model, Parts, zero_grads
 from jaxdist._execution.totals import Totals
 from jaxdist._execution.weighting import Backward, Microbatch, add_scaled
-from jaxdist._plans.axes import DATA
-from jaxdist._trees import PyTree, cast_like, floats, named_leaves, row
+from jaxdist._plans.mesh import DATA
 
 
 class ReplicaResults(NamedTuple):

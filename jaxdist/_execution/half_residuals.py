@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
+from jaxdist._common.trees import PyTree, with_leaves
 from jaxdist._execution.precision import half_params, runs_in_half
 from jaxdist._execution.recomputation import is_cheap, recompute_cheap_operations
 from jaxdist._tracing.jaxprs import shape_of
 from jaxdist._tracing.primitives import Kind, describe
 from jaxdist._tracing.rewrite import as_function, equation_for, map_jaxprs, with_inner_jaxprs
-from jaxdist._trees import PyTree, with_leaves
 
 
 def vjp_in_half(

@@ -11,11 +11,11 @@ import jax
 from jax import lax
 
 from jaxdist._collectives.axes import mapped_axes
+from jaxdist._common.trees import PyTree
 from jaxdist._execution.microbatches import BatchCut
 from jaxdist._execution.totals import Totals
 from jaxdist._execution.weighting import Microbatch
-from jaxdist._plans.axes import FSDP
-from jaxdist._trees import PyTree
+from jaxdist._plans.mesh import FSDP
 
 
 def in_each_lane(fn: Callable[..., Any], cut: BatchCut) -> Callable[..., Any]:

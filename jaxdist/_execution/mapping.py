@@ -11,6 +11,7 @@ from chex import ArrayTree
 from jax import lax
 from jax.sharding import Mesh
 
+from jaxdist._common.trees import PyTree, shapes_of, with_leaves
 from jaxdist._execution.activation_sharding import activation_sharding, lookups_by_features
 from jaxdist._execution.lanes import gathered_for_lanes, in_each_lane
 from jaxdist._execution.microbatches import ROWS_DIM, BatchCut
@@ -28,7 +29,7 @@ from jaxdist._execution.shard_maps import shard_map_rule, vmap_can_split
 from jaxdist._execution.token_sharding import token_sharding
 from jaxdist._execution.weighting import Microbatch
 from jaxdist._execution.workarounds import workarounds
-from jaxdist._plans.axes import DATA, FSDP, MODEL, SEQUENCE, STAGE
+from jaxdist._plans.mesh import DATA, FSDP, MODEL, SEQUENCE, STAGE
 from jaxdist._tracing.analysis import LossAnalysis
 from jaxdist._tracing.divergence import find_divergence
 from jaxdist._tracing.formulas import is_split_by_features
@@ -36,7 +37,6 @@ from jaxdist._tracing.jaxprs import Jaxpr
 from jaxdist._tracing.plan_dependence import Merge
 from jaxdist._tracing.rewrite import Rule, as_function, rewrite
 from jaxdist._tracing.token_dims import Tokens
-from jaxdist._trees import PyTree, shapes_of, with_leaves
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,10 +10,10 @@ import numpy as np
 from chex import ArrayTree
 from jax import lax
 
+from jaxdist._common.trees import PyTree
 from jaxdist._execution.weighting import Microbatch
-from jaxdist._plans.axes import DATA, FSDP, STAGE, describe_sizes
+from jaxdist._plans.mesh import DATA, FSDP, STAGE, describe_sizes
 from jaxdist._plans.plan import Plan
-from jaxdist._trees import PyTree
 
 ROWS_DIM = 2  # where a replica's stack of microbatches has the rows of each
 _PER_STAGE = 4  # microbatches by default, which leave a fifth of a pipeline's slots idle

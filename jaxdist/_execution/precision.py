@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from jaxdist._kernels.arithmetic import kernels_in
+from jaxdist._kernels.operands import kernels_in
 from jaxdist._tracing.primitives import Kind, describe
 from jaxdist._tracing.rewrite import Bind, Wrapper, replace_equations
 

@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from jaxdist._common.trees import nbytes
 from jaxdist._tracing import dim_rules
 from jaxdist._tracing.divergence import depends_on
 from jaxdist._tracing.jaxprs import shape_of
 from jaxdist._tracing.primitives import Kind, describe, describe_primitive
 from jaxdist._tracing.rewrite import as_function, equation_for, jaxpr_of
-from jaxdist._trees import nbytes
 
 _LINEAR = Kind.COPY, Kind.ADD, Kind.LINEAR
 _ARITHMETIC = *_LINEAR, Kind.MULTIPLY, Kind.DIVIDE, Kind.MAX, Kind.MIN, Kind.COMPARE, Kind.TEST, Kind.SELECT

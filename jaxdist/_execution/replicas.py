@@ -11,8 +11,8 @@ from jax import lax
 from jax.sharding import Mesh
 
 from jaxdist._collectives.axes import mapped_axes
-from jaxdist._plans.axes import COMPILER_AXES, DATA, devices_on
-from jaxdist._trees import PyTree
+from jaxdist._common.trees import PyTree
+from jaxdist._plans.mesh import COMPILER_AXES, DATA, devices_on
 
 # The spec of an argument or a result that all replicas share, and of one that has a first dim of replicas.
 SHARED, PER_REPLICA = jax.P(), jax.P(DATA)

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from chex import ArrayTree
 
+from jaxdist._common.trees import PyTree, floats, upcast
 from jaxdist._execution.totals import Totals
 from jaxdist._execution.weighting import Backward, Microbatch
-from jaxdist._trees import PyTree, floats, upcast
 
 
 class Parts(NamedTuple):

@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend import core
 from jax.extend.core import primitives
 
-from jaxdist._plans.axes import DATA, devices_on
+from jaxdist._plans.mesh import DATA, devices_on
 from jaxdist._tracing.jaxprs import Jaxpr, named_axes
 from jaxdist._tracing.primitives import Collective, describe
 from jaxdist._tracing.rewrite import Bind, Wrapper, as_function, replace_equations, replace_types, rewrite

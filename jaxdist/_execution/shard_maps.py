@@ -16,7 +16,7 @@ from jax.extend import core
 
 from jaxdist._execution.shard_map_bodies import body_function
 from jaxdist._execution.workarounds import with_own_vmap
-from jaxdist._plans.axes import DATA, devices_on
+from jaxdist._plans.mesh import DATA, devices_on
 from jaxdist._plans.rules import dims_of, without_data
 from jaxdist._tracing.jaxprs import Jaxpr, equations, manual_axes, named_axes
 from jaxdist._tracing.primitives import Collective, Kind, describe

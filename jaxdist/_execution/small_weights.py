@@ -11,9 +11,9 @@ import numpy as np
 from chex import ArrayTree
 from jax import lax
 
-from jaxdist._collectives.buckets import SMALL_LEAF, buckets
-from jaxdist._plans.axes import FSDP
-from jaxdist._trees import PyTree, with_leaves
+from jaxdist._collectives.mean import SMALL_LEAF, buckets
+from jaxdist._common.trees import PyTree, with_leaves
+from jaxdist._plans.mesh import FSDP
 
 
 def with_whole_vectors(weights: ArrayTree, specs: Sequence[jax.P], fsdp: int) -> PyTree:

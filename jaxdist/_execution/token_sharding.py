@@ -14,7 +14,7 @@ import jax
 from jax import lax
 from jax.extend import core
 
-from jaxdist._plans.axes import SEQUENCE
+from jaxdist._plans.mesh import SEQUENCE
 from jaxdist._tracing.dim_groups import Value
 from jaxdist._tracing.jaxprs import Jaxpr
 from jaxdist._tracing.primitives import describe

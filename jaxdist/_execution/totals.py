@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxdist._collectives.weights import safe_divide
-from jaxdist._metrics import Max, Sum, is_wrapped, kinds_of
-from jaxdist._trees import named_leaves, with_leaves
+from jaxdist._collectives.mean import safe_divide
+from jaxdist._common.loss import Max, Sum, is_wrapped, kinds_of
+from jaxdist._common.trees import named_leaves, with_leaves
 
 
 class Totals(NamedTuple):

@@ -10,13 +10,12 @@ import jax.numpy as jnp
 from chex import ArrayTree
 from jax import lax
 
-from jaxdist._collectives.weights import checked_weight, safe_divide, scaled
+from jaxdist._collectives.mean import checked_weight, safe_divide, scaled
+from jaxdist._common.loss import Rows, is_wrapped, named_results
+from jaxdist._common.trees import PyTree, is_inexact, upcast, weight_dtype
 from jaxdist._execution.half_residuals import vjp_in_half
 from jaxdist._execution.totals import Totals
-from jaxdist._loss import named_results
-from jaxdist._metrics import Rows, is_wrapped
-from jaxdist._plans.axes import DATA
-from jaxdist._trees import PyTree, is_inexact, upcast, weight_dtype
+from jaxdist._plans.mesh import DATA
 
 
 class Microbatch(NamedTuple):

@@ -9,12 +9,12 @@ from chex import ArrayTree
 from jax import lax
 
 from jaxdist._collectives.axes import compiler_axes
+from jaxdist._common.loss import PREDICTIONS, Keywords, LossFn, call, with_changes
+from jaxdist._common.trees import PyTree, floats, named_leaves, row, with_floats
 from jaxdist._execution.runner import Gradients, Model, Parts
 from jaxdist._execution.totals import Totals
 from jaxdist._execution.weighting import Backward, Microbatch, loss_and_totals
-from jaxdist._loss import PREDICTIONS, Keywords, LossFn, call, with_changes
 from jaxdist._tracing.plan_dependence import Merge
-from jaxdist._trees import PyTree, floats, named_leaves, row, with_floats
 
 
 class WholeLoss(NamedTuple):

@@ -14,8 +14,8 @@ from jax import lax
 from jax.extend import core
 from jax.sharding import Mesh
 
-from jaxdist._checks import warn
-from jaxdist._plans.axes import DATA, FSDP, SEQUENCE
+from jaxdist._common.checks import warn
+from jaxdist._plans.mesh import DATA, FSDP, SEQUENCE
 from jaxdist._plans.rules import without_data
 from jaxdist._tracing import dim_rules
 from jaxdist._tracing.jaxprs import shape_of, source_of

@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxdist._kernels import residuals
-from jaxdist._kernels.arithmetic import pad_to, round_up
-from jaxdist._kernels.operands import Operands, Options, Partial, visible
+from jaxdist._kernels.operands import Operands, Options, Partial, pad_to, round_up, visible
 
 NAME, PLATFORM = "cuDNN", "cuda"
 _SHORTEST = 16

@@ -7,10 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxdist._collectives.axes import compiler_axes
-from jaxdist._kernels.arithmetic import pad_to, round_up
-from jaxdist._kernels.devices import can_split_by_hand, device_count, free_axes, on_shards
-from jaxdist._kernels.operands import Operands
-from jaxdist._plans.axes import BATCH_AXES, MODEL
+from jaxdist._kernels.operands import Operands, can_split_by_hand, device_count, free_axes, on_shards, pad_to, round_up
+from jaxdist._plans.mesh import BATCH_AXES, MODEL
 
 
 def split_over_devices(

@@ -1,10 +1,129 @@
-"""What every back end of attention is given."""
+"""What a kernel works with: the devices that it is traced for, the types that it computes in, and its operands."""
 
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+
+from jaxdist._collectives.axes import checked, compiler_axes, mapped_axes, vary, varying
+from jaxdist._common.trees import PyTree
+from jaxdist._plans.mesh import AXES
+
+
+def platform() -> str:
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return device.platform if device else jax.default_backend()
+
+
+def can_split_by_hand() -> bool:
+    """Whether the compiler's axes are a plan's. A checked `shard_map` around here cannot have ours inside it."""
+    return set(compiler_axes()) <= set(AXES) and not checked(mapped_axes())
+
+
+def free_axes(*names: str) -> tuple[str, ...]:
+    """Those of `names` that a kernel can split its work over. The trainer's `vmap` has taken `data` already."""
+    return tuple(name for name in names if name in compiler_axes() and not _is_bound(name))
+
+
+def device_count(axes: Iterable[str]) -> int:
+    return math.prod(compiler_axes()[axis] for axis in axes)
+
+
+def on_shards(fn: Callable[..., Any], in_specs: tuple[PyTree, ...], out_specs: PyTree) -> Callable[..., Any]:
+    """`fn` on each device's own shards. All axes become manual, as a TPU demands of a Pallas kernel."""
+    axes = set(jax.sharding.get_abstract_mesh().axis_names) - set(mapped_axes())
+    return jax.shard_map(fn, in_specs=in_specs, out_specs=out_specs, axis_names=axes, check_vma=False)
+
+
+def varying_alike(operands: PyTree) -> PyTree:
+    """In a checked `shard_map`, all typed as varying where any is. Do it before rounding: its gradient is a sum."""
+    differs_over = frozenset().union(*map(varying, jax.tree.leaves(operands)))
+    return jax.tree.map(lambda x: vary(x, differs_over), operands)
+
+
+def in_any_mesh(fn: Callable[[PyTree], jax.Array], operands: PyTree, result_dims: int) -> jax.Array:
+    """`fn(operands)`, in any kind of mesh. The result's dims are the first `result_dims` of the first leaf."""
+    leaves = jax.tree.leaves(operands)
+    # Without `jax.set_mesh`, an array that was put on a mesh still tells of it.
+    meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in leaves)
+    mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+    with jax.sharding.use_abstract_mesh(mesh):
+        if mesh.explicit_axes:
+            spec = jax.P(*tuple(jax.typeof(leaves[0]).sharding.spec)[:result_dims])
+            return jax.sharding.auto_axes(fn, out_sharding=spec)(operands)
+        return fn(operands)
+
+
+def _is_bound(axis: str) -> bool:
+    try:
+        lax.axis_size(axis)
+    except NameError:
+        return False
+    return True
+
+
+# JAX keys its caches by this context, so two trainers with different precisions can share a layer under `jit`.
+_half_type = jax.make_user_context(None)
+_DEFAULT_PRECISIONS = None, "default", lax.Precision.DEFAULT, lax.DotAlgorithmPreset.DEFAULT
+
+
+def kernels_in(dtype: str) -> contextlib.AbstractContextManager[Any]:
+    """Within it, kernels round their operands to this half type."""
+    return _half_type(dtype)
+
+
+def asked_precision(precision: Any = None) -> Any:
+    """The precision that an argument or `jax.default_matmul_precision` asks of products, or None."""
+    asked = jax.config.jax_default_matmul_precision if precision is None else precision
+    return None if asked in _DEFAULT_PRECISIONS else asked
+
+
+def half_type(precision: Any) -> str | None:
+    """The trainer's half type, unless the products ask for a `precision` of their own."""
+    return _half_type.value if precision is None else None
+
+
+def wide_type(x: jax.Array) -> Any:
+    return jnp.promote_types(x.dtype, jnp.float32)
+
+
+def wide_product(subscripts: str, left: jax.Array, right: jax.Array, precision: Any) -> jax.Array:
+    """An `einsum` with a result in at least float32. With half operands, its derivative's products are half too."""
+    if left.dtype == wide_type(left):
+        return jnp.einsum(subscripts, left, right, precision=precision)
+    return _product_of_halves(subscripts, left, right)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=[0])
+def _product_of_halves(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
+    if platform() == "cpu":
+        # With AVX-512, some bfloat16 products with a float32 result fail as they run. This gives the same numbers.
+        return jnp.einsum(subscripts, left.astype(jnp.float32), right.astype(jnp.float32), precision="highest")
+    return jnp.einsum(subscripts, left, right, precision="default", preferred_element_type=jnp.float32)
+
+
+@_product_of_halves.defjvp
+def _(subscripts: str, primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+    # JAX's own rule would multiply a float32 cotangent by a half operand, which runs at float32's speed.
+    _, tangent = jax.jvp(functools.partial(jnp.einsum, subscripts, precision="default"), primals, tangents)
+    return _product_of_halves(subscripts, *primals), tangent.astype(jnp.float32)
+
+
+def pad_to(x: jax.Array, dim: int, size: int, value: Any = 0) -> jax.Array:
+    """`x`, with `dim` filled up at its end to `size`."""
+    widths = [(0, size - length if d == dim % x.ndim else 0) for d, length in enumerate(x.shape)]
+    return x if x.shape[dim] == size else jnp.pad(x, widths, constant_values=value)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
 
 # The score of a key that is not seen. It is finite, so that a query which sees no key weighs them all alike.
 UNSEEN = -0.7 * np.finfo(np.float32).max

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from jaxdist._trees import with_leaves
+from jaxdist._common.trees import with_leaves
 
 Arrays: TypeAlias = tuple[jax.Array, ...]  # for the query, the key and the value
 

@@ -12,8 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdist._kernels.arithmetic import wide_type
-from jaxdist._kernels.operands import UNSEEN, Operands, Options, Partial
+from jaxdist._kernels.operands import UNSEEN, Operands, Options, Partial, wide_type
 from jaxdist._kernels.residuals import Arrays
 from jaxdist._kernels.routes import Sums, Tile, from_zigzag, is_zigzag, to_zigzag, travel
 

@@ -9,14 +9,21 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdist._checks import warn
+from jaxdist._common.checks import warn
 from jaxdist._kernels import ring
-from jaxdist._kernels.arithmetic import pad_to, round_up
-from jaxdist._kernels.devices import can_split_by_hand, device_count, free_axes
 from jaxdist._kernels.heads import split_over_devices, with_divisible_heads
-from jaxdist._kernels.operands import Operands, Options, visible
+from jaxdist._kernels.operands import (
+    Operands,
+    Options,
+    can_split_by_hand,
+    device_count,
+    free_axes,
+    pad_to,
+    round_up,
+    visible,
+)
 from jaxdist._kernels.routes import is_zigzag
-from jaxdist._plans.axes import MODEL, SEQUENCE
+from jaxdist._plans.mesh import MODEL, SEQUENCE
 from jaxdist._tracing import formulas
 
 Attend: TypeAlias = Callable[[Operands, Options], jax.Array]

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 
 from jaxdist._collectives.axes import compiler_axes, varying
 from jaxdist._kernels import residuals
-from jaxdist._kernels.arithmetic import pad_to, round_up
-from jaxdist._kernels.operands import Operands, Options, Partial
+from jaxdist._kernels.operands import Operands, Options, Partial, pad_to, round_up
 
 NAME, PLATFORM = "splash attention", "tpu"
 _LANES = 128  # Every block is a multiple of this.

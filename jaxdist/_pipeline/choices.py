@@ -6,6 +6,7 @@ from collections.abc import Callable
 import jax
 from jax.sharding import Mesh
 
+from jaxdist._common.trees import nbytes
 from jaxdist._execution.microbatches import BatchCut
 from jaxdist._execution.shard_maps import vmap_can_split
 from jaxdist._pipeline.dealing import Deal
@@ -15,12 +16,11 @@ from jaxdist._pipeline.run import Pipeline
 from jaxdist._pipeline.schedule import Schedule
 from jaxdist._pipeline.staged import LossInParts
 from jaxdist._pipeline.stages import Stages
-from jaxdist._plans.axes import MODEL, SEQUENCE, STAGE, devices_on
+from jaxdist._plans.mesh import MODEL, SEQUENCE, STAGE, devices_on
 from jaxdist._plans.plan import Plan
 from jaxdist._tracing.analysis import LossAnalysis
 from jaxdist._tracing.jaxprs import source_of
 from jaxdist._tracing.primitives import Kind, describe
-from jaxdist._trees import nbytes
 
 # The share of a device's memory that a stage's whole weights and gradients may take. Adam's state takes less again.
 _ROOM_FOR_LANES = 1 / 3

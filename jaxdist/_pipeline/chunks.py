@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdist._collectives.weights import scaled
-from jaxdist._kernels.devices import platform
+from jaxdist._collectives.mean import scaled
+from jaxdist._common.trees import PyTree, nbytes, row
+from jaxdist._kernels.operands import platform
 from jaxdist._pipeline.residuals import Arrays, Layer, Recomputing
 from jaxdist._pipeline.staged import BoundLoss
 from jaxdist._pipeline.stages import Stages, entry, with_entry
-from jaxdist._trees import PyTree, nbytes, row
 
 # A stage writes out this many layers at most, and only if each has so many bytes of weights.
 _FEW_LAYERS = 4

@@ -7,17 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdist._common.loss import Keywords, LossFn, call
+from jaxdist._common.signatures import Signature, is_array
+from jaxdist._common.trees import PyTree, is_key, with_leaves
 from jaxdist._execution.runner import Parts
-from jaxdist._loss import Keywords, LossFn, call
 from jaxdist._pipeline.staged import BoundLoss
-from jaxdist._signatures import Signature, is_array
 from jaxdist._tracing import formulas
 from jaxdist._tracing.analysis import LossAnalysis
 from jaxdist._tracing.layers.flatten import flatten
 from jaxdist._tracing.layers.graph import WEIGHT_FIELDS, NoCutError, Value, run
 from jaxdist._tracing.layers.parts import Cut, cut_at, find_cut
 from jaxdist._tracing.layers.rows import Weight
-from jaxdist._trees import PyTree, is_key, with_leaves
 
 
 class CutLoss:

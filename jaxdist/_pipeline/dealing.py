@@ -9,13 +9,13 @@ import math
 import jax
 from jax import lax
 
-from jaxdist._collectives.buckets import SMALL_LEAF
+from jaxdist._collectives.mean import SMALL_LEAF
+from jaxdist._common.trees import PyTree, is_inexact, nbytes
 from jaxdist._execution.runner import Parts
 from jaxdist._pipeline.staged import LossInParts
 from jaxdist._pipeline.stages import first_dim, on_stages
-from jaxdist._plans.padding import resized, slots_for
+from jaxdist._plans.layers import resized, slots_for
 from jaxdist._tracing.analysis import LossInputs
-from jaxdist._trees import PyTree, is_inexact, nbytes
 
 # Users silence the warning by these words, so they must not change.
 WEIGHTS_MOVE = "The layers' weights move in every step"

@@ -7,16 +7,16 @@ import jax
 from jax.extend import core
 from jax.sharding import Mesh
 
+from jaxdist._common.signatures import Signature
+from jaxdist._common.trees import PyTree, named_leaves, nbytes, shapes_of
 from jaxdist._execution.runner import Model, Parts
 from jaxdist._pipeline.staged import BoundLoss, LossInParts
-from jaxdist._plans.axes import DATA
-from jaxdist._signatures import Signature
+from jaxdist._plans.mesh import DATA
 from jaxdist._tracing import formulas
 from jaxdist._tracing.analysis import LossInputs
 from jaxdist._tracing.dim_groups import Dim, Value, groups_of
 from jaxdist._tracing.follow_dims import follow_dims, with_weights
 from jaxdist._tracing.jaxprs import Jaxpr
-from jaxdist._trees import PyTree, named_leaves, nbytes, shapes_of
 
 
 class Use(NamedTuple):

@@ -15,11 +15,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import Mesh
 
+from jaxdist._common.trees import PyTree, is_inexact, is_key, nbytes, with_leaves
 from jaxdist._pipeline.end_uses import EndUses, Use
 from jaxdist._pipeline.stages import Stages
-from jaxdist._plans.axes import FSDP, MODEL, STAGE, devices_on
+from jaxdist._plans.mesh import FSDP, MODEL, STAGE, devices_on
 from jaxdist._plans.specs import dim_to_spread
-from jaxdist._trees import PyTree, is_inexact, is_key, nbytes, with_leaves
 
 # A weight that goes to the ends alone takes a message from each stage. That is worth it for this many weights at most.
 _MOST_SENT_ALONE = 64

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import core
 
+from jaxdist._common.trees import PyTree, floats, with_floats, with_leaves
 from jaxdist._pipeline.staged import BoundLoss
 from jaxdist._tracing.jaxprs import Jaxpr
 from jaxdist._tracing.rewrite import as_function
-from jaxdist._trees import PyTree, floats, with_floats, with_leaves
 
 Arrays = list[jax.Array]
 

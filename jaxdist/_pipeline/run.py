@@ -12,6 +12,7 @@ import optax
 from chex import ArrayTree
 from jax import lax
 
+from jaxdist._common.trees import PyTree, cast_like, floats, row, with_floats
 from jaxdist._execution.runner import Gradients, Model, Parts, zero_grads
 from jaxdist._execution.totals import Totals
 from jaxdist._execution.weighting import Backward, Microbatch
@@ -23,8 +24,7 @@ from jaxdist._pipeline.schedule import Schedule
 from jaxdist._pipeline.slots import BackwardCarry, Slots, Work
 from jaxdist._pipeline.staged import BoundLoss, LossInParts
 from jaxdist._pipeline.stages import FIRST, LAST, Stages, entry, with_entry
-from jaxdist._plans.axes import DATA, STAGE
-from jaxdist._trees import PyTree, cast_like, floats, row, with_floats
+from jaxdist._plans.mesh import DATA, STAGE
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ import functools
 import itertools
 from typing import NamedTuple
 
-from jaxdist._checks import check_count
+from jaxdist._common.checks import check_count
 from jaxdist._plans.plan import check_schedule
 
 

@@ -13,10 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxdist._common.loss import PREDICTIONS
+from jaxdist._common.trees import PyTree, floats, with_floats
 from jaxdist._execution.runner import Parts
 from jaxdist._execution.totals import Totals
 from jaxdist._execution.weighting import Backward, Microbatch, add_scaled, loss_and_totals
-from jaxdist._loss import PREDICTIONS
 from jaxdist._pipeline import chunks
 from jaxdist._pipeline.chunks import Chunk, InFlight
 from jaxdist._pipeline.ends import Ends
@@ -24,8 +25,7 @@ from jaxdist._pipeline.residuals import Arrays, Recomputing
 from jaxdist._pipeline.schedule import Schedule
 from jaxdist._pipeline.staged import BoundLoss, refuse_changes
 from jaxdist._pipeline.stages import FIRST, LAST, assign_layers, entry
-from jaxdist._plans.axes import FSDP
-from jaxdist._trees import PyTree, floats, with_floats
+from jaxdist._plans.mesh import FSDP
 
 
 class Work(NamedTuple):

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdist._checks import check_instance
+from jaxdist._common.checks import check_instance
+from jaxdist._common.loss import Keywords, Loss, call, with_changes
+from jaxdist._common.signatures import hide_statics
+from jaxdist._common.trees import PyTree, named_leaves, shapes_of, with_leaves
 from jaxdist._execution.runner import Model, Parts
-from jaxdist._loss import Keywords, Loss, call, with_changes
 from jaxdist._plans.layers import listed, pop_layers
-from jaxdist._statics import hide_statics
-from jaxdist._trees import PyTree, named_leaves, shapes_of, with_leaves
 
 
 @dataclasses.dataclass(frozen=True)

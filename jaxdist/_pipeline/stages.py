@@ -16,9 +16,9 @@ import optax
 from jax import lax
 
 from jaxdist._collectives.axes import mapped_axes
-from jaxdist._plans.axes import STAGE
-from jaxdist._plans.padding import slots_for
-from jaxdist._trees import PyTree
+from jaxdist._common.trees import PyTree
+from jaxdist._plans.layers import slots_for
+from jaxdist._plans.mesh import STAGE
 
 FIRST, LAST = 0, -1
 Pair = tuple[PyTree, PyTree]

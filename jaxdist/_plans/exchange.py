@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
+from jaxdist._common.trees import PyTree
 from jaxdist._runtime.progress import note_call
-from jaxdist._trees import PyTree
 
 
 def exchange(mesh: Mesh, numbers: Sequence[int]) -> dict[int, list[int]]:

@@ -8,15 +8,14 @@ from typing import NamedTuple
 
 import jax
 
-from jaxdist import _flax
-from jaxdist._checks import warn
-from jaxdist._plans.axes import FSDP, MODEL, STAGE, WEIGHT_AXES, describe_sizes, devices_on
-from jaxdist._plans.guess import guess_splits
-from jaxdist._plans.padding import slots_for
-from jaxdist._plans.rules import Dims, Rules, dims_of, spec_of, stated_split
+from jaxdist._common import flax_support
+from jaxdist._common.checks import warn
+from jaxdist._common.trees import PyTree, named_leaves, shapes_of
+from jaxdist._plans.layers import slots_for
+from jaxdist._plans.mesh import FSDP, MODEL, STAGE, WEIGHT_AXES, describe_sizes, devices_on
+from jaxdist._plans.rules import Dims, Rules, dims_of, guess_splits, spec_of, stated_split
 from jaxdist._tracing.jaxprs import Jaxpr
 from jaxdist._tracing.tensor_splits import TensorSplit, read_splits
-from jaxdist._trees import PyTree, named_leaves, shapes_of
 
 LARGE = 2**18  # elements; whole leaves this large are worth a warning, if together they are 2% of the model
 
@@ -26,7 +25,7 @@ class Tactics(NamedTuple):
 
     sizes: Mapping[str, int]  # of the mesh's axes
     rules: Rules
-    logical_rules: _flax.LogicalRules
+    logical_rules: flax_support.LogicalRules
     zero_stage: int  # `fsdp` splits the optimizer's state from 1 on, and the parameters at 3
     chunks: int
     pad_layers: bool = False
@@ -66,7 +65,7 @@ def place(
     # With nothing to split, a model that was annotated for some other mesh should train all the same.
     annotations: list[jax.P | None] = [None] * len(leaves)
     if devices_on(WEIGHT_AXES, sizes) > 1:
-        annotations = _flax.annotations(trees, tactics.logical_rules or _flax.ambient_logical_rules())
+        annotations = flax_support.annotations(trees, tactics.logical_rules or flax_support.ambient_logical_rules())
     stated = [stated_split(name, x.shape, tactics.rules, annotations[i], sizes) for i, (name, x) in enumerate(leaves)]
     pinned = {i: _dim_split_by(MODEL, split[0]) for i, split in enumerate(stated) if split}
 

@@ -1,19 +1,158 @@
-"""How a report reads: a headline and a few tables, with repeated layers folded."""
+"""The figures of a report, and how they read in a terminal or a notebook."""
 
 import collections
+import dataclasses
 import html
+import io
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 
+from jaxdist._pipeline.schedule import Schedule
 from jaxdist._pipeline.summary import CutSummary
-from jaxdist._plans.axes import SEQUENCE
-from jaxdist._report.figures import Figures
+from jaxdist._plans.mesh import SEQUENCE
+from jaxdist._plans.plan import Plan
 from jaxdist._report.pictures import mesh_html, schedule_html, tokens_html
-from jaxdist._report.tables import Table, fold, in_bytes
 from jaxdist._report.traffic import Collective, sent_by_the_busiest
+from jaxdist._tracing.token_dims import Gather
+from jaxdist._tracing.unfused import UnfusedAttention
+
+Row = tuple[str, ...]
+
+
+class Table(NamedTuple):
+    header: Row
+    align: str  # "<" or ">" for each column
+    rows: Sequence[Row]
+
+    def text(self) -> str:
+        import rich.box
+        import rich.console
+        import rich.table
+        import rich.text
+
+        table = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+        for title, side in zip(self.header, self.align, strict=True):
+            table.add_column(title, justify="left" if side == "<" else "right", overflow="fold")
+        for row in self.rows:
+            table.add_row(*map(rich.text.Text, row))  # as Text, a name in brackets is not taken for markup
+        out = io.StringIO()
+        rich.console.Console(file=out, width=120, color_system=None, force_jupyter=False).print(table)
+        return "\n".join(line.rstrip() for line in out.getvalue().splitlines())
+
+    def html(self) -> str:
+        def line(tag: str, row: Row, style: str = "") -> str:
+            sides = ("left" if side == "<" else "right" for side in self.align)
+            cells = (
+                f'<{tag} style="text-align:{side};padding:2px 14px 2px 0;{style}">{html.escape(cell)}</{tag}>'
+                for cell, side in zip(row, sides, strict=True)
+            )
+            return f"<tr>{''.join(cells)}</tr>"
+
+        head = line("th", self.header, "border-bottom:1px solid #8888")
+        body = "".join(line("td", row) for row in self.rows)
+        style = "font-size:inherit;border-collapse:collapse;margin:12px 0;font-variant-numeric:tabular-nums"
+        return f'<table style="{style}"><thead>{head}</thead><tbody>{body}</tbody></table>'
+
+
+class Group(NamedTuple):
+    name: str
+    size: int
+    value: Any
+
+
+def fold(named: Iterable[tuple[str, Hashable]]) -> list[Group]:
+    """Merges equal values whose names differ only in their numbers, as `layers/{0..31}/kernel`."""
+    groups = collections.defaultdict(list)
+    for name, value in named:
+        pieces = re.split(r"(\d+)", name)
+        groups[tuple(pieces[::2]), value].append(pieces)
+    return [
+        Group("".join(map(_span, zip(*names, strict=True))), len(names), value) for (_, value), names in groups.items()
+    ]
+
+
+def _span(pieces: Sequence[str]) -> str:
+    if len(set(pieces)) == 1:
+        return pieces[0]
+    numbers = set(map(int, pieces))
+    return f"{{{min(numbers)}..{max(numbers)}}}" if max(numbers) - min(numbers) < len(numbers) else "*"
+
+
+def in_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB", "PiB"):
+        if count < 999.5 or unit == "PiB":
+            break
+        count /= 1024
+    return f"{count:.3g} {unit}"
+
+
+def in_seconds(seconds: float) -> str:
+    if seconds >= 0.9995:
+        return f"{seconds:.1f} s"
+    return f"{seconds * 1e3:.3g} ms"
+
+
+class Leaf(NamedTuple):
+    """One array of the state. `bytes` are those of one device's shard; `reason` explains its tensor split."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    spec: jax.P
+    shard_shape: tuple[int, ...]
+    bytes: int
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Figures:
+    """What a step costs each device.
+
+    Attributes:
+        plan: The trainer's plan.
+        schedule: The pipeline's schedule for this batch, or None without stages.
+        memory: Bytes of `"params"`, `"opt_state"`, `"variables"`, `"frozen"`, `"inputs"` and `"temporaries"`, and
+            the `"padding"` with which a TPU fills the tiles of the first five.
+        leaves: The arrays of the state by path, such as `"params/dense/kernel"`.
+        collectives: The instructions that communicate, in program order.
+        unread: A sentence for each part of the program whose traffic is left out or guessed. Usually there is none.
+        model_flops: What the model needs for one step on the global batch, on all devices together: its products,
+            forward and backward, without recomputation.
+        attention: How each kind of call of `jaxdist.attention` runs, such as `"with cuDNN"` or `"in blocks"`.
+        unfused_attention: The `source` line and the shape of the `scores` of each attention that holds them all.
+        cut: Where an ordinary loss is cut into stages: its `layers`, those of each of the `stages`, and the
+            `activations` that travel. None without stages, and for a `staged_loss`.
+        tokens: How many tokens of an example `sequence` splits, or 0 without that axis.
+        gathers: The `source` line and the `reason` of each place in the loss that needs all those tokens at once.
+    """
+
+    plan: Plan
+    schedule: Schedule | None
+    memory: Mapping[str, int]
+    leaves: Mapping[str, Leaf]
+    collectives: tuple[Collective, ...]
+    unread: tuple[str, ...]
+    model_flops: int
+    attention: tuple[str, ...]
+    unfused_attention: tuple[UnfusedAttention, ...]
+    cut: CutSummary | None = None
+    tokens: int = 0
+    gathers: tuple[Gather, ...] = ()
+
+    @property
+    def memory_bytes(self) -> int:
+        """What one device holds during a step."""
+        return sum(self.memory.values())
+
+    @property
+    def bytes_per_step(self) -> float:
+        """What the busiest device sends in a step, by the ring algorithms, with rounds spread over their period."""
+        return sent_by_the_busiest(self.collectives)
+
 
 MOST_WEIGHTS, MOST_COLLECTIVES, MOST_ACTIVATIONS, MOST_UNREAD = 24, 10, 8, 5  # rows
 

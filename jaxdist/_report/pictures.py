@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 
 from jaxdist._kernels.sequence import Method
 from jaxdist._pipeline.schedule import Schedule
-from jaxdist._plans.axes import DATA, FSDP, MODEL, SEQUENCE, STAGE
+from jaxdist._plans.mesh import DATA, FSDP, MODEL, SEQUENCE, STAGE
 
 _BLUE, _ORANGE = "#3b82f6", "#f97316"
 _PROCESS_COLOURS = _BLUE, _ORANGE, "#22c55e", "#a855f7", "#eab308", "#14b8a6", "#ef4444", "#ec4899"

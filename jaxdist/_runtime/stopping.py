@@ -9,7 +9,7 @@ from types import FrameType
 import jax
 from jax.experimental import multihost_utils
 
-from jaxdist._checks import check_count
+from jaxdist._common.checks import check_count
 from jaxdist._runtime import progress
 from jaxdist._runtime.start import require_coordinator
 

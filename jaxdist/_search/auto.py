@@ -11,22 +11,20 @@ import numpy as np
 import optax
 from jax.experimental import multihost_utils
 
-from jaxdist._checks import check_choice, check_count, check_instance, check_number, warn
-from jaxdist._loss import LossFn
-from jaxdist._plans.axes import AXES, SEQUENCE, STAGE
+from jaxdist._common.checks import check_choice, check_count, check_instance, check_number, warn
+from jaxdist._common.loss import LossFn
+from jaxdist._common.trees import PyTree, shapes_of
+from jaxdist._plans.mesh import AXES, SEQUENCE, STAGE
 from jaxdist._plans.plan import Plan, data_parallel
 from jaxdist._plans.rules import Rules
-from jaxdist._report.display import MOST_UNREAD
+from jaxdist._report.display import MOST_UNREAD, in_bytes, in_seconds
 from jaxdist._report.report import Report
-from jaxdist._report.tables import in_bytes, in_seconds
-from jaxdist._search.costs import rates_for
-from jaxdist._search.estimates import estimate, measure
+from jaxdist._search.costs import estimate, measure, rates_for
 from jaxdist._search.search import Candidate, describe, every_plan, known_limit, ranked, ranking, search
 from jaxdist._training.feed import FedBatch
 from jaxdist._training.inputs import checked_call
-from jaxdist._training.reporting import compile_and_report
+from jaxdist._training.programs import compile_and_report
 from jaxdist._training.trainer import distribute
-from jaxdist._trees import PyTree, shapes_of
 
 
 def auto_plan(

@@ -1,22 +1,50 @@
-"""The search behind `auto_plan`: every mesh is estimated, and the most promising are compiled."""
+"""The search behind `auto_plan`: every mesh is estimated, and the most promising are compiled.
+
+The TPU's compiler refuses a program that does not fit. Its error says by how much.
+"""
 
 import dataclasses
 import itertools
 import math
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
-from jaxdist._plans.axes import AXES, DATA, FSDP, SEQUENCE, STAGE
+from jaxdist._plans.mesh import AXES, DATA, FSDP, SEQUENCE, STAGE
 from jaxdist._plans.plan import Plan, hybrid_parallel
+from jaxdist._report.display import Table, in_bytes, in_seconds
 from jaxdist._report.report import Report
-from jaxdist._report.tables import Table, in_bytes, in_seconds
 from jaxdist._report.work import Work, read_work
-from jaxdist._search.costs import Cost, Rates, Transfer
-from jaxdist._search.estimates import Estimate
-from jaxdist._search.overflow import Overflow, read_overflow
+from jaxdist._search.costs import Cost, Estimate, Rates, Transfer
+
+_SIZE = r"([\d.]+[BKMGT])"
+_SPELLINGS = (rf"\({_SIZE}\) exceeds available HBM \({_SIZE}\)", rf"Used {_SIZE} of {_SIZE} hbm")
+
+
+class Overflow(NamedTuple):
+    """A refusal for lack of memory. Both sizes are infinite if it gives none, or is about a kernel's fast memory."""
+
+    needed: float
+    capacity: float
+    message: str
+
+
+def read_overflow(error: Exception) -> Overflow | None:
+    """What a compiler's error says about memory, or None if it is about something else."""
+    if "RESOURCE_EXHAUSTED" not in str(error):
+        return None
+    message = str(error).splitlines()[0].partition(" :: ")[0]
+    for spelling in _SPELLINGS:
+        if match := re.search(spelling, str(error)):
+            return Overflow(_bytes(match[1]), _bytes(match[2]), message)
+    return Overflow(math.inf, math.inf, message)
+
+
+def _bytes(size: str) -> float:
+    return float(size[:-1]) * 1024 ** "BKMGT".index(size[-1])
 
 
 @dataclasses.dataclass

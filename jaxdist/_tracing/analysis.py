@@ -10,10 +10,10 @@ from chex import ArrayTree
 from jax.extend import core
 from jax.sharding import AbstractMesh
 
-from jaxdist import _flax
-from jaxdist._loss import Keywords, LossFn, call, named_results
-from jaxdist._metrics import Max, Sum, kinds_of
-from jaxdist._signatures import Signature
+from jaxdist._common import flax_support
+from jaxdist._common.loss import Keywords, LossFn, Max, Sum, call, kinds_of, named_results
+from jaxdist._common.signatures import Signature
+from jaxdist._common.trees import PyTree, floats, is_key, named_leaves, shapes_of, with_floats
 from jaxdist._tracing import formulas
 from jaxdist._tracing.dependence import CONSTANT, UNKNOWN, Dependence, Term
 from jaxdist._tracing.divergence import depends_on, depends_on_collective, find_divergence
@@ -34,7 +34,6 @@ from jaxdist._tracing.plan_dependence import (
 from jaxdist._tracing.primitives import Kind, describe
 from jaxdist._tracing.rewrite import as_function
 from jaxdist._tracing.unfused import UnfusedAttention, find_unfused_attention
-from jaxdist._trees import PyTree, floats, is_key, named_leaves, shapes_of, with_floats
 
 
 class LossInputs(NamedTuple):
@@ -135,7 +134,7 @@ class LossAnalysis:
         first = len(jax.tree.leaves((self.inputs.params, self.inputs.frozen)))
         names = {first + i: name for i, (name, _) in enumerate(named_leaves(self.inputs.variables))}
         lost = lost_updates(self.jaxpr, names) if names else set()
-        return sorted(lost - self.changed_variables - _flax.held_in("RngState", self.inputs.variables))
+        return sorted(lost - self.changed_variables - flax_support.held_in("RngState", self.inputs.variables))
 
     @functools.cached_property
     def unfused_attention(self) -> list[UnfusedAttention]:

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jaxdist._common.trees import floats, shapes_of, with_floats
 from jaxdist._tracing.jaxprs import Jaxpr, shape_of, without_constants
 from jaxdist._tracing.rewrite import bind_primitive
-from jaxdist._trees import floats, shapes_of, with_floats
 
 # For each primitive, the parameters that JAX makes anew at every call, and that have no part in the forward pass.
 _DERIVATIVES = {"custom_jvp_call": {"jvp_jaxpr_fun"}, "custom_vjp_call": {"fwd_jaxpr_thunk", "bwd", "out_trees"}}

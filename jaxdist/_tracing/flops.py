@@ -7,10 +7,10 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from jaxdist._common.trees import is_inexact
 from jaxdist._tracing.interpreter import Interpreter, ScanOperands
 from jaxdist._tracing.jaxprs import Jaxpr, shape_of
 from jaxdist._tracing.primitives import describe
-from jaxdist._trees import is_inexact
 
 
 def training_flops(jaxpr: Jaxpr, is_trained: Sequence[bool]) -> int:

@@ -7,9 +7,9 @@ import jax
 from jax.extend import core, source_info_util
 from jax.sharding import AbstractMesh
 
+from jaxdist._common.trees import PyTree, shapes_of
 from jaxdist._tracing import formulas
 from jaxdist._tracing.primitives import Kind, describe
-from jaxdist._trees import PyTree, shapes_of
 
 # A jaxpr with or without its constants. In jax 0.10 these are two classes.
 Jaxpr: TypeAlias = Any

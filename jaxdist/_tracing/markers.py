@@ -15,8 +15,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jaxdist._common.trees import is_key
 from jaxdist._tracing.jaxprs import Jaxpr, equations, shape_of
-from jaxdist._trees import is_key
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import enum
 from typing import NamedTuple
 
-from jaxdist._metrics import Max, Sum
+from jaxdist._common.loss import Max, Sum
 from jaxdist._tracing.dependence import Dependence, Severity, Term
 from jaxdist._tracing.jaxprs import source_of
 

@@ -4,18 +4,18 @@ from collections.abc import Hashable, Iterable, Iterator
 
 import numpy as np
 
-from jaxdist._checks import warn
+from jaxdist._common.checks import warn
+from jaxdist._common.traits import holds_rounds
+from jaxdist._common.trees import named_leaves
 from jaxdist._execution.mapping import Execution
 from jaxdist._execution.microbatches import BatchCut
 from jaxdist._pipeline.run import Pipeline
-from jaxdist._plans.axes import FSDP, MODEL, STAGE, devices_on
+from jaxdist._plans.mesh import FSDP, MODEL, STAGE, devices_on
 from jaxdist._plans.plan import Plan
 from jaxdist._tracing.plan_dependence import Fault, Finding, Merge
 from jaxdist._training.state import TrainState, per_replica_flags
 from jaxdist._training.tokens import gathering
 from jaxdist._training.variables import NOT_MEANS
-from jaxdist._traits import holds_rounds
-from jaxdist._trees import named_leaves
 
 # Users silence these warnings by their first words, so those must not change.
 DEPENDS_ON_PLAN = "The result depends on the plan"

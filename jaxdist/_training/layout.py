@@ -9,23 +9,22 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
-from jaxdist import _flax
-from jaxdist._loss import LossFn, declared
+from jaxdist._common import flax_support
+from jaxdist._common.loss import LossFn, declared
+from jaxdist._common.signatures import Signature
+from jaxdist._common.trees import is_inexact, named_leaves, shapes_of, with_leaves
 from jaxdist._pipeline.staged import StagedLoss
 from jaxdist._pipeline.stages import assign_layers
-from jaxdist._plans.axes import DATA, MODEL, STAGE
-from jaxdist._plans.padding import Padding
+from jaxdist._plans.layers import Padding
+from jaxdist._plans.mesh import DATA, MODEL, STAGE
 from jaxdist._plans.plan import tactics_of
 from jaxdist._plans.specs import Placement, place, place_state, warn_of_unused_rules, warn_of_whole_leaves
-from jaxdist._signatures import Signature
 from jaxdist._tracing.jaxprs import Jaxpr
 from jaxdist._training.chain import chain_for, leaves_that_differ
-from jaxdist._training.inputs import Inputs
+from jaxdist._training.inputs import Inputs, Recipe
 from jaxdist._training.optimizers import REPLICA_LOSS
 from jaxdist._training.planning import Planner
-from jaxdist._training.recipe import Recipe
 from jaxdist._training.state import TrainState, replica_shapes, with_per_replica
-from jaxdist._trees import is_inexact, named_leaves, shapes_of, with_leaves
 
 # Every chain is taken to get these per replica, so that passing one of them later does not change the state's shapes.
 _USUAL_KEYWORDS = {
@@ -83,7 +82,9 @@ class Layouts:
         if (key := Signature.of(trees)) in self._placements:
             return self._placements[key]
         # Flax's context may have ended by the first step, so its rules are kept.
-        logical_rules = self._recipe.plan.logical_rules or _flax.ambient_logical_rules() or self._tactics.logical_rules
+        logical_rules = (
+            self._recipe.plan.logical_rules or flax_support.ambient_logical_rules() or self._tactics.logical_rules
+        )
         tactics = self._tactics = self._tactics._replace(logical_rules=logical_rules)
 
         can_trace = not at_init or (inputs.batch is not None and not _needs_context(loss_fn))

@@ -6,11 +6,11 @@ from typing import Any
 import optax
 from chex import ArrayTree
 
-from jaxdist._plans.axes import DATA
-from jaxdist._traits import replicas_may_differ
+from jaxdist._common.traits import replicas_may_differ
+from jaxdist._common.trees import holds
+from jaxdist._plans.mesh import DATA
 from jaxdist._transforms.keywords import KeywordError, Offer, call_update, current_offer, offering
 from jaxdist._transforms.rehearsal import with_measurements
-from jaxdist._trees import holds
 
 # The keyword by which a step hands over each replica's loss. The user's chain never sees it.
 REPLICA_LOSS = "jaxdist_replica_loss"

@@ -4,29 +4,28 @@ import functools
 import math
 from typing import NamedTuple
 
-from jaxdist._checks import warn
+from jaxdist._common.checks import warn
+from jaxdist._common.loss import LossFn
+from jaxdist._common.signatures import Signature
+from jaxdist._common.trees import shapes_of
 from jaxdist._execution.mapping import Execution
 from jaxdist._execution.microbatches import BatchCut, cut_batch
 from jaxdist._execution.runner import Runner
 from jaxdist._execution.whole_loss import WholeLoss
-from jaxdist._loss import LossFn
 from jaxdist._pipeline.choices import in_lanes, pipeline_for
 from jaxdist._pipeline.cut_loss import CutLoss
 from jaxdist._pipeline.staged import StagedLoss
 from jaxdist._pipeline.summary import costs_of, refusal, sends_little
-from jaxdist._plans.axes import DATA, STAGE
 from jaxdist._plans.batches import batch_shards, batch_size
 from jaxdist._plans.layers import LayerNames, guess_stacks, stacks_at
-from jaxdist._signatures import Signature
+from jaxdist._plans.mesh import DATA, STAGE
 from jaxdist._tracing.analysis import Analyses, CutEffects, LossAnalysis, LossInputs
 from jaxdist._tracing.layers.graph import NoCutError
 from jaxdist._tracing.plan_dependence import Merge
 from jaxdist._training.cautions import Cautions
-from jaxdist._training.inputs import Inputs
-from jaxdist._training.recipe import Recipe
+from jaxdist._training.inputs import Inputs, Recipe
 from jaxdist._training.state import TrainState, replica_shapes
 from jaxdist._training.tokens import tokens_of
-from jaxdist._trees import shapes_of
 
 
 class _Reading(NamedTuple):

@@ -1,4 +1,4 @@
-"""Compiling a step once, and calling it cheaply."""
+"""Compiling a step once, calling it cheaply, and reporting on it."""
 
 import dataclasses
 import functools
@@ -9,25 +9,29 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
+from jax.stages import Compiled
 
+from jaxdist._common.signatures import Signature, hide_statics
+from jaxdist._common.trees import PyTree, shapes_of
 from jaxdist._execution.in_flight import throttle
 from jaxdist._execution.mapping import Execution
+from jaxdist._execution.runner import Runner
 from jaxdist._execution.totals import Totals
-from jaxdist._plans.transfer import to_devices
-from jaxdist._signatures import Signature
-from jaxdist._statics import hide_statics
+from jaxdist._pipeline.cut_loss import CutLoss
+from jaxdist._pipeline.run import Pipeline
+from jaxdist._pipeline.stages import assign_layers
+from jaxdist._pipeline.summary import CutSummary, summarize
+from jaxdist._plans.batches import to_devices
+from jaxdist._report.report import Report, read_report
 from jaxdist._training import step as pure
 from jaxdist._training.cautions import refuse_unmasked_padding
 from jaxdist._training.chain import chain_for
-from jaxdist._training.inputs import Call
+from jaxdist._training.inputs import Call, Recipe
 from jaxdist._training.layout import Layout, Layouts
 from jaxdist._training.planning import Planner
-from jaxdist._training.predict import as_loss, predict, specs_without_a_pipeline
-from jaxdist._training.recipe import Recipe
 from jaxdist._training.state import TrainState, is_stored_like, replica_shapes, stored_like, with_one_model
-from jaxdist._training.step import Metrics
-from jaxdist._training.unpadding import handed_out
-from jaxdist._trees import PyTree, shapes_of
+from jaxdist._training.step import Metrics, as_loss, predict, specs_without_a_pipeline
+from jaxdist._training.transfer import handed_out
 
 
 class Program(NamedTuple):
@@ -178,3 +182,31 @@ def _delete(state: TrainState) -> None:
     for leaf in jax.tree.leaves(state):
         if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
             leaf.delete()
+
+
+def compile_and_report(programs: Programs, state: TrainState, call: Call) -> tuple[Compiled, Report]:
+    step, compiled = programs.step_for(state, call), programs.lower(state, call).compile()
+
+    def sharded(x: jax.ShapeDtypeStruct, sharding: jax.NamedSharding) -> jax.ShapeDtypeStruct:
+        return x.update(sharding=sharding)
+
+    placements = {"params": step.layout.params, "frozen": step.layout.frozen}
+    runner, cut, analysis = step.execution.runner, step.execution.cut, step.execution.analysis
+    return compiled, read_report(
+        compiled,
+        programs.recipe.plan,
+        schedule=runner.schedule if isinstance(runner, Pipeline) else None,
+        cut=_cut_of(runner),
+        state=jax.tree.map(sharded, step.shapes, step.layout.shardings),
+        inputs=list(map(sharded, call.signature.shapes(), step.program.input_shardings)),
+        reasons={f"{field}/{p.name}".rstrip("/"): p.reason for field, leaves in placements.items() for p in leaves},
+        model_flops=analysis.flops * cut.parts // cut.copies,
+        unfused_attention=analysis.unfused_attention,
+        tokens=step.execution.tokens,
+    )
+
+
+def _cut_of(runner: Runner) -> CutSummary | None:
+    if not isinstance(runner, Pipeline) or not isinstance(runner.loss, CutLoss):
+        return None
+    return summarize(runner.loss.cut, assign_layers(runner.depth, runner.schedule.stages, runner.schedule.chunks))

@@ -9,19 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxdist import _flax
-from jaxdist._checks import warn
-from jaxdist._plans.axes import DATA
-from jaxdist._plans.transfer import to_devices
-from jaxdist._statics import hide_statics
+from jaxdist._common import flax_support
+from jaxdist._common.checks import warn
+from jaxdist._common.signatures import hide_statics
+from jaxdist._common.trees import PyTree, dtype_of, floats, is_inexact, is_key, named_leaves, shapes_of
+from jaxdist._plans.batches import to_devices
+from jaxdist._plans.mesh import DATA
 from jaxdist._training.chain import chain_for
-from jaxdist._training.inputs import Inputs
+from jaxdist._training.inputs import Inputs, Recipe
 from jaxdist._training.layout import Layouts
-from jaxdist._training.recipe import Recipe
 from jaxdist._training.state import TrainState, copied_to_replicas, stored_like, with_per_replica
-from jaxdist._training.unpadding import handed_out, taken_back
+from jaxdist._training.transfer import handed_out, taken_back
 from jaxdist._transforms.rehearsal import Setting, rehearsing
-from jaxdist._trees import PyTree, dtype_of, floats, is_inexact, is_key, named_leaves, shapes_of
 
 
 def first_state(
@@ -41,7 +40,7 @@ def first_state(
 
     @jax.jit  # It is needed first for its shapes and then for its values, and is thus traced only once.
     def build(given: dict[str, PyTree]) -> TrainState:
-        with _flax.deferred_sharding():
+        with flax_support.deferred_sharding():
             trees = jax.tree.map(_own, given | {name: hide_statics(make()) for name, make in makers.items()})
         _check_params(trees["params"])
         with rehearsing(Setting(DATA, mesh.shape[DATA], inputs.tx_args)):
@@ -91,7 +90,9 @@ def _own(x: Any) -> jax.Array:
 
 
 def _check_params(params: PyTree) -> None:
-    if state := {name for name, leaf in named_leaves(params) if is_key(leaf)} | _flax.held_in("BatchStat", params):
+    if state := {name for name, leaf in named_leaves(params) if is_key(leaf)} | flax_support.held_in(
+        "BatchStat", params
+    ):
         raise ValueError(
             f"params holds {min(state)}, which cannot be trained. With NNX, split the model as "
             "`graphdef, params, rest = nnx.split(model, nnx.Param, ...)` and pass variables=rest."
@@ -119,7 +120,7 @@ def _require_agreement(given: dict[str, PyTree], makers: dict[str, Callable[[], 
     for name, leaf in named_leaves(given):
         if getattr(leaf, "is_fully_addressable", True):
             sums[name] = zlib.crc32(np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf).tobytes())
-    with _flax.deferred_sharding():
+    with flax_support.deferred_sharding():
         sums |= {
             name: zlib.crc32(jax.jit(lambda make=make: hide_statics(make())).lower().as_text().encode())
             for name, make in makers.items()

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxdist._collectives.weights import safe_divide, scaled
+from jaxdist._collectives.mean import safe_divide, scaled
+from jaxdist._common.trees import PyTree, is_inexact, named_leaves, shapes_of, upcast, weight_dtype, with_leaves
 from jaxdist._execution.replicas import PER_REPLICA, SHARED
-from jaxdist._plans.axes import DATA
-from jaxdist._plans.padding import Padding
-from jaxdist._trees import PyTree, is_inexact, named_leaves, shapes_of, upcast, weight_dtype, with_leaves
+from jaxdist._plans.layers import Padding
+from jaxdist._plans.mesh import DATA
 
 
 @jax.tree_util.register_dataclass

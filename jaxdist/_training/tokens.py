@@ -2,12 +2,12 @@
 
 import jax
 
-from jaxdist._plans.axes import SEQUENCE
+from jaxdist._common.trees import named_leaves
+from jaxdist._plans.mesh import SEQUENCE
 from jaxdist._plans.plan import Plan
 from jaxdist._tracing.analysis import LossAnalysis
 from jaxdist._tracing.formulas import GATHERS
 from jaxdist._tracing.token_dims import Tokens, find_tokens
-from jaxdist._trees import named_leaves
 
 _MOST_PLACES = 4
 

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxdist._common.traits import holds_rounds
+from jaxdist._common.trees import is_key, named_leaves, upcast
 from jaxdist._tracing.plan_dependence import Merge
 from jaxdist._training.state import TrainState, mean_of_replicas, per_replica_flags
-from jaxdist._traits import holds_rounds
-from jaxdist._trees import is_key, named_leaves, upcast
 
 Stacks = dict[str, jax.Array]  # variables by name, each with a first dim of replicas
 NOT_MEANS = Merge.SUM, Merge.MAX, Merge.MIN

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import optax
 from chex import ArrayTree
 
-from jaxdist._checks import check_count
 from jaxdist._collectives.axes import once_every, vary_like
-from jaxdist._collectives.weights import safe_divide, scaled, worker_weight
-from jaxdist._traits import Traits
+from jaxdist._collectives.mean import safe_divide, scaled, worker_weight
+from jaxdist._common.checks import check_count
+from jaxdist._common.traits import Traits
+from jaxdist._common.trees import cast_like, is_inexact, upcast, weight_dtype
 from jaxdist._transforms.keywords import current_offer, offering, with_worker_keywords
 from jaxdist._transforms.wrapping import Inner
-from jaxdist._trees import cast_like, is_inexact, upcast, weight_dtype
 
 
 class Window(NamedTuple):

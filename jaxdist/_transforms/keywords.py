@@ -19,10 +19,9 @@ import jax.numpy as jnp
 import optax
 from chex import ArrayTree
 
-from jaxdist._collectives.axes import Axes
-from jaxdist._collectives.primitives import psum
-from jaxdist._collectives.weights import safe_divide, scaled, worker_weight
-from jaxdist._trees import holds
+from jaxdist._collectives.axes import Axes, psum
+from jaxdist._collectives.mean import safe_divide, scaled, worker_weight
+from jaxdist._common.trees import holds
 
 WORKER_KEYWORDS = "batch_weight", "compute_time", "participating"
 _WRAP = (

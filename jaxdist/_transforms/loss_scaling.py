@@ -8,14 +8,13 @@ import numpy as np
 import optax
 from chex import ArrayTree
 
-from jaxdist._checks import check_count, check_number
-from jaxdist._collectives.axes import AxisName, as_axes, vary_like, worker_count
-from jaxdist._collectives.primitives import any_worker
-from jaxdist._collectives.weights import worker_weight
-from jaxdist._traits import Traits, declared_loss_scale
+from jaxdist._collectives.axes import AxisName, any_worker, as_axes, vary_like, worker_count
+from jaxdist._collectives.mean import worker_weight
+from jaxdist._common.checks import check_count, check_number
+from jaxdist._common.traits import Traits, declared_loss_scale
+from jaxdist._common.trees import all_finite, is_inexact, upcast
 from jaxdist._transforms.keywords import with_worker_keywords
 from jaxdist._transforms.wrapping import Inner
-from jaxdist._trees import all_finite, is_inexact, upcast
 
 MIN_SCALE, INITIAL_SCALE, MAX_SCALE = 1.0, 2.0**15, 2.0**24
 

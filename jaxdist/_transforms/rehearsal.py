@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import optax
 from chex import ArrayTree
 
+from jaxdist._common.trees import shapes_of
 from jaxdist._transforms.keywords import Findings, Offer, call_update, offering
-from jaxdist._trees import shapes_of
 
 
 class Setting(NamedTuple):

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import optax
 from chex import ArrayTree
 
-from jaxdist._checks import check_choice, check_count, check_positive
 from jaxdist._collectives.axes import AxisName, as_axes, worker_count
-from jaxdist._traits import Traits
-from jaxdist._trees import dtype_of, is_inexact, upcast
+from jaxdist._common.checks import check_choice, check_count, check_positive
+from jaxdist._common.traits import Traits
+from jaxdist._common.trees import dtype_of, is_inexact, upcast
 
 _EXPONENTS = {"linear": 1.0, "sqrt": 0.5, "none": 0.0}
 

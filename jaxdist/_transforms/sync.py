@@ -8,15 +8,12 @@ import jax.numpy as jnp
 import optax
 from chex import ArrayTree
 
-from jaxdist._checks import check_count, check_instance, check_number
-from jaxdist._collectives.axes import Axes, AxisName, as_axes, refuse_reduced, vary_like, worker_count
-from jaxdist._collectives.buckets import sum_leaves
-from jaxdist._collectives.mean import Compressor, MeanState, init_mean, weighted_mean
-from jaxdist._collectives.primitives import worker_index
-from jaxdist._collectives.weights import worker_weight
-from jaxdist._traits import Traits
+from jaxdist._collectives.axes import Axes, AxisName, as_axes, refuse_reduced, vary_like, worker_count, worker_index
+from jaxdist._collectives.mean import Compressor, MeanState, init_mean, sum_leaves, weighted_mean, worker_weight
+from jaxdist._common.checks import check_count, check_instance, check_number
+from jaxdist._common.traits import Traits
+from jaxdist._common.trees import dtype_of, is_inexact, upcast
 from jaxdist._transforms.keywords import note_sync, with_worker_keywords
-from jaxdist._trees import dtype_of, is_inexact, upcast
 
 
 def all_reduce(

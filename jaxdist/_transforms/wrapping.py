@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import optax
 from chex import ArrayTree
 
-from jaxdist._checks import check_instance
 from jaxdist._collectives.axes import checked, mapped_axes
+from jaxdist._common.checks import check_instance
+from jaxdist._common.trees import cast_like, dtype_of, is_inexact
 from jaxdist._transforms.keywords import call_update
 from jaxdist._transforms.rehearsal import asks_for_value, with_measurements
-from jaxdist._trees import cast_like, dtype_of, is_inexact
 
 
 class Inner:

@@ -13,13 +13,12 @@ import numpy as np
 import optax
 from jax import lax
 
-from jaxdist._plans.axes import DATA
-from jaxdist._statics import only_arrays
+from jaxdist._common.signatures import only_arrays
+from jaxdist._common.traits import swap_variables
+from jaxdist._common.trees import PyTree, cast_like, floats, is_inexact, named_leaves, upcast
+from jaxdist._plans.mesh import DATA
 from jaxdist._training.optimizers import REPLICA_LOSS
-from jaxdist._traits import swap_variables
-from jaxdist._trees import PyTree, cast_like, floats, is_inexact, named_leaves, upcast
-from jaxdist._verify.compare import Arrays, Comparison, arrays, norm
-from jaxdist._verify.probe import Observation, weighted_mean
+from jaxdist._verify.probe import Arrays, Comparison, Observation, arrays, norm, weighted_mean
 
 LONGEST_PERIOD = 1000
 

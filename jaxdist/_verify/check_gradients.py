@@ -7,15 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdist._common.traits import replicas_may_differ
+from jaxdist._common.trees import PyTree
 from jaxdist._plans.plan import data_parallel
 from jaxdist._tracing.plan_dependence import Merge
 from jaxdist._training.trainer import Trainer
-from jaxdist._traits import replicas_may_differ
 from jaxdist._transforms.loss_scaling import loss_scaled
 from jaxdist._transforms.sync import all_reduce
-from jaxdist._trees import PyTree
-from jaxdist._verify.compare import Arrays, Comparison, arrays, norm
-from jaxdist._verify.probe import Observation, observe, weighted_mean
+from jaxdist._verify.probe import Arrays, Comparison, Observation, arrays, norm, observe, weighted_mean
 
 
 def check_against_one_device(

@@ -7,17 +7,17 @@ from typing import Any
 
 import jax
 
-from jaxdist._checks import check_instance, check_positive
+from jaxdist._common.checks import check_instance, check_positive
+from jaxdist._common.traits import Traits, traits_in
+from jaxdist._common.trees import PyTree, named_leaves
 from jaxdist._tracing.layers.graph import NoCutError
 from jaxdist._training.cautions import DEPENDS_ON_PLAN
 from jaxdist._training.chain import chain_for
 from jaxdist._training.inputs import Inputs
 from jaxdist._training.planning import Planner
-from jaxdist._training.to_host import fetch
 from jaxdist._training.trainer import Trainer
-from jaxdist._traits import Traits, traits_in
+from jaxdist._training.transfer import fetch
 from jaxdist._transforms.sync import all_reduce
-from jaxdist._trees import PyTree, named_leaves
 from jaxdist._verify.check_chain import LONGEST_PERIOD, Replay
 from jaxdist._verify.check_gradients import check_against_one_device, uncompared_variables
 from jaxdist._verify.probe import Observation, observe

@@ -9,8 +9,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxdist as jd
+from jaxdist._common.trees import named_leaves
 from jaxdist._training.state import TrainState
-from jaxdist._trees import named_leaves
 
 W = np.random.default_rng(0).standard_normal((32, 32), np.float32)  # noise, which is stored as it is
 

@@ -15,8 +15,8 @@ import pytest
 from etils import epath
 
 import jaxdist as jd
-from jaxdist._checkpoints import checksums, claim
-from jaxdist._heartbeats import Heartbeat
+from jaxdist._checkpoints import arrays, claim
+from jaxdist._runtime.progress import Heartbeat
 from jaxdist._transforms import sync
 from tests.checkpoints.states import at_step, bits, files_in, reopen, state_of
 
@@ -208,4 +208,4 @@ def test_checksums_need_no_copy_of_the_state(dtype):
     gigabytes = {
         i: jax.ShapeDtypeStruct(shape, dtype, sharding=sharded) for i, shape in enumerate([(2**28,), (2**14,) * 2])
     }
-    assert jax.jit(checksums._checksums).lower(gigabytes).compile().memory_analysis().temp_size_in_bytes < 2**20
+    assert jax.jit(arrays._checksums).lower(gigabytes).compile().memory_analysis().temp_size_in_bytes < 2**20

@@ -12,7 +12,7 @@ import pytest
 from flax import nnx
 
 import jaxdist as jd
-from jaxdist._trees import shapes_of
+from jaxdist._common.trees import shapes_of
 from tests.blocks import (
     CNN,
     HEADS,

@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import jaxdist as jd
-from jaxdist._trees import named_leaves
+from jaxdist._common.trees import named_leaves
 from tests.models import (
     assert_close,
     assert_matches_one_device,

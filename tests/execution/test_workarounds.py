@@ -11,7 +11,7 @@ import pytest
 from jax import P, lax
 
 import jaxdist as jd
-from jaxdist._collectives import buckets
+from jaxdist._collectives import mean
 from jaxdist._execution import mapping, workarounds
 from jaxdist._training import chain
 from tests.execution.kernels import PARAMS, batch_of, pallas_square, partitioned_square, with_derivative
@@ -241,7 +241,7 @@ def test_a_fused_update_of_a_per_replica_state_is_not_in_place(monkeypatch):
 
 def test_the_offsets_into_a_bucket_are_hidden_from_the_cpu_compiler_alone():
     leaves = [jnp.ones(3)] * 2
-    traced = jax.jit(lambda flat: buckets.unpack(flat, leaves)).trace(jnp.ones(6))
+    traced = jax.jit(lambda flat: mean.unpack(flat, leaves)).trace(jnp.ones(6))
     hidden = {
         name: "optimization_barrier" in traced.lower(lowering_platforms=(name,)).as_text()
         for name in ("cpu", "cuda", "tpu")

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxdist as jd
-from jaxdist._kernels import cudnn, dispatch, splash
+from jaxdist._kernels import attention, cudnn, splash
 from tests.kernels.cases import assert_like_unfused, operands, random_mask, segments
 from tests.models import plan_of, random_like
 
@@ -23,14 +23,14 @@ def use(monkeypatch):
         kernel = types.SimpleNamespace(
             NAME=module.NAME, lacks=module.lacks, attend=lambda x, options: calls.append(x) or attend(x, options)
         )
-        monkeypatch.setitem(dispatch._FUSED, jax.default_backend(), kernel)
+        monkeypatch.setitem(attention._FUSED, jax.default_backend(), kernel)
         return calls
 
-    dispatch.run_attention.clear_cache()
+    attention.run_attention.clear_cache()
     # On a GPU the suite asks for the highest precision, which the kernels do not offer.
     with jax.set_mesh(plan_of().mesh), jax.default_matmul_precision(None):
         yield use
-    dispatch.run_attention.clear_cache()
+    attention.run_attention.clear_cache()
 
 
 @pytest.fixture
@@ -92,7 +92,7 @@ def test_what_cudnn_is_given(cudnn_calls, lengths, keywords):
 def test_what_cudnn_lacks_runs_in_blocks_and_says_why(cudnn_calls, arrays, keywords, reason):
     with jax.default_matmul_precision(None):
         program = jax.jit(functools.partial(jd.attention, **keywords)).lower(*arrays).as_text(debug_info=True)
-    assert dispatch.kernels_named_in(program) == (f"in blocks, as cuDNN is not for {reason}",)
+    assert attention.kernels_named_in(program) == (f"in blocks, as cuDNN is not for {reason}",)
     assert not cudnn_calls
 
 

@@ -10,7 +10,7 @@ import jaxdist as jd
 from jaxdist._pipeline import choices
 from jaxdist._tracing import formulas
 from jaxdist._training.inputs import checked_call
-from jaxdist._training.reporting import compile_and_report
+from jaxdist._training.programs import compile_and_report
 from tests.models import assert_close, one_device, plan_of, random_like, synced
 from tests.pipeline.layered import exhaustive
 

@@ -13,8 +13,8 @@ from flax import nnx
 from jax import P
 
 import jaxdist as jd
+from jaxdist._common.trees import named_leaves
 from jaxdist._plans import batches
-from jaxdist._trees import named_leaves
 from tests.models import (
     assert_close,
     assert_matches_one_device,

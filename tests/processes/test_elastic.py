@@ -6,9 +6,8 @@ import time
 import pytest
 
 from jaxdist._cli.attempt import Outcome, Place
-from jaxdist._cli.decisions import Decision, Limits, review
 from jaxdist._cli.main import main
-from jaxdist._cli.rendezvous import Rendezvous
+from jaxdist._cli.rendezvous import Decision, Limits, Rendezvous, review
 from tests.processes import jobs
 
 FINISHED, ABANDONED = Outcome("finished", has_trained=True), Outcome("abandoned")

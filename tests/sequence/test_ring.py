@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxdist as jd
-from jaxdist._kernels import cudnn, dispatch, partial_blocks, residuals, splash, transfers
+from jaxdist._kernels import attention, blockwise, cudnn, residuals, routes, splash
 from jaxdist._kernels.sequence import Method
 from tests.kernels.cases import assert_like_unfused, operands, random_mask, segments, unfused, with_gradients
 from tests.models import assert_close, plan_of, random_like
@@ -28,16 +28,16 @@ def on(**sizes):
 
 def methods_of(arrays, keywords):
     program = jax.jit(functools.partial(jd.attention, **keywords)).lower(*arrays).as_text(debug_info=True)
-    return dispatch.kernels_named_in(program)
+    return attention.kernels_named_in(program)
 
 
 @pytest.fixture
 def fresh_traces():
     """For a test that replaces a part of the kernel, whose traces must not be shared with others."""
-    dispatch.run_attention.clear_cache()
+    attention.run_attention.clear_cache()
     with jax.default_matmul_precision(None):  # On a GPU the suite asks for a precision that the kernels do not offer.
         yield
-    dispatch.run_attention.clear_cache()
+    attention.run_attention.clear_cache()
 
 
 @pytest.mark.parametrize(
@@ -93,14 +93,14 @@ def test_a_mask_for_each_query_gets_a_warning():
 )
 def test_the_work_is_balanced_and_what_is_wholly_masked_is_skipped(fresh_traces, monkeypatch, keywords, scores):
     """The `vmap` stands for the trainer's over its replicas, which must not turn a branch into a select."""
-    computed, attend = np.zeros(4, int), partial_blocks.attend_partly
+    computed, attend = np.zeros(4, int), blockwise.attend_partly
 
     def counted(x, options):
         size = x.query.shape[1] * x.key.shape[1]
         jax.debug.callback(lambda device: np.add.at(computed, int(device), size), jax.lax.axis_index("sequence"))
         return attend(x, options)
 
-    monkeypatch.setattr(partial_blocks, "attend_partly", counted)
+    monkeypatch.setattr(blockwise, "attend_partly", counted)
     arrays = {name: x for name, x in keywords.items() if name == "segment_ids"}
     with on(sequence=4):
         mapped = jax.vmap(lambda given, arrays: jd.attention(*given, **keywords | arrays))
@@ -150,8 +150,8 @@ def test_the_ring_around_cudnn(fresh_traces, monkeypatch, keywords):
     if jax.default_backend() != "gpu":
         monkeypatch.setattr(cudnn, "_fused", fused_like_cudnn)
         monkeypatch.setattr(cudnn, "compute_capability", lambda: 9)
-        monkeypatch.setattr(transfers, "platform", lambda: "gpu")
-        monkeypatch.setitem(dispatch._FUSED, jax.default_backend(), cudnn)
+        monkeypatch.setattr(routes, "platform", lambda: "gpu")
+        monkeypatch.setitem(attention._FUSED, jax.default_backend(), cudnn)
     halves = [jnp.asarray(x, jnp.bfloat16) for x in operands(96)]
     with on(sequence=3):
         assert methods_of(halves, keywords)[1:] == ("with cuDNN",)
@@ -165,7 +165,7 @@ def test_the_ring_around_splash_attention(fresh_traces, monkeypatch, keywords):
     options = {"interpret": jax.default_backend() != "tpu"}
     passes = {name: functools.partial(getattr(splash, name), **options) for name in ("attend_partly", "gradients")}
     kernel = types.SimpleNamespace(NAME=splash.NAME, lacks_in_a_ring=splash.lacks_in_a_ring, **passes)
-    monkeypatch.setitem(dispatch._FUSED, jax.default_backend(), kernel)
+    monkeypatch.setitem(attention._FUSED, jax.default_backend(), kernel)
     arrays = operands(530, heads=2, key_heads=1, examples=1)
     with on(sequence=2):
         assert methods_of(arrays, keywords)[1:] == ("with splash attention",)
@@ -174,7 +174,7 @@ def test_the_ring_around_splash_attention(fresh_traces, monkeypatch, keywords):
 
 @pytest.mark.cpu_only
 def test_it_lowers_for_a_tpu_without_a_forward_kernel_in_the_backward_pass(fresh_traces, monkeypatch):
-    monkeypatch.setitem(dispatch._FUSED, "cpu", splash)
+    monkeypatch.setitem(attention._FUSED, "cpu", splash)
     halves = [jax.ShapeDtypeStruct(x.shape, jnp.bfloat16) for x in operands(512, key_heads=1, features=64)]
     with on(sequence=2):
         gradient = jax.jit(jax.grad(lambda *x: jd.attention(*x, is_causal=True).sum(), (0, 1, 2)))
@@ -193,7 +193,7 @@ def test_a_gradient_of_a_gradient_survives_the_packed_messages(fresh_traces, mon
     def penalty(attend, query, key, value):
         return (jax.grad(lambda key: jnp.sin(attend(query, key, value)).sum())(key) ** 2).sum()
 
-    monkeypatch.setattr(transfers, "platform", lambda: "gpu")
+    monkeypatch.setattr(routes, "platform", lambda: "gpu")
     arrays = operands(8, key_heads=1)
     expected = jax.jit(jax.grad(functools.partial(penalty, unfused), (0, 1, 2)))(*arrays)
     with on(sequence=2):

@@ -13,7 +13,7 @@ import pytest
 import jaxdist as jd
 from jaxdist._report.work import read_work
 from jaxdist._training.inputs import checked_call
-from jaxdist._training.reporting import compile_and_report
+from jaxdist._training.programs import compile_and_report
 from tests.tpu import llama
 from tests.tpu.llama import EXAMPLES, HEAD_DIM, HEADS, HIDDEN, KV_HEADS, LAYERS, LENGTH, VOCABULARY, WIDTH
 from tests.tpu.topologies import GENERATIONS, tpu_devices

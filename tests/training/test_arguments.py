@@ -14,7 +14,7 @@ import optax
 import pytest
 
 import jaxdist as jd
-from jaxdist._signatures import Signature
+from jaxdist._common.signatures import Signature
 from tests.models import plan_of, synced
 
 TX = synced(optax.sgd(1.0))

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import jax
 
-from jaxdist._trees import PyTree, path_name
+from jaxdist._common.trees import PyTree, path_name
 
 LogicalRules: TypeAlias = Sequence[tuple[str, Any]]
 

@@ -9,10 +9,59 @@ import jax
 import jax.numpy as jnp
 from chex import ArrayTree
 
-from jaxdist import _flax
-from jaxdist._metrics import Rows, kinds_of
-from jaxdist._statics import hide_statics, show_statics
-from jaxdist._trees import PyTree, dtype_of, named_leaves, with_leaves
+from jaxdist._common import flax_support
+from jaxdist._common.signatures import hide_statics, show_statics
+from jaxdist._common.trees import PyTree, dtype_of, named_leaves, with_leaves
+
+
+class Sum(NamedTuple):
+    """A metric that is added up over microbatches, replicas and a pass, where others are averaged.
+
+    Padding does not count, and the loss's weight plays no part.
+
+    Attributes:
+        value: A sum over the examples that the loss was given, of any shape: a count, or a confusion matrix. If it has
+            an entry for each example, these are added up too.
+
+    Example:
+        >>> def loss_fn(w, x):
+        ...     return jd.Loss(w * x, metrics={"odd": jd.Sum((x % 2).sum()), "top": jd.Max(x.max())})
+        >>> trainer = jd.distribute(loss_fn, optax.chain(jd.all_reduce(), optax.sgd(1.0)))
+        >>> metrics = trainer.evaluate(trainer.init(0.0), jnp.arange(13))
+        >>> int(metrics["odd"]), int(metrics["top"])
+        (6, 12)
+    """
+
+    value: Any
+
+
+class Max(NamedTuple):
+    """A metric of which the largest over microbatches, replicas and a pass is kept, entry by entry.
+
+    Attributes:
+        value: The maximum over the examples that the loss was given, of any shape. If it has an entry for each
+            example, the largest of these is taken too.
+    """
+
+    value: Any
+
+
+class Rows(NamedTuple):
+    """What `predict` collects: a pytree with a row for each example."""
+
+    value: Any
+
+
+def is_wrapped(node: Any) -> bool:
+    return isinstance(node, Sum | Max | Rows)
+
+
+def kinds_of(results: PyTree) -> dict[str, type | None]:
+    """For each leaf by name: `Sum`, `Max` or `Rows`, or None for a mean."""
+    nodes = jax.tree.leaves(results, is_leaf=is_wrapped)
+    kinds = (type(node) if is_wrapped(node) else None for node in nodes for _ in jax.tree.leaves(node))
+    return {name: kind for (name, _), kind in zip(named_leaves(results), kinds, strict=True)}
+
 
 RESERVED = ("loss", "weight", "loss_scale", "skipped")
 PREDICTIONS = "result"  # the name under which `predict` carries what its function returns
@@ -66,7 +115,7 @@ def call(fn: Callable[..., Any], params: ArrayTree, *args: Any, keywords: Keywor
         Its result, and by name the variables that it has changed: those that it returns in a `Loss`, or else those
         that it has mutated, as NNX does.
     """
-    params, variables, frozen = _flax.for_model((params, keywords.variables, keywords.frozen), keywords.key)
+    params, variables, frozen = flax_support.for_model((params, keywords.variables, keywords.frozen), keywords.key)
     # Showing the statics copies the tree, so it comes before the variables are watched for changes.
     params, variables, frozen = show_statics((params, variables, frozen))
     offered = keywords._replace(variables=variables, frozen=frozen)._asdict()
@@ -84,7 +133,7 @@ def call(fn: Callable[..., Any], params: ArrayTree, *args: Any, keywords: Keywor
                 f"The loss returns the variable {name!r} of shape {jnp.shape(new)}, but was given {had}. "
                 "Return variables in the structure that you pass to trainer.init(params, variables=...)."
             )
-    streams = _flax.held_in("RngState", variables)  # These need not advance, as every call has a fresh key.
+    streams = flax_support.held_in("RngState", variables)  # These need not advance, as every call has a fresh key.
     return out, {name: x for name, x in after.items() if x is not before[name] and name not in streams}
 
 
