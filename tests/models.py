@@ -95,10 +95,6 @@ def random_like(tree, scale=1.0, seed=0):
     return jax.tree.map(lambda x: np.asarray(scale * rng.normal(size=x.shape), np.float32), tree)
 
 
-# For a loss that looks at its own part of the batch on purpose.
-depends_on_the_plan = pytest.mark.filterwarnings("ignore:The result depends on the plan")
-
-
 def optimized(*values):
     """A case that is compiled with XLA's defaults."""
     return pytest.param(*values, marks=pytest.mark.optimized)

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from chex import ArrayTree
 
 # A pytree whose leaves need not be arrays, or whose containers are the user's own. All others are an `ArrayTree`.
@@ -91,3 +92,10 @@ def with_floats(tree: ArrayTree, new: Iterable[Any]) -> PyTree:
 def row(tree: ArrayTree, index: Any) -> PyTree:
     """Entry `index` along the first dim of every leaf. The index may be traced, or negative."""
     return jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, index % len(x), keepdims=False), tree)
+
+
+def lowest(dtype: Any) -> np.ndarray:
+    """The value of this type that no other is below."""
+    if jnp.issubdtype(dtype, jnp.bool):
+        return np.asarray(False)
+    return np.asarray(jnp.iinfo(dtype).min if jnp.issubdtype(dtype, jnp.integer) else -np.inf, dtype)

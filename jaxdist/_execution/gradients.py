@@ -9,12 +9,13 @@ from jax import lax
 from jaxdist._collectives.axes import compiler_axes
 from jaxdist._collectives.mean import safe_divide, scaled
 from jaxdist._common.trees import PyTree, cast_like, floats, named_leaves, row
+from jaxdist._execution.batch_cut import Microbatch
 from jaxdist._execution.lanes import rows_of_lanes, sum_of_lanes
-from jaxdist._execution.mapping import Execution, StoredModel, map_over_plan
+from jaxdist._execution.mapping import Execution, map_over_plan
 from jaxdist._execution.replicas import PER_REPLICA, for_each_replica
-from jaxdist._execution.runner import Gradients, Model, Parts, zero_grads
+from jaxdist._execution.runner import Gradients, Model, Parts, StoredModel, zero_grads
 from jaxdist._execution.totals import Totals
-from jaxdist._execution.weighting import Backward, Microbatch, add_scaled
+from jaxdist._execution.weighting import Backward, add_scaled
 from jaxdist._plans.mesh import DATA
 
 
@@ -33,7 +34,7 @@ def replica_totals(execution: Execution, model: StoredModel, microbatches: Micro
     def replica(model: Model, microbatches: Microbatch) -> Totals:
         model = execution.runner.gather(model)
         totals = lax.map(lambda group: execution.runner.evaluate(model, group, context), microbatches)
-        return _for_each_example_once(sum_of_lanes(totals.summed(), execution.cut), execution)
+        return sum_of_lanes(totals.summed(), execution.cut)
 
     return map_over_plan(execution, replica, model, microbatches, out_specs=PER_REPLICA)
 
@@ -67,14 +68,14 @@ def replica_gradients(
         specs: How one replica's gradients are sharded.
         sets_weight: Whether the chain will get the `weight` of the results, and not one that the caller gives.
     """
-    runner, analysis = execution.runner, execution.analysis
-    is_coupled = "loss" in analysis.uses_collectives
+    runner, cut = execution.runner, execution.cut
+    is_coupled = "loss" in execution.trace.uses_collectives
     shares_params = not any(jax.tree.leaves(model.is_per_replica[0]))
 
     def replica(
-        model: Model, microbatches: Microbatch, scale: jax.Array | None, is_present: jax.Array
+        model: Model, microbatches: Microbatch, scale: jax.Array | None, is_present: jax.Array, unit: Any
     ) -> ReplicaResults:
-        backward = Backward(scale, execution.cut.parts, is_coupled, execution.precision)
+        backward = Backward(scale, execution.cut.parts, is_coupled, execution.precision, unit)
         model = runner.gather(model)
         grads, factor, totals, variables = _accumulate(execution, model, microbatches, context, backward, specs)
         grads, totals = sum_of_lanes(runner.reduce(grads), execution.cut), sum_of_lanes(totals, execution.cut)
@@ -90,15 +91,23 @@ def replica_gradients(
             grads = jax.tree.map(lambda g: scaled(g, ratio), grads)
         grads = runner.constrain(grads, specs)
 
-        changed = {name: x for name, x in named_leaves(variables.shared) if name in analysis.changed_variables}
-        weight, totals = weight / execution.cut.copies, _for_each_example_once(totals, execution)
+        changed = {
+            name: x for name, x in named_leaves(variables.shared) if name in execution.merges and not execution.split
+        }
         return ReplicaResults(cast_like(grads, Parts(*map(floats, model.params))), weight, totals, changed)
 
     out_specs = ReplicaResults(for_each_replica(runner.grad_specs()), PER_REPLICA, PER_REPLICA, PER_REPLICA)
-    results = map_over_plan(execution, replica, model, microbatches, loss_scale, participating, out_specs=out_specs)
+    unit = None
+    if execution.split and execution.split.shares_differ:
+        unit = microbatches.meta.weight[:, 0, 0] * cut.groups / cut.parts
+    results = map_over_plan(
+        execution, replica, model, microbatches, loss_scale, participating, unit, out_specs=out_specs
+    )
     grads = runner.as_stored(results.grads, model.params_of_a_replica)
     if compiler_axes():
-        grads = lax.with_sharding_constraint(grads, [jax.P(DATA, *spec) for spec in specs])
+        grads = lax.with_sharding_constraint(
+            grads, [jax.P(DATA if cut.replicas > 1 else None, *spec) for spec in specs]
+        )
     return results._replace(grads=grads)
 
 
@@ -123,7 +132,3 @@ def _accumulate(
     start = runner.constrain(zero_grads(model), specs), model.variables
     (grads, variables), totals = lax.scan(add_group, start, microbatches)
     return Gradients(grads, 1.0, totals.summed(), variables)
-
-
-def _for_each_example_once(totals: Totals, execution: Execution) -> Totals:
-    return totals.over_rows(execution.analysis.totals_by_example).divided(execution.cut.copies)

@@ -12,9 +12,8 @@ from jax import lax
 
 from jaxdist._collectives.axes import mapped_axes
 from jaxdist._common.trees import PyTree
-from jaxdist._execution.microbatches import BatchCut
+from jaxdist._execution.batch_cut import BatchCut, Microbatch
 from jaxdist._execution.totals import Totals
-from jaxdist._execution.weighting import Microbatch
 from jaxdist._plans.mesh import FSDP
 
 
@@ -24,11 +23,11 @@ def in_each_lane(fn: Callable[..., Any], cut: BatchCut) -> Callable[..., Any]:
     def mapped(model: PyTree, microbatches: Microbatch, *others: Any) -> Any:
         if FSDP in mapped_axes():
             return fn(model, microbatches, *others)
-        by_lane = jax.tree.map(lambda x: x.reshape(len(x), cut.lanes, cut.pipelined, *x.shape[2:]), microbatches)
+        by_lane = jax.tree.map(lambda x: x.reshape(len(x), cut.pipelines, cut.pipelined, *x.shape[2:]), microbatches)
         lane = jax.vmap(lambda own: fn(model, own, *others), 1, None, axis_name=FSDP, spmd_axis_name=FSDP)
         return lane(by_lane)
 
-    return mapped if cut.lanes > 1 else fn
+    return mapped if cut.pipelines > 1 else fn
 
 
 def gathered_for_lanes(tree: PyTree) -> PyTree:
@@ -37,11 +36,11 @@ def gathered_for_lanes(tree: PyTree) -> PyTree:
 
 
 def sum_of_lanes(tree: PyTree, cut: BatchCut) -> PyTree:
-    if cut.lanes == 1:
+    if cut.pipelines == 1:
         return tree
     return tree.summed_over(FSDP) if isinstance(tree, Totals) else lax.psum(tree, FSDP)
 
 
 def rows_of_lanes(stacked: PyTree, cut: BatchCut) -> PyTree:
     """Each lane's results, which are stacked as its microbatches are, joined in the batch's order."""
-    return lax.all_gather(stacked, FSDP, axis=1, tiled=True) if cut.lanes > 1 else stacked
+    return lax.all_gather(stacked, FSDP, axis=1, tiled=True) if cut.pipelines > 1 else stacked

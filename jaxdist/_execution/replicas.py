@@ -27,9 +27,7 @@ def manual_axes_for_model(mesh: Mesh, needs_compiler: bool, lanes: int) -> set[s
 
 
 def manual_axes_for_chain(mesh: Mesh) -> set[str]:
-    """`data`, so that the chain decides what crosses it, yet sees whole arrays. XLA rejects a manual axis of size 1."""
-    if mesh.shape[DATA] == 1:
-        return set()
+    """`data`, so that the chain decides what crosses it, yet sees whole arrays."""
     return set(mesh.axis_names) if mesh.shape[DATA] == mesh.size else {DATA}
 
 
@@ -37,26 +35,38 @@ def over_replicas(
     fn: Callable[..., Any], mesh: Mesh, manual: set[str], in_specs: tuple[PyTree, ...], out_specs: PyTree
 ) -> Callable[..., Any]:
     """`fn` for each replica, with `data` bound. Where a spec starts with `data`, `fn` does not see that first dim."""
-
-    def on_a_stack_of_one(*args: PyTree) -> PyTree:
-        results = fn(*map_per_replica(lambda x: lax.squeeze(x, [0]), in_specs, args))
-        return map_per_replica(lambda x: lax.expand_dims(x, [0]), out_specs, results)
-
-    def only_replica(*args: PyTree) -> PyTree:
-        # The `vmap` maps nothing. It is there to bind the name.
-        results = jax.vmap(lambda: on_a_stack_of_one(*args), axis_name=DATA, axis_size=1)()
-        return jax.tree.map(lambda x: x[0], results)
-
     if DATA in mapped_axes():  # `in_one_shard_map` has been here first.
-        return on_a_stack_of_one
+        return on_a_stack_of_one(fn, in_specs, out_specs)
     if manual:
         # Checking is off, so that a scan which starts from zeros runs as it does on one device.
         specs = {"in_specs": in_specs, "out_specs": out_specs}
-        return jax.shard_map(on_a_stack_of_one, mesh=mesh, axis_names=manual, check_vma=False, **specs)
-    if mesh.shape[DATA] == 1:
-        return only_replica
+        return jax.shard_map(on_a_stack_of_one(fn, **specs), mesh=mesh, axis_names=manual, check_vma=False, **specs)
     in_axes, out_axes = jax.tree.map(lambda spec: 0 if is_per_replica(spec) else None, (in_specs, out_specs))
     return jax.vmap(fn, in_axes, out_axes, axis_name=DATA, spmd_axis_name=DATA)
+
+
+def over_equal_replicas(
+    fn: Callable[..., Any], replicas: int, in_specs: tuple[PyTree, ...], out_specs: PyTree
+) -> Callable[..., Any]:
+    """Likewise, where they have the same gradient. `vmap` knows that, and so their sums send nothing."""
+
+    def mapped(*args: PyTree) -> PyTree:
+        in_axes = jax.tree.map(lambda spec: 0 if is_per_replica(spec) else None, in_specs)
+        results = jax.vmap(fn, in_axes, axis_name=DATA, axis_size=replicas)(*args)
+        shared = jax.tree.map(lambda spec: SHARED if is_per_replica(spec) else PER_REPLICA, out_specs)
+        return map_per_replica(lambda x: x[0], shared, results)
+
+    return mapped
+
+
+def on_a_stack_of_one(fn: Callable[..., Any], in_specs: tuple[PyTree, ...], out_specs: PyTree) -> Callable[..., Any]:
+    """`fn` for arguments and results whose dim of replicas has a single entry."""
+
+    def stacked(*args: PyTree) -> PyTree:
+        results = fn(*map_per_replica(lambda x: lax.squeeze(x, [0]), in_specs, args))
+        return map_per_replica(lambda x: lax.expand_dims(x, [0]), out_specs, results)
+
+    return stacked
 
 
 def in_one_shard_map(

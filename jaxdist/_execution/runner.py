@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 from chex import ArrayTree
 
-from jaxdist._common.trees import PyTree, floats, upcast
+from jaxdist._common.trees import PyTree, floats, shapes_of, upcast
+from jaxdist._execution.batch_cut import Microbatch
 from jaxdist._execution.totals import Totals
-from jaxdist._execution.weighting import Backward, Microbatch
+from jaxdist._execution.weighting import Backward
 
 
 class Parts(NamedTuple):
@@ -26,6 +27,23 @@ class Model(NamedTuple):
     @property
     def layers(self) -> tuple[PyTree, ...]:
         return tuple(parts.layers for parts in self)
+
+
+class StoredModel(NamedTuple):
+    """The model as the state has it. Each field is `(params, variables, frozen)`."""
+
+    arrays: tuple[ArrayTree, ArrayTree, ArrayTree]
+    is_per_replica: tuple[PyTree, PyTree, PyTree]  # for each leaf, whether it has a first dim of replicas
+
+    @property
+    def params_of_a_replica(self) -> PyTree:
+        """Their shapes."""
+        shapes, flags = shapes_of(self.arrays[0]), self.is_per_replica[0]
+        return jax.tree.map(lambda x, is_stacked: x.update(shape=x.shape[is_stacked:]), shapes, flags)
+
+    def of_a_replica(self) -> Model:
+        """The first replica's arrays."""
+        return Model(*jax.tree.map(lambda x, is_stacked: x[0] if is_stacked else x, self.arrays, self.is_per_replica))
 
 
 class Gradients(NamedTuple):

@@ -1,6 +1,6 @@
 """The loss and the metrics of some examples, in a form that adds up."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,14 +8,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxdist._collectives.mean import safe_divide
-from jaxdist._common.loss import Max, Sum, is_wrapped, kinds_of
-from jaxdist._common.trees import named_leaves, with_leaves
+from jaxdist._collectives.mean import safe_divide, scaled
+from jaxdist._common.loss import Max, Rows, is_wrapped
+from jaxdist._common.trees import lowest
 
 
 class Totals(NamedTuple):
     weight: Any
     sums: dict[str, Any]  # each mean times the weight, and each `Sum` and `Max` as it is
+
+    @classmethod
+    def of(cls, results: dict[str, Any]) -> "Totals":
+        """From the results of one call of a loss."""
+        weight = jnp.asarray(results["weight"])
+        others = {name: x for name, x in results.items() if name != "weight" and not isinstance(x, Rows)}
+        return cls(
+            weight, jax.tree.map(lambda x: x if is_wrapped(x) else scaled(x, weight), others, is_leaf=is_wrapped)
+        )
 
     def metrics(self) -> dict[str, Any]:
         def metric(x: Any) -> Any:
@@ -33,7 +42,7 @@ class Totals(NamedTuple):
 
     def of_nothing(self) -> "Totals":
         """The totals of no examples, in these shapes."""
-        return self.map(jnp.zeros_like, lambda x: jnp.full(x.shape, _lowest(x.dtype), x.dtype))
+        return self.map(jnp.zeros_like, lambda x: jnp.full(x.shape, lowest(x.dtype), x.dtype))
 
     def add(self, other: "Totals") -> "Totals":
         return self.map(jnp.add, jnp.maximum, other)
@@ -49,38 +58,6 @@ class Totals(NamedTuple):
         """Totals that are stacked on a first dim, with nothing for the entries that are not kept."""
         return jax.tree.map(lambda x, none: jnp.where(_along_first(is_kept, x), x, none), self, self.of_nothing())
 
-    def divided(self, copies: int) -> "Totals":
-        """For examples that were each given to the loss this many times."""
-        return self if copies == 1 else self.map(lambda x: _divide(x, copies), lambda x: x)
-
-    def over_rows(self, names: Collection[str]) -> "Totals":
-        """With these sums and maxima, which have an entry for each row of a microbatch, reduced over those rows."""
-        kinds = kinds_of(self.sums)
-        leaves = (
-            x if name not in names else x.max(0) if kinds[name] is Max else x.sum(0)
-            for name, x in named_leaves(self.sums)
-        )
-        return self._replace(sums=with_leaves(self.sums, leaves))
-
-    def less_padding(self, only_padding: "Totals", rows: int, padding: jax.Array) -> "Totals":
-        """Takes padding out of each `Sum`, which no mask can do. All padding is copies of one example.
-
-        Args:
-            only_padding: The totals of `rows` such copies. Like these, they have a first dim of replicas.
-            padding: How many of each replica's rows are padding.
-        """
-
-        def less(x: jax.Array, of_copies: jax.Array) -> jax.Array:
-            count = _along_first(padding, x).astype(x.dtype)
-            # What is infinite in the padding is so in the example that it copies.
-            excess = jnp.where(jnp.isfinite(of_copies), count * _divide(of_copies, rows), 0)
-            return jnp.where(count == rows, 0, x - excess)
-
-        def node(own: Any, other: Any) -> Any:
-            return jax.tree.map(less, own, other) if isinstance(own, Sum) else own
-
-        return jax.tree.map(node, self, only_padding, is_leaf=is_wrapped)
-
 
 def metrics_of_a_pass(batches: Iterable[Totals]) -> dict[str, Any]:
     """They are added up on the host in 64 bits, since a pass may have more tokens than 32 can count."""
@@ -95,14 +72,6 @@ def metrics_of_a_pass(batches: Iterable[Totals]) -> dict[str, Any]:
     if latest is None:
         raise ValueError("The feed has no examples to evaluate. It serves for one pass: call trainer.feed for each.")
     return add(so_far, latest).metrics()
-
-
-def _lowest(dtype: Any) -> Any:
-    return jnp.iinfo(dtype).min if jnp.issubdtype(dtype, jnp.integer) else -jnp.inf
-
-
-def _divide(x: jax.Array, count: int) -> jax.Array:
-    return x // count if jnp.issubdtype(x.dtype, jnp.integer) else x / count
 
 
 def _along_first(vector: jax.Array, like: jax.Array) -> jax.Array:

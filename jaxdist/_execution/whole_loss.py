@@ -8,13 +8,15 @@ import jax.numpy as jnp
 from chex import ArrayTree
 from jax import lax
 
+from jaxdist._analysis.trace import LossInputs, LossOutputs, MicrobatchLoss
+from jaxdist._analysis.variables import Merge
 from jaxdist._collectives.axes import compiler_axes
-from jaxdist._common.loss import PREDICTIONS, Keywords, LossFn, call, with_changes
-from jaxdist._common.trees import PyTree, floats, named_leaves, row, with_floats
+from jaxdist._common.loss import PREDICTIONS, with_changes
+from jaxdist._common.trees import PyTree, floats, is_inexact, named_leaves, row, with_floats
+from jaxdist._execution.batch_cut import Microbatch
 from jaxdist._execution.runner import Gradients, Model, Parts
 from jaxdist._execution.totals import Totals
-from jaxdist._execution.weighting import Backward, Microbatch, loss_and_totals
-from jaxdist._tracing.plan_dependence import Merge
+from jaxdist._execution.weighting import Backward
 
 
 class WholeLoss(NamedTuple):
@@ -24,7 +26,7 @@ class WholeLoss(NamedTuple):
         merges: The kind of each variable that the loss updates.
     """
 
-    loss: LossFn
+    loss: MicrobatchLoss
     merges: Mapping[str, Merge]
     runs_stages: bool = False
     needs_compiler: bool = False
@@ -52,39 +54,28 @@ class WholeLoss(NamedTuple):
         return grads.shared
 
     def evaluate(self, model: Model, microbatches: Microbatch, context: PyTree) -> Totals:
-        _, (totals, _) = self._forward(model.params.shared, model, row(microbatches, 0), context)
-        return totals
+        return Totals.of(self._call(model.params.shared, model, microbatches, context).results)
 
     def predict(self, model: Model, microbatches: Microbatch, context: PyTree) -> PyTree:
-        out, _ = self._call(model.params.shared, model, row(microbatches, 0), context)
-        return jax.tree.map(lambda x: jnp.asarray(x)[None], out.metrics[PREDICTIONS].value)
+        results, _ = self._call(model.params.shared, model, microbatches, context)
+        return jax.tree.map(lambda x: jnp.asarray(x)[None], results[PREDICTIONS].value)
 
     def differentiate(self, model: Model, microbatches: Microbatch, context: PyTree, backward: Backward) -> Gradients:
-        params, microbatch = model.params.shared, row(microbatches, 0)
+        params, variables = model.params.shared, model.variables.shared
 
         def forward(weights: list[jax.Array]) -> tuple[jax.Array, Any]:
-            return self._forward(with_floats(params, weights), model, microbatch, context)
+            results, changes = self._call(with_floats(params, weights), model, microbatches, context)
+            return results["loss"], (Totals.of(results), changes)
 
         loss, pullback, (totals, changes) = backward.vjp(forward, floats(params), has_aux=True)
         cotangent, factor = backward.start(loss, totals.weight)
         (grads,) = pullback(cotangent)
-        variables = self._updated(model.variables.shared, changes, totals.weight, microbatch.mask)
-        return Gradients(Parts(grads, []), factor, totals, Parts(variables, None))
-
-    def _forward(
-        self, params: ArrayTree, model: Model, microbatch: Microbatch, context: PyTree
-    ) -> tuple[jax.Array, Any]:
-        out, changes = self._call(params, model, microbatch, context)
-        loss, totals = loss_and_totals(out, microbatch)
-        return loss, (totals, changes)
-
-    def _call(self, params: ArrayTree, model: Model, microbatch: Microbatch, context: PyTree) -> tuple[Any, Any]:
-        keywords = Keywords(microbatch.key, model.variables.shared, model.frozen.shared, context)
-        return call(self.loss, params, microbatch.batch, keywords=keywords)
-
-    def _updated(self, variables: ArrayTree, changes: Mapping[str, Any], weight: jax.Array, mask: Any) -> PyTree:
-        """Nothing is learnt from padding alone, and a mean by the weight is undefined where that is 0."""
-        has_examples = True if mask is None else mask.any()
+        # A mean is undefined where the weight is 0.
         old, new = dict(named_leaves(variables)), dict(named_leaves(with_changes(variables, changes)))
-        counts = {name: weight != 0 if self.merges[name] is Merge.WEIGHTED_MEAN else has_examples for name in changes}
-        return with_changes(variables, {name: jnp.where(counts[name], new[name], old[name]) for name in changes})
+        means = [name for name in changes if self.merges[name] is Merge.MEAN and is_inexact(old[name])]
+        changes |= {name: jnp.where(totals.weight != 0, new[name], old[name]) for name in means}
+        return Gradients(Parts(grads, []), factor, totals, Parts(with_changes(variables, changes), None))
+
+    def _call(self, params: ArrayTree, model: Model, microbatches: Microbatch, context: PyTree) -> LossOutputs:
+        batch, meta = row(microbatches, 0)
+        return self.loss(LossInputs(params, model.frozen.shared, model.variables.shared, meta, batch, context))

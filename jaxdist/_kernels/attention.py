@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxdist._analysis import kernel_calls
 from jaxdist._common.checks import check_count, check_number
 from jaxdist._kernels import blockwise, cudnn, sequence, splash
 from jaxdist._kernels.heads import split_over_devices
@@ -31,7 +32,6 @@ from jaxdist._kernels.residuals import Arrays
 from jaxdist._kernels.ring import PartialKernel
 from jaxdist._kernels.sequence import warn_of_gathering
 from jaxdist._plans.mesh import MODEL
-from jaxdist._tracing import formulas
 
 
 def attention(
@@ -116,7 +116,6 @@ def attention(
     query, key, value, *others = varying_alike((query, key, value, bias, mask, segment_ids, seeds))
     query, key, value = (x.astype(working_type) for x in (query, key, value))
     operands = Operands(query, key, value, *others)
-    warn_of_gathering(operands, options)
     mixed = run_attention(operands, options)
     return mixed.reshape(*leading, *mixed.shape[1:]).astype(result_type)
 
@@ -204,9 +203,9 @@ _FUSED: dict[str, FusedKernel] = {"gpu": cudnn, "tpu": splash}
 
 @functools.partial(jax.jit, static_argnums=1)
 def run_attention(x: Operands, options: Options) -> jax.Array:
-    if formulas.is_reading():
-        with jax.named_scope(formulas.ATTENTION):
-            return _formula(x, options)
+    if kernel_calls.is_reading():
+        return kernel_calls.kernel_call(kernel_calls.ATTENTION, run_attention, _formula, x, options)
+    warn_of_gathering(x, options)
     on_one_device = functools.partial(_on_one_device, options=options)
     if method := sequence.method_for(x, options):
         split = functools.partial(sequence.split_tokens, method, _on_one_device, _for_a_tile, options=options)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
+from jaxdist._analysis import kernel_calls
 from jaxdist._kernels.operands import (
     asked_precision,
     can_split_by_hand,
@@ -23,8 +24,8 @@ from jaxdist._kernels.operands import (
     wide_type,
 )
 from jaxdist._plans.mesh import BATCH_AXES, MODEL, SEQUENCE, STAGE
-from jaxdist._tracing import formulas
 
+# A pass holds about three arrays of a chunk's size, which keeps it under a quarter of the logits.
 _CHUNKS = 16
 _FEW_LOGITS = 2**18  # a MiB, which is not worth computing twice
 NEVER = -1e30  # the bias of a word that only pads; finite, since a device may have no other
@@ -41,6 +42,9 @@ class Head(NamedTuple):
             return self
         bias = jnp.zeros(len(self.table), wide_type(self.table)) if self.bias is None else self.bias
         return Head(pad_to(self.table, 0, words), pad_to(bias, 0, words, NEVER))
+
+
+_Operands = tuple[jax.Array, Head, jax.Array]  # the hidden states, the head and the labels
 
 
 class Arithmetic(NamedTuple):
@@ -176,7 +180,9 @@ def cross_entropy(
     hidden, table = hidden.astype(dtype), table.astype(dtype)
     # If a bias of -inf banned all of one device's words, their logsumexp would have no gradient.
     head = Head(table, None if bias is None else jnp.maximum(bias.astype(wide_type(table)), NEVER))
-    return _losses(hidden, head, labels, Arithmetic(precision, rounds_logits=half is not None))
+    labels = labels.astype(jnp.int32)
+    losses = _losses((hidden, head, labels), Arithmetic(precision, rounds_logits=half is not None))
+    return jnp.where((labels >= 0) & (labels < len(table)), losses, jnp.nan)
 
 
 def _check(hidden: jax.Array, table: jax.Array, labels: jax.Array, bias: jax.Array | None) -> None:
@@ -194,18 +200,18 @@ def _check(hidden: jax.Array, table: jax.Array, labels: jax.Array, bias: jax.Arr
         raise ValueError(f"bias has shape {bias.shape}, but must have one entry for each of the {len(table)} words.")
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _losses(hidden: jax.Array, head: Head, labels: jax.Array, arithmetic: Arithmetic) -> jax.Array:
-    labels = labels.astype(jnp.int32)
-    if formulas.is_reading():
-        with jax.named_scope(formulas.CROSS_ENTROPY):
-            return at_once(hidden, head, labels, Arithmetic(None, rounds_logits=True)).losses
+@functools.partial(jax.jit, static_argnums=1)
+def _losses(operands: _Operands, arithmetic: Arithmetic) -> jax.Array:
+    if kernel_calls.is_reading():
+        return kernel_calls.kernel_call(kernel_calls.CROSS_ENTROPY, _losses, _formula, operands, arithmetic)
+    _, _, labels = operands
+    return in_any_mesh(
+        lambda x: _on_all_devices(x[0], x[1], x[2], arithmetic).losses, operands, result_dims=labels.ndim
+    )
 
-    def losses(operands: tuple[jax.Array, Head, jax.Array]) -> jax.Array:
-        return _on_all_devices(*operands, arithmetic).losses
 
-    is_word = (labels >= 0) & (labels < len(head.table))
-    return jnp.where(is_word, in_any_mesh(losses, (hidden, head, labels), result_dims=labels.ndim), jnp.nan)
+def _formula(operands: _Operands, arithmetic: Arithmetic) -> jax.Array:
+    return at_once(*operands, arithmetic._replace(rounds_logits=True)).losses
 
 
 def _on_all_devices(hidden: jax.Array, head: Head, labels: jax.Array, arithmetic: Arithmetic) -> Summary:
@@ -223,7 +229,7 @@ def _on_all_devices(hidden: jax.Array, head: Head, labels: jax.Array, arithmetic
     (words, features), devices = head.table.shape, device_count(word_axes)
     head = head.padded(round_up(words, devices))
     # A table whose words do not divide is stored by features. The devices then trade pieces, and none has all of it.
-    is_by_features = formulas.is_split_by_features((words, features), devices)
+    is_by_features = kernel_calls.is_split_by_features((words, features), devices)
     table_spec = jax.P(None, word_axes) if is_by_features else jax.P(word_axes)
 
     def on_device(hidden: jax.Array, head: Head, labels: jax.Array) -> Summary:
@@ -250,6 +256,3 @@ def _token_axes(shape: tuple[int, ...]) -> list[tuple[str, ...]]:
     while axes and not axes[-1]:
         axes.pop()
     return axes
-
-
-# A pass holds about three arrays of a chunk's size, which keeps it under a quarter of the logits.

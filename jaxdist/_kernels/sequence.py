@@ -24,9 +24,11 @@ from jaxdist._kernels.operands import (
 )
 from jaxdist._kernels.routes import is_zigzag
 from jaxdist._plans.mesh import MODEL, SEQUENCE
-from jaxdist._tracing import formulas
 
 Attend: TypeAlias = Callable[[Operands, Options], jax.Array]
+
+# Users silence the warnings of a sequence that does not stay split by these first words, so they must not change.
+GATHERS = "The sequence is gathered"
 
 
 class Method(enum.Enum):
@@ -62,7 +64,7 @@ def method_for(x: Operands, options: Options) -> Method | None:
 
 
 def warn_of_gathering(x: Operands, options: Options) -> None:
-    if formulas.is_reading() or not (_has_rows(x.bias) or _has_rows(x.mask)) or not (method := method_for(x, options)):
+    if not (_has_rows(x.bias) or _has_rows(x.mask)) or not (method := method_for(x, options)):
         return
     name, array = ("mask", x.mask) if _has_rows(x.mask) else ("bias", x.bias)
     assert array is not None
@@ -71,7 +73,7 @@ def warn_of_gathering(x: Operands, options: Options) -> None:
             "all the keys and values" if method is Method.GATHER else f"the whole {name}, for the sake of dropout"
         )
         warn(
-            f"{formulas.GATHERS}: jaxdist.attention has a {name} of shape {array.shape}, so each device gets "
+            f"{GATHERS}: jaxdist.attention has a {name} of shape {array.shape}, so each device gets "
             f"{gathered}. The results are right. To save that memory, use is_causal, segment_ids or local_window_size "
             "in its place."
         )

@@ -10,8 +10,8 @@ from jax import lax
 from jaxdist._collectives.mean import scaled
 from jaxdist._common.trees import PyTree, nbytes, row
 from jaxdist._kernels.operands import platform
+from jaxdist._pipeline.cut_loss import BoundLoss
 from jaxdist._pipeline.residuals import Arrays, Layer, Recomputing
-from jaxdist._pipeline.staged import BoundLoss
 from jaxdist._pipeline.stages import Stages, entry, with_entry
 
 # A stage writes out this many layers at most, and only if each has so many bytes of weights.
@@ -34,13 +34,13 @@ class Chunk(NamedTuple):
         start: Where the chunk starts among them, or None if the stage has only one. A `vmap` over the stages then
             finds that all take the same slice, and does not turn it into a gather.
         positions: The place of each of the chunk's layers in the model, or -1 where there is nothing to do.
-        key: That of the microbatch.
+        meta: That of the microbatch.
     """
 
     layers: tuple[PyTree, ...] | list[tuple[PyTree, ...]]
     start: jax.Array | None
     positions: jax.Array
-    key: jax.Array
+    meta: PyTree
 
     @property
     def length(self) -> int:
@@ -84,7 +84,7 @@ def evaluate(stages: Stages, loss: BoundLoss, chunk: Chunk, x: PyTree) -> PyTree
 
     def layer(x: PyTree, index: jax.Array) -> tuple[PyTree, None]:
         def run() -> tuple[PyTree, None]:
-            return loss.block(*chunk.layer(index), x, chunk.key), None
+            return loss.block(*chunk.layer(index), x, chunk.meta), None
 
         return stages.when(chunk.is_busy(index), run, x, None)
 
@@ -100,7 +100,7 @@ def forward(
         x, ring = carry
 
         def run() -> tuple[PyTree, PyTree]:
-            y, kept = passes.forward(chunk.layer(index), chunk.key, x)
+            y, kept = passes.forward(chunk.layer(index), chunk.meta, x)
             return y, with_entry(ring, saved_at * chunk.length + index, kept)
 
         return stages.when(chunk.is_busy(index), run, x, ring), None
@@ -124,7 +124,7 @@ def backward(
 
         def run() -> tuple[Arrays, Arrays]:
             kept = entry(ring, saved_at * chunk.length + index)
-            grads, earlier = passes.backward(chunk.layer(index), chunk.key, kept, cotangents)
+            grads, earlier = passes.backward(chunk.layer(index), chunk.meta, kept, cotangents)
             # A factor of 0 leaves out whatever an idle slot has made of its zeros, even NaN.
             factor = jnp.where(is_busy, in_flight.factor, 0)
             return earlier, _added_at(total, on_stage, [scaled(grad, factor) for grad in grads], stages)

@@ -9,13 +9,13 @@ import math
 import jax
 from jax import lax
 
+from jaxdist._analysis.trace import LossInputs
 from jaxdist._collectives.mean import SMALL_LEAF
 from jaxdist._common.trees import PyTree, is_inexact, nbytes
 from jaxdist._execution.runner import Parts
-from jaxdist._pipeline.staged import LossInParts
+from jaxdist._pipeline.cut_loss import CutLoss
 from jaxdist._pipeline.stages import first_dim, on_stages
 from jaxdist._plans.layers import resized, slots_for
-from jaxdist._tracing.analysis import LossInputs
 
 # Users silence the warning by these words, so they must not change.
 WEIGHTS_MOVE = "The layers' weights move in every step"
@@ -23,13 +23,16 @@ WEIGHTS_MOVE = "The layers' weights move in every step"
 
 @dataclasses.dataclass(frozen=True)
 class Deal:
-    """The `depth` layers of a loss, in `chunks` chunks on each of `stages` stages."""
+    """The layers of a loss, in `chunks` chunks on each of `stages` stages."""
 
-    loss: LossInParts
-    depth: int
+    loss: CutLoss
     stages: int
     chunks: int
     pad_layers: bool
+
+    @property
+    def depth(self) -> int:
+        return self.loss.depth
 
     @property
     def is_even(self) -> bool:

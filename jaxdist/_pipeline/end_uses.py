@@ -5,18 +5,14 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core
-from jax.sharding import Mesh
 
+from jaxdist._analysis.dim_groups import Dim, Value, groups_of
+from jaxdist._analysis.follow_dims import follow_dims, with_weights
+from jaxdist._analysis.jaxprs import Jaxpr
 from jaxdist._common.signatures import Signature
 from jaxdist._common.trees import PyTree, named_leaves, nbytes, shapes_of
 from jaxdist._execution.runner import Model, Parts
-from jaxdist._pipeline.staged import BoundLoss, LossInParts
-from jaxdist._plans.mesh import DATA
-from jaxdist._tracing import formulas
-from jaxdist._tracing.analysis import LossInputs
-from jaxdist._tracing.dim_groups import Dim, Value, groups_of
-from jaxdist._tracing.follow_dims import follow_dims, with_weights
-from jaxdist._tracing.jaxprs import Jaxpr
+from jaxdist._pipeline.cut_loss import BoundLoss, CutLoss
 
 
 class Use(NamedTuple):
@@ -61,8 +57,9 @@ class EndUses(NamedTuple):
         return [pair for field, tree in self.shared.items() for pair in named_leaves({field: tree})]
 
 
-def read_end_uses(loss: LossInParts, depth: int, inputs: LossInputs, mesh: Mesh) -> EndUses:
-    """From one trace of each end, on the shapes in `inputs`."""
+def read_end_uses(loss: CutLoss) -> EndUses:
+    """From one trace of each end."""
+    inputs = loss.trace.inputs
     trees = inputs.params, inputs.variables, inputs.frozen
     model = jax.eval_shape(lambda trees: Model(*map(loss.split, trees, Model._fields)), trees)
     params, variables, frozen = (parts._replace(layers=None) for parts in shapes_of(model))
@@ -71,15 +68,14 @@ def read_end_uses(loss: LossInParts, depth: int, inputs: LossInputs, mesh: Mesh)
     def end(arrays: list[jax.Array], x: list[PyTree]) -> PyTree:
         """`first`, or `last` if `x` holds its activations."""
         given = signature.fill(arrays)
-        bound = BoundLoss(loss, Model(given.params, given.variables, given.frozen), depth, given.context)
+        bound = BoundLoss(loss, Model(given.params, given.variables, given.frozen), given.context)
         if not x:
-            return bound.first(given.batch, given.key)
-        return jax.tree.leaves(bound.last(x[0], given.batch, given.key))
+            return bound.first(given.batch, given.meta)
+        return jax.tree.leaves(bound.last(x[0], given.batch, given.meta))
 
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), formulas.reading():
-        trace = jax.make_jaxpr(end, axis_env=[(DATA, mesh.shape[DATA])], return_shape=True)
-        first, x = trace(signature.shapes(), [])
-        last, _ = trace(signature.shapes(), [x])
+    trace = jax.make_jaxpr(end, return_shape=True)
+    first, x = loss.trace.setting.run(lambda: trace(signature.shapes(), []))
+    last, _ = loss.trace.setting.run(lambda: trace(signature.shapes(), [x]))
 
     # The weights are the first arguments of both traces.
     weights = jax.tree.leaves((params, frozen))

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import core
 
+from jaxdist._analysis.jaxprs import Jaxpr, as_function
 from jaxdist._common.trees import PyTree, floats, with_floats, with_leaves
-from jaxdist._pipeline.staged import BoundLoss
-from jaxdist._tracing.jaxprs import Jaxpr
-from jaxdist._tracing.rewrite import as_function
+from jaxdist._pipeline.cut_loss import BoundLoss
 
 Arrays = list[jax.Array]
 
@@ -28,21 +27,21 @@ class Recomputing:
     def __init__(self, loss: BoundLoss, vjp: Callable[..., Any]) -> None:
         self._loss, self._vjp = loss, vjp
 
-    def forward(self, layer: Layer, key: jax.Array, x: PyTree) -> tuple[PyTree, PyTree]:
+    def forward(self, layer: Layer, meta: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
         """The layer's output, and what is to be kept."""
-        return self._loss.block(*layer, x, key), x
+        return self._loss.block(*layer, x, meta), x
 
-    def backward(self, layer: Layer, key: jax.Array, kept: PyTree, cotangents: Arrays) -> tuple[Arrays, Arrays]:
+    def backward(self, layer: Layer, meta: PyTree, kept: PyTree, cotangents: Arrays) -> tuple[Arrays, Arrays]:
         """The gradients of the layer's parameters, and the cotangents of its input."""
-        _, pullback = self._linearize(layer, key, kept)
+        _, pullback = self._linearize(layer, meta, kept)
         return pullback(cotangents)
 
-    def _linearize(self, layer: Layer, key: jax.Array, x: PyTree) -> tuple[PyTree, Callable[[Arrays], Any]]:
+    def _linearize(self, layer: Layer, meta: PyTree, x: PyTree) -> tuple[PyTree, Callable[[Arrays], Any]]:
         params, *untrained = layer.arrays
 
         def block(weights: Arrays, activations: Arrays) -> tuple[Arrays, PyTree]:
             own = with_floats(params, weights), *untrained
-            y = self._loss.block(own, layer.position, with_floats(x, activations), key)
+            y = self._loss.block(own, layer.position, with_floats(x, activations), meta)
             return floats(y), y
 
         _, pullback, y = self._vjp(block, floats(params), floats(x), has_aux=True)
@@ -50,7 +49,7 @@ class Recomputing:
 
 
 class _Trace(NamedTuple):
-    jaxpr: Jaxpr  # from the layer, the key and the input to the output and the residuals
+    jaxpr: Jaxpr  # from the layer, the microbatch's meta and the input to the output and the residuals
     results: tuple[PyTree, PyTree]  # the shapes of the output, and of the pullback, whose leaves are the residuals
     is_kept: list[bool]  # for each residual
 
@@ -65,16 +64,16 @@ class Keeping(Recomputing):
     # All passes share one trace, so that the residuals of one fit the pullback of another.
     _trace: _Trace | None = None
 
-    def forward(self, layer: Layer, key: jax.Array, x: PyTree) -> tuple[PyTree, PyTree]:
+    def forward(self, layer: Layer, meta: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
         if self._trace is None:
-            jaxpr, results = jax.make_jaxpr(self._linearize, return_shape=True)(layer, key, x)
+            jaxpr, results = jax.make_jaxpr(self._linearize, return_shape=True)(layer, meta, x)
             known = jax.eval_shape(lambda layer: _residuals_of_weights(jaxpr, results, layer), layer)
             self._trace = _Trace(jaxpr, results, [residual is None for residual in known])
         jaxpr, results, is_kept = self._trace
-        y, pullback = with_leaves(results, as_function(jaxpr)(*jax.tree.leaves((layer, key, x))))
+        y, pullback = with_leaves(results, as_function(jaxpr)(*jax.tree.leaves((layer, meta, x))))
         return y, list(itertools.compress(jax.tree.leaves(pullback), is_kept))
 
-    def backward(self, layer: Layer, key: jax.Array, kept: PyTree, cotangents: Arrays) -> tuple[Arrays, Arrays]:
+    def backward(self, layer: Layer, meta: PyTree, kept: PyTree, cotangents: Arrays) -> tuple[Arrays, Arrays]:
         assert self._trace is not None
         jaxpr, results, _ = self._trace
         supply = iter(kept)

@@ -13,16 +13,17 @@ from chex import ArrayTree
 from jax import lax
 
 from jaxdist._common.trees import PyTree, cast_like, floats, row, with_floats
+from jaxdist._execution.batch_cut import Microbatch
 from jaxdist._execution.runner import Gradients, Model, Parts, zero_grads
 from jaxdist._execution.totals import Totals
-from jaxdist._execution.weighting import Backward, Microbatch
+from jaxdist._execution.weighting import Backward
 from jaxdist._pipeline.chunks import InFlight
+from jaxdist._pipeline.cut_loss import BoundLoss, CutLoss
 from jaxdist._pipeline.dealing import Deal
 from jaxdist._pipeline.ends import Ends
 from jaxdist._pipeline.residuals import Keeping, Recomputing
 from jaxdist._pipeline.schedule import Schedule
 from jaxdist._pipeline.slots import BackwardCarry, Slots, Work
-from jaxdist._pipeline.staged import BoundLoss, LossInParts
 from jaxdist._pipeline.stages import FIRST, LAST, Stages, entry, with_entry
 from jaxdist._plans.mesh import DATA, STAGE
 
@@ -49,7 +50,7 @@ class Pipeline:
     runs_stages = True
 
     @property
-    def loss(self) -> LossInParts:
+    def loss(self) -> CutLoss:
         return self.deal.loss
 
     @property
@@ -84,7 +85,8 @@ class Pipeline:
         def arrange_floats(weights: list[jax.Array]) -> Parts:
             return Parts(*map(floats, self.arrange(with_floats(optax.tree.zeros_like(params), weights), "params")))
 
-        (as_stored,) = jax.vmap(jax.linear_transpose(arrange_floats, floats(params)), spmd_axis_name=DATA)(grads)
+        axis = DATA if len(jax.tree.leaves(grads)[0]) > 1 else None
+        (as_stored,) = jax.vmap(jax.linear_transpose(arrange_floats, floats(params)), spmd_axis_name=axis)(grads)
         return as_stored
 
     def evaluate(self, model: Model, microbatches: Microbatch, context: PyTree) -> Totals:
@@ -160,4 +162,4 @@ class Pipeline:
         return Gradients(grads, 1.0, self._over_stages(totals), model.variables)
 
     def _slots(self, model: Model, microbatches: Microbatch, context: PyTree) -> Slots:
-        return Slots(BoundLoss(self.loss, model, self.depth, context), microbatches, self.schedule, self.ends)
+        return Slots(BoundLoss(self.loss, model, context), microbatches, self.schedule, self.ends)

@@ -15,15 +15,16 @@ from jax import lax
 
 from jaxdist._common.loss import PREDICTIONS
 from jaxdist._common.trees import PyTree, floats, with_floats
+from jaxdist._execution.batch_cut import Microbatch
 from jaxdist._execution.runner import Parts
 from jaxdist._execution.totals import Totals
-from jaxdist._execution.weighting import Backward, Microbatch, add_scaled, loss_and_totals
+from jaxdist._execution.weighting import Backward, add_scaled
 from jaxdist._pipeline import chunks
 from jaxdist._pipeline.chunks import Chunk, InFlight
+from jaxdist._pipeline.cut_loss import BoundLoss
 from jaxdist._pipeline.ends import Ends
 from jaxdist._pipeline.residuals import Arrays, Recomputing
 from jaxdist._pipeline.schedule import Schedule
-from jaxdist._pipeline.staged import BoundLoss, refuse_changes
 from jaxdist._pipeline.stages import FIRST, LAST, assign_layers, entry
 from jaxdist._plans.mesh import FSDP
 
@@ -76,18 +77,16 @@ class Slots:
 
     def embed(self, loss: BoundLoss, work: Work) -> PyTree:
         microbatch = self._microbatch(FIRST, work)
-        return loss.first(microbatch.batch, microbatch.key)
+        return loss.first(*microbatch)
 
     def head(self, loss: BoundLoss, x: PyTree, work: Work) -> tuple[jax.Array, Totals]:
         microbatch = self._microbatch(LAST, work)
-        out, changes = loss.last(x, microbatch.batch, microbatch.key)
-        refuse_changes("last", changes)
-        return loss_and_totals(out, microbatch)
+        results = loss.last(x, *microbatch)
+        return results["loss"], Totals.of(results)
 
     def predictions(self, x: PyTree, work: Work) -> PyTree:
         microbatch = self._microbatch(LAST, work)
-        out, _ = self.loss.last(x, microbatch.batch, microbatch.key)
-        return jax.tree.map(jnp.asarray, out.metrics[PREDICTIONS].value)
+        return jax.tree.map(jnp.asarray, self.loss.last(x, *microbatch)[PREDICTIONS].value)
 
     def evaluate(self, previous: PyTree, work: Work) -> PyTree:
         """Takes each stage's `previous` output to the next, and gives their new outputs."""
@@ -105,7 +104,7 @@ class Slots:
         """Room for what each layer of a chunk keeps, for all the passes that can be in flight."""
 
         def of_a_stage(chunk: Chunk, x: PyTree) -> PyTree:
-            _, kept = passes.forward(chunk.layer(0), chunk.key, x)
+            _, kept = passes.forward(chunk.layer(0), chunk.meta, x)
             return jax.tree.map(lambda x: lax.broadcast(x, [self.schedule.saved_inputs * chunk.length]), kept)
 
         chunk = self._chunks(self.work(0, "forward"))
@@ -175,10 +174,10 @@ class Slots:
 
     def _chunks(self, work: Work) -> Chunk:
         """That of each stage."""
-        table = assign_layers(self.loss.depth, self.schedule.stages, self.schedule.chunks)
+        table = assign_layers(self.loss.loss.depth, self.schedule.stages, self.schedule.chunks)
         start = work.chunk * table.shape[-1] if self.schedule.chunks > 1 else None
         positions = jnp.where(work.is_busy[..., None], jnp.asarray(table)[self.stages.ids, work.chunk], -1)
-        return Chunk(self._layers, start, positions, self.microbatches.key[work.microbatch])
+        return Chunk(self._layers, start, positions, jax.tree.map(lambda x: x[work.microbatch], self.microbatches.meta))
 
 
 class _End(NamedTuple):

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ class StagedLoss:
     block: Callable[..., PyTree]
     last: Callable[..., Any]
     blocks: str
-    unroll: bool = False
+    unroll: bool | None = False  # None unrolls only layers that are in a list
 
     def __call__(
         self,
@@ -36,24 +36,48 @@ class StagedLoss:
         context: Any = None,
     ) -> Any:
         params, variables, frozen = hide_statics((params, variables, frozen))
-        depth = self.depth(params, variables, frozen)
-        bound = BoundLoss(self, self._split_all(params, variables, frozen), depth, context)
+        depth, model = self.depth(params, variables, frozen), self._split_all(params, variables, frozen)
 
-        def layer(x: PyTree, layer_and_index: tuple[PyTree, jax.Array]) -> tuple[PyTree, None]:
-            return bound.block(*layer_and_index, x, key), None
+        def keywords(index: Any) -> Keywords:
+            folded = None if key is None else jax.random.fold_in(key, index)
+            return Keywords(folded, model.variables.shared, model.frozen.shared, context)
 
-        x = bound.first(batch, key)
-        if self.unroll:
+        def layer(x: PyTree, own_and_index: tuple[PyTree, Any]) -> tuple[PyTree, None]:
+            own, index = own_and_index
+            return self._block(own, x, keywords(index)), None
+
+        x, changes = call(self.first, model.params.shared, batch, keywords=keywords(depth))
+        _refuse_changes("first", changes)
+        x = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), x)
+        is_listed = any(listed(pop_layers(tree, self.blocks)[1]) for tree in (params, variables, frozen))
+        if self.unroll or (self.unroll is None and is_listed):
             layers = zip(*(self._each_layer(tree, depth) for tree in (params, variables, frozen)), strict=True)
-            for index, own in enumerate(layers):
-                x = bound.block(own, index, x, key)
+            for own_and_index in zip(layers, jnp.unstack(jnp.arange(depth)), strict=True):
+                x, _ = layer(x, own_and_index)
         else:
-            x, _ = lax.scan(layer, x, (bound.model.layers, jnp.arange(depth)))
-        out, changes = bound.last(x, batch, key)
+            x, _ = lax.scan(layer, x, (model.layers, jnp.arange(depth)))
+        out, changes = call(self.last, model.params.shared, x, batch, keywords=keywords(depth + 1))
         if changes or isinstance(out, Loss):
             loss = out if isinstance(out, Loss) else Loss(out)
             return loss._replace(variables=with_changes(variables, changes) if changes else None)
         return out
+
+    def for_stages(self) -> "StagedLoss":
+        """The same loss, in whose trace each layer uses its weights as they are stored."""
+        return dataclasses.replace(self, unroll=None)
+
+    def _block(self, layer: tuple[PyTree, ...], x: PyTree, keywords: Keywords) -> PyTree:
+        """`layer` is the share of `params`, `variables` and `frozen` that one layer has."""
+        params, variables, frozen = layer
+        own = {name: tree for name, tree in {"variables": variables, "frozen": frozen}.items() if tree is not None}
+        y, changes = call(self.block, params, x, keywords=keywords._replace(**own))
+        _refuse_changes("block", changes)
+        if difference := _difference(x, y):
+            raise ValueError(
+                f"block must return activations of the structure, shape and dtype it gets, but turns {difference}. "
+                "Move such a layer into first or last, or cast back. A block cannot return updated variables."
+            )
+        return y
 
     def split(self, tree: PyTree, field: str = "params") -> Parts:
         """`tree` without its layers, and the layers stacked on a first dim. They are at one path in every `field`."""
@@ -96,65 +120,7 @@ class StagedLoss:
         return next(iter(lengths))[0]
 
 
-class ReplayedLoss(Protocol):
-    """An ordinary loss that has been cut. It runs its parts itself, from the arguments of the whole loss."""
-
-    def depth(self, params: PyTree, variables: PyTree, frozen: PyTree) -> int: ...
-
-    def split(self, tree: PyTree, field: str) -> Parts: ...
-
-    def first(self, bound: "BoundLoss", batch: PyTree, key: jax.Array | None) -> PyTree: ...
-
-    def block(self, bound: "BoundLoss", layer: tuple[PyTree, ...], index: Any, x: PyTree, key: Any) -> PyTree: ...
-
-    def last(self, bound: "BoundLoss", x: PyTree, batch: PyTree, key: jax.Array | None) -> Any: ...
-
-
-LossInParts: TypeAlias = StagedLoss | ReplayedLoss  # what a pipeline runs
-
-
-class BoundLoss(NamedTuple):
-    """The three parts of a loss, with all that they need apart from a microbatch."""
-
-    loss: LossInParts
-    model: Model
-    depth: int
-    context: Any
-
-    def first(self, batch: PyTree, key: jax.Array | None) -> PyTree:
-        if not isinstance(self.loss, StagedLoss):
-            return self.loss.first(self, batch, key)
-        x, changes = call(self.loss.first, self.model.params.shared, batch, keywords=self._keywords(key, self.depth))
-        refuse_changes("first", changes)
-        return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), x)
-
-    def block(self, layer: tuple[PyTree, ...], index: jax.Array | int, x: PyTree, key: jax.Array | None) -> PyTree:
-        """`layer` is the share of `params`, `variables` and `frozen` that layer `index` has."""
-        if not isinstance(self.loss, StagedLoss):
-            return self.loss.block(self, layer, index, x, key)
-        params, variables, frozen = layer
-        own = {name: tree for name, tree in {"variables": variables, "frozen": frozen}.items() if tree is not None}
-        y, changes = call(self.loss.block, params, x, keywords=self._keywords(key, index)._replace(**own))
-        refuse_changes("block", changes)
-        if difference := _difference(x, y):
-            raise ValueError(
-                f"block must return activations of the structure, shape and dtype it gets, but turns {difference}. "
-                "Move such a layer into first or last, or cast back. A block cannot return updated variables."
-            )
-        return y
-
-    def last(self, x: PyTree, batch: PyTree, key: jax.Array | None) -> tuple[Any, dict[str, Any]]:
-        """What the loss returns, and the variables that this part changes."""
-        if not isinstance(self.loss, StagedLoss):
-            return self.loss.last(self, x, batch, key), {}
-        return call(self.loss.last, self.model.params.shared, x, batch, keywords=self._keywords(key, self.depth + 1))
-
-    def _keywords(self, key: jax.Array | None, index: Any) -> Keywords:
-        folded = None if key is None else jax.random.fold_in(key, index)
-        return Keywords(folded, self.model.variables.shared, self.model.frozen.shared, self.context)
-
-
-def refuse_changes(who: str, changes: dict[str, Any]) -> None:
+def _refuse_changes(who: str, changes: dict[str, Any]) -> None:
     if names := list(changes):
         raise ValueError(
             f"{who} updates the variables {names}, but a pipeline cannot carry mutable statistics. "

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxdist._tracing.layers.activations import Activation
-from jaxdist._tracing.layers.graph import WEIGHT_FIELDS, NoCutError
-from jaxdist._tracing.layers.parts import Cut
-from jaxdist._tracing.layers.rows import Weight
-from jaxdist._tracing.layers.weights import name_of, pattern_of
+from jaxdist._pipeline.layers.activations import Activation
+from jaxdist._pipeline.layers.graph import WEIGHT_FIELDS, NoCutError
+from jaxdist._pipeline.layers.parts import Cut
+from jaxdist._pipeline.layers.rows import Weight
+from jaxdist._pipeline.layers.weights import name_of, pattern_of
 
 _LARGE = 2**20  # bytes of weights that are worth a warning if they travel with each microbatch
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 
+from jaxdist._analysis.jaxprs import Jaxpr, trace_to_read
 from jaxdist._common.checks import check_choice, check_count, check_instance
 from jaxdist._common.flax_support import LogicalRules
 from jaxdist._common.signatures import hide_statics, only_arrays, show_statics
@@ -18,7 +19,6 @@ from jaxdist._plans.layers import stacks_at
 from jaxdist._plans.mesh import DATA, FSDP, MODEL, SEQUENCE, STAGE, make_mesh
 from jaxdist._plans.rules import Rules, check_rules
 from jaxdist._plans.specs import Placement, Tactics, place, place_state, warn_of_unused_rules, warn_of_whole_leaves
-from jaxdist._tracing.jaxprs import Jaxpr, trace_to_read
 
 SCHEDULES = ("1f1b", "gpipe", "interleaved")
 ZERO_STAGES = {"all": 3, "optimizer": 1, "none": 0}  # by the value of `shard`

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import jax
 
+from jaxdist._analysis.jaxprs import Jaxpr
+from jaxdist._analysis.tensor_splits import TensorSplit, read_splits
 from jaxdist._common import flax_support
 from jaxdist._common.checks import warn
 from jaxdist._common.trees import PyTree, named_leaves, shapes_of
 from jaxdist._plans.layers import slots_for
 from jaxdist._plans.mesh import FSDP, MODEL, STAGE, WEIGHT_AXES, describe_sizes, devices_on
 from jaxdist._plans.rules import Dims, Rules, dims_of, guess_splits, spec_of, stated_split
-from jaxdist._tracing.jaxprs import Jaxpr
-from jaxdist._tracing.tensor_splits import TensorSplit, read_splits
 
 LARGE = 2**18  # elements; whole leaves this large are worth a warning, if together they are 2% of the model
 

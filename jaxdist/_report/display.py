@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxdist._analysis.token_dims import Gather
+from jaxdist._analysis.unfused import UnfusedAttention
 from jaxdist._pipeline.schedule import Schedule
 from jaxdist._pipeline.summary import CutSummary
 from jaxdist._plans.mesh import SEQUENCE
 from jaxdist._plans.plan import Plan
 from jaxdist._report.pictures import mesh_html, schedule_html, tokens_html
 from jaxdist._report.traffic import Collective, sent_by_the_busiest
-from jaxdist._tracing.token_dims import Gather
-from jaxdist._tracing.unfused import UnfusedAttention
 
 Row = tuple[str, ...]
 

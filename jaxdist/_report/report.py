@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 import jax
 from jax.stages import Compiled
 
+from jaxdist._analysis.token_dims import Tokens
+from jaxdist._analysis.unfused import UnfusedAttention
 from jaxdist._common.trees import PyTree, named_leaves
 from jaxdist._kernels.attention import kernels_named_in
 from jaxdist._pipeline.schedule import Schedule
@@ -14,8 +16,6 @@ from jaxdist._plans.plan import Plan
 from jaxdist._report import display
 from jaxdist._report.display import Figures, Leaf
 from jaxdist._report.traffic import read_traffic
-from jaxdist._tracing.token_dims import Tokens
-from jaxdist._tracing.unfused import UnfusedAttention
 
 
 class Report(Figures):

@@ -12,18 +12,18 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxdist._analysis.jaxprs import counted_equations
+from jaxdist._analysis.primitives import describe
 from jaxdist._common.checks import check_choice, check_number, check_positive
 from jaxdist._common.trees import PyTree, nbytes
-from jaxdist._execution.microbatches import cut_batch
+from jaxdist._execution.batch_cut import cut_batch
 from jaxdist._pipeline.cut_loss import CutLoss
+from jaxdist._pipeline.layers.graph import NoCutError
 from jaxdist._pipeline.staged import StagedLoss
 from jaxdist._plans.mesh import AXES, DATA, FSDP, MODEL, SEQUENCE, STAGE
 from jaxdist._plans.plan import Plan
 from jaxdist._report.traffic import RING
 from jaxdist._report.work import Work
-from jaxdist._tracing.jaxprs import counted_equations
-from jaxdist._tracing.layers.graph import NoCutError
-from jaxdist._tracing.primitives import describe
 from jaxdist._training.inputs import Inputs, Recipe
 from jaxdist._training.planning import Planner
 from jaxdist._training.state import TrainState
@@ -120,31 +120,31 @@ class Estimate(NamedTuple):
 
 def measure(alone: Recipe, model: TrainState, batch: PyTree, context: PyTree, token_dim: int | None = None) -> Sizes:
     """The sizes of a model, from its recipe for one device."""
-    cut, analysis = Planner(alone).analyse(model, Inputs(batch, context, {}, {}))
+    trace = Planner(dataclasses.replace(alone, accumulate=1)).trace(model, Inputs(batch, context, {}, {}))
     products = flops = activations = 0
     trips = 1
-    for eqn, runs in counted_equations(analysis.jaxpr):
+    for eqn, runs in counted_equations(trace.jaxpr):
         if count_flops := describe(eqn).flops:
             trips, products = max(trips, runs), products + runs
-            flops += cut.accumulate * runs * count_flops(eqn)
-            activations += cut.accumulate * runs * nbytes(eqn.outvars[0].aval)
+            flops += runs * count_flops(eqn)
+            activations += runs * nbytes(eqn.outvars[0].aval)
 
     params, frozen, opt_state = (
         sum(map(nbytes, jax.tree.leaves(x))) for x in (model.params, model.frozen, model.opt_state)
     )
     layers, why_no_stages = 1, None
     try:
-        in_parts = alone.loss_fn if isinstance(alone.loss_fn, StagedLoss) else CutLoss(alone.loss_fn, analysis)
-        layers = in_parts.depth(model.params, model.variables, model.frozen)
+        by_hand = alone.loss_fn if isinstance(alone.loss_fn, StagedLoss) else None
+        layers = by_hand.depth(model.params, model.variables, model.frozen) if by_hand else CutLoss(trace).depth
     except NoCutError as error:
         why_no_stages = str(error)
-    shape = cut.examples, read_tokens(analysis, token_dim).length
+    shape = trace.inputs.rows, read_tokens(trace, token_dim).length
     return Sizes(params, frozen, opt_state, *shape, layers, why_no_stages, trips, products, flops, activations)
 
 
 def estimate(sizes: Sizes, plan: Plan, accumulate: int) -> Estimate:
     stage, fsdp, sequence, model = (plan.mesh.shape.get(axis, 1) for axis in (STAGE, FSDP, SEQUENCE, MODEL))
-    cut = cut_batch(sizes.examples, plan, accumulate, pipelined=stage > 1, training=True)
+    cut = cut_batch((True,) * sizes.examples, plan, accumulate, pipelined=stage > 1, training=True)
     grads, weights = sizes.params / (stage * model), (sizes.params + sizes.frozen) / (stage * model)
     state = weights / (fsdp if plan.zero_stage == 3 else 1) + sizes.opt_state / (stage * fsdp * model)
 

@@ -13,13 +13,13 @@ from jax import lax
 from jax.sharding import Mesh
 from jax.tree_util import DictKey, GetAttrKey, KeyPath
 
+from jaxdist._analysis.divergence import find_divergence
 from jaxdist._common.signatures import Signature, has_statics, is_array, only_arrays
 from jaxdist._common.traits import declared_loss_scale, replicas_may_differ, swap_variables, traits_of, walk
 from jaxdist._common.trees import PyTree, floats, is_inexact, is_key, named_leaves, path_name, with_floats, with_leaves
-from jaxdist._execution.replicas import PER_REPLICA, manual_axes_for_chain, over_replicas
-from jaxdist._execution.shared_scalars import with_unshared_scalars
+from jaxdist._execution.replicas import PER_REPLICA, SHARED, manual_axes_for_chain, over_equal_replicas, over_replicas
+from jaxdist._passes.shared_scalars import with_unshared_scalars
 from jaxdist._plans.mesh import DATA
-from jaxdist._tracing.divergence import find_divergence
 from jaxdist._training.inputs import UpdateKeywords
 from jaxdist._training.optimizers import for_the_trainer
 from jaxdist._training.state import TrainState, mean_of_replicas, replica_shapes, replica_specs
@@ -54,6 +54,8 @@ def apply_chain(
     shared: UpdateKeywords,
     own: UpdateKeywords,
     variables: dict[str, jax.Array],
+    *,
+    is_reduced: bool,
 ) -> tuple[TrainState, dict[str, jax.Array]]:
     """Applies the chain on each replica.
 
@@ -61,6 +63,7 @@ def apply_chain(
         grads, own: With a first dim of replicas. The gradients are padded as the parameters are.
         shared: The keywords that all replicas have alike.
         variables: What a round of averaging should take along, likewise with a first dim of replicas.
+        is_reduced: Whether there is one gradient, that of the whole batch, which then is every replica's.
 
     Returns:
         The new state, and `variables` as the chain has left them.
@@ -85,9 +88,12 @@ def apply_chain(
     in_specs, out_specs = (trained_specs, PER_REPLICA, PER_REPLICA, PER_REPLICA), (trained_specs, PER_REPLICA)
     manual = manual_axes_for_chain(mesh)
     is_affected = manual == {DATA} and _is_tpu(mesh)
-    mapped = over_replicas(
-        with_unshared_scalars(replica) if is_affected else replica, mesh, manual, in_specs, out_specs
-    )
+    if is_reduced:
+        grads, in_specs = [g[0] for g in grads], (trained_specs, SHARED, PER_REPLICA, PER_REPLICA)
+        mapped = over_equal_replicas(replica, mesh.shape[DATA], in_specs, out_specs)
+    else:
+        fn = with_unshared_scalars(replica) if is_affected else replica
+        mapped = over_replicas(fn, mesh, manual, in_specs, out_specs)
     (params, opt_state), variables = mapped((state.params, state.opt_state), grads, own, variables)
     return dataclasses.replace(state, params=params, opt_state=opt_state), variables
 

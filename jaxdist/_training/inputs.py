@@ -10,7 +10,7 @@ import optax
 from jax.sharding import Mesh, NamedSharding
 
 from jaxdist._common.loss import LossFn
-from jaxdist._common.signatures import Signature, is_array
+from jaxdist._common.signatures import Signature, Static, is_array
 from jaxdist._common.trees import PyTree, named_leaves
 from jaxdist._plans.batches import BATCH, batch_shards, batch_size
 from jaxdist._plans.exchange import checksum, exchange
@@ -27,6 +27,7 @@ class Recipe:
     eval_fn: LossFn
     accumulate: int
     precision: str | None
+    independent_microbatches: bool = False
 
 
 UpdateKeywords: TypeAlias = dict[str, Any]  # for `tx.update`
@@ -38,7 +39,11 @@ class Inputs(NamedTuple):
     context: PyTree
     tx_args: UpdateKeywords
     per_replica: UpdateKeywords
-    is_real: Any = None  # a feed's mask of the batch's rows
+    mask: Static | None = None  # a feed's, of the batch's rows. A program is compiled for each.
+
+    @property
+    def is_real(self) -> tuple[bool, ...]:
+        return self.mask.value if self.mask else (True,) * batch_size(self.batch)
 
 
 class Call(NamedTuple):
@@ -55,7 +60,7 @@ class Call(NamedTuple):
     def shardings(self, mesh: Mesh) -> list[NamedSharding]:
         """For each array. A batch that does not divide arrives whole, and is split once it is padded."""
         batch = BATCH if batch_size(self.inputs.batch) % batch_shards(mesh) == 0 else jax.P()
-        specs = zip(self.inputs, (batch, jax.P(), jax.P(), jax.P(DATA), batch), strict=True)
+        specs = zip(self.inputs, (batch, jax.P(), jax.P(), jax.P(DATA), jax.P()), strict=True)
         return [NamedSharding(mesh, spec) for part, spec in specs for x in jax.tree.leaves(part) if is_array(x)]
 
 
@@ -78,7 +83,7 @@ def checked_call(
         raise ValueError(f"{sorted(both)} is in both tx_args and per_replica. Give each keyword once.")
 
     batch, is_real = (batch.arrays, batch.is_real) if isinstance(batch, FedBatch) else (batch, None)
-    call = Call.of(Inputs(batch, context, shared, own, is_real))
+    call = Call.of(Inputs(batch, context, shared, own, None if is_real is None else Static(tuple(is_real.tolist()))))
     try:
         hash(call.signature)
     except TypeError as error:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
+from jaxdist._analysis.jaxprs import Jaxpr
 from jaxdist._common import flax_support
 from jaxdist._common.loss import LossFn, declared
 from jaxdist._common.signatures import Signature
@@ -19,7 +20,6 @@ from jaxdist._plans.layers import Padding
 from jaxdist._plans.mesh import DATA, MODEL, STAGE
 from jaxdist._plans.plan import tactics_of
 from jaxdist._plans.specs import Placement, place, place_state, warn_of_unused_rules, warn_of_whole_leaves
-from jaxdist._tracing.jaxprs import Jaxpr
 from jaxdist._training.chain import chain_for, leaves_that_differ
 from jaxdist._training.inputs import Inputs, Recipe
 from jaxdist._training.optimizers import REPLICA_LOSS
@@ -95,8 +95,7 @@ class Layouts:
         is_stack = [layers is not None and name in layers.stacks for name in names]
 
         def forward() -> Jaxpr:
-            _, analysis = self._planner.analyse(model, inputs)
-            return analysis.jaxpr
+            return self._planner.trace(model, inputs).jaxpr
 
         params, frozen = place(tactics, trees, forward if can_trace else None, is_stack)
         if at_init:

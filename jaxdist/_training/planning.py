@@ -1,37 +1,34 @@
-"""Decides how a loss runs on a batch, before the step is traced, and checks what that does to its results."""
+"""Decides how a loss runs on a batch, before the step is traced."""
 
-import functools
-import math
+from collections.abc import Hashable
 from typing import NamedTuple
 
+from jaxdist._analysis.trace import LossInputs, Trace
 from jaxdist._common.checks import warn
 from jaxdist._common.loss import LossFn
 from jaxdist._common.signatures import Signature
+from jaxdist._common.traits import replicas_may_differ, traits_in
 from jaxdist._common.trees import shapes_of
+from jaxdist._execution.batch_cut import cut_batch
 from jaxdist._execution.mapping import Execution
-from jaxdist._execution.microbatches import BatchCut, cut_batch
 from jaxdist._execution.runner import Runner
+from jaxdist._execution.ways import Demands, Way, choose_way
 from jaxdist._execution.whole_loss import WholeLoss
-from jaxdist._pipeline.choices import in_lanes, pipeline_for
+from jaxdist._pipeline.choices import pipeline_for, side_by_side, warnings_of
 from jaxdist._pipeline.cut_loss import CutLoss
+from jaxdist._pipeline.layers.graph import NoCutError
 from jaxdist._pipeline.staged import StagedLoss
-from jaxdist._pipeline.summary import costs_of, refusal, sends_little
-from jaxdist._plans.batches import batch_shards, batch_size
+from jaxdist._pipeline.summary import refusal, sends_little
 from jaxdist._plans.layers import LayerNames, guess_stacks, stacks_at
 from jaxdist._plans.mesh import DATA, STAGE
-from jaxdist._tracing.analysis import Analyses, CutEffects, LossAnalysis, LossInputs
-from jaxdist._tracing.layers.graph import NoCutError
-from jaxdist._tracing.plan_dependence import Merge
-from jaxdist._training.cautions import Cautions
 from jaxdist._training.inputs import Inputs, Recipe
 from jaxdist._training.state import TrainState, replica_shapes
-from jaxdist._training.tokens import tokens_of
+from jaxdist._training.tokens import gathering, tokens_of
 
 
-class _Reading(NamedTuple):
-    cut: BatchCut
-    analysis: LossAnalysis
-    in_parts: StagedLoss | CutLoss | None  # the loss for a pipeline, if it runs in one
+class _Choice(NamedTuple):
+    way: Way
+    in_stages: CutLoss | None  # the loss for a pipeline, if it runs in one
 
 
 class Planner:
@@ -39,18 +36,14 @@ class Planner:
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe, self._stages = recipe, recipe.plan.mesh.shape[STAGE]
-        self._analyses = Analyses(recipe.plan.mesh.abstract_mesh, DATA)
-        self._cut_losses: dict[LossAnalysis, CutLoss] = {}
+        # A loss need not be hashable, so it is known by its id, which stays its own while it is held here.
+        self._choices: dict[Hashable, tuple[LossFn, _Choice]] = {}
         self._layers: dict[Signature, LayerNames] = {}
-        self._cautions = Cautions()
-        self._costs_told: set[str] = set()
+        self._warned_of: set[str] = set()
 
-    def analyse(
-        self, state: TrainState, inputs: Inputs, forward: LossFn | None = None
-    ) -> tuple[BatchCut, LossAnalysis]:
-        """How the batch is cut, and what is done with one microbatch: by the loss to train, or else by `forward`."""
-        cut, analysis, _ = self._read(state, inputs, forward)
-        return cut, analysis
+    def trace(self, state: TrainState, inputs: Inputs) -> Trace:
+        """That of the loss to train."""
+        return self._choose(state, inputs, None).way.trace
 
     def layers(self, state: TrainState, inputs: Inputs | None) -> LayerNames | None:
         """Where the layers of the loss to train are, if it has any. Without `inputs`, that may be a guess."""
@@ -61,82 +54,91 @@ class Planner:
         if self._stages == 1:
             return None
         key = Signature.of(trees)
-        if inputs is not None:
-            in_parts = self._read(state, inputs, None).in_parts
-            assert isinstance(in_parts, CutLoss)
-            self._layers[key] = LayerNames(in_parts.depth(**trees), in_parts.stacks)
+        if inputs is not None and (in_stages := self._choose(state, inputs, None).in_stages):
+            self._layers[key] = LayerNames(in_stages.depth, in_stages.stacks)
         return self._layers.get(key) or guess_stacks(trees, self._stages)
 
     def execution(self, state: TrainState, inputs: Inputs, forward: LossFn | None = None) -> Execution:
-        plan, fn, training = self._recipe.plan, self._recipe.loss_fn if forward is None else forward, forward is None
-        cut, analysis, in_parts = self._read(state, inputs, forward)
-        effects = CutEffects([], dict.fromkeys(analysis.changed_variables, Merge.SAME))
-        if cut.parts > 1 or cut.is_padded or cut.copies > 1:
-            effects = analysis.cut_effects(only_replicas=cut.per_replica == 1)
-
-        runner: Runner = WholeLoss(fn, effects.merges)
-        if in_parts is not None:
-            runner = pipeline_for(in_parts, plan, cut, analysis)
-        tokens = tokens_of(analysis, plan, training=training)
+        """For the loss to train, or else for `forward`."""
+        plan, training = self._recipe.plan, forward is None
+        way, in_stages = self._choose(state, inputs, forward)
+        runner: Runner = WholeLoss(way.loss, way.trace.merges)
+        if in_stages is not None:
+            runner = pipeline_for(in_stages, plan, way.cut)
+        tokens = tokens_of(way.trace, plan, training=training)
         execution = Execution(
-            plan.mesh, cut, runner, analysis, effects.merges, self._recipe.precision, training, tokens
+            plan.mesh, way.cut, runner, way.trace, way.split, self._recipe.precision, training, tokens, way.reason
         )
-        self._cautions.check(execution, effects.findings, plan, state)
-        if training and isinstance(in_parts, CutLoss):
-            for message in sorted(set(costs_of(in_parts.cut, self._stages)) - self._costs_told):
+        warnings = {"gathering": gathering(tokens)}
+        if training:
+            warnings |= {"lost updates": _lost_updates(way.trace.lost_updates), **warnings_of(execution, plan)}
+        for topic, message in warnings.items():
+            if message and topic not in self._warned_of:
                 warn(message)
-                self._costs_told.add(message)
+                self._warned_of.add(topic)
         return execution
 
-    def _read(self, state: TrainState, inputs: Inputs, forward: LossFn | None) -> _Reading:
-        """Under stages, the loss to train must run in a pipeline. Any other function does if that is worth it."""
-        loss_fn = self._recipe.loss_fn
-        fn, training = loss_fn if forward is None else forward, forward is None
-        analyse = functools.partial(self._analyse, fn, state, inputs, training=training)
-        if self._stages > 1 and isinstance(fn, StagedLoss):
-            return _Reading(*analyse(pipelined=True), fn)
-        # Whoever has staged the loss by hand has chosen which functions are pipelined.
-        if self._stages > 1 and not isinstance(loss_fn, StagedLoss):
-            cut, analysis = analyse(pipelined=True)
-            try:
-                cut_loss = self._cut_loss(fn, analysis)
-                if fn is loss_fn or sends_little(cut_loss.cut):
-                    return _Reading(cut, analysis, cut_loss)
-            except NoCutError as error:
-                if training:
-                    raise refusal(error, self._stages) from None
-        return _Reading(*analyse(pipelined=False), None)
-
-    def _cut_loss(self, fn: LossFn, analysis: LossAnalysis) -> CutLoss:
-        if analysis not in self._cut_losses:
-            self._cut_losses[analysis] = CutLoss(fn, analysis)
-        names, chunks = self._cut_losses[analysis].cut.layer_names, self._recipe.plan.chunks
-        if len(names) < self._stages * chunks:
-            needed = f"{self._stages * chunks} that chunks={chunks} needs" if chunks > 1 else "stages"
-            raise NoCutError(f"it has {len(names)} like layers, {names[0]} to {names[-1]}, fewer than the {needed}")
-        return self._cut_losses[analysis]
-
-    def _analyse(
-        self, fn: LossFn, state: TrainState, inputs: Inputs, *, pipelined: bool, training: bool
-    ) -> tuple[BatchCut, LossAnalysis]:
-        plan, model = self._recipe.plan, replica_shapes(state)
-        cut = cut_batch(batch_size(inputs.batch), plan, self._recipe.accumulate, pipelined=pipelined, training=training)
-        cut = cut._replace(is_masked=inputs.is_real is not None)
+    def _choose(self, state: TrainState, inputs: Inputs, forward: LossFn | None) -> _Choice:
+        fn, model = self._recipe.loss_fn if forward is None else forward, replica_shapes(state)
         given = LossInputs(
             model.params, model.frozen, model.variables, model.key, shapes_of(inputs.batch), inputs.context
         )
-        if pipelined and (finer := in_lanes(cut, plan, lambda rows: self._analyses(fn, given.with_rows(rows)))):
-            return finer
-        try:
-            return cut, self._analyses(fn, given.with_rows(cut.rows))
-        except ValueError as error:
-            if "should match the mesh passed to shard_map" in str(error):
-                raise ValueError(
-                    f"A shard_map in the loss names another mesh than that of {plan}. Leave mesh= out, and it takes "
-                    "that of whichever plan it runs under."
-                ) from error
-            # A `shard_map` that was written for the global batch refuses rows that its axes do not divide.
-            copies = math.lcm(cut.rows, batch_shards(plan.mesh)) // cut.rows
-            if copies == 1 or "shard_map" not in str(error):
-                raise
-        return cut._replace(copies=copies), self._analyses(fn, given.with_rows(cut.rows * copies))
+        demands = self._demands(model, inputs, training=forward is None)
+        key = id(fn), Signature.of(given), inputs.mask, demands
+        if key not in self._choices:
+            self._choices[key] = fn, self._new_choice(fn, given, inputs.is_real, demands)
+        return self._choices[key][1]
+
+    def _demands(self, model: TrainState, inputs: Inputs, *, training: bool) -> Demands:
+        recipe = self._recipe
+        demands = Demands(recipe.plan.mesh, recipe.precision, training, recipe.independent_microbatches)
+        if not training or recipe.plan.mesh.shape[DATA] == 1:
+            return demands
+        keywords = [name for name in ("participating", "batch_weight") if name in inputs.per_replica]
+        return demands._replace(
+            is_local=replicas_may_differ(model.opt_state),
+            is_compressed=any(traits.is_lossy for traits in traits_in(model.opt_state)),
+            weighted_by=next((f"per_replica[{name!r}]" for name in keywords), None),
+        )
+
+    def _new_choice(self, fn: LossFn, given: LossInputs, is_real: tuple[bool, ...], demands: Demands) -> _Choice:
+        """Under stages, the loss to train must run in a pipeline. Any other function does if that is worth it."""
+        recipe, training = self._recipe, demands.is_differentiated
+
+        def way_for(fn: LossFn, *, pipelined: bool) -> Way:
+            cut = cut_batch(is_real, recipe.plan, recipe.accumulate, pipelined=pipelined, training=training)
+            return choose_way(fn, given, cut, demands)
+
+        # Whoever has staged the loss by hand has chosen which functions are pipelined.
+        by_hand = fn if isinstance(fn, StagedLoss) else None
+        if self._stages > 1 and (by_hand or not isinstance(recipe.loss_fn, StagedLoss)):
+            way = side_by_side(way_for(by_hand.for_stages() if by_hand else fn, pipelined=True), recipe.plan)
+            try:
+                in_stages = self._in_stages(way.microbatch_trace(given), by_hand)
+                is_worth_it = (fn is recipe.loss_fn or by_hand or sends_little(in_stages.cut)) and not (
+                    way.cut.replicas < recipe.plan.mesh.shape[DATA] or way.cut.parts == 1 < len(is_real)
+                )
+                if training or is_worth_it:
+                    return _Choice(way, in_stages)
+            except NoCutError as error:
+                if training:
+                    raise error if by_hand else refusal(error, self._stages) from None
+        return _Choice(way_for(fn, pipelined=False), None)
+
+    def _in_stages(self, trace: Trace, by_hand: StagedLoss | None) -> CutLoss:
+        in_stages, chunks = CutLoss(trace, by_hand), self._recipe.plan.chunks
+        names = in_stages.cut.layer_names
+        if len(names) < self._stages * chunks:
+            needed = f"{self._stages * chunks} that chunks={chunks} needs" if chunks > 1 else "stages"
+            raise NoCutError(f"it has {len(names)} like layers, {names[0]} to {names[-1]}, fewer than the {needed}")
+        return in_stages
+
+
+def _lost_updates(names: list[str]) -> str | None:
+    if not names:
+        return None
+    return (
+        f"The loss computes a new value for {', '.join(map(repr, names[:3]))}, but drops it, so the variable never "
+        "changes. jax.jit, jax.checkpoint and nnx.merge(copy=True) update a copy of the model. Return the new values "
+        "as jaxdist.Loss(..., variables=...), which under NNX are nnx.state(model, nnx.Not(nnx.Param))."
+    )

@@ -17,14 +17,12 @@ from jaxdist._execution.in_flight import throttle
 from jaxdist._execution.mapping import Execution
 from jaxdist._execution.runner import Runner
 from jaxdist._execution.totals import Totals
-from jaxdist._pipeline.cut_loss import CutLoss
 from jaxdist._pipeline.run import Pipeline
 from jaxdist._pipeline.stages import assign_layers
 from jaxdist._pipeline.summary import CutSummary, summarize
 from jaxdist._plans.batches import to_devices
 from jaxdist._report.report import Report, read_report
 from jaxdist._training import step as pure
-from jaxdist._training.cautions import refuse_unmasked_padding
 from jaxdist._training.chain import chain_for
 from jaxdist._training.inputs import Call, Recipe
 from jaxdist._training.layout import Layout, Layouts
@@ -40,8 +38,6 @@ class Program(NamedTuple):
     execution: Execution
 
     def __call__(self, state: TrainState, call: Call) -> Any:
-        if call.inputs.is_real is not None:
-            refuse_unmasked_padding(self.execution, call.inputs.is_real)
         pairs = zip(call.arrays, self.input_shardings, strict=True)
         return self.run(state, [x if getattr(x, "sharding", None) == to else to_devices(x, to) for x, to in pairs])
 
@@ -191,7 +187,7 @@ def compile_and_report(programs: Programs, state: TrainState, call: Call) -> tup
         return x.update(sharding=sharding)
 
     placements = {"params": step.layout.params, "frozen": step.layout.frozen}
-    runner, cut, analysis = step.execution.runner, step.execution.cut, step.execution.analysis
+    runner, cut, trace = step.execution.runner, step.execution.cut, step.execution.trace
     return compiled, read_report(
         compiled,
         programs.recipe.plan,
@@ -200,13 +196,13 @@ def compile_and_report(programs: Programs, state: TrainState, call: Call) -> tup
         state=jax.tree.map(sharded, step.shapes, step.layout.shardings),
         inputs=list(map(sharded, call.signature.shapes(), step.program.input_shardings)),
         reasons={f"{field}/{p.name}".rstrip("/"): p.reason for field, leaves in placements.items() for p in leaves},
-        model_flops=analysis.flops * cut.parts // cut.copies,
-        unfused_attention=analysis.unfused_attention,
+        model_flops=trace.flops * cut.groups,
+        unfused_attention=trace.unfused_attention,
         tokens=step.execution.tokens,
     )
 
 
 def _cut_of(runner: Runner) -> CutSummary | None:
-    if not isinstance(runner, Pipeline) or not isinstance(runner.loss, CutLoss):
+    if not isinstance(runner, Pipeline) or runner.loss.is_by_hand:
         return None
     return summarize(runner.loss.cut, assign_layers(runner.depth, runner.schedule.stages, runner.schedule.chunks))

@@ -13,13 +13,15 @@ from jax import lax
 from jaxdist._collectives.mean import safe_divide
 from jaxdist._common.loss import PREDICTIONS, Loss, LossFn, Rows, with_changes
 from jaxdist._common.traits import cleared, declared_loss_scale, traits_in
-from jaxdist._common.trees import PyTree, named_leaves, with_leaves
-from jaxdist._execution.gradients import replica_gradients, replica_predictions, replica_totals
-from jaxdist._execution.mapping import Execution, StoredModel
+from jaxdist._common.trees import PyTree, named_leaves, row, with_leaves
+from jaxdist._execution.batch_cut import Microbatch
+from jaxdist._execution.gradients import ReplicaResults, replica_gradients, replica_predictions, replica_totals
+from jaxdist._execution.mapping import Execution
 from jaxdist._execution.replicas import PER_REPLICA, in_one_shard_map
+from jaxdist._execution.runner import StoredModel
 from jaxdist._execution.small_weights import with_whole_vectors
+from jaxdist._execution.split_loss import Outcome, SplitPass
 from jaxdist._execution.totals import Totals
-from jaxdist._execution.weighting import Microbatch
 from jaxdist._pipeline.staged import StagedLoss
 from jaxdist._plans.layers import LayerNames
 from jaxdist._plans.mesh import DATA, FSDP, STAGE
@@ -55,35 +57,62 @@ def step(training: Training, state: TrainState, inputs: Inputs) -> tuple[TrainSt
     execution, cut = training.execution, training.execution.cut
     state = dataclasses.replace(state, opt_state=cleared(state.opt_state))
     scale = declared_loss_scale(state.opt_state)
-    given = _Given(
-        microbatches_of(execution, state, inputs),
-        inputs.per_replica,
-        None if scale is None else jnp.broadcast_to(scale, cut.replicas),
-        _participating(inputs, cut.replicas),
+    scale = None if scale is None else jnp.broadcast_to(jnp.ravel(scale)[: cut.replicas], cut.replicas)
+    is_given = (inputs.tx_args | inputs.per_replica).get("participating")
+    participating = jnp.broadcast_to(jnp.asarray(True if is_given is None else is_given, bool), cut.replicas)
+    microbatches, around = microbatches_of(execution, state, inputs)
+
+    first_pass = None
+    if around and around.loss.takes_two_passes:
+        first_pass = replica_totals(execution, stored_model(state), microbatches, inputs.context)
+        microbatches = around.second_pass(microbatches, first_pass, scale)
+
+    def outcome_of(results: ReplicaResults) -> Outcome:
+        if around is None:
+            return Outcome(results.totals, results.variables)
+        totals, changes = around.outcome(first_pass or results.totals, None if is_given is None else participating)
+        return Outcome(totals, variables.as_stored(state, changes))
+
+    # A round of averaging takes the variables along, so the outcome must then be known before the chain runs.
+    ends_first = around is None or cut.groups > 1
+    update: Callable[..., Any] = functools.partial(
+        _update, training, inputs.context, inputs.tx_args, outcome_of if ends_first else None
     )
+    if not (around and ends_first):
+        specs = replica_specs(state)
+        in_specs, out_specs = (specs, PER_REPLICA), (specs.params, specs.opt_state, PER_REPLICA)
+        update = in_one_shard_map(update, execution.mesh, execution.manual_axes, in_specs, out_specs)
+    params, opt_state, outcome = update(state, _Given(microbatches, inputs.per_replica, scale, participating))
 
-    specs = replica_specs(state)
-    in_specs, out_specs = (specs, PER_REPLICA), (specs.params, specs.opt_state, PER_REPLICA, PER_REPLICA)
-    update = functools.partial(_update, training, inputs.context, inputs.tx_args)
-    mapped = in_one_shard_map(update, execution.mesh, execution.manual_axes, in_specs, out_specs)
-    params, opt_state, totals, updated = mapped(state, given)
-
-    totals = _without_padding(totals, execution, state, inputs).only(given.participating)
-    metrics = _with_chain_metrics(totals.summed().metrics(), opt_state)
     # Weights that the caller gives count for the variables as they do for the gradients.
-    weights = inputs.per_replica.get("batch_weight")
-    shares = (totals.weight, cut.examples_by_replica(inputs.is_real)) if weights is None else (weights, weights)
-    present = variables.Shares(*(jnp.where(given.participating, share, 0) for share in shares))
-    changes = variables.merged_variables(state, updated, execution.merges, present, metrics.get("skipped", False))
+    weights, has_rows = inputs.per_replica.get("batch_weight"), cut.real_rows.reshape(cut.replicas, -1).any(1)
+    if ends_first:
+        outcome = outcome._replace(totals=outcome.totals.only(participating))
+        is_present = participating & (has_rows if weights is None else weights != 0)
+        shares = variables.Shares(
+            jnp.where(is_present, outcome.totals.weight if weights is None else weights, 0), is_present
+        )
+    else:
+        outcome = outcome_of(ReplicaResults(None, None, *outcome))
+        shares = variables.Shares(outcome.totals.weight, jnp.ones(1, bool))
+    metrics = _with_chain_metrics(outcome.totals.summed().metrics(), opt_state)
+    changes = variables.merged_variables(
+        state, outcome.variables, execution.merges, shares, metrics.get("skipped", False)
+    )
     new = {"params": params, "opt_state": opt_state, "variables": with_changes(state.variables, changes)}
     state = dataclasses.replace(state, step=state.step + 1, **new)
-    return state, with_readings(metrics, unpadded(state), given.participating)
+    return state, with_readings(metrics, unpadded(state), jnp.broadcast_to(participating, execution.mesh.shape[DATA]))
 
 
 def _update(
-    training: Training, context: PyTree, shared: UpdateKeywords, state: TrainState, given: _Given
-) -> tuple[PyTree, optax.OptState, Totals, variables.Stacks]:
-    """Each replica's gradient, then the chain. Gives the parameters, its state, the totals and the variables."""
+    training: Training,
+    context: PyTree,
+    shared: UpdateKeywords,
+    outcome_of: Callable[[ReplicaResults], Outcome] | None,
+    state: TrainState,
+    given: _Given,
+) -> tuple[PyTree, optax.OptState, Outcome]:
+    """Each replica's gradient, then the chain. Without `outcome_of`, the outcome is that of the parts."""
     execution, own = training.execution, given.keywords
     sets_weight = "batch_weight" not in shared | own
     params = with_whole_vectors(state.params, training.param_specs, execution.mesh.shape[FSDP])
@@ -99,55 +128,39 @@ def _update(
     )
     # Divided by the weight that the chain gets, the replicas' losses average as their gradients do.
     loss_weight = results.weight if sets_weight else results.totals.weight
-    own = own | {REPLICA_LOSS: safe_divide(results.totals.sums["loss"], loss_weight)}
-    if sets_weight:
-        if execution.constant_weight is None:
-            own = own | {"batch_weight": results.weight}
-        else:  # A constant spares the chain a collective.
-            shared = shared | {"batch_weight": execution.constant_weight}
+    found = {REPLICA_LOSS: safe_divide(results.totals.sums["loss"], loss_weight)}
+    workers_for_each = execution.mesh.shape[DATA] // execution.cut.replicas
+    if sets_weight and execution.constant_weight is None:
+        found["batch_weight"] = results.weight / workers_for_each
+    elif sets_weight:  # A constant spares the chain a collective.
+        shared = shared | {"batch_weight": (execution.constant_weight or 0) / workers_for_each}
+    is_reduced = execution.cut.replicas == 1
+    shared, own = (shared | row(found, 0), own) if is_reduced else (shared, own | found)
 
-    updated = variables.own_variables(state, results.variables, results.totals.weight)
-    travelling = variables.for_a_round(state, updated, execution.merges)
-    new, averaged = apply_chain(training.tx, execution.mesh, state, results.grads, shared, own, travelling)
-    return new.params, new.opt_state, results.totals, updated | averaged
+    totals, updated = outcome_of(results) if outcome_of else (results.totals, {})
+    updated = variables.own_variables(state, updated, totals.weight)
+    travelling = {} if execution.is_reduced else variables.for_a_round(state, updated, execution.merges)
+    new, averaged = apply_chain(
+        training.tx, execution.mesh, state, results.grads, shared, own, travelling, is_reduced=is_reduced
+    )
+    return new.params, new.opt_state, Outcome(totals, updated | averaged)
 
 
 def evaluate(execution: Execution, state: TrainState, inputs: Inputs) -> tuple[Metrics, Totals]:
     state = with_one_model(state)
-    totals = replica_totals(execution, stored_model(state), microbatches_of(execution, state, inputs), inputs.context)
-    totals = _without_padding(totals, execution, state, inputs).summed()
+    microbatches, around = microbatches_of(execution, state, inputs)
+    totals = replica_totals(execution, stored_model(state), microbatches, inputs.context)
+    totals = (around.outcome(totals).totals if around else totals).summed()
     return totals.metrics(), totals
 
 
-def _without_padding(totals: Totals, execution: Execution, state: TrainState, inputs: Inputs) -> Totals:
-    """Each replica's totals. To take the padding out of a `Sum` needs a second forward pass, on padding alone."""
-    cut = execution.cut
-    if not (cut.is_padded and execution.analysis.sums):
-        return totals
-    copies = jax.tree.map(lambda x: jnp.broadcast_to(x[_filler(execution, inputs)], x.shape), inputs.batch)
-    microbatches = microbatches_of(execution, state, inputs._replace(batch=copies))
-    only_padding = replica_totals(execution, stored_model(state), microbatches, inputs.context)
-    rows = cut.per_replica * cut.rows
-    return totals.less_padding(only_padding, rows, rows - cut.examples_by_replica(inputs.is_real))
-
-
-def microbatches_of(execution: Execution, state: TrainState, inputs: Inputs) -> Microbatch:
-    key = jax.random.fold_in(state.key, state.step)
-    return execution.cut.microbatches(inputs.batch, key, inputs.is_real, _filler(execution, inputs))
-
-
-def _filler(execution: Execution, inputs: Inputs) -> jax.Array | int:
-    """The row for padding to repeat. A `Max` sees it, so it is one that counts anyway, if there is any."""
-    cut = execution.cut
-    if not cut.is_padded:
-        return 0
-    is_present = jnp.repeat(_participating(inputs, cut.replicas), cut.per_replica * cut.rows)
-    return jnp.argmax(cut.real_rows(inputs.is_real) * (1 + is_present))
-
-
-def _participating(inputs: Inputs, replicas: int) -> jax.Array:
-    given = (inputs.tx_args | inputs.per_replica).get("participating", True)
-    return jnp.broadcast_to(jnp.asarray(given, bool), replicas)
+def microbatches_of(execution: Execution, state: TrainState, inputs: Inputs) -> tuple[Microbatch, SplitPass | None]:
+    """The microbatches, and for a loss that is split, what happens around them."""
+    groups = execution.cut.grouped(inputs.batch, jax.random.fold_in(state.key, state.step))
+    if execution.split is None:
+        return execution.cut.microbatches(groups), None
+    around = SplitPass(execution.split, stored_model(unpadded(state)), groups, inputs.context)
+    return around.microbatches(), around
 
 
 def stored_model(state: TrainState) -> StoredModel:
@@ -186,8 +199,9 @@ def predict(execution: Execution, moved: dict[str, jax.P], state: TrainState, in
     state = with_one_model(state)
     leaves = (lax.with_sharding_constraint(x, moved[name]) if name in moved else x for name, x in named_leaves(state))
     state = with_leaves(state, leaves)
-    microbatches = microbatches_of(execution, state, inputs)
-    return execution.cut.in_order(replica_predictions(execution, stored_model(state), microbatches, inputs.context))
+    microbatches, _ = microbatches_of(execution, state, inputs)
+    rows = execution.cut.in_order(replica_predictions(execution, stored_model(state), microbatches, inputs.context))
+    return execution.split.predictions(rows) if execution.split else rows
 
 
 def specs_without_a_pipeline(execution: Execution, state: TrainState, layers: LayerNames | None) -> dict[str, jax.P]:

@@ -2,27 +2,27 @@
 
 import jax
 
+from jaxdist._analysis.token_dims import Tokens, find_tokens
+from jaxdist._analysis.trace import Trace
 from jaxdist._common.trees import named_leaves
+from jaxdist._kernels.sequence import GATHERS
 from jaxdist._plans.mesh import SEQUENCE
 from jaxdist._plans.plan import Plan
-from jaxdist._tracing.analysis import LossAnalysis
-from jaxdist._tracing.formulas import GATHERS
-from jaxdist._tracing.token_dims import Tokens, find_tokens
 
 _MOST_PLACES = 4
 
 
-def tokens_of(analysis: LossAnalysis, plan: Plan, *, training: bool) -> Tokens:
+def tokens_of(trace: Trace, plan: Plan, *, training: bool) -> Tokens:
     """Only the loss to train must have tokens. Any other function without them runs whole on each device."""
     if SEQUENCE not in plan.mesh.shape:
         return Tokens()
-    tokens, devices = read_tokens(analysis, plan.token_dim), plan.mesh.shape[SEQUENCE]
+    tokens, devices = read_tokens(trace, plan.token_dim), plan.mesh.shape[SEQUENCE]
     if not training:
         return tokens
 
-    leaves = [f"{f'batch/{name}'.rstrip('/')} {x.shape[1:]}" for name, x in named_leaves(analysis.inputs.batch)]
+    leaves = [f"{f'batch/{name}'.rstrip('/')} {x.shape[1:]}" for name, x in named_leaves(trace.inputs.batch)]
     shapes = f"One example has the shapes {', '.join(leaves)}."
-    if plan.token_dim is not None and all(x.ndim <= plan.token_dim for x in jax.tree.leaves(analysis.inputs.batch)):
+    if plan.token_dim is not None and all(x.ndim <= plan.token_dim for x in jax.tree.leaves(trace.inputs.batch)):
         raise ValueError(f"token_dim={plan.token_dim} is a dim of no array in the batch. {shapes} Examples are dim 0.")
     if tokens.rivals:
         options = " or ".join(f"token_dim={dim}" for dim in sorted({dim for _, dim in tokens.rivals}))
@@ -43,10 +43,10 @@ def tokens_of(analysis: LossAnalysis, plan: Plan, *, training: bool) -> Tokens:
     return tokens
 
 
-def read_tokens(analysis: LossAnalysis, token_dim: int | None) -> Tokens:
-    fields = [field for field, _ in analysis.arguments]
+def read_tokens(trace: Trace, token_dim: int | None) -> Tokens:
+    fields = [field for field, _ in trace.arguments]
     batch = [position for position, field in enumerate(fields) if field == "batch"]
-    return find_tokens(analysis.jaxpr, fields.count("params") + fields.count("frozen"), batch, SEQUENCE, token_dim)
+    return find_tokens(trace.jaxpr, fields.count("params") + fields.count("frozen"), batch, SEQUENCE, token_dim)
 
 
 def gathering(tokens: Tokens) -> str | None:

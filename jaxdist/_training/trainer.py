@@ -234,6 +234,7 @@ def distribute(
     eval_fn: LossFn | None = None,
     accumulate: int = 1,
     precision: str | None = None,
+    independent_microbatches: bool = False,
 ) -> Trainer:
     """A trainer that runs your one-device loss on all the devices of a plan.
 
@@ -246,6 +247,8 @@ def distribute(
         eval_fn: The loss in evaluation mode; `loss_fn` by default.
         accumulate: Cuts each batch into this many microbatches, which run one after another in the step.
         precision: `"bfloat16"` or `"float16"` for matrix products and convolutions. Float16 brings loss scaling.
+        independent_microbatches: Makes each microbatch of each replica a batch of its own to the loss, and averages
+            their results by weight, as in ghost batch norm or PyTorch's DDP. The results then depend on the plan.
 
     Returns:
         A `Trainer`. Nothing is traced or compiled until it is used.
@@ -266,6 +269,7 @@ def distribute(
     if precision in (jnp.bfloat16, jnp.float16):
         precision = jnp.dtype(precision).name
     check_choice("precision", precision, (None, "bfloat16", "float16"))
+    check_instance("independent_microbatches", independent_microbatches, bool, "True")
     plan = data_parallel() if plan is None else plan
     check_instance("plan", plan, Plan, "jaxdist.fully_sharded()")
-    return Trainer(loss_fn, tx, plan, eval_fn, accumulate, precision)
+    return Trainer(loss_fn, tx, plan, eval_fn, accumulate, precision, independent_microbatches)

@@ -10,20 +10,25 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxdist._analysis.variables import Merge
 from jaxdist._common.traits import holds_rounds
-from jaxdist._common.trees import is_key, named_leaves, upcast
-from jaxdist._tracing.plan_dependence import Merge
+from jaxdist._common.trees import cast_like, is_key, named_leaves, upcast
 from jaxdist._training.state import TrainState, mean_of_replicas, per_replica_flags
 
 Stacks = dict[str, jax.Array]  # variables by name, each with a first dim of replicas
-NOT_MEANS = Merge.SUM, Merge.MAX, Merge.MIN
 
 
 class Shares(NamedTuple):
-    """How much each replica counts in a merge. Both are 0 for one that sits out."""
+    """How each replica counts in a merge."""
 
-    by_weight: jax.Array
-    by_rows: jax.Array
+    weights: jax.Array
+    is_present: jax.Array
+
+
+def as_stored(state: TrainState, new: Stacks) -> Stacks:
+    """`new` in the dtypes that the state has."""
+    old = dict(named_leaves(state.variables))
+    return {name: cast_like(x, old[name]) for name, x in new.items()}
 
 
 def own_variables(state: TrainState, new: Stacks, weights: jax.Array) -> Stacks:
@@ -37,7 +42,7 @@ def for_a_round(state: TrainState, new: Stacks, merges: Mapping[str, Merge]) -> 
     if not holds_rounds(state.opt_state):
         return {}
     is_own = dict(named_leaves(per_replica_flags(state).variables))
-    return {name: x for name, x in new.items() if not is_key(x) and (is_own[name] or merges[name] not in NOT_MEANS)}
+    return {name: x for name, x in new.items() if not is_key(x) and (is_own[name] or merges[name] is Merge.MEAN)}
 
 
 def merged_variables(
@@ -45,7 +50,7 @@ def merged_variables(
 ) -> dict[str, jax.Array]:
     """The `new` variables as the state stores them. A step that is skipped, or has no weight, changes none."""
     old, is_own = dict(named_leaves(state.variables)), dict(named_leaves(per_replica_flags(state).variables))
-    is_void = skipped | (shares.by_weight.sum() == 0)
+    is_void = skipped | (shares.weights.sum() == 0)
 
     def stored(name: str, stack: jax.Array) -> jax.Array:
         if is_own[name]:
@@ -56,7 +61,9 @@ def merged_variables(
 
 
 def _merged(merge: Merge, old: jax.Array, stack: jax.Array, shares: Shares) -> jax.Array:
-    is_present = shares.by_rows != 0
+    is_present = shares.is_present
+    if len(stack) == 1:
+        return stack[0]
     if merge is Merge.SUM:
         exact = upcast if jnp.issubdtype(old.dtype, jnp.inexact) else jnp.asarray
         added = _where(is_present, exact(stack) - exact(old)[None], jnp.zeros_like(exact(stack)))
@@ -64,7 +71,7 @@ def _merged(merge: Merge, old: jax.Array, stack: jax.Array, shares: Shares) -> j
     if merge in (Merge.MAX, Merge.MIN):
         present = _where(is_present, stack, stack[jnp.argmax(is_present)][None])
         return present.max(0) if merge is Merge.MAX else present.min(0)
-    return mean_of_replicas(stack, shares.by_weight if merge is Merge.WEIGHTED_MEAN else shares.by_rows)
+    return mean_of_replicas(stack, shares.weights)
 
 
 def _where(by_replica: jax.Array, chosen: jax.Array, other: jax.Array) -> jax.Array:

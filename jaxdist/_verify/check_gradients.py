@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdist._analysis.variables import Merge
 from jaxdist._common.traits import replicas_may_differ
 from jaxdist._common.trees import PyTree
 from jaxdist._plans.plan import data_parallel
-from jaxdist._tracing.plan_dependence import Merge
 from jaxdist._training.trainer import Trainer
 from jaxdist._transforms.loss_scaling import loss_scaled
 from jaxdist._transforms.sync import all_reduce
@@ -33,12 +33,12 @@ def uncompared_variables(seen: Observation) -> list[str]:
     merges, cut = seen.execution.merges, seen.execution.cut
     if replicas_may_differ(seen.before.opt_state) and cut.replicas > 1:
         return list(merges)
-    return [name for name, merge in merges.items() if merge is Merge.SAME and cut.accumulate > 1]
+    return [name for name, merge in merges.items() if merge is Merge.MEAN and cut.groups > cut.replicas]
 
 
 def _on_the_whole_batch(trainer: Trainer, seen: Observation, batch: PyTree, context: PyTree) -> Observation:
     """A step on one device. A `shard_map` that names its mesh cannot run there, so each replica then gets all rows."""
-    if not any(isinstance(eqn.params["mesh"], jax.sharding.Mesh) for eqn in seen.execution.analysis.shard_maps):
+    if not any(isinstance(eqn.params["mesh"], jax.sharding.Mesh) for eqn in seen.execution.trace.shard_maps):
         alone = dataclasses.replace(trainer, plan=data_parallel(devices=jax.local_devices()[:1]))
         return observe(alone, seen.start, batch, context=context)
     replicas = seen.execution.cut.replicas
@@ -51,7 +51,7 @@ def _on_the_whole_batch(trainer: Trainer, seen: Observation, batch: PyTree, cont
 
 def _epsilon(seen: Observation) -> float:
     """That of the narrowest type in which the loss computes."""
-    atoms = (var for eqn in seen.execution.analysis.equations for var in (*eqn.invars, *eqn.outvars))
+    atoms = (var for eqn in seen.execution.trace.equations for var in (*eqn.invars, *eqn.outvars))
     dtypes = {getattr(var.aval, "dtype", "int32") for var in atoms} | {jnp.dtype(seen.execution.precision or "float32")}
     return max(float(jnp.finfo(dtype).eps) for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact))
 

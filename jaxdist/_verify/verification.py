@@ -1,7 +1,6 @@
 """`verify`: one step of a trainer, held to what one device would have done."""
 
 import dataclasses
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,8 +9,7 @@ import jax
 from jaxdist._common.checks import check_instance, check_positive
 from jaxdist._common.traits import Traits, traits_in
 from jaxdist._common.trees import PyTree, named_leaves
-from jaxdist._tracing.layers.graph import NoCutError
-from jaxdist._training.cautions import DEPENDS_ON_PLAN
+from jaxdist._pipeline.layers.graph import NoCutError
 from jaxdist._training.chain import chain_for
 from jaxdist._training.inputs import Inputs
 from jaxdist._training.planning import Planner
@@ -83,9 +81,8 @@ def verify(
         if isinstance(leaf, jax.ShapeDtypeStruct):
             raise TypeError(f"{name} is only a shape, but verify runs a step. Give arrays, or use trainer.report.")
 
-    # Accelerators round float32 products by default. What the trace only suspects, the comparison settles.
-    with jax.default_matmul_precision("float32"), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", DEPENDS_ON_PLAN)
+    # Accelerators round float32 products by default.
+    with jax.default_matmul_precision("float32"):
         seen = observe(trainer, start, batch, context=context, tx_args=tx_args, per_replica=per_replica)
         if seen.record.weight.sum() == 0:
             raise ValueError("The batch has a weight of 0, so there is no gradient to compare. Give another.")
@@ -102,7 +99,7 @@ def _check_loss(
     trainer: Trainer, seen: Observation, batch: PyTree, context: PyTree, rtol: float | None, is_reweighted: bool
 ) -> Iterator[Finding]:
     """With `is_reweighted`, the step has weighed the replicas as the caller said, which one device cannot do."""
-    is_random = seen.execution.analysis.is_random
+    is_random = seen.execution.trace.is_random
     if is_random:
         trainer = dataclasses.replace(trainer, loss_fn=trainer.eval_fn)
         random = "The loss draws random numbers, which differ from those of one device"
@@ -125,10 +122,10 @@ def _check_loss(
 def _can_stand_in(trainer: Trainer, seen: Observation, batch: PyTree, context: PyTree) -> bool:
     """Whether this trainer's loss draws no random numbers, and can be trained under its plan."""
     try:
-        _, analysis = Planner(trainer).analyse(seen.before, Inputs(batch, context, {}, {}))
+        trace = Planner(trainer).trace(seen.before, Inputs(batch, context, {}, {}))
     except NoCutError:
         return False
-    return not analysis.is_random
+    return not trace.is_random
 
 
 def _check_chain(replay: Replay, declared: list[Traits]) -> Iterator[Finding]:

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxdist as jd
 from jaxdist import DistributedTrainingConfig as Config
-from tests.models import depends_on_the_plan, on_8_devices
+from tests.models import on_8_devices
 
 X = np.float32([1, 2, 3, 4])
 
@@ -93,7 +93,6 @@ def test_mixed_precision_rounds_products(given, product):
     assert trainer.evaluate(state, np.float32([[1001, 0]]))["loss"] == (1000 if given is True else 1001)
 
 
-@depends_on_the_plan
 def test_accumulation_cuts_the_batch_and_eval_fn_evaluates():
     config = Config(num_workers=1, gradient_accumulation_steps=2)
     trainer = config.build(lambda w, x: w * x.max(), optax.sgd(1.0), eval_fn=lambda w, x: w * 0 + 7)

@@ -12,7 +12,6 @@ from jaxdist._common.trees import named_leaves
 from tests.models import (
     assert_close,
     assert_matches_one_device,
-    depends_on_the_plan,
     mlp,
     mlp_batches,
     mlp_params,
@@ -79,7 +78,6 @@ def test_convolutions_and_custom_derivatives_are_half_too():
     assert_matches_one_device(trainer, SGD, params, [batch], tolerance=2**-6)
 
 
-@depends_on_the_plan
 def test_the_batch_variables_weights_and_highest_products_are_not_rounded():
     def loss_fn(w, x, variables):
         exact = jnp.matmul(x, w, precision="highest")

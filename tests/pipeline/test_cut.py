@@ -9,15 +9,14 @@ import pytest
 from jax import lax
 
 import jaxdist as jd
+from jaxdist._analysis.jaxprs import equations
+from jaxdist._analysis.trace import Analyses, LossInputs
 from jaxdist._common.loss import Keywords, call, named_results
 from jaxdist._common.signatures import hide_statics
 from jaxdist._common.trees import row, shapes_of
 from jaxdist._execution.runner import Model
-from jaxdist._pipeline.cut_loss import CutLoss
-from jaxdist._pipeline.staged import BoundLoss
+from jaxdist._pipeline.cut_loss import BoundLoss, CutLoss
 from jaxdist._pipeline.summary import costs_of
-from jaxdist._tracing.analysis import Analyses, LossInputs
-from jaxdist._tracing.jaxprs import equations
 from tests.models import assert_close
 from tests.pipeline import layered
 from tests.pipeline.layered import (

@@ -7,8 +7,8 @@ import optax
 import pytest
 
 import jaxdist as jd
+from jaxdist._analysis import kernel_calls
 from jaxdist._pipeline import choices
-from jaxdist._tracing import formulas
 from jaxdist._training.inputs import checked_call
 from jaxdist._training.programs import compile_and_report
 from tests.models import assert_close, one_device, plan_of, random_like, synced
@@ -95,7 +95,7 @@ def test_fsdp_gathers_and_reduces_once_in_a_step(options, capfd):
 def lanes_of(last):
     trainer = jd.distribute(jd.staged_loss(embed, block, last), SGD, plan_of(stage=2, fsdp=2, microbatches=2))
     call = checked_call(trainer.plan.mesh, text(8, 2))
-    return trainer._programs.step_for(trainer.init(jax.eval_shape(model)), call).execution.cut.lanes
+    return trainer._programs.step_for(trainer.init(jax.eval_shape(model)), call).execution.cut.pipelines
 
 
 @pytest.mark.filterwarnings("ignore:The result depends on the plan")
@@ -149,7 +149,7 @@ def test_residuals_in_half_precision_give_the_gradients_of_one_device():
 
 def test_an_end_that_reads_other_weights_in_the_step_is_refused():
     def fickle(params, x, batch):
-        return head(params if formulas.is_reading() else params | {"head": params["spare"]}, x, batch)
+        return head(params if kernel_calls.is_reading() else params | {"head": params["spare"]}, x, batch)
 
     trainer = jd.distribute(jd.staged_loss(embed, block, fickle), SGD, plan_of(stage=2))
     with pytest.raises(ValueError, match="last part of the loss reads params/spare in one trace but not in another"):

@@ -7,8 +7,8 @@ import optax
 import pytest
 
 import jaxdist as jd
-from jaxdist._tracing.jaxprs import trace_to_read
-from jaxdist._tracing.token_dims import find_tokens
+from jaxdist._analysis.jaxprs import trace_to_read
+from jaxdist._analysis.token_dims import find_tokens
 from tests.models import plan_of, synced
 
 WEIGHTS = np.ones((8, 8), np.float32)

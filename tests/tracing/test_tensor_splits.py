@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from jax import lax
 
+from jaxdist._analysis.jaxprs import trace_to_read
+from jaxdist._analysis.tensor_splits import read_splits
 from jaxdist._common.trees import named_leaves
-from jaxdist._tracing.jaxprs import trace_to_read
-from jaxdist._tracing.tensor_splits import read_splits
 from tests.blocks import (
     CNN,
     HEADS,

@@ -12,7 +12,6 @@ import jaxdist as jd
 from tests.models import (
     assert_close,
     assert_matches_one_device,
-    depends_on_the_plan,
     mlp,
     mlp_batches,
     mlp_params,
@@ -91,7 +90,6 @@ def test_lora_trains_beside_frozen_weights_that_are_stored_once():
 
 
 @pytest.mark.parametrize("fsdp", [1, 2])
-@depends_on_the_plan
 def test_keys_are_fresh_for_each_step_replica_and_microbatch_and_reproducible(fsdp):
     def draw(w, batch, key):
         return (w[batch[0]] * jax.random.uniform(key)).sum()
@@ -182,7 +180,6 @@ class Net(nnx.Module):
 
 
 @pytest.mark.parametrize("returns_variables", [False, True])
-@depends_on_the_plan
 @pytest.mark.devices(8)
 def test_nnx_needs_only_split_and_merge(returns_variables):
     graphdef, params, rest = nnx.split(Net(nnx.Rngs(0)), nnx.Param, ...)

@@ -1,0 +1,402 @@
+"""Follows the examples of a batch through a program, to find what a part of them can compute on its own."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import core
+
+from jaxdist._analysis.custom_rules import Rules, rules_of
+from jaxdist._analysis.interpreter import scan_operands
+from jaxdist._analysis.jaxprs import (
+    Jaxpr,
+    is_array_var,
+    manual_axes,
+    named_axes,
+    source_of,
+    with_axes,
+    without_constants,
+)
+from jaxdist._analysis.linearity import linear_operands
+from jaxdist._analysis.primitives import Collective, Kind, describe
+from jaxdist._analysis.row_rules import ROWS, SHARED, SUM, Fact, Role, rows_through
+
+Facts = tuple[Fact, ...]
+
+# The calls that mean no more than their bodies do. Any other may have rules of its own that are written for one shape.
+PLAIN_CALLS = "jit", "remat2", "checkpoint", "closed_call", "call", "eval_jaxpr"
+_REDUCTIONS = {
+    "reduce_sum": Role.SUM,
+    "dot_general": Role.SUM,
+    "scatter-add": Role.SUM,
+    "reduce_max": Role.MAX,
+    "reduce_or": Role.MAX,
+    "reduce_min": Role.MIN,
+    "reduce_and": Role.MIN,
+}
+
+
+class Use(NamedTuple):
+    """One equation, with the facts that it needs of its operands and those that it gives its results.
+
+    Attributes:
+        bodies: The jaxprs that it holds. For a custom derivative, the function and then its rules.
+    """
+
+    eqn: Any
+    operands: Facts
+    results: Facts
+    bodies: tuple["Reading", ...] = ()
+
+    @property
+    def reduces_rows(self) -> bool:
+        has_rows = any(fact.role is Role.ROWS for fact in self.operands)
+        return not self.bodies and has_rows and any(fact.role is not Role.ROWS for fact in self.results)
+
+
+class Reading(NamedTuple):
+    """A jaxpr on a batch of so many `rows`. `cause` is the first operation that mixes them, if any does."""
+
+    jaxpr: Jaxpr
+    rows: int
+    arguments: Facts
+    uses: Sequence[Use]
+    results: Facts
+    cause: core.JaxprEqn | None
+
+
+class _MixedError(Exception):
+    def __init__(self, cause: core.JaxprEqn) -> None:
+        self.cause = cause
+
+
+class Examples:
+    """Reads programs on a batch of `rows` examples. A jaxpr that layers share is read once.
+
+    Args:
+        is_differentiated: Whether custom derivatives must keep the examples apart too.
+        axes: In the body of a `shard_map`, the axes that share out the rows.
+        draws_rows: Whether to take random draws for rows if they have as many, as the noise of a GAN does.
+    """
+
+    def __init__(
+        self, rows: int, *, is_differentiated: bool, axes: frozenset[str] = frozenset(), draws_rows: bool = False
+    ) -> None:
+        self.rows, self._is_differentiated, self._axes, self._draws_rows = rows, is_differentiated, axes, draws_rows
+        self._uses: dict[Hashable, Use] = {}
+        self._readings: dict[Hashable, Reading] = {}
+
+    def read(self, jaxpr: Jaxpr, arguments: Sequence[Fact]) -> Reading:
+        key = id(jaxpr), tuple(arguments)
+        if key not in self._readings:
+            body, _ = without_constants(jaxpr)
+            known, uses = dict(zip(body.invars, arguments, strict=True)), []
+            for eqn in body.eqns:
+                uses.append(self.use(eqn, facts_of(eqn.invars, known)))
+                known.update(zip(eqn.outvars, uses[-1].results, strict=True))
+            cause = next((fact.cause for use in uses for fact in (*use.operands, *use.results) if fact.cause), None)
+            self._readings[key] = Reading(jaxpr, self.rows, key[1], uses, facts_of(body.outvars, known), cause)
+        return self._readings[key]
+
+    def use(self, eqn: core.JaxprEqn, operands: Facts) -> Use:
+        if (key := (id(eqn), operands)) not in self._uses:
+            try:
+                self._uses[key] = self._use(eqn, operands)
+            except _MixedError as error:
+                # What `jax.numpy` holds in a `jit` of its own has no line of the user's.
+                self._uses[key] = mixed(eqn, error.cause if source_of(error.cause) else eqn)
+        return self._uses[key]
+
+    def _use(self, eqn: Any, operands: Facts) -> Use:
+        if cause := next((fact.cause for fact in operands if fact.cause), None):
+            raise _MixedError(cause)
+        is_unreadable = not all(map(is_array_var, eqn.outvars))  # What is written into a `jax.Ref` cannot be followed.
+        if is_unreadable or any(fact.role in (Role.MAX, Role.MIN) for fact in operands):
+            raise _MixedError(eqn)
+        name = eqn.primitive.name
+        if name in PLAIN_CALLS:
+            body = self._apart(body_of(eqn), operands, eqn)
+            return Use(eqn, operands, body.results, (body,))
+        holders: dict[str, Callable[[Any, Facts], Use]] = {
+            "scan": self._scan,
+            "while": self._while_loop,
+            "cond": self._cond,
+            "shard_map": self._shard_map,
+            "custom_jvp_call": self._custom_derivative,
+            "custom_vjp_call": self._custom_derivative,
+            "jaxdist_kernel": self._kernel,
+        }
+        return holders.get(name, self._operation)(eqn, operands)
+
+    def _apart(self, jaxpr: Jaxpr, arguments: Sequence[Fact], eqn: Any) -> Reading:
+        """The reading of a jaxpr that `eqn` holds, in which nothing may mix the examples."""
+        body = self.read(jaxpr, arguments)
+        if body.cause:
+            raise _MixedError(body.cause)
+        return body
+
+    def _operation(self, eqn: Any, operands: Facts) -> Use:
+        roles = {fact.role for fact in operands}
+        if describe(eqn).is_one_to_one:
+            return Use(eqn, operands, operands)
+        if self._axes.intersection(named_axes(eqn)):
+            return self._across_shards(eqn, operands)
+        if not eqn.outvars and roles <= {Role.SHARED, Role.ROWS}:  # such as a print, which then shows a part's rows
+            return Use(eqn, operands, ())
+        if Role.ROWS in roles:
+            return self._on_rows(eqn, operands)
+        if Role.SUM in roles:
+            return _on_sums(eqn, operands)
+        if self._draws_rows and eqn.primitive.name == "random_bits" and eqn.outvars[0].aval.shape[:1] == (self.rows,):
+            return self._on_rows(eqn, operands, (1, ROWS))
+        is_local = any(fact.is_local for fact in operands)
+        return Use(eqn, operands, (SHARED._replace(is_local=is_local),) * len(eqn.outvars))
+
+    def _on_rows(self, eqn: Any, operands: Facts, known: tuple[int, Fact] | None = None) -> Use:
+        position, fact = known or next((i, fact) for i, fact in enumerate(operands) if fact.role is Role.ROWS)
+        facts = rows_through(eqn, position, fact, self.rows)
+        if facts is None:
+            raise _MixedError(eqn)
+        needs, results = facts[: len(operands)], facts[len(operands) :]
+        if not all(result.role is Role.ROWS for result in results):
+            if eqn.primitive.name not in _REDUCTIONS:
+                raise _MixedError(eqn)
+            results = [Fact(_REDUCTIONS[eqn.primitive.name], is_local=bool(self._axes))]
+            if eqn.primitive.name == "scatter-add":  # It adds the sum of its updates to its first operand.
+                if needs[2].role is not Role.ROWS:
+                    raise _MixedError(eqn)
+                needs[0] = SUM
+        if not all(given in (need, SHARED) for given, need in zip(operands, needs, strict=True)):
+            raise _MixedError(eqn)
+        return Use(eqn, tuple(needs), tuple(results))
+
+    def _across_shards(self, eqn: Any, operands: Facts) -> Use:
+        """A collective between the devices of a `shard_map` that hold different rows."""
+        primitive = describe(eqn)
+        if primitive.kind is Kind.AXIS_INDEX:
+            return Use(eqn, (), (SHARED._replace(is_local=True),))
+        is_symmetric = primitive.collective is not Collective.EXCHANGE and not eqn.params.get("axis_index_groups")
+        is_local = not (is_symmetric and self._axes.issubset(named_axes(eqn)))
+        is_sum = primitive.collective is Collective.REDUCE and primitive.kind is Kind.LINEAR
+        if not all(fact.role is Role.SHARED or (fact.role is Role.SUM and is_sum) for fact in operands):
+            raise _MixedError(eqn)
+        return Use(eqn, operands, tuple(fact._replace(is_local=is_local) for fact in operands))
+
+    def _settled(self, eqn: Any, jaxpr: Jaxpr, before: Facts, carry: Facts, after: Facts = ()) -> tuple[Facts, Reading]:
+        """The facts about a loop's carry that hold for any number of turns, and its body with those."""
+        while True:
+            body = self._apart(jaxpr, (*before, *carry, *after), eqn)
+            joined = _joined(eqn, carry, body.results[: len(carry)])
+            if joined == carry:
+                return carry, body._replace(results=carry + body.results[len(carry) :])
+            carry = joined
+
+    def _scan(self, eqn: Any, operands: Facts) -> Use:
+        constants, carry, scanned = map(tuple, scan_operands(eqn, list(operands)))
+        if along := [fact for fact in scanned if fact.role is Role.ROWS and fact.dim == 0]:
+            # It takes the examples one at a time. They stay apart if it carries nothing from one to the next.
+            if carry or set(constants) - {SHARED} or set(scanned) - {SHARED, along[0]}:
+                raise _MixedError(eqn)
+            body = self._apart(eqn.params["jaxpr"], [SHARED] * len(operands), eqn)
+            if set(body.results) - {SHARED}:
+                raise _MixedError(eqn)
+            return Use(eqn, constants + (along[0],) * len(scanned), (along[0],) * len(eqn.outvars), (body,))
+        carry, body = self._settled(eqn, eqn.params["jaxpr"], constants, carry, shifted(scanned, -1))
+        return Use(eqn, constants + carry + scanned, carry + shifted(body.results[len(carry) :], 1), (body,))
+
+    def _while_loop(self, eqn: Any, operands: Facts) -> Use:
+        first, second = eqn.params["cond_nconsts"], eqn.params["cond_nconsts"] + eqn.params["body_nconsts"]
+        carry, body = self._settled(eqn, eqn.params["body_jaxpr"], operands[first:second], operands[second:])
+        condition = self._apart(eqn.params["cond_jaxpr"], operands[:first] + carry, eqn)
+        if condition.results != (SHARED,):
+            raise _MixedError(eqn)
+        return Use(eqn, operands[:second] + carry, carry, (condition, body))
+
+    def _cond(self, eqn: Any, operands: Facts) -> Use:
+        if operands[0] != SHARED:
+            raise _MixedError(eqn)
+        branches = [self._apart(branch, operands[1:], eqn) for branch in eqn.params["branches"]]
+        results = functools.reduce(functools.partial(_joined, eqn), (branch.results for branch in branches))
+        return Use(eqn, operands, results, tuple(branch._replace(results=results) for branch in branches))
+
+    def _kernel(self, eqn: Any, operands: Facts) -> Use:
+        """The formula says which operands have rows. The kernel must get them all cut, as it cannot cut any itself."""
+        formula = self._apart(eqn.params["formula"], operands, eqn)
+        if {fact.role for fact in (*operands, *formula.results)} - {Role.SHARED, Role.ROWS}:
+            raise _MixedError(eqn)
+        return Use(eqn, narrowed(formula, formula.results, [True] * len(operands)).arguments, formula.results)
+
+    def _custom_derivative(self, eqn: Any, operands: Facts) -> Use:
+        body = self._apart(eqn.params["call_jaxpr"], operands, eqn)
+        if not self._is_differentiated:
+            return Use(eqn, operands, body.results, (body,))
+        rules = rules_of(eqn)
+        if rules is None or {fact.role for fact in (*operands, *body.results)} - {Role.SHARED, Role.ROWS}:
+            raise _MixedError(eqn)
+        return Use(eqn, operands, body.results, (body, *self._rules(eqn, rules, operands, body.results)))
+
+    def _rules(self, eqn: Any, rules: Rules, operands: Facts, results: Facts) -> list[Reading]:
+        """A tangent or a cotangent has its rows where its array has them. That of a shared array is a sum."""
+        # A rule often calls its own function, and is not differentiated again.
+        plain = Examples(self.rows, is_differentiated=False, axes=self._axes)
+        inputs, outputs = tuple(operands[i] for i in rules.inputs), tuple(results[i] for i in rules.outputs)
+
+        def giving(body: Reading, wanted: Facts) -> Reading:
+            if not all(given in (need, SHARED) for given, need in zip(body.results, wanted, strict=False)):
+                raise _MixedError(eqn)
+            return body._replace(results=wanted + body.results[len(wanted) :])
+
+        if rules.backward is None:
+            return [giving(plain._apart(rules.forward, operands + inputs, eqn), results + outputs)]
+        forward = giving(plain._apart(rules.forward, operands, eqn), results)
+        residuals = forward.results[len(results) :]
+        backward = plain._apart(rules.backward, residuals + outputs, eqn)
+        sums = (Fact(Role.SUM, is_local=is_local) for is_local in (False, True))
+        shared = {SHARED, *sums}
+        pairs = zip(inputs, backward.results, strict=True)
+        wanted = tuple(found if fact.role is Role.SHARED and found in shared else fact for fact, found in pairs)
+        if {fact.role for fact in residuals} - {Role.SHARED, Role.ROWS}:
+            raise _MixedError(eqn)
+        return [forward, giving(backward, wanted)]
+
+    def _shard_map(self, eqn: Any, operands: Facts) -> Use:
+        """Its body is a program on the rows of one device, if all that have rows are split alike along them."""
+        in_specs, out_specs, sizes = eqn.params["in_specs"], eqn.params["out_specs"], eqn.params["mesh"].shape
+        splits = {
+            axes_at(spec, x.dim, sizes) for spec, x in zip(in_specs, operands, strict=True) if x.role is Role.ROWS
+        }
+        axes = next(iter(splits), ())
+        devices = math.prod(sizes[axis] for axis in axes)
+        if len(splits) > 1 or (axes and self._axes) or self.rows % devices or self.rows == devices > 1:
+            raise _MixedError(eqn)
+
+        def is_split(spec: jax.P) -> bool:
+            return not set(axes).isdisjoint(jax.tree.leaves(tuple(spec)))
+
+        def is_whole_rows(fact: Fact, spec: jax.P) -> bool:
+            return axes_at(spec, fact.dim, sizes) == axes and (fact.outer == 1 or not axes)
+
+        inside = []
+        for fact, spec in zip(operands, in_specs, strict=True):
+            if fact.role is Role.ROWS and not is_whole_rows(fact, spec):
+                raise _MixedError(eqn)
+            inside.append(fact._replace(is_local=True) if fact.role is not Role.ROWS and is_split(spec) else fact)
+        shards = Examples(self.rows // devices, is_differentiated=self._is_differentiated, axes=self._axes | {*axes})
+        bound = [(axis, sizes[axis]) for axis in manual_axes(eqn)]
+        body = with_axes(bound, lambda: shards._apart(eqn.params["jaxpr"], inside, eqn))
+        for fact, spec in zip(body.results, out_specs, strict=True):
+            is_sound = is_whole_rows(fact, spec) if fact.role is Role.ROWS else not (fact.is_local or is_split(spec))
+            if not is_sound:
+                raise _MixedError(eqn)
+        return Use(eqn, operands, body.results, (body,))
+
+
+def body_of(call: core.JaxprEqn) -> Jaxpr:
+    return call.params["jaxpr" if "jaxpr" in call.params else "call_jaxpr"]
+
+
+def mixed(eqn: core.JaxprEqn, cause: core.JaxprEqn) -> Use:
+    fact = Fact(Role.MIXED, cause=cause)
+    return Use(eqn, (fact,) * len(eqn.invars), (fact,) * len(eqn.outvars))
+
+
+def facts_of(atoms: Sequence[Any], known: Mapping[core.Var, Fact]) -> Facts:
+    """Literals and captured arrays are shared."""
+    return tuple(known.get(atom, SHARED) if isinstance(atom, core.Var) else SHARED for atom in atoms)
+
+
+def shifted(facts: Sequence[Fact], dims: int) -> Facts:
+    """For arrays that gain or lose this many leading dims."""
+    return tuple(fact._replace(dim=fact.dim + dims) if fact.role is Role.ROWS else fact for fact in facts)
+
+
+def axes_at(spec: jax.P, dim: int, sizes: Mapping[str, int]) -> tuple[str, ...]:
+    """The axes of more than one device that split `dim`."""
+    return tuple(axis for axis in jax.tree.leaves(tuple(spec)[dim : dim + 1]) if sizes[axis] > 1)
+
+
+def _on_sums(eqn: Any, operands: Facts) -> Use:
+    """An affine function of sums is again one that the parts can add up."""
+    sums = {i for i, fact in enumerate(operands) if fact.role is Role.SUM}
+    linear = next((positions for positions in linear_operands(eqn) if sums.issubset(positions)), None)
+    if linear is None or any(fact.is_local for fact in operands if fact.role is Role.SHARED):
+        raise _MixedError(eqn)
+    result = SUM._replace(is_local=any(fact.is_local for fact in operands))
+    needs = tuple(SUM if i in linear and i not in sums else fact for i, fact in enumerate(operands))
+    return Use(eqn, needs, (result,) * len(eqn.outvars))
+
+
+def _joined(eqn: Any, these: Facts, those: Facts) -> Facts:
+    """The facts about arrays that may be either. A shared array can stand for rows, or for a sum."""
+
+    def join(this: Fact, that: Fact) -> Fact:
+        others = {this, that} - {SHARED}
+        if len(others) > 1 or any(fact.role in (Role.MAX, Role.MIN) for fact in others):
+            raise _MixedError(eqn)
+        return next(iter(others), SHARED)
+
+    return tuple(map(join, these, those))
+
+
+def narrowed(reading: Reading, results: Facts, may_narrow: Sequence[bool]) -> Reading:
+    """`reading`, in which the shared arrays that are only ever used row by row are made for a part's rows alone.
+
+    Those are zeros, positions and dropout masks. Any that are left are made whole, and the part takes its rows.
+
+    Args:
+        results: The facts that are wanted of the results.
+        may_narrow: For each argument, whether the caller can give it for a part's rows.
+    """
+    body, _ = without_constants(reading.jaxpr)
+    wanted: dict[core.Var, set[Fact]] = {}
+
+    def note(atoms: Sequence[Any], facts: Facts) -> None:
+        for atom, fact in zip(atoms, facts, strict=True):
+            if isinstance(atom, core.Var):
+                wanted.setdefault(atom, set()).add(fact if fact.role is Role.ROWS else SHARED)
+
+    def narrowest(var: core.Var, fact: Fact) -> Fact:
+        first, *others = wanted.get(var, [fact])
+        return first if fact == SHARED and not others else fact
+
+    note(body.outvars, results)
+    uses = []
+    for use in reversed(reading.uses):
+        uses.append(_narrowed_use(use, tuple(map(narrowest, use.eqn.outvars, use.results)), reading.rows))
+        note(use.eqn.invars, uses[-1].operands)
+    given = zip(body.invars, reading.arguments, may_narrow, strict=True)
+    arguments = tuple(narrowest(var, fact) if is_free else fact for var, fact, is_free in given)
+    return reading._replace(arguments=arguments, uses=uses[::-1], results=results)
+
+
+def _narrowed_use(use: Use, results: Facts, rows: int) -> Use:
+    eqn, name = use.eqn, use.eqn.primitive.name
+    if name in PLAIN_CALLS:
+        body = narrowed(use.bodies[0], results, [True] * len(use.operands))
+        return Use(eqn, body.arguments, results, (body,))
+    if name == "scan" and not scans_rows(use):
+        constants, carry, scanned = scan_operands(eqn, list(use.operands))
+        may_narrow = [True] * len(constants) + [False] * len(carry) + [True] * len(scanned)
+        body = narrowed(use.bodies[0], use.bodies[0].results, may_narrow)
+        unscanned = len(constants) + len(carry)
+        return use._replace(
+            operands=body.arguments[:unscanned] + shifted(body.arguments[unscanned:], 1), bodies=(body,)
+        )
+    if name == "shard_map":  # Rows that are made in a checked body would vary over other axes than its types say.
+        return use
+    if use.bodies:
+        return use._replace(bodies=tuple(narrowed(x, x.results, [False] * len(x.arguments)) for x in use.bodies))
+    if results == use.results or len(results) > 1 or describe(eqn).kind is Kind.CALL:
+        return use
+    facts = rows_through(eqn, len(eqn.invars), results[0], rows)
+    makes_rows = name in ("broadcast_in_dim", "iota", "random_bits", "tile")
+    if facts is None or not (makes_rows or any(fact.role is Role.ROWS for fact in facts[:-1])):
+        return use
+    return Use(eqn, tuple(facts[:-1]), results)
+
+
+def scans_rows(use: Use) -> bool:
+    """Whether a scan takes one example in each turn."""
+    return any(fact.role is Role.ROWS and fact.dim == 0 for fact in scan_operands(use.eqn, list(use.operands)).scanned)

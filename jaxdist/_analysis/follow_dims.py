@@ -1,0 +1,82 @@
+"""Follows the dims of a program's arguments through it, and sorts them into groups."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend import core
+
+from jaxdist._analysis.dim_groups import Dim, DimGroups, Operation, Value
+from jaxdist._analysis.interpreter import Interpreter, ScanOperands
+from jaxdist._analysis.jaxprs import Jaxpr
+from jaxdist._analysis.primitives import describe
+
+
+def follow_dims(jaxpr: Jaxpr, arguments: Sequence[Value], devices: int) -> DimGroups:
+    """Joins the dims of `arguments` with all that must be split like them, were they split over `devices`."""
+    groups = DimGroups(devices)
+    _Follower(groups).run(jaxpr, arguments)
+    return groups
+
+
+def with_weights(jaxpr: Jaxpr, weights: int) -> list[Value]:
+    """The arguments of `jaxpr`, of which the first `weights` are the model's."""
+    arguments = [Value.shaped_like(aval) for aval in jaxpr.in_avals]
+    return [x._replace(weights=frozenset([i])) if i < weights else x for i, x in enumerate(arguments)]
+
+
+class _Follower(Interpreter[Value]):
+    def __init__(self, groups: DimGroups) -> None:
+        self.groups = groups
+
+    def constant(self, aval: Any, value: Any) -> Value:
+        return Value.shaped_like(aval)
+
+    def apply(self, eqn: core.JaxprEqn, operands: list[Value]) -> list[Value]:
+        operation = Operation(eqn, operands, [_result(eqn, operands, var.aval) for var in eqn.outvars])
+        describe(eqn).dim_rule(self.groups, operation)
+        self.groups.operations.append(operation)
+        return operation.results
+
+    def join(self, first: Value, second: Value) -> Value:
+        first.join(second)
+        return first
+
+    def until_settled(self, body: Any, carry: list[Value]) -> list[Value]:
+        """One pass settles the groups, and a second would count each product twice."""
+        results = body(carry)
+        return [*map(self.join, results, carry), *results[len(carry) :]]
+
+    def scan(self, eqn: core.JaxprEqn, operands: ScanOperands[Value]) -> list[Value]:
+        layers = [x.dims[0] for x in operands.scanned]
+        self.groups.scanned += layers
+        self.groups.forbid(layers, "scanned over")
+        slices = [x._replace(dims=x.dims[1:]) for x in operands.scanned]
+        results, carried = super().scan(eqn, operands._replace(scanned=slices)), len(operands.carry)
+        stacked = [y._replace(dims=(Dim(eqn.params["length"]), *y.dims)) for y in results[carried:]]
+        self.groups.scans.append(Operation(eqn, operands.scanned, stacked))
+        return results[:carried] + stacked
+
+    def shard_map(self, eqn: core.JaxprEqn, operands: list[Value]) -> list[Value]:
+        """Its body sees shards, whose dims are not those of the arrays outside."""
+        return self.apply(eqn, operands)
+
+
+def _result(eqn: core.JaxprEqn, operands: list[Value], aval: Any) -> Value:
+    """A weight stays one when it is cast, masked, sliced, stacked, or multiplied out of low-rank factors."""
+    result, views = Value.shaped_like(aval), [x for x in operands if x.weights]
+    if any(x.is_activation for x in operands):
+        return result._replace(is_activation=True)
+    if not views:
+        return result
+    if describe(eqn).is_product or eqn.primitive.name in ("gather", "shard_map"):
+        is_view = len(views) == len(operands)
+    else:
+        is_view = eqn.primitive.name in ("broadcast_in_dim", "pad") or _size(result) <= sum(map(_size, views))
+    if is_view:
+        return result._replace(weights=frozenset().union(*(x.weights for x in views)))
+    return result._replace(is_activation=True)
+
+
+def _size(x: Value) -> int:
+    return math.prod(dim.size for dim in x.dims)

@@ -1,0 +1,107 @@
+"""While a loss is being read, a call of one of the library's kernels is a single equation that holds its formula.
+
+A kernel's loops and shards would hide which dims and examples belong together, and they are chosen for one shape and
+one mesh. The formula shows the analyses what is computed. The kernel itself is called when the trace is replayed.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from jaxdist._common.trees import PyTree
+
+# The named scopes around the formulas.
+ATTENTION, CROSS_ENTROPY = "jaxdist_attention", "jaxdist_cross_entropy"
+# The functions under `jit` that hold a kernel or its formula. Around them, the two traces are the same.
+KERNEL_CALLS = "run_attention", "_losses"
+
+# JAX keys its caches by this context, so a layer under `jit` is not mistaken for its formula later.
+_is_reading = jax.make_user_context(False)
+
+
+def reading() -> contextlib.AbstractContextManager[Any]:
+    """Within it, kernels are traced as their formulas."""
+    return _is_reading(True)
+
+
+def is_reading() -> bool:
+    return _is_reading.value
+
+
+@dataclasses.dataclass(frozen=True)
+class _Bound:
+    """`fn(operands, settings)` as a function of the operands' leaves. It is equal for equal calls, unlike a closure."""
+
+    fn: Callable[[PyTree, Any], jax.Array]
+    structure: Any
+    settings: Hashable
+
+    def __call__(self, *leaves: jax.Array) -> jax.Array:
+        return self.fn(self.structure.unflatten(leaves), self.settings)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Mapped:
+    fn: Callable[..., jax.Array]
+    dims: tuple[int | None, ...]
+
+    def __call__(self, *leaves: jax.Array) -> jax.Array:
+        return jax.vmap(self.fn, self.dims)(*leaves)
+
+
+def kernel_call(
+    scope: str, kernel: Callable[..., jax.Array], formula: Callable[..., jax.Array], operands: PyTree, settings: Any
+) -> jax.Array:
+    """Stands in a trace for `kernel(operands, settings)`, which computes `formula(operands, settings)`."""
+    leaves, structure = jax.tree.flatten(operands)
+    return _bind(
+        _Bound(kernel, structure, settings), jax.named_scope(scope)(_Bound(formula, structure, settings)), leaves
+    )
+
+
+def kernel_of(eqn: core.JaxprEqn) -> str | None:
+    """The kernel to whose formula an equation belongs."""
+    scopes = str(eqn.source_info.name_stack)
+    return next((kernel for kernel in (ATTENTION, CROSS_ENTROPY) if kernel in scopes), None)
+
+
+def makes_logits(eqn: core.JaxprEqn) -> bool:
+    """Whether `eqn` is the product in the formula of `cross_entropy`. Its second operand is the table."""
+    return eqn.primitive.name == "dot_general" and kernel_of(eqn) == CROSS_ENTROPY
+
+
+def _bind(kernel: Callable[..., jax.Array], formula: Callable[..., jax.Array], leaves: Sequence[Any]) -> jax.Array:
+    return _primitive.bind(*leaves, kernel=kernel, formula=jax.make_jaxpr(lambda *xs: formula(*xs))(*leaves))
+
+
+def _by_formula(*leaves: jax.Array, kernel: Any, formula: Any) -> jax.Array:
+    (result,) = core.jaxpr_as_fun(formula)(*leaves)
+    return result
+
+
+def _differentiate(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[jax.Array, jax.Array]:
+    """For a loss that takes a gradient itself. That of the step is taken once the kernel is back."""
+    return jax.jvp(lambda *xs: _by_formula(*xs, **params), list(primals), list(map(ad.instantiate_zeros, tangents)))
+
+
+def _map(leaves: Sequence[Any], dims: Sequence[int | None], **params: Any) -> tuple[jax.Array, int]:
+    formula = _Mapped(lambda *xs: _by_formula(*xs, **params), tuple(dims))
+    return _bind(_Mapped(params["kernel"], tuple(dims)), formula, leaves), 0
+
+
+_primitive = core.Primitive("jaxdist_kernel")
+_primitive.def_abstract_eval(lambda *_, kernel, formula: formula.out_avals[0])
+_primitive.def_impl(_by_formula)
+mlir.register_lowering(_primitive, mlir.lower_fun(_by_formula, multiple_results=False))
+ad.primitive_jvps[_primitive] = _differentiate
+batching.primitive_batchers[_primitive] = _map
+
+
+def is_split_by_features(table: tuple[int, ...], devices: int) -> bool:
+    """Whether `cross_entropy` takes a table of this shape split by features, as its words do not divide."""
+    return len(table) == 2 and table[0] % devices > 0 and table[1] % devices == 0

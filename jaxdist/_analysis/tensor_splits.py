@@ -1,0 +1,150 @@
+"""Tensor parallelism without rules: reads from a model's jaxpr which dim of each weight to split.
+
+A split group of dims costs an all-reduce wherever it is summed over, and no array can have two split dims. So the
+groups are taken cheapest first, each unless it shares an array with one already taken. In a transformer that takes
+the heads and the hidden features, which are summed once each, and leaves the residual stream whole: the column and
+row splits of Megatron-LM (Shoeybi et al., 2019, https://arxiv.org/abs/1909.08053).
+"""
+
+import collections
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from jaxdist._analysis.dim_groups import Dim, DimGroups, Value, WeightUse, groups_of
+from jaxdist._analysis.follow_dims import follow_dims, with_weights
+from jaxdist._analysis.jaxprs import Jaxpr
+from jaxdist._analysis.kernel_calls import is_split_by_features, makes_logits
+
+
+class TensorSplit(NamedTuple):
+    """How a weight is used: the dim to split (None to stay whole), the dims that count layers, and why."""
+
+    dim: int | None
+    scanned: frozenset[int]
+    reason: str
+
+
+def read_splits(
+    jaxpr: Jaxpr, weights: int, axis: str, devices: int, pinned: Mapping[int, int | None]
+) -> list[TensorSplit]:
+    """How to split each weight of a model over a mesh axis.
+
+    Args:
+        jaxpr: The model's forward pass.
+        weights: How many of its first arguments are weights.
+        axis: The name of the mesh axis, which a `shard_map` in the model may use.
+        devices: The size of that axis.
+        pinned: For a weight that is already placed, its split dim or None, by index. The others pair with these.
+    """
+    arguments = with_weights(jaxpr, weights)
+    leaves, groups = arguments[:weights], follow_dims(jaxpr, arguments, devices)
+    values = leaves + [result for operation in groups.operations for result in operation.results]
+
+    uses = collections.defaultdict(list)
+    for use in groups.products + groups.lookups:
+        for i in use.weights:
+            uses[i].append(use)
+    wanted = [leaves[i].dims[dim].group for i, dim in pinned.items() if dim is not None]
+    wanted += groups_of(dim for dim, splitter in groups.split_by_kernels if splitter == axis)
+    for i in pinned.keys() & uses.keys():  # A pinned bias does not decide for its kernel.
+        groups.forbid(set(groups_of(leaves[i].dims)) - set(wanted), "pairs with a weight that a rule keeps whole")
+
+    obstacles = _obstacles(groups, values, wanted)
+    split = _choose(values, [group for group in _cheapest_first(groups, wanted) if group not in obstacles])
+    scanned, fused = {dim.group for dim in groups.scanned}, set(groups_of(groups.fused))
+    by_features = _tables_to_store_by_features(groups)
+
+    def read(i: int, leaf: Value) -> TensorSplit:
+        layers = frozenset(position for position, dim in enumerate(leaf.dims) if dim.group in scanned)
+        if i in pinned:
+            return TensorSplit(pinned[i], layers, "by rule")
+        for position, dim in enumerate(leaf.dims):
+            if dim.group in split:
+                role = _role(dim.group, uses[i])
+                is_fused = dim.group in fused and role == "column"
+                return TensorSplit(position, layers, "column, fused" if is_fused else role)
+        for position, dim in enumerate(leaf.dims):
+            if dim.group is by_features.get(i):
+                return TensorSplit(position, layers, "by features, as its words do not divide")
+        return TensorSplit(None, layers, _why_whole(uses[i], obstacles))
+
+    return [read(i, leaf) for i, leaf in enumerate(leaves)]
+
+
+def _tables_to_store_by_features(groups: DimGroups) -> dict[int, Dim]:
+    """The group of features of each weight that `cross_entropy` takes in that form, and splits by words itself."""
+    tables = (op.operands[1] for op in groups.operations if makes_logits(op.eqn))
+    return {
+        weight: table.dims[1].group
+        for table in tables
+        if is_split_by_features(tuple(dim.size for dim in table.dims), groups.devices)
+        for weight in table.weights
+    }
+
+
+def _obstacles(groups: DimGroups, values: list[Value], wanted: list[Dim]) -> dict[Dim, str]:
+    """The groups that cannot be split, with the reason. What the user asks for is refused only if it is impossible."""
+    reasons = {dim.group: reason for dim, reason in groups.obstacles if dim.group not in wanted}
+    for value in values:
+        own = groups_of(value.dims)
+        for dim in value.dims:
+            if own.count(dim.group) > 1:
+                reasons[dim.group] = "its rows and columns would have to be split alike"
+            elif dim.size % groups.devices and (value.weights or dim.group not in wanted):
+                reasons[dim.group] = f"{dim.size} does not divide by {groups.devices}"
+    return reasons
+
+
+def _cheapest_first(groups: DimGroups, wanted: list[Dim]) -> list[Dim]:
+    """The groups worth splitting. Ties go in program order, so a chain of layers alternates column and row."""
+    sums = collections.Counter(groups_of(groups.summed))
+    reads = collections.Counter(group for product in groups.products for group in groups_of(product.reads))
+    for group in wanted:  # A wanted group yields only if it is a residual stream, which many products read.
+        sums[group] = reads[group]
+    columns = [group for product in groups.products for group in groups_of(product.writes)]
+    table_rows = [group for lookup in groups.lookups for group in groups_of(lookup.reads)]
+    bottlenecks = _bottlenecks(groups.products)
+    ranked = sorted(dict.fromkeys(wanted + columns), key=lambda group: (group in bottlenecks, max(sums[group], 1)))
+    return ranked + table_rows
+
+
+def _bottlenecks(products: list[WeightUse]) -> set[Dim]:
+    """Narrow groups between two different wide ones, such as LoRA's rank, which must not displace those."""
+    across, wide = collections.defaultdict(set), set()
+    for product in products:
+        for side, other in ((product.reads, product.writes), (product.writes, product.reads)):
+            for group in groups_of(side):
+                across[group].add(frozenset(groups_of(other)))
+                if math.prod(dim.size for dim in side) >= math.prod(dim.size for dim in other):
+                    wide.add(group)
+    return {group for group, others in across.items() if len(others) > 1} - wide
+
+
+def _choose(values: list[Value], candidates: list[Dim]) -> set[Dim]:
+    """Takes each candidate in turn, unless it shares an array with one that is already taken."""
+    rivals = collections.defaultdict(set)
+    for value in values:
+        own = groups_of(value.dims)
+        for group in own:
+            rivals[group].update(own)
+    chosen: set[Dim] = set()
+    for group in candidates:
+        if chosen.isdisjoint(rivals[group]):
+            chosen.add(group)
+    return chosen
+
+
+def _role(group: Dim, uses: list[WeightUse]) -> str:
+    if any(group in groups_of(use.writes) for use in uses):
+        return "column"
+    if any(group in groups_of(use.reads) for use in uses):
+        return "row"
+    return "follows a split activation"
+
+
+def _why_whole(uses: list[WeightUse], obstacles: dict[Dim, str]) -> str:
+    if not uses:
+        return "not in any product"
+    own = groups_of([dim for use in uses for dim in use.writes] + [dim for use in uses for dim in use.reads])
+    return next((obstacles[group] for group in own if group in obstacles), "between activations that stay whole")

@@ -1,0 +1,207 @@
+"""The one trace of a loss, and all that the trainer reads from it before anything is mapped or compiled."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import jax
+from chex import ArrayTree
+from jax.extend import core
+from jax.sharding import AbstractMesh
+
+from jaxdist._analysis import kernel_calls
+from jaxdist._analysis.divergence import depends_on_collective, draws_apart_from, find_divergence
+from jaxdist._analysis.flops import training_flops
+from jaxdist._analysis.jaxprs import Jaxpr, as_function, equations, shape_of, with_axes
+from jaxdist._analysis.primitives import Kind, describe
+from jaxdist._analysis.unfused import UnfusedAttention, find_unfused_attention
+from jaxdist._analysis.variables import Merge, lost_updates, merges_of
+from jaxdist._common import flax_support
+from jaxdist._common.loss import kinds_of
+from jaxdist._common.signatures import Signature, is_array
+from jaxdist._common.trees import PyTree, floats, named_leaves, shapes_of, with_floats, with_leaves
+
+T = TypeVar("T")
+
+
+class LossInputs(NamedTuple):
+    """All that a loss is called with. The weights come first, so they are the first arguments of its jaxpr.
+
+    Attributes:
+        meta: What a microbatch is told besides its rows, such as its random key.
+    """
+
+    params: ArrayTree
+    frozen: ArrayTree
+    variables: ArrayTree
+    meta: Any
+    batch: ArrayTree
+    context: PyTree
+
+    @property
+    def rows(self) -> int:
+        return len(jax.tree.leaves(self.batch)[0])
+
+    @property
+    def arrays(self) -> list[Any]:
+        """The arguments of its jaxpr. The context may also hold constants."""
+        return list(filter(is_array, jax.tree.leaves(self)))
+
+    @property
+    def arguments(self) -> list[tuple[str, str]]:
+        """For each of those, its field and its name within that."""
+        return [
+            (field, name) for field, tree in self._asdict().items() for name, x in named_leaves(tree) if is_array(x)
+        ]
+
+    def with_rows(self, rows: int) -> "LossInputs":
+        """The same, with the shapes of a batch of this length."""
+        batch = jax.tree.map(lambda x: x.update(shape=(rows, *x.shape[1:])), shapes_of(self.batch))
+        return self._replace(batch=batch)
+
+
+class LossOutputs(NamedTuple):
+    results: dict[str, Any]  # "loss", "weight" and the metrics
+    changes: dict[str, Any]  # the new values of variables, by name
+
+    def by_name(self, facts: Sequence[T]) -> "LossOutputs":
+        """`facts`, one for each leaf, under the names of the leaves."""
+        supply = iter(facts)
+        return LossOutputs(*({name: next(supply) for name, _ in named_leaves(part)} for part in self))
+
+
+# A loss in the form that the trainer runs. Its loss, its weight and its means are scalars.
+MicrobatchLoss: TypeAlias = Callable[[LossInputs], LossOutputs]
+
+
+class Setting(NamedTuple):
+    """What a loss finds around it when it is traced.
+
+    Attributes:
+        axis: The name of the replicas' axis, and `replicas` its size if it is bound.
+        precision: Enters the trainer's precision.
+    """
+
+    mesh: AbstractMesh
+    axis: str
+    replicas: int | None
+    precision: Callable[[], contextlib.AbstractContextManager[Any]]
+
+    def run(self, fn: Callable[[], T]) -> T:
+        """`fn()`, which may trace the loss or any part of it."""
+        with jax.sharding.use_abstract_mesh(self.mesh), self.precision(), kernel_calls.reading():
+            return with_axes([(self.axis, self.replicas)] if self.replicas else [], fn)
+
+
+def traced(fn: MicrobatchLoss, inputs: LossInputs) -> tuple[Jaxpr, LossOutputs]:
+    """The jaxpr of `fn`, whose arguments are the arrays of `inputs`, and the shapes of its outputs."""
+    signature = Signature.of(inputs)
+    return jax.make_jaxpr(lambda *arrays: fn(signature.fill(arrays)), return_shape=True)(*signature.shapes())
+
+
+class Trace:
+    """One loss on inputs of one shape. Each fact is worked out when it is first asked for.
+
+    Attributes:
+        inputs, outputs: Their shapes.
+        jaxpr: Its forward pass.
+        kinds: For each of its results by name, whether it is a `Sum`, a `Max` or `Rows`. None is a mean.
+    """
+
+    def __init__(self, fn: MicrobatchLoss, inputs: LossInputs, setting: Setting) -> None:
+        signature = Signature.of(inputs)
+        self.fn, self.inputs, self.setting = fn, signature.fill(signature.shapes()), setting
+        self.jaxpr, self.outputs = setting.run(lambda: traced(fn, self.inputs))
+        self.kinds, self.arguments = kinds_of(self.outputs.results), self.inputs.arguments
+
+    def are(self, *fields: str) -> list[bool]:
+        """For each argument of the jaxpr, whether it is in one of these fields of the inputs."""
+        return [field in fields for field, _ in self.arguments]
+
+    def position(self, result: str) -> int:
+        return list(self.kinds).index(result)
+
+    @functools.cached_property
+    def constant_weight(self) -> float | None:
+        """Its weight, if that is the same for every batch."""
+        weight = self.jaxpr.jaxpr.outvars[self.position("weight")]
+        return float(weight.val) if isinstance(weight, core.Literal) else None
+
+    @functools.cached_property
+    def equations(self) -> list[core.JaxprEqn]:
+        return list(equations(self.jaxpr))
+
+    @functools.cached_property
+    def shard_maps(self) -> list[core.JaxprEqn]:
+        return [eqn for eqn in self.equations if describe(eqn).kind is Kind.SHARD_MAP]
+
+    @functools.cached_property
+    def output_tables(self) -> set[tuple[int, ...]]:
+        """The shapes of the tables that it gives to `cross_entropy`."""
+        return {shape_of(eqn.invars[1]) for eqn in self.equations if kernel_calls.makes_logits(eqn)}
+
+    @functools.cached_property
+    def is_random(self) -> bool:
+        return any(describe(eqn).kind is Kind.RANDOM for eqn in self.equations)
+
+    @functools.cached_property
+    def draws_without_its_key(self) -> bool:
+        """Whether it draws numbers that would be the same wherever it runs, as from a fixed key."""
+        return self.is_random and bool(draws_apart_from(self.jaxpr, self.are("meta"), self.setting.axis))
+
+    @functools.cached_property
+    def uses_collectives(self) -> frozenset[str]:
+        """The names of the results and variables that a collective over the replicas has a part in."""
+        if not self.setting.replicas:
+            return frozenset()
+        flags = self.outputs.by_name(depends_on_collective(self.jaxpr, self.setting.axis))
+        return frozenset(name for part in flags for name, flag in part.items() if flag)
+
+    @functools.cached_property
+    def merges(self) -> dict[str, Merge]:
+        """How the variables that it updates are merged, where replicas each have a loss of their own."""
+        if not self.outputs.changes:
+            return {}
+        variables = [name if field == "variables" else None for field, name in self.arguments]
+        found = self.outputs.by_name(merges_of(self.jaxpr, variables)).changes
+        differs = self.outputs.by_name(
+            find_divergence(self.jaxpr, self.are("batch"), self.setting.axis).differs
+        ).changes
+        return {name: merge if differs[name] and own == name else Merge.MEAN for name, (own, merge) in found.items()}
+
+    @functools.cached_property
+    def lost_updates(self) -> list[str]:
+        """The variables for which the loss computes a new value that it neither returns nor leaves in `variables`."""
+        names = {i: name for i, (field, name) in enumerate(self.arguments) if field == "variables"}
+        lost = lost_updates(self.jaxpr, names) if names else set()
+        return sorted(lost - self.outputs.changes.keys() - flax_support.held_in("RngState", self.inputs.variables))
+
+    @functools.cached_property
+    def unfused_attention(self) -> list[UnfusedAttention]:
+        return find_unfused_attention(self.jaxpr, sum(self.are("params", "frozen")))
+
+    @functools.cached_property
+    def flops(self) -> int:
+        """Forward and backward."""
+        return training_flops(self.jaxpr, self.are("params"))
+
+    def places_arrays(self, *, differentiated: bool) -> bool:
+        """Whether the loss says where arrays live. A custom derivative may do so where the forward pass does not."""
+        seen: Iterator[core.JaxprEqn] = iter(self.equations)
+        if differentiated and any(eqn.primitive.name == "custom_vjp_call" for eqn in self.equations):
+            seen = equations(self._both_passes)
+        return any(describe(eqn).places_arrays for eqn in seen)
+
+    @functools.cached_property
+    def _both_passes(self) -> Jaxpr:
+        def both_passes(inputs: LossInputs) -> Any:
+            def forward(weights: list[jax.Array]) -> tuple[jax.Array, LossOutputs]:
+                arrays = inputs._replace(params=with_floats(inputs.params, weights)).arrays
+                outputs = with_leaves(self.outputs, as_function(self.jaxpr)(*arrays))
+                return outputs.results["loss"], outputs
+
+            loss, pullback, outputs = jax.vjp(forward, floats(inputs.params), has_aux=True)
+            return pullback(loss), outputs
+
+        return self.setting.run(lambda: traced(both_passes, self.inputs)[0])

@@ -1,0 +1,201 @@
+"""Which rows of the global batch are one batch to the loss, and which go into each microbatch."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from chex import ArrayTree
+from jax import lax
+
+from jaxdist._common.trees import PyTree
+from jaxdist._execution.group_loss import Group
+from jaxdist._plans.mesh import DATA, FSDP, STAGE, describe_sizes
+from jaxdist._plans.plan import Plan
+
+ROWS_DIM = 2  # where a replica's stack of microbatches has the rows of each
+_PER_STAGE = 4  # microbatches by default, which leave a fifth of a pipeline's slots idle
+
+
+class Microbatch(NamedTuple):
+    """The examples for one call of the loss and what it is told about them, or a stack of such."""
+
+    batch: PyTree
+    meta: PyTree
+
+
+@dataclasses.dataclass(frozen=True)
+class BatchCut:
+    """The global batch as `replicas x accumulate x pipelines x pipelined x rows`, in that order, with any padding last.
+
+    Attributes:
+        is_real: For each row of the batch as it is given, whether it is an example or a feed's padding.
+        replicas: The size of the `data` axis, or 1 if the compiler splits the rows over it.
+        accumulate: How many stacks of microbatches a replica runs one after another.
+        pipelined: The microbatches in a stack, which pass through the pipeline together.
+        rows: The rows of a microbatch.
+        devices: The devices that share those rows.
+        groups: Into how many batches of its own the loss takes the batch to be cut: one, the replicas, or the parts.
+        pipelines: Those that run side by side along `fsdp`, whose devices then share no rows.
+        spare: Rows of padding that each microbatch gets besides, for a `shard_map` that could not split it otherwise.
+        keeps_padding: Whether a single group has its padding too, likewise.
+    """
+
+    is_real: tuple[bool, ...]
+    replicas: int
+    accumulate: int
+    pipelined: int
+    rows: int
+    devices: int
+    groups: int = 1
+    pipelines: int = 1
+    spare: int = 0
+    keeps_padding: bool = False
+
+    @property
+    def examples(self) -> int:
+        return sum(self.is_real)
+
+    @property
+    def per_replica(self) -> int:
+        """The microbatches of one replica."""
+        return self.accumulate * self.pipelines * self.pipelined
+
+    @property
+    def parts(self) -> int:
+        """The microbatches of all replicas."""
+        return self.replicas * self.per_replica
+
+    @property
+    def is_padded(self) -> bool:
+        return self.parts * (self.rows + self.spare) > self.examples
+
+    @property
+    def is_compact(self) -> bool:
+        """Whether a group has examples alone. Several must be of one length, so they keep their padding."""
+        return self.groups == 1 and not self.keeps_padding
+
+    @property
+    def group_rows(self) -> int:
+        return self.examples if self.is_compact else self.parts // self.groups * self.rows
+
+    def describe(self, *, with_fsdp: bool = True) -> str:
+        sizes = {DATA: self.replicas, FSDP: self.pipelines * (self.devices if with_fsdp else 1)}
+        return describe_sizes(sizes | {"accumulate": self.accumulate, "microbatches": self.pipelined})
+
+    def whole(self, devices: int) -> "BatchCut":
+        """Each group in one piece. A single one is shared by all the `devices` that split batches."""
+        whole = dataclasses.replace(self, accumulate=1, pipelined=1, rows=self.group_rows)
+        return dataclasses.replace(whole, replicas=1, devices=devices) if self.groups == 1 else whole
+
+    @functools.cached_property
+    def real_rows(self) -> np.ndarray:
+        """`[parts, rows + spare]`: which rows of the microbatches are examples."""
+        return np.pad(self._sources.reshape(self.parts, self.rows) >= 0, [(0, 0), (0, self.spare)])
+
+    @functools.cached_property
+    def positions(self) -> np.ndarray:
+        """`[parts, rows + spare]`: where each of those rows stands in its group."""
+        ranks = np.maximum(np.cumsum(self._sources >= 0) - 1, 0)
+        positions = ranks if self.is_compact else np.arange(len(ranks)) % self.group_rows
+        return np.pad(positions.reshape(self.parts, self.rows), [(0, 0), (0, self.spare)], "edge")
+
+    def grouped(self, batch: ArrayTree, key: jax.Array) -> Microbatch:
+        """The groups, stacked on a first dim. Padding repeats an example, since zeros could give NaN."""
+        per_replica, index = max(1, self.groups // self.replicas), np.arange(self.groups)
+        fold_in = jax.vmap(jax.random.fold_in)
+        group = Group(fold_in(fold_in(jnp.broadcast_to(key, index.shape), index // per_replica), index % per_replica))
+        sources = np.flatnonzero(self.is_real)[None]
+        if not self.is_compact:
+            by_group = self._sources.reshape(self.groups, -1)
+            is_real, latest = by_group >= 0, by_group.max(1, keepdims=True)
+            sources = np.where(is_real, by_group, np.where(latest >= 0, latest, by_group.max()))
+            is_in_part = (is_real.any(1) != is_real.all(1)).any()
+            group = group._replace(number=jnp.asarray(index), is_real=jnp.asarray(is_real) if is_in_part else None)
+        return Microbatch(jax.tree.map(lambda x: _taken(x, sources), batch), group)
+
+    def microbatches(self, groups: Microbatch) -> Microbatch:
+        """For a loss that takes each group in one piece."""
+        has_examples = self.real_rows.any(1)
+        meta = groups.meta._replace(has_examples=None if has_examples.all() else jnp.asarray(has_examples))
+        return Microbatch(self.by_row(groups.batch), self.by_part(meta))
+
+    def by_row(self, grouped: ArrayTree) -> PyTree:
+        """From `[groups, rows, ...]` to the microbatches: `replicas x accumulate x (pipelines x pipelined) x rows`."""
+        group = np.arange(self.parts)[:, None] // (self.parts // self.groups)
+        members = (group * self.group_rows + self.positions).reshape(*self._stack, -1)
+        return jax.tree.map(
+            lambda x: lax.with_sharding_constraint(_taken(lax.collapse(x, 0, 2), members), self._spec), grouped
+        )
+
+    def by_part(self, stacked: ArrayTree) -> PyTree:
+        """From a first dim of groups or of parts to that of the microbatches."""
+
+        def for_each_part(x: Any) -> jax.Array:
+            repeated = lax.broadcast_in_dim(x, (len(x), self.parts // len(x), *x.shape[1:]), [0, *range(2, x.ndim + 1)])
+            return repeated.reshape(*self._stack, *x.shape[1:])
+
+        return jax.tree.map(for_each_part, stacked)
+
+    def in_order(self, stacked: ArrayTree) -> PyTree:
+        """Arrays that are stacked as the microbatches are, with one row for each of the batch's."""
+        slots = np.zeros(len(self.is_real), int)
+        slots[np.flatnonzero(self.is_real)] = np.flatnonzero(self.real_rows)
+        return jax.tree.map(lambda x: _taken(lax.collapse(x, 0, 4), slots), stacked)
+
+    def row_axes(self, mesh: jax.sharding.Mesh) -> tuple[str, ...]:
+        """The axes that share out the rows of a microbatch."""
+        return (DATA, FSDP) if self.replicas < mesh.shape[DATA] else (FSDP,)
+
+    @property
+    def _stack(self) -> tuple[int, int, int]:
+        return self.replicas, self.accumulate, self.pipelines * self.pipelined
+
+    @property
+    def _spec(self) -> jax.P:
+        if self.pipelines > 1:
+            return jax.P(DATA, None, FSDP)
+        return jax.P(DATA, None, None, FSDP) if self.replicas > 1 else jax.P(None, None, None, (DATA, FSDP))
+
+    @functools.cached_property
+    def _sources(self) -> np.ndarray:
+        """For each row of the microbatches without their spare ones, its row in the batch, or -1 for padding."""
+        slots = self.parts * self.rows
+        if slots == self.examples:
+            return np.flatnonzero(self.is_real)
+        sources = np.where(self.is_real, np.arange(len(self.is_real)), -1)
+        return np.pad(sources, (0, slots - len(sources)), constant_values=-1)
+
+
+def _taken(x: jax.Array, rows: np.ndarray) -> jax.Array:
+    """`x[rows]`, which moves nothing if those are its first rows in order."""
+    if np.array_equal(rows.ravel(), np.arange(rows.size)):
+        return jnp.reshape(x[: rows.size], rows.shape + x.shape[1:])
+    return jnp.take(x, rows, axis=0, mode="clip")
+
+
+def cut_batch(is_real: tuple[bool, ...], plan: Plan, accumulate: int, *, pipelined: bool, training: bool) -> BatchCut:
+    """How a batch is cut if the loss allows. Evaluation cuts only to save memory, so it takes what divides."""
+    replicas, fsdp = plan.mesh.shape[DATA], plan.mesh.shape[FSDP]
+    replica_rows = math.ceil(len(is_real) / (replicas * fsdp)) * fsdp
+    stacks = accumulate if training else math.gcd(accumulate, replica_rows)
+    stack_rows = math.ceil(replica_rows / stacks)
+    if not pipelined:
+        microbatches = 1
+    elif plan.microbatches is None:
+        microbatches = _default_microbatches(stack_rows, fsdp, plan.mesh.shape[STAGE])
+    else:
+        microbatches = plan.microbatches if training else math.gcd(plan.microbatches, stack_rows)
+    return BatchCut(is_real, replicas, stacks, microbatches, math.ceil(stack_rows / microbatches), fsdp)
+
+
+def _default_microbatches(rows: int, fsdp: int, stages: int) -> int:
+    def fits(count: int) -> bool:
+        needs_no_padding = rows % count == 0
+        keeps_devices_even = max(1, rows // fsdp) % count == 0
+        return needs_no_padding and keeps_devices_even
+
+    return max(filter(fits, range(1, _PER_STAGE * stages + 1)))

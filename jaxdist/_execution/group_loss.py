@@ -1,0 +1,178 @@
+"""The user's loss in the form that the trainer runs: a function of `LossInputs`, whose means are scalars."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxdist._analysis import kernel_calls
+from jaxdist._analysis.examples import Examples
+from jaxdist._analysis.jaxprs import users_line
+from jaxdist._analysis.row_rules import ROWS, SHARED, Role
+from jaxdist._analysis.trace import LossInputs, LossOutputs, traced
+from jaxdist._analysis.variables import Merge, merges_of
+from jaxdist._collectives.mean import checked_weight, safe_divide, scaled
+from jaxdist._common.loss import Keywords, LossFn, Max, Rows, Sum, call, is_wrapped, kinds_of, named_results
+from jaxdist._common.trees import is_inexact, lowest, named_leaves, upcast, weight_dtype, with_leaves
+from jaxdist._passes.own_draws import run_with_own_draws
+from jaxdist._passes.replay import Part, Replay, masked
+from jaxdist._plans.mesh import DATA
+
+
+class Group(NamedTuple):
+    """What a loss is told about its group: the rows that are one batch to it.
+
+    Attributes:
+        number: Its own, if there are several.
+        is_real: Which of its rows are examples, if some group has both examples and padding.
+        has_examples: Whether any is, if some group is all padding and the loss itself must leave that out.
+    """
+
+    key: jax.Array
+    number: jax.Array | None = None
+    is_real: jax.Array | None = None
+    has_examples: jax.Array | None = None
+
+
+class UnmaskableError(ValueError):
+    """Padding would count in a result. The message is a clause that says how."""
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupLoss:
+    """The loss of one group.
+
+    Attributes:
+        binds_axis: Whether it names `data` although its group is the whole batch, which is then the only replica.
+        has_own_draws: Whether each group must be given random draws of its own.
+        is_trusted: Whether its results for each example are taken not to depend on the padding among them.
+    """
+
+    fn: LossFn
+    binds_axis: bool = False
+    has_own_draws: bool = False
+    is_trusted: bool = False
+
+    def __call__(self, inputs: LossInputs) -> LossOutputs:
+        group: Group = inputs.meta
+        results, changes = self._as_written(inputs) if group.is_real is None else self._without_padding(inputs)
+        by_example = self._totals_by_example(results, inputs)
+        results = _as_scalars(_over_rows(results, by_example, group.is_real), inputs.rows, group.is_real)
+        if group.has_examples is None:
+            return LossOutputs(results, changes)
+        old = dict(named_leaves(inputs.variables))
+        changes = {name: jnp.where(group.has_examples, x, old[name]) for name, x in changes.items()}
+        return LossOutputs(_or_nothing(results, group.has_examples), changes)
+
+    def _as_written(self, inputs: LossInputs) -> LossOutputs:
+        if not self.has_own_draws:
+            return self._with_axis(inputs)
+        jaxpr, outputs = traced(self._with_axis, inputs)
+        return with_leaves(outputs, run_with_own_draws(jaxpr, inputs, inputs.meta.number, DATA))
+
+    def _with_axis(self, inputs: LossInputs) -> LossOutputs:
+        if not self.binds_axis:
+            return self._call(inputs)
+        return jax.tree.map(lambda x: x[0], jax.vmap(lambda: self._call(inputs), axis_name=DATA, axis_size=1)())
+
+    def _call(self, inputs: LossInputs) -> LossOutputs:
+        keywords = Keywords(inputs.meta.key, inputs.variables, inputs.frozen, inputs.context)
+        out, changes = call(self.fn, inputs.params, inputs.batch, keywords=keywords)
+        return LossOutputs(named_results(out, inputs.rows), changes)
+
+    def _without_padding(self, inputs: LossInputs) -> LossOutputs:
+        """The loss with the padding left out of its own sums. That of its means is left out by their weights."""
+        with kernel_calls.reading():
+            jaxpr, outputs = traced(self._as_written, inputs)
+        kinds, shapes = kinds_of(outputs.results), dict(named_leaves(outputs.results))
+        if scalars := [name for name, kind in kinds.items() if kind is None and not shapes[name].shape]:
+            raise UnmaskableError(f"padding cannot be masked out of the scalar {scalars[0]!r}")
+        if self.is_trusted and Sum not in kinds.values() and not outputs.changes:
+            return self._as_written(inputs)
+
+        arguments = [ROWS if field == "batch" else SHARED for field, _ in inputs.arguments]
+        reading = Examples(inputs.rows, is_differentiated=True).read(jaxpr, arguments)
+        if reading.cause:
+            raise UnmaskableError(f"the padding would count where the examples meet, at {users_line(reading.cause)}")
+        results, changes = outputs.by_name([fact.role for fact in reading.results])
+        variables = [name if field == "variables" else None for field, name in inputs.arguments]
+        merges = outputs.by_name(merges_of(jaxpr, variables)).changes
+        wrong = [name for name, role in changes.items() if role is not Role.SHARED and merges[name][1] is not Merge.SUM]
+        wrong += [name for name, role in results.items() if role is Role.SUM and kinds[name] is not Sum]
+        wrong += [name for name, role in results.items() if role is Role.SHARED and kinds[name] is Sum]
+        if wrong := [name for name in wrong if name not in self._totals_by_example(outputs.results, inputs)]:
+            raise UnmaskableError(f"the padding would count in {wrong[0]!r}")
+        part = Part(jnp.arange(inputs.rows), inputs.meta.is_real)
+        return with_leaves(outputs, Replay(part).run(reading, inputs.arrays))
+
+    def _totals_by_example(self, results: dict[str, Any], inputs: LossInputs) -> set[str]:
+        """The sums and maxima whose first dim counts examples, and is not just as long by chance."""
+        kinds, leaves = kinds_of(results), named_leaves(results)
+        suspects = {name for name, x in leaves if kinds[name] in (Sum, Max) and jnp.shape(x)[:1] == (inputs.rows,)}
+        if not suspects:
+            return suspects
+        try:
+            _, longer = traced(self._as_written, inputs.with_rows(2 * inputs.rows))
+        except Exception:  # A loss that is written for one size of batch may fail on another in any way.
+            return set()
+        return {name for name, x in named_leaves(longer.results) if name in suspects and len(x) != inputs.rows}
+
+
+def _over_rows(results: dict[str, Any], names: set[str], is_real: jax.Array | None) -> dict[str, Any]:
+    """With these sums and maxima, which have an entry for each example, reduced over the examples."""
+    kinds = kinds_of(results)
+
+    def reduced(name: str, x: Any) -> jax.Array:
+        x = _summable(x)
+        if is_real is not None:
+            x = masked(x, ROWS, is_real, lowest(x.dtype) if kinds[name] is Max else 0)
+        return x.max(0) if kinds[name] is Max else x.sum(0)
+
+    return with_leaves(results, (reduced(name, x) if name in names else x for name, x in named_leaves(results)))
+
+
+def _as_scalars(results: dict[str, Any], rows: int, is_real: jax.Array | None) -> dict[str, Any]:
+    """With the weight added up, and each mean taken by it."""
+    results, dtype = dict(results), weight_dtype(results["loss"])
+    weight = _weight(results.pop("weight"), rows, is_real, dtype)
+    total = weight.sum() if jnp.ndim(weight) else weight
+
+    def mean(x: Any) -> jax.Array:
+        x = upcast(x) if is_inexact(x) else jnp.asarray(x, dtype)
+        if not x.ndim or not jnp.ndim(weight):
+            return x.mean() if x.ndim else x
+        # An example weighs what its tokens do, and tokens without weights of their own share their example's.
+        shared_dims = min(x.ndim, weight.ndim)
+        weights = weight.sum(range(shared_dims, weight.ndim))
+        x = x.mean(range(shared_dims, x.ndim)) if x.ndim > shared_dims else x
+        return safe_divide(scaled(x, weights).sum(), total)
+
+    def scalar(x: Any) -> Any:
+        return x if isinstance(x, Rows) else jax.tree.map(_summable, x) if is_wrapped(x) else mean(x)
+
+    return jax.tree.map(scalar, results, is_leaf=is_wrapped) | {"weight": total}
+
+
+def _weight(declared: Any, rows: int, is_real: jax.Array | None, dtype: Any) -> Any:
+    """The group's weight, or those of its examples or tokens, with 0 for padding. A constant stays a constant."""
+    if declared is None:
+        declared = rows if is_real is None else jnp.ones(rows)
+    if isinstance(declared, int | float) and declared >= 0:
+        return dtype.type(declared)
+    weight = checked_weight(lax.stop_gradient(jnp.asarray(declared, dtype)))
+    return weight if is_real is None else masked(weight, ROWS, is_real)
+
+
+def _summable(x: Any) -> jax.Array:
+    return upcast(x) if is_inexact(x) else jnp.asarray(x, jax.eval_shape(jnp.sum, jnp.asarray(x)).dtype)
+
+
+def _or_nothing(results: dict[str, Any], has_examples: jax.Array) -> dict[str, Any]:
+    def node(x: Any) -> Any:
+        if not isinstance(x, Sum | Max):
+            return x
+        return jax.tree.map(lambda y: jnp.where(has_examples, y, lowest(y.dtype) if isinstance(x, Max) else 0), x)
+
+    return jax.tree.map(node, results, is_leaf=is_wrapped) | {"weight": jnp.where(has_examples, results["weight"], 0)}

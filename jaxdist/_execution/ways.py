@@ -1,0 +1,223 @@
+"""Decides which way a loss takes over a batch. A cut must be proved harmless, and what is unknown is not cut."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import Mesh
+
+from jaxdist._analysis.examples import Examples
+from jaxdist._analysis.jaxprs import shape_of, users_line
+from jaxdist._analysis.row_rules import ROWS, SHARED
+from jaxdist._analysis.trace import LossInputs, MicrobatchLoss, Setting, Trace, traced
+from jaxdist._common.loss import LossFn, Rows
+from jaxdist._common.trees import PyTree
+from jaxdist._execution.batch_cut import BatchCut, Microbatch
+from jaxdist._execution.group_loss import GroupLoss, UnmaskableError
+from jaxdist._execution.runner import StoredModel
+from jaxdist._execution.split_loss import SplitLoss, SplitPass
+from jaxdist._passes.precision import in_precision
+from jaxdist._passes.split import Goals, Split, split_trace
+from jaxdist._plans.batches import batch_shards
+from jaxdist._plans.mesh import DATA
+
+
+class Demands(NamedTuple):
+    """What a trainer asks of a loss.
+
+    Attributes:
+        is_independent: Whether each microbatch is to be a batch of its own.
+        is_local: Whether the replicas have models of their own, and so each has a batch of its own.
+        is_compressed: Whether the chain compresses each replica's gradient.
+        weighted_by: The keyword by which the caller weighs or drops replicas, if any.
+    """
+
+    mesh: Mesh
+    precision: str | None
+    is_differentiated: bool
+    is_independent: bool
+    is_local: bool = False
+    is_compressed: bool = False
+    weighted_by: str | None = None
+
+
+class Way(NamedTuple):
+    """How one loss runs on batches of one shape.
+
+    Attributes:
+        trace: That of the loss on one group.
+        split: What runs on each microbatch, if a group has several.
+        reason: In words, which way this is and why.
+    """
+
+    cut: BatchCut
+    trace: Trace
+    split: SplitLoss | None
+    reason: str
+
+    @property
+    def loss(self) -> MicrobatchLoss:
+        return self.split or self.trace.fn
+
+    def with_cut(self, cut: BatchCut) -> "Way":
+        """The same groups, cut into other microbatches."""
+        return self._replace(cut=cut, split=self.split and dataclasses.replace(self.split, cut=cut))
+
+    def microbatch_trace(self, given: LossInputs) -> Trace:
+        """The trace of what runs on each microbatch."""
+        if (split := self.split) is None:
+            return self.trace
+
+        def microbatches(given: LossInputs) -> Any:
+            arrays = given.params, given.variables, given.frozen
+            model = StoredModel(arrays, jax.tree.map(lambda _: False, arrays))
+            return SplitPass(split, model, self.cut.grouped(given.batch, given.meta), given.context).microbatches()
+
+        _, shapes = self.trace.setting._replace(replicas=None).run(lambda: traced(microbatches, given))
+        return Trace(split, _with_one(given, shapes, stack_dims=3), self.trace.setting)
+
+
+def choose_way(fn: LossFn, given: LossInputs, cut: BatchCut, demands: Demands) -> Way:
+    """The way for `fn`. `given` has the whole batch and the key, and `cut` is the one that the settings ask for."""
+    loss = GroupLoss(fn, is_trusted=demands.is_independent)
+    if demands.is_independent or (cut.examples == 1 and _forcing(cut, demands)):
+        cut = dataclasses.replace(cut, groups=cut.parts)
+    elif demands.is_local:
+        cut = dataclasses.replace(cut, groups=cut.replicas)
+    try:
+        return _with_any_axis(loss, given, cut, demands)
+    except UnmaskableError as error:
+        raise _padding_refusal(error, cut) from None
+    except ValueError as error:
+        if "should match the mesh passed to shard_map" in str(error):
+            raise ValueError(
+                "A shard_map in the loss names another mesh than the plan's. Leave mesh= out, and it takes that of "
+                "whichever plan it runs under."
+            ) from error
+        if "shard_map" not in str(error) or not (cut.is_compact and cut.is_padded):
+            raise
+    # A `shard_map` refuses rows that its axes do not divide, so it must be given the padding too.
+    return choose_way(fn, given, dataclasses.replace(cut, keeps_padding=True), demands)
+
+
+def _with_any_axis(loss: GroupLoss, given: LossInputs, cut: BatchCut, demands: Demands) -> Way:
+    """A loss that names `data` is written for one replica. Where they would get padding, there is only one."""
+    try:
+        return _way(loss, given, cut, demands)
+    except NameError:
+        pass  # If the cause was another, it comes again.
+    if cut.groups == 1 and cut.replicas > 1 and not cut.is_padded:
+        return _way(loss, given, dataclasses.replace(cut, groups=cut.replicas), demands)
+    return _way(dataclasses.replace(loss, binds_axis=True), given, cut, demands)
+
+
+def _way(loss: GroupLoss, given: LossInputs, cut: BatchCut, demands: Demands) -> Way:
+    is_one_piece = cut.parts == cut.groups and not (cut.is_compact and cut.is_padded)
+    trace = _trace(loss, given, cut, demands, is_one_piece)
+    trace.places_arrays(differentiated=demands.is_differentiated)  # This finds an axis that only a derivative names.
+    if is_one_piece:
+        return Way(cut, trace, None, _reason_for_groups(cut, demands))
+    if cut.examples == 1 == cut.groups:
+        return Way(cut.whole(batch_shards(demands.mesh)), trace, None, "the whole batch at once, as it is one example")
+
+    forcing = _forcing(cut, demands)
+    split = _split(trace, demands.is_differentiated, must=bool(forcing))
+    meeting = f"its examples meet at {users_line(split.cause)}" if split.cause else "a metric needs all the examples"
+    if forcing and not split.adds_up and (not split.is_late or demands.weighted_by in forcing):
+        raise _refusal(meeting, forcing, cut, demands)
+    saves_memory = not demands.is_differentiated and cut.per_replica > 1
+    is_fast = (split.adds_up or not demands.is_differentiated) and not split.has_rows_at_border
+    if not forcing and not (split.is_late and (is_fast or saves_memory)):
+        whole = cut.whole(batch_shards(demands.mesh))
+        trace = trace if cut.groups == 1 else _trace(loss, given, whole, demands, True)
+        return Way(whole, trace, None, f"the whole batch at once, as {meeting}")
+
+    cut = dataclasses.replace(cut, spare=-cut.rows % split.multiple)
+    has_count = split.count is not None and split.adds_up and cut.groups == 1 < cut.replicas
+    by_count = has_count and demands.is_differentiated and (trace.constant_weight is None or bool(demands.weighted_by))
+    how = "one pass, as the loss is a sum over them" if split.adds_up else f"two passes, as {meeting}"
+    reason = f"{cut.parts // cut.groups} parts of the examples in {how}"
+    reason += "" if cut.groups == 1 else f", within {_reason_for_groups(cut, demands)}"
+    return Way(cut, trace, SplitLoss(trace, split, cut, demands.is_differentiated, by_count), reason)
+
+
+def _trace(loss: GroupLoss, given: LossInputs, cut: BatchCut, demands: Demands, is_one_piece: bool) -> Trace:
+    replicas = cut.replicas if cut.groups > 1 and cut.replicas > 1 else None
+    setting = Setting(demands.mesh.abstract_mesh, DATA, replicas, lambda: in_precision(demands.precision))
+    groups = jax.eval_shape(cut.grouped, given.batch, given.meta)
+    if is_one_piece and not cut.real_rows.any(1).all():
+        groups = groups._replace(meta=groups.meta._replace(has_examples=jax.ShapeDtypeStruct((cut.groups,), bool)))
+    inputs = _with_one(given, groups, stack_dims=1)
+    trace = Trace(loss, inputs, setting)
+    if cut.groups > 1 and trace.draws_without_its_key:
+        return Trace(dataclasses.replace(loss, has_own_draws=True), inputs, setting)
+    return trace
+
+
+def _with_one(given: LossInputs, stack: PyTree, *, stack_dims: int) -> LossInputs:
+    """`given` with the shapes of one entry of a stack of groups or microbatches."""
+    one: Microbatch = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[stack_dims:], x.dtype), stack)
+    return given._replace(batch=one.batch, meta=one.meta)
+
+
+def _split(trace: Trace, is_differentiated: bool, *, must: bool) -> Split:
+    has_rows = [field == "batch" or (field, name) == ("meta", "is_real") for field, name in trace.arguments]
+    predictions = [position for position, kind in enumerate(trace.kinds.values()) if kind is Rows]
+    goals, rows = Goals(trace.position("loss"), trace.position("weight"), predictions), trace.inputs.rows
+
+    def split(*, draws_rows: bool) -> Split:
+        examples = Examples(rows, is_differentiated=is_differentiated, draws_rows=draws_rows)
+        arguments = [ROWS if flag else SHARED for flag in has_rows]
+        return split_trace(trace.jaxpr, arguments, trace.are("params", "frozen"), goals, examples, must=must)
+
+    # Noise with a row for each example may never meet the batch, as in a GAN. It may also be as long by chance.
+    draws = (eqn.outvars[0] for eqn in trace.equations if eqn.primitive.name == "random_bits")
+    if any(shape_of(var)[:1] == (rows,) for var in draws):
+        found = trace.setting.run(lambda: split(draws_rows=True))
+        if found.adds_up and not found.has_rows_at_border:
+            return found
+    return trace.setting.run(lambda: split(draws_rows=False))
+
+
+def _forcing(cut: BatchCut, demands: Demands) -> list[str]:
+    """The settings that rule out taking a group in one piece. Evaluation can always do so."""
+    if not demands.is_differentiated:
+        return []
+    settings = [f"accumulate={cut.accumulate}"] * (cut.accumulate > 1)
+    settings += [f"stage={demands.mesh.shape['stage']}"] * (cut.pipelined > 1)
+    if cut.groups == 1 < cut.replicas:
+        settings += ["the chain's compression"] * demands.is_compressed
+        settings += [demands.weighted_by] if demands.weighted_by else []
+    return settings
+
+
+def _reason_for_groups(cut: BatchCut, demands: Demands) -> str:
+    if cut.groups == 1:
+        return "the whole batch at once, as nothing cuts it"
+    if demands.is_independent or cut.groups > cut.replicas:
+        return f"each of {cut.groups} microbatches on its own, as they are independent"
+    cause = "the replicas have models of their own" if demands.is_local else f"the loss names the axis {DATA!r}"
+    return f"each of {cut.groups} replicas on its own, as {cause}"
+
+
+def _refusal(meeting: str, forcing: Sequence[str], cut: BatchCut, demands: Demands) -> ValueError:
+    settings = " and ".join(forcing)
+    remedies = [f"Do without {settings}, and the loss gets the whole batch"]
+    remedies += ["to save memory, use fsdp or jax.checkpoint"] * (cut.per_replica > 1)
+    remedies += [f"or name the replicas' axis, as in BatchNorm(axis_name={DATA!r})"] * (cut.per_replica == 1)
+    return ValueError(
+        f"The batch must be cut for {settings}, but the loss cannot be: {meeting}, or cannot be followed there, and "
+        f"the parts would not add up to the numbers of one device. {'; '.join(remedies)}. To make each microbatch a "
+        "batch of its own, as in ghost batch norm, pass independent_microbatches=True to distribute."
+    )
+
+
+def _padding_refusal(error: UnmaskableError, cut: BatchCut) -> ValueError:
+    is_fed = not all(cut.is_real)
+    size = f"A batch of {cut.examples} examples does not {'fill' if is_fed else 'divide by'} {cut.describe()}"
+    other_fix = "drop short batches" if is_fed else f"use a batch of {cut.parts * cut.rows}"
+    return ValueError(
+        f"{size}, and {error}. Return the loss, its weight and every mean per example or per token, as in "
+        f"jaxdist.Loss(losses, weight=mask), or {other_fix}."
+    )

@@ -1,0 +1,1 @@
+"""The passes: each changes a jaxpr in one way."""

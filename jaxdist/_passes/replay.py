@@ -1,0 +1,319 @@
+"""Runs the trace of a whole batch on a part of its rows.
+
+The user's function is not called again, so its constants, such as the size of the batch, keep their values. Only the
+shapes change, and what depends on where a row stands: positions, random draws and sums. The library's kernels come
+back in place of their formulas, for the shapes and the mesh at hand.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core, random, source_info_util
+
+from jaxdist._analysis.custom_rules import differentiable
+from jaxdist._analysis.examples import Reading, Use, axes_at, scans_rows
+from jaxdist._analysis.interpreter import scan_operands
+from jaxdist._analysis.jaxprs import bind_primitive, without_constants
+from jaxdist._analysis.primitives import describe
+from jaxdist._analysis.row_rules import SHARED, Fact, Role
+from jaxdist._common.trees import is_inexact, lowest, upcast
+
+Arrays = list[jax.Array]
+
+
+class Part(NamedTuple):
+    """Which rows of the batch a microbatch has.
+
+    Attributes:
+        positions: That of each of its rows. Padding repeats a real row.
+        is_real: For each row, or None if no part has padding.
+        share: Its share of the batch. It divides its terms of a sum by this, so that it gets an estimate of the whole
+            sum. The mean of the parts' estimates, by their shares, is exact, also after any affine function.
+        is_first: Integers cannot be divided, so those add up, and the first part alone adds any constant to them.
+    """
+
+    positions: jax.Array
+    is_real: jax.Array | None = None
+    share: jax.Array | None = None
+    is_first: jax.Array | None = None
+
+
+class Replay:
+    """Runs readings for one `part`. Without one, they must have no rows."""
+
+    def __init__(self, part: Part | None) -> None:
+        self.part: Any = part
+        self._rows = 0 if part is None else len(part.positions)
+        self._calls: dict[Hashable, Callable[..., Arrays]] = {}
+
+    def run(self, reading: Reading, arguments: Sequence[Any]) -> Arrays:
+        jaxpr, constants = without_constants(reading.jaxpr)
+        known = {var: (_untyped(x), SHARED) for var, x in zip(jaxpr.constvars, constants, strict=True)}
+        known |= zip(jaxpr.invars, zip(arguments, reading.arguments, strict=True), strict=True)
+
+        def read(atom: Any, wanted: Fact) -> Any:
+            x, fact = known[atom] if isinstance(atom, core.Var) else (_untyped(atom.val), SHARED)
+            return self._converted(x, wanted, reading.rows) if fact.role is Role.SHARED else x
+
+        scopes = source_info_util.current_name_stack()
+        for use in reading.uses:
+            source = use.eqn.source_info  # The user's lines and named scopes stay, for errors and profiles.
+            with source_info_util.user_context(source.traceback, name_stack=scopes + source.name_stack):
+                results = self.equation(use, list(map(read, use.eqn.invars, use.operands)), reading.rows)
+            known.update(zip(use.eqn.outvars, zip(results, use.results, strict=True), strict=True))
+        return list(map(read, jaxpr.outvars, reading.results))
+
+    def equation(self, use: Use, operands: Arrays, whole: int) -> Sequence[jax.Array]:
+        """The results of one equation, whose batch has `whole` rows."""
+        name, params = use.eqn.primitive.name, use.eqn.params
+        if name == "jaxdist_kernel":
+            return [params["kernel"](*operands)]
+        if not use.bodies:
+            return self._reduced(use, operands) if use.reduces_rows else self._operation(use, operands, whole)
+        body = functools.partial(self.run, use.bodies[0])
+        match name:
+            case "jit":
+                return self._jitted(use)(operands)
+            case "remat2" | "checkpoint":
+                prevent_cse = bool(np.any(params["prevent_cse"]))
+                return jax.checkpoint(body, policy=params["policy"], prevent_cse=prevent_cse)(operands)
+            case "scan":
+                return self._scan(use, operands)
+            case "while":
+                return self._while_loop(use, operands)
+            case "cond":
+                return self._cond(use, operands)
+            case "shard_map":
+                return self._shard_map(use, operands)
+            case "custom_jvp_call" | "custom_vjp_call" if len(use.bodies) > 1:
+                has_rows = any(fact.role is Role.ROWS for fact in use.operands + use.results)
+                return _with_custom_derivative(use)(Part(self.part.positions) if has_rows else None, operands)
+        return body(operands)
+
+    def _converted(self, x: Any, wanted: Fact, whole: int) -> Any:
+        """A shared array, for use as rows or as a sum."""
+        if wanted.role is Role.ROWS:
+            return jnp.take(x, self._positions(wanted, whole), wanted.dim, mode="clip")
+        if wanted.role is Role.SUM and not is_inexact(x) and self.part.is_first is not None:
+            return jnp.where(self.part.is_first, x, jnp.zeros_like(x))
+        return x
+
+    def _positions(self, fact: Fact, whole: int) -> jax.Array:
+        """Where the part's entries along the dim of rows stand in the whole array."""
+        views, entries = np.arange(fact.outer)[:, None, None], np.arange(fact.inner)
+        return ((views * whole + self.part.positions[:, None]) * fact.inner + entries).ravel()
+
+    def _operation(self, use: Use, operands: Arrays, whole: int) -> Sequence[jax.Array]:
+        eqn, name = use.eqn, use.eqn.primitive.name
+        fact = use.results[0] if use.results else SHARED
+        makes_rows = fact.role is Role.ROWS and all(operand.role is Role.SHARED for operand in use.operands)
+        if makes_rows and name == "random_bits":
+            return [self._random_bits(operands[0], eqn.params, fact, whole)]
+        if makes_rows and name == "iota" and eqn.params["dimension"] == fact.dim:
+            positions = self._positions(fact, whole).astype(eqn.params["dtype"])
+            return [lax.broadcast_in_dim(positions, resized_shape(eqn.params["shape"], fact, self._rows), [fact.dim])]
+        results = bind(eqn, operands, **_resized_params(use, whole, self._rows) if fact.role is Role.ROWS else {})
+        if fact.role is Role.SUM and name == "convert_element_type" and not is_inexact(operands[0]):
+            return [self._estimate(results[0])]
+        return results
+
+    def _reduced(self, use: Use, operands: Arrays) -> Arrays:
+        """The part's term of a sum over the examples, or its own extreme."""
+        role = use.results[0].role
+        position = max(i for i, fact in enumerate(use.operands) if fact.role is Role.ROWS)
+        if self.part.is_real is not None:
+            x = operands[position]
+            neutral = 0 if role is Role.SUM else lowest(x.dtype) if role is Role.MAX else flipped(lowest(x.dtype))
+            operands[position] = masked(x, use.operands[position], self.part.is_real, neutral)
+        if use.eqn.primitive.name == "scatter-add":
+            start, *others = operands
+            return [start + self._estimate(*bind(use.eqn, [jnp.zeros_like(start), *others]))]
+        (result,) = bind(use.eqn, operands)
+        return [self._estimate(result) if role is Role.SUM else result]
+
+    def _estimate(self, term: jax.Array) -> jax.Array:
+        if self.part.share is None or not is_inexact(term):
+            return term
+        return (upcast(term) / self.part.share).astype(term.dtype)
+
+    def _random_bits(self, key: jax.Array, params: Any, fact: Fact, whole: int) -> jax.Array:
+        """The part's rows of the bits that one device would draw, without drawing the others."""
+        shape, width, fact = params["shape"], params["bit_width"], fact._replace(dim=fact.dim - key.ndim)
+        own_shape, dtype = resized_shape(shape, fact, self._rows), jnp.dtype(f"uint{width}")
+        is_counter_based = jax.random.key_impl(key) == "threefry2x32" and jax.config.jax_threefry_partitionable
+
+        def draw(key: jax.Array) -> jax.Array:
+            if not is_counter_based or math.prod(shape) > 2**32:  # Then the draws are the part's own, but others.
+                return jax.random.bits(jax.random.fold_in(key, self.part.positions[0]), own_shape, dtype)
+            indices = [lax.broadcasted_iota(jnp.uint32, own_shape, dim) for dim in range(len(shape))]
+            positions = self._positions(fact, whole).astype(jnp.uint32)
+            indices[fact.dim] = lax.broadcast_in_dim(positions, own_shape, [fact.dim])
+            counter = sum(index * np.uint32(math.prod(shape[dim + 1 :])) for dim, index in enumerate(indices))
+            words = (lax.broadcast(word, own_shape) for word in (*jax.random.key_data(key), np.uint32(0)))
+            high, low = random.threefry2x32_p.bind(*words, counter)
+            return (high.astype(dtype) << 32) | low.astype(dtype) if width == 64 else (high ^ low).astype(dtype)
+
+        for _ in range(key.ndim):
+            draw = jax.vmap(draw)
+        return draw(key)
+
+    def _jitted(self, use: Use) -> Callable[..., Arrays]:
+        """Layers that shared a jaxpr share one again, which spares the compiler's time."""
+        body = use.bodies[0]
+        if (key := (id(body.jaxpr), body.arguments, body.results)) not in self._calls:
+
+            def call(operands: Arrays) -> Arrays:
+                return self.run(body, operands)
+
+            call.__name__ = use.eqn.params["name"]
+            self._calls[key] = jax.jit(call)
+        return self._calls[key]
+
+    def _scan(self, use: Use, operands: Arrays) -> Arrays:
+        params, (constants, start, scanned) = use.eqn.params, scan_operands(use.eqn, operands)
+
+        def turn(carry: Arrays, slices: Arrays) -> tuple[Arrays, Arrays]:
+            results = self.run(use.bodies[0], [*constants, *carry, *slices])
+            return results[: len(carry)], results[len(carry) :]
+
+        length = None if scans_rows(use) else params["length"]
+        carry, stacked = lax.scan(turn, start, scanned, length, reverse=params["reverse"], unroll=params["unroll"])
+        return carry + stacked
+
+    def _while_loop(self, use: Use, operands: Arrays) -> Arrays:
+        (condition, body), first = use.bodies, use.eqn.params["cond_nconsts"]
+        second = first + use.eqn.params["body_nconsts"]
+        return lax.while_loop(
+            lambda carry: self.run(condition, operands[:first] + carry)[0],
+            lambda carry: self.run(body, operands[first:second] + carry),
+            operands[second:],
+        )
+
+    def _cond(self, use: Use, operands: Arrays) -> Sequence[jax.Array]:
+        """It is bound as it was, since `lax.switch` cannot say that each branch is for a platform of its own."""
+        index, *others = operands
+
+        def traced(branch: Reading) -> Any:
+            return jax.make_jaxpr(lambda part, *xs: self.for_part(part).run(branch, xs))(self.part, *others)
+
+        return bind(use.eqn, [index, *jax.tree.leaves(self.part), *others], branches=tuple(map(traced, use.bodies)))
+
+    def _shard_map(self, use: Use, operands: Arrays) -> Arrays:
+        params, (body,) = use.eqn.params, use.bodies
+        by_rows = jax.P(row_axes(use) or None)
+
+        def on_device(part: Any, *shards: jax.Array) -> Arrays:
+            return self.for_part(part and part._replace(positions=part.positions % body.rows)).run(body, shards)
+
+        mapped = jax.shard_map(
+            on_device,
+            mesh=params["mesh"],
+            in_specs=(jax.tree.map(lambda x: by_rows if x.ndim else jax.P(), self.part), *params["in_specs"]),
+            out_specs=list(params["out_specs"]),
+            axis_names=params["newly_manual_axes"],
+            check_vma=params["check_vma"],
+        )
+        return mapped(self.part, *operands)
+
+    def for_part(self, part: Part | None) -> "Replay":
+        """For a body that cannot capture this one's part, and so is given it as an operand."""
+        return Replay(part)
+
+
+def row_axes(shard_map: Use) -> tuple[str, ...]:
+    """The axes over which a `shard_map` shares out the rows."""
+    specs, sizes = shard_map.eqn.params["in_specs"], shard_map.eqn.params["mesh"].shape
+    pairs = zip(specs, shard_map.operands, strict=True)
+    return next((axes_at(spec, fact.dim, sizes) for spec, fact in pairs if fact.role is Role.ROWS), ())
+
+
+def resized_shape(shape: Sequence[int], fact: Fact, rows: int) -> tuple[int, ...]:
+    return tuple(fact.size(rows) if dim == fact.dim else size for dim, size in enumerate(shape))
+
+
+def masked(x: jax.Array, fact: Fact, is_real: jax.Array, neutral: Any = 0) -> jax.Array:
+    """`x` with `neutral` in the rows that are padding."""
+    along_dim = lax.broadcast_in_dim(is_real, (fact.outer, len(is_real), fact.inner), [1]).ravel()
+    return jnp.where(lax.broadcast_in_dim(along_dim, x.shape, [fact.dim]), x, jnp.asarray(neutral, x.dtype))
+
+
+def flipped(x: Any) -> Any:
+    """`x` in the opposite order, which turns a minimum into a maximum. Doing it twice gives `x`."""
+    return -x if is_inexact(x) else ~x
+
+
+def _untyped(constant: Any) -> Any:
+    """A constant on the host may have a type that names the mesh of its trace."""
+    names_mesh = isinstance(constant, np.ndarray) and not jax.typeof(constant).sharding.mesh.empty
+    return np.asarray(constant) if names_mesh else constant
+
+
+def bind(eqn: Any, operands: Sequence[Any], **changes: Any) -> Sequence[jax.Array]:
+    # The equation's context and its results' types name the mesh of the trace, whose axes may be manual by now.
+    mesh = jax.sharding.get_abstract_mesh()
+    if not describe(eqn).places_arrays and not mesh.explicit_axes:
+        changes |= {name: None for name in ("sharding", "out_sharding") if name in eqn.params}
+    with eqn.ctx.manager, jax.sharding.use_abstract_mesh(mesh):
+        results = bind_primitive(eqn.primitive, *operands, **eqn.params | changes)
+    return results if eqn.primitive.multiple_results else [results]
+
+
+def _resized_params(use: Use, whole: int, rows: int) -> dict[str, Any]:
+    """The parameters that hold the length of the dim of rows."""
+    params, result, source = use.eqn.params, use.results[0], next(iter(use.operands), SHARED)
+
+    def scaled(name: str, dim: int) -> dict[str, Any]:
+        return {name: tuple(x * rows // whole if i == dim else x for i, x in enumerate(params[name]))}
+
+    match use.eqn.primitive.name:
+        case "broadcast_in_dim" | "iota":
+            return scaled("shape", result.dim)
+        case "reshape":
+            return scaled("new_sizes", result.dim)
+        case "slice":
+            return scaled("start_indices", result.dim) | scaled("limit_indices", result.dim)
+        case "split" if params["axis"] == result.dim:
+            return {"sizes": tuple(fact.size(rows) for fact in use.results)}
+        case "tile" if source.role is Role.SHARED:
+            return scaled("reps", result.dim)
+        case "gather" | "dynamic_slice" if source.role is Role.ROWS and params["slice_sizes"][source.dim] > 1:
+            return scaled("slice_sizes", source.dim)
+    return {}
+
+
+def _with_custom_derivative(use: Use) -> Callable[[Part | None, Arrays], Arrays]:
+    """The rules run when JAX differentiates, long after this trace, so they get the part as an operand."""
+    (function, rule, *others), (inputs, outputs), count = use.bodies, differentiable(use.eqn), len(use.results)
+
+    def call(part: Part | None, operands: Arrays) -> Arrays:
+        return Replay(part).run(function, operands)
+
+    def jvp(primals: tuple[Any, Arrays], tangents: tuple[Any, Arrays]) -> tuple[Arrays, list[Any]]:
+        (part, operands), (_, given) = primals, tangents
+        results = Replay(part).run(rule, operands + [given[i] for i in inputs])
+        new = dict(zip(outputs, results[count:], strict=True))
+        no_tangent = functools.partial(np.zeros, dtype=jax.dtypes.float0)
+        return results[:count], [new[i] if i in new else no_tangent(x.shape) for i, x in enumerate(results[:count])]
+
+    def forward(part: Part | None, operands: Arrays) -> tuple[Arrays, Any]:
+        results = Replay(part).run(rule, operands)
+        return results[:count], (part, results[count:])
+
+    def backward(saved: Any, cotangents: Arrays) -> tuple[None, list[Any]]:
+        part, residuals = saved
+        new = dict(zip(inputs, Replay(part).run(others[0], residuals + [cotangents[i] for i in outputs]), strict=True))
+        return None, [new.get(i) for i in range(len(use.operands))]
+
+    if not others:
+        with_jvp = jax.custom_jvp(call)
+        with_jvp.defjvp(jvp)
+        return with_jvp
+    with_vjp = jax.custom_vjp(call)
+    with_vjp.defvjp(forward, backward)
+    return with_vjp

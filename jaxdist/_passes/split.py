@@ -1,0 +1,265 @@
+"""Splits the trace of a loss where its examples meet, so that all the rest can run on parts of the batch.
+
+- **before** takes the whole batch, and computes what needs no weights, such as a count of tokens. Those values are
+  **early**.
+- **part** takes some rows through the model. It ends at the **border**: the sums over its examples, and whatever else
+  the examples meet in.
+- **after** takes the border of the whole batch to the loss, the metrics and the variables.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jax.extend import core
+
+from jaxdist._analysis.divergence import results_that_depend
+from jaxdist._analysis.examples import (
+    PLAIN_CALLS,
+    Examples,
+    Reading,
+    Use,
+    body_of,
+    facts_of,
+    mixed,
+    narrowed,
+    scans_rows,
+)
+from jaxdist._analysis.jaxprs import Jaxpr, shape_of
+from jaxdist._analysis.row_rules import ROWS, SHARED, Fact, Role
+from jaxdist._passes.flat import Flat, Piece, gather_by_row, unrolled, variables_in
+from jaxdist._passes.replay import row_axes
+
+_ADDS_UP = Role.SHARED, Role.SUM
+_MOST_TURNS = 128  # of a scan that is written out: enough for a model's layers, but not for a loop over time
+
+
+class Goals(NamedTuple):
+    """The positions, among the results of a trace, of those that are more than metrics."""
+
+    loss: int
+    weight: int
+    predictions: Sequence[int]
+
+
+class PartProgram(NamedTuple):
+    """A program for a part of the batch, whose arguments stand for the variables that it `takes`."""
+
+    reading: Reading
+    takes: list[core.Var]
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """A loss in three programs.
+
+    Attributes:
+        arguments, constants: The variables of the trace that all three may take.
+        before: Gives the `early` values that the parts take, and then the weight if that is early too.
+        part: Gives the `border`, the predictions, and then the loss if it `adds_up`.
+        after: Gives the results of the trace.
+        roles: The role of each of those results.
+        feeds_loss: The variables of the border that the loss is computed from.
+        count: Gives a part's term of the one early sum, such as the tokens, that the weight or the loss depends on.
+        cause: Where the examples first meet on the way to the loss or a prediction, unless only to be added up.
+        is_late: Whether no weights are applied to the examples after they have met.
+        multiple: What a part's rows must be a multiple of, for the sake of a `shard_map`.
+    """
+
+    arguments: list[core.Var]
+    constants: Mapping[core.Var, Any]
+    early: Mapping[core.Var, Fact]
+    border: Mapping[core.Var, Fact]
+    before: Piece
+    part: PartProgram
+    after: Piece
+    roles: list[Role]
+    feeds_loss: set[core.Var]
+    count: PartProgram | None
+    cause: core.JaxprEqn | None
+    is_late: bool
+    multiple: int
+
+    @property
+    def adds_up(self) -> bool:
+        """Whether the loss is a sum over the examples, so that one pass gives its gradient."""
+        return self.cause is None
+
+    @property
+    def has_rows_at_border(self) -> bool:
+        return any(fact.role is Role.ROWS for fact in self.border.values())
+
+
+@dataclasses.dataclass
+class _Sorted:
+    """What is known of each variable and equation of a flat program."""
+
+    facts: dict[core.Var, Fact]
+    with_weights: set[core.Var]
+    early: dict[core.Var, Fact] = dataclasses.field(default_factory=dict)  # with the facts that they would have had
+    uses: list[Use] = dataclasses.field(default_factory=list)
+    bodies: dict[int, Jaxpr] = dataclasses.field(default_factory=dict)  # of the equations to open, by their ids
+
+    def at_border(self) -> set[core.Var]:
+        """All that `after` would take from the parts. The rest it computes from the batch."""
+        apart = (var for var, fact in self.facts.items() if fact.role is not Role.MIXED)
+        return {
+            var for var in apart if var in self.with_weights or self.facts[var].role not in (Role.SHARED, Role.ROWS)
+        }
+
+
+def split_trace(
+    jaxpr: Jaxpr, arguments: Sequence[Fact], is_weight: Sequence[bool], goals: Goals, examples: Examples, *, must: bool
+) -> Split:
+    """The split of `jaxpr`.
+
+    Args:
+        arguments, is_weight: For each argument, whether it has rows, and whether it is one of the model's weights.
+        must: Whether the batch must be cut, so that it is worth writing out a scan in which the examples meet.
+    """
+    flat = Flat.of(jaxpr)
+    while (found := _sort(flat, arguments, is_weight, goals, examples, must)).bodies:
+        flat.open(found.bodies)
+
+    loss, weight = flat.results[goals.loss], flat.results[goals.weight]
+    predictions = [flat.results[i] for i in goals.predictions]
+    effects = {id(eqn) for eqn in flat.effects()}
+    late_effects, part_effects = (
+        [use.eqn for use in found.uses if id(use.eqn) in effects and _is_mixed(use) == is_late]
+        for is_late in (True, False)
+    )
+    at_border = found.at_border()
+    after = flat.piece([x for i, x in enumerate(flat.results) if i not in goals.predictions], at_border, late_effects)
+    border = {var: found.facts[var] for var in after.takes if var in at_border}
+    cause = _cause(flat, found, loss, weight, predictions)
+
+    def for_parts(piece: Piece, wanted: Sequence[Fact]) -> PartProgram:
+        reading = examples.read(piece.jaxpr, facts_of(piece.takes, found.facts))
+        return PartProgram(narrowed(reading, tuple(wanted), [False] * len(piece.takes)), piece.takes)
+
+    direct = [] if cause else [*predictions, loss]
+    wanted = [*border.values(), *([] if cause else [ROWS] * len(predictions) + [*facts_of([loss], found.facts)])]
+    part = for_parts(flat.piece([*border, *direct], found.early, part_effects), wanted)
+    early = {var: found.facts[var] for var in part.takes if var in found.early}
+
+    sums = [var for var in flat.needed_for([weight]) if var in found.early] or list(found.early)
+    is_count = len(sums) == 1 and found.early[sums[0]].role is Role.SUM and not shape_of(sums[0])
+    return Split(
+        flat.arguments,
+        flat.constants,
+        early,
+        border,
+        flat.piece([*early, *([] if cause else [weight])]),
+        part,
+        after,
+        [fact.role for fact in facts_of(flat.results, found.facts)],
+        flat.needed_for([loss], at_border) & border.keys(),
+        for_parts(flat.piece(sums), [found.early[sums[0]]]) if is_count else None,
+        cause,
+        cause is None or (not predictions and _is_late(flat, found, [loss, weight], examples.rows)),
+        _multiple(part.reading),
+    )
+
+
+def _sort(
+    flat: Flat, arguments: Sequence[Fact], is_weight: Sequence[bool], goals: Goals, examples: Examples, must: bool
+) -> _Sorted:
+    weights = {var for var, flag in zip(flat.arguments, is_weight, strict=True) if flag}
+    found = _Sorted(dict(zip(flat.arguments, arguments, strict=True)), weights)
+    feeds_goal = flat.needed_for([flat.results[i] for i in (goals.loss, goals.weight, *goals.predictions)])
+    with_rows = [var for var, fact in found.facts.items() if fact.role is Role.ROWS]
+    one_example = max(math.prod(shape_of(var)[1:]) for var in with_rows)
+
+    after_meeting: list[core.JaxprEqn] = []
+    for eqn in flat.eqns:
+        operands = facts_of(eqn.invars, found.facts)
+        use = examples.use(eqn, operands)
+        has_weights = results_that_depend(eqn, [isinstance(x, core.Var) and x in weights for x in eqn.invars])
+        weights.update(var for var, flag in zip(eqn.outvars, has_weights, strict=True) if flag)
+        # The parts' own maxima would give the largest value, but not its gradient.
+        extremes = (var for var, x in zip(eqn.outvars, use.results, strict=True) if x.role in (Role.MAX, Role.MIN))
+        if any(var in weights and var in feeds_goal for var in extremes):
+            use = mixed(eqn, eqn)
+        if any(fact.cause for fact in operands):
+            after_meeting += [eqn] * (eqn.primitive.name in PLAIN_CALLS)
+        elif _is_mixed(use) and (body := _body_to_open(flat, eqn, operands, must)):
+            found.bodies[id(eqn)] = body
+        found.uses.append(use)
+        for var, fact in zip(eqn.outvars, use.results, strict=True):
+            may_be_early = var in feeds_goal and var not in weights and fact.role not in (Role.SHARED, Role.ROWS)
+            if may_be_early and (known := _as_early(shape_of(var), fact, examples.rows, one_example)):
+                found.early[var], fact = fact, known
+            found.facts[var] = fact
+    if must and not found.bodies:  # A call that takes what is mixed may do other work too, which the parts should.
+        found.bodies = {id(eqn): body_of(eqn) for eqn in after_meeting}
+    return found
+
+
+def _as_early(shape: tuple[int, ...], fact: Fact, rows: int, one_example: int) -> Fact | None:
+    """How the parts get an early value: by rows, as a shuffled batch can be cut, or else whole if it is small."""
+    if fact.role is not Role.MIXED:
+        return SHARED
+    return ROWS if shape[:1] == (rows,) else SHARED if math.prod(shape) < max(one_example, 2) else None
+
+
+def _body_to_open(flat: Flat, eqn: Any, operands: Sequence[Fact], must: bool) -> Jaxpr | None:
+    """What to put in the place of an equation that mixes examples, if some of it may not."""
+    name = eqn.primitive.name
+    if name in PLAIN_CALLS:
+        return body_of(eqn)
+    if name == "gather" and all(fact.role is Role.ROWS for fact in operands):
+        table, indices = operands
+        return gather_by_row(flat, eqn, table.dim, indices.dim) if table._replace(dim=indices.dim) == indices else None
+    if name == "scan" and must and 0 < eqn.params["length"] <= _MOST_TURNS:
+        return None if scans_rows(Use(eqn, tuple(operands), ())) else unrolled(eqn)
+    return None
+
+
+def _is_mixed(use: Use) -> bool:
+    return any(fact.cause for fact in (*use.operands, *use.results))
+
+
+def _cause(flat: Flat, found: _Sorted, loss: Any, weight: Any, predictions: Sequence[Any]) -> core.JaxprEqn | None:
+    """A weight that depends on the model is a meeting too, as no part knows its share of it in advance."""
+    makers = {var: eqn for eqn in flat.eqns for var in eqn.outvars}
+    is_fine = [
+        (loss, lambda fact: fact.role in _ADDS_UP),
+        (weight, lambda fact: fact.role is Role.SHARED and weight not in found.with_weights),
+        *((x, lambda fact: fact in (SHARED, ROWS)) for x in predictions),
+    ]
+    for atom, check in is_fine:
+        if isinstance(atom, core.Var) and not check(fact := found.facts.get(atom, SHARED)):
+            return fact.cause or makers.get(atom, flat.eqns[-1])
+    return None
+
+
+def _is_late(flat: Flat, found: _Sorted, results: Sequence[Any], rows: int) -> bool:
+    """A temperature may come after the meeting, and so may a head on a mean. A layer on each example may not."""
+    at_border = found.at_border()
+    needed = flat.needed_for(results, at_border)
+    with_rows = {var for var in needed if found.facts.get(var, SHARED).role is Role.ROWS}
+    shared = (var for var in needed & at_border if found.facts[var].role is Role.SHARED)
+    weights = {var for var in shared if _size(var) > 1}
+    for use in found.uses:
+        operands, made = variables_in(use.eqn.invars), use.eqn.outvars
+        if use.eqn.primitive.name == "broadcast_in_dim" and all(_size(var) == 1 for var in operands):
+            weights.difference_update(made)  # A temperature stays one when it is spread out.
+        if not _is_mixed(use) or needed.isdisjoint(made):
+            continue
+        has_rows, has_weights = not with_rows.isdisjoint(operands), not weights.isdisjoint(operands)
+        if has_rows and has_weights:
+            return False
+        with_rows.update(var for var in made if has_rows and _size(var) >= rows)
+        weights.update(var for var in made if has_weights and _size(var) > 1)
+    return True
+
+
+def _size(var: core.Var) -> int:
+    return math.prod(shape_of(var))
+
+
+def _multiple(reading: Reading) -> int:
+    shard_maps = (use for use in reading.uses if use.eqn.primitive.name == "shard_map" and row_axes(use))
+    own = (reading.rows // use.bodies[0].rows for use in shard_maps)
+    return math.lcm(*own, *(_multiple(body) for use in reading.uses for body in use.bodies))

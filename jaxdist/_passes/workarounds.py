@@ -1,0 +1,185 @@
+"""Operations that `vmap` or XLA's partitioner get wrong, put in forms that they get right.
+
+Each has a test in `tests/execution/test_workarounds.py` that fails once JAX no longer needs it.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+from jax.sharding import Mesh
+
+from jaxdist._analysis import dim_rules
+from jaxdist._analysis.jaxprs import as_function, shape_of, source_of
+from jaxdist._analysis.primitives import describe
+from jaxdist._common.checks import warn
+from jaxdist._passes.rewrite import Bind, Rule, Wrapper
+from jaxdist._plans.mesh import DATA, FSDP, SEQUENCE
+from jaxdist._plans.rules import without_data
+
+
+def workarounds_for_vmap() -> list[Rule]:
+    """For a function that `vmap` maps over the replicas."""
+    return [convolve_within_replicas, batch_ragged_products, inline_custom_partitioning]
+
+
+def workarounds(mesh: Mesh, replicas: int) -> list[Rule]:
+    """For any function that the compiler splits. It runs on each of so many `replicas`."""
+    by_replicas = ungroup_kernel_gradients, keep_pallas_whole, constrain_within_replicas
+    rules: list[Rule] = [functools.partial(rule, mesh, replicas) for rule in by_replicas]
+    return rules + [functools.partial(rule, mesh) for rule in (pool_whole, transform_whole, scatter_at_int32)]
+
+
+def convolve_within_replicas(eqn: core.JaxprEqn) -> Wrapper | None:
+    """`vmap` would merge the replicas into one grouped convolution, for which all their activations are gathered."""
+
+    def wrapper(bind: Bind, *operands: jax.Array, **params: Any) -> jax.Array:
+        return _in_shard_map({DATA}, functools.partial(bind, **params | {"out_sharding": None}))(*operands)
+
+    return wrapper if eqn.primitive.name == "conv_general_dilated" else None
+
+
+def ungroup_kernel_gradients(mesh: Mesh, replicas: int, eqn: core.JaxprEqn) -> Wrapper | None:
+    """The gradient of a grouped kernel has batch groups, for which jax 0.10 gives wrong sums if examples are split."""
+
+    def wrapper(bind: Bind, x: jax.Array, kernel: jax.Array, **params: Any) -> jax.Array:
+        numbers, groups = params["dimension_numbers"], params["batch_group_count"]
+        dims = numbers.lhs_spec[0], numbers.rhs_spec[0]
+        grouped = (
+            a.reshape(*a.shape[:d], groups, -1, *a.shape[d + 1 :]) for a, d in zip((x, kernel), dims, strict=True)
+        )
+        one_group = functools.partial(bind, **params | {"batch_group_count": 1, "out_sharding": None})
+        return jax.vmap(one_group, dims, numbers.out_spec[1])(*grouped).reshape(shape_of(eqn.outvars[0]))
+
+    has_batch_groups = eqn.primitive.name == "conv_general_dilated" and eqn.params["batch_group_count"] > 1
+    return wrapper if has_batch_groups and mesh.shape[DATA] * mesh.shape[FSDP] > replicas else None
+
+
+def batch_ragged_products(eqn: core.JaxprEqn) -> Wrapper | None:
+    """`vmap` can map a ragged product only if every operand is batched, on its first dim."""
+
+    def wrapper(bind: Bind, *operands: jax.Array, **params: Any) -> jax.Array:
+        return with_own_vmap(functools.partial(bind, **params), batch_all=True)(*operands)
+
+    return wrapper if eqn.primitive.name == "ragged_dot_general" else None
+
+
+def inline_custom_partitioning(eqn: core.JaxprEqn) -> Wrapper | None:
+    """`vmap` cannot map a `custom_partitioning`, so the function itself runs, and the compiler splits it."""
+
+    def wrapper(bind: Bind, *operands: jax.Array, **params: Any) -> list[jax.Array]:
+        return [jnp.copy(x) for x in as_function(params["call"])(*operands)]
+
+    return wrapper if eqn.primitive.name == "custom_partitioning" else None
+
+
+def keep_pallas_whole(mesh: Mesh, replicas: int, eqn: core.JaxprEqn) -> Wrapper | None:
+    """The compiler cannot split a Pallas kernel, and for a TPU refuses one outside a `shard_map`."""
+
+    def wrapper(bind: Bind, *operands: jax.Array, **params: Any) -> list[jax.Array]:
+        return _in_shard_map(set(mesh.axis_names), functools.partial(bind, **params))(*operands)
+
+    if eqn.primitive.name != "pallas_call" or eqn.params["interpret"] or mesh.size == 1:
+        return None
+    if mesh.size > replicas:
+        warn(
+            f"The Pallas kernel at {source_of(eqn)} cannot be split by the compiler, so every device "
+            "gathers its operands and runs all of it. Call it in a jax.shard_map, with specs such as "
+            "P(('data', 'fsdp'), None, 'model') for [examples, tokens, heads]."
+        )
+    return wrapper
+
+
+def constrain_within_replicas(mesh: Mesh, replicas: int, eqn: core.JaxprEqn) -> Wrapper | None:
+    """`vmap` puts `data` into every spec itself, and refuses one that has it already.
+
+    A placement on other devices than the plan's, as a model that was written for one device may have, is dropped.
+    """
+
+    def on_mesh(x: jax.Array, sharding: Any) -> jax.Array:
+        is_on_mesh = isinstance(sharding, jax.NamedSharding) and sharding.mesh.shape == mesh.shape
+        if not is_on_mesh:
+            return jnp.copy(x)
+        return lax.with_sharding_constraint(x, without_data(sharding.spec) if replicas > 1 else sharding.spec)
+
+    def constraint(bind: Bind, x: jax.Array, **params: Any) -> jax.Array:
+        return on_mesh(x, params["sharding"])
+
+    def device_put(bind: Bind, *operands: jax.Array, **params: Any) -> list[jax.Array]:
+        return list(map(on_mesh, operands, params["devices"]))
+
+    if eqn.primitive.name == "sharding_constraint":
+        sharding = eqn.params["sharding"]
+        is_fine = getattr(getattr(sharding, "mesh", None), "shape", None) == mesh.shape
+        return None if is_fine and DATA not in jax.tree.leaves(tuple(sharding.spec)) else constraint
+    names_devices = eqn.primitive.name == "device_put" and any(
+        isinstance(target, jax.Device | jax.sharding.Sharding) for target in eqn.params["devices"]
+    )
+    return device_put if names_devices else None
+
+
+def pool_whole(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:
+    """XLA gives max pooling a wrong gradient along a dim that is split, as only `sequence` would split it."""
+
+    def wrapper(bind: Bind, *operands: jax.Array, **params: Any) -> jax.Array:
+        spec = jax.P(*(None if size > 1 else jax.P.UNCONSTRAINED for size in params["window_dimensions"]))
+        return lax.with_sharding_constraint(bind(*lax.with_sharding_constraint(operands, spec), **params), spec)
+
+    selects_in_windows = eqn.primitive.name in ("select_and_scatter_add", "select_and_gather_add")
+    return wrapper if selects_in_windows and SEQUENCE in mesh.shape else None
+
+
+def transform_whole(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:
+    """On a CPU, XLA gives a Fourier transform along a split dim a layout that it then refuses to run.
+
+    That is so from jax 0.12 on. Earlier versions run the split transform, and refuse the gathered one instead.
+    """
+
+    def wrapper(bind: Bind, x: jax.Array, **params: Any) -> jax.Array:
+        transformed = len(params["fft_lengths"])
+        spec = jax.P(*[jax.P.UNCONSTRAINED] * (x.ndim - transformed), *[None] * transformed)
+        return lax.with_sharding_constraint(bind(lax.with_sharding_constraint(x, spec), **params), spec)
+
+    may_be_split = eqn.primitive.name == "fft" and SEQUENCE in mesh.shape
+    return wrapper if may_be_split and jax.__version_info__ >= (0, 12) else None
+
+
+def scatter_at_int32(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:
+    """Under jax 0.10, XLA aborts if it has to pad indices of another type, as for tokens that do not divide."""
+
+    def wrapper(bind: Bind, target: jax.Array, indices: jax.Array, updates: jax.Array, **params: Any) -> jax.Array:
+        own, wanted = jnp.iinfo(indices.dtype), jnp.iinfo(jnp.int32)
+        indices = jnp.clip(indices, max(own.min, wanted.min), min(own.max, wanted.max)).astype(jnp.int32)
+        return bind(target, indices, updates, **params)
+
+    if SEQUENCE not in mesh.shape or describe(eqn).dim_rule is not dim_rules.scatter:
+        return None
+    target, indices, _ = eqn.invars
+    is_int32 = getattr(indices.aval, "dtype", None) == jnp.int32
+    return None if is_int32 or max(shape_of(target), default=0) >= 2**31 else wrapper
+
+
+def with_own_vmap(fn: Callable[..., Any], *, batch_all: bool = False) -> Callable[..., Any]:
+    """`fn`, which the replicas' `vmap` maps on the first dim, without telling it that the dim is split over `data`."""
+    wrapped = jax.custom_batching.custom_vmap(lambda *operands: fn(*operands))
+
+    @wrapped.def_vmap
+    def _(size: int, is_batched: list[bool], *operands: jax.Array) -> tuple[Any, Any]:
+        if batch_all:
+            operands = tuple(
+                x if flag else lax.broadcast(x, [size]) for x, flag in zip(operands, is_batched, strict=True)
+            )
+        in_axes = tuple(0 if flag or batch_all else None for flag in is_batched)
+        results = jax.vmap(fn, in_axes, axis_name=DATA)(*operands)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return wrapped
+
+
+def _in_shard_map(axes: set[str], fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn` on whole operands. The replicas' `vmap` adds `data` to the specs."""
+    return jax.shard_map(fn, in_specs=jax.P(), out_specs=jax.P(), axis_names=axes, check_vma=False)

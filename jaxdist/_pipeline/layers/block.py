@@ -1,0 +1,175 @@
+"""Rolls the layers into one block.
+
+Each value in the block stands for a column: in layer `i`, it is entry `i` of that column in the original trace. There
+are five ways to get one, and each keeps that true by construction. A column that fits none is refused, so a mistaken
+guess at the layers cannot give wrong numbers.
+
+1. It is a weight of the layers.
+2. It is the same value in all layers, and none of them affects it.
+3. Its entries come from operations with the same fingerprint, whose operands are columns again.
+4. It is carried: each layer hands on the entry of the next.
+5. No layer affects its entries, so they are stacked, and each layer takes its own.
+"""
+
+import dataclasses
+from collections.abc import Container
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxdist._pipeline.layers.align import Alignment, Column, operands_of, producers_of, results_of
+from jaxdist._pipeline.layers.carries import Carries
+from jaxdist._pipeline.layers.graph import Call, Graph, NoCutError, Node, Value
+from jaxdist._pipeline.layers.rows import stack, take_row
+
+
+class Carry(NamedTuple):
+    taken: Column
+    handed_on: Column
+
+
+class Block:
+    """One layer that can stand for each. It grows by what is asked of it.
+
+    Attributes:
+        index: The number of the layer that it is to be.
+        carried: What a layer takes from the one before, and hands on in turn.
+        shared: The values of the original trace that it uses as they are.
+    """
+
+    def __init__(self, graph: Graph, alignment: Alignment, differentiated: Container[Value]) -> None:
+        self._graph, self._alignment, self._carries = graph, alignment, Carries(graph, alignment)
+        self._differentiated = differentiated
+        self.index = Value((), np.dtype(np.int32))
+        self._values: dict[Column, Value] = {column: column[0].like() for column in alignment.weights}
+        self.carried: list[Carry] = []
+        self.shared: list[Value] = []
+        self._lookups: list[Node] = []
+        self._gradient_stops: list[Node] = []
+        self._operations: dict[tuple[Node, ...], Node] = {}
+        self._without_operands: list[tuple[Node, ...]] = []
+        self._to_hand_on: list[Column] = []
+
+    @property
+    def nodes(self) -> list[Node]:
+        # The sort is stable, so a stop comes just before the operation whose position it shares.
+        return self._lookups + sorted(
+            [*self._gradient_stops, *self._operations.values()], key=lambda node: node.position
+        )
+
+    def include(self, nodes: tuple[Node, ...]) -> None:
+        """Adds an operation that all layers have, and all that it needs."""
+        self._operation(nodes)
+        # Queues take the place of recursion, since a layer may have thousands of operations in a row.
+        while self._without_operands or self._to_hand_on:
+            if self._without_operands:
+                peers = self._without_operands.pop()
+                self._operations[peers].operands = self._operands(peers)
+            else:
+                self.value(self._to_hand_on.pop())
+
+    def computes(self, nodes: tuple[Node, ...]) -> bool:
+        return nodes in self._operations
+
+    def by_layer(self, table: np.ndarray) -> Value:
+        """The entry of `table` for the layer at hand."""
+        return self._row(self._graph.constant(table), self.index)
+
+    def value(self, column: Column) -> Value:
+        """The block's value for a column. From outside, ask only for what `include` has brought in."""
+        if column not in self._values:
+            self._values[column] = self._new_value(column)
+        return self._values[column]
+
+    def _operands(self, peers: tuple[Node, ...]) -> list[Value]:
+        """The operands of an operation. They get no gradient from it in the layers where the loss takes none.
+
+        The last layer may run an ending that only the others have. Its cotangent is then zero, but zero times an
+        infinite derivative would be NaN.
+        """
+        operands = list(map(self.value, operands_of(peers)))
+        has_gradient = np.array([any(x in self._differentiated for x in node.results) for node in peers])
+        is_trained = np.array([any("params" in x.fields for x in node.operands) for node in peers])
+        is_stopped = is_trained & ~has_gradient
+        if not (is_stopped.any() and has_gradient.any()):
+            return operands
+        flag, own = self.by_layer(is_stopped), self._operations[peers]
+
+        def stopped(x: Value) -> Value:
+            stop = Node(Call(_stop_gradient_if), [flag, x], [x.like()], own.position, checkpoints=own.checkpoints)
+            self._gradient_stops.append(stop)
+            return stop.results[0]
+
+        return [stopped(x) if jnp.issubdtype(x.dtype, jnp.inexact) and x.constant is None else x for x in operands]
+
+    def _new_value(self, column: Column) -> Value:
+        levels, nodes = list(map(self._alignment.level, column)), producers_of(column)
+        if max(levels) < 0:
+            if len(set(column)) == 1:
+                self.shared.append(column[0])
+                return column[0]
+            if handed_on := self._carries.chained(column):
+                return self._carry(column, handed_on)
+            return self._computed(column, nodes) if nodes else self._stacked(column)
+        if self._carries.is_from_earlier_layers(column) and column not in self._carries.recomputed:
+            return self._carry(column, self._carries.handed_on(column))
+        is_in_time = all(level <= layer for layer, level in enumerate(levels))
+        has_weights = any(value in self._alignment.weight_names for value in column)
+        if nodes and is_in_time and not has_weights:
+            return self._computed(column, nodes)
+        raise self._unlike(column)
+
+    def _computed(self, column: Column, nodes: tuple[Node, ...]) -> Value:
+        return self._operation(nodes).results[results_of(nodes).index(column)]
+
+    def _operation(self, nodes: tuple[Node, ...]) -> Node:
+        if nodes not in self._operations:
+            results = [result.like() for result in nodes[0].results]
+            self._operations[nodes] = dataclasses.replace(nodes[0], operands=(), results=results)
+            self._carries.note(nodes)
+            self._without_operands.append(nodes)
+        return self._operations[nodes]
+
+    def _carry(self, column: Column, handed_on: Column) -> Value:
+        self.carried.append(Carry(column, handed_on))
+        self._to_hand_on.append(handed_on)
+        return column[0].like()
+
+    def _stacked(self, column: Column) -> Value:
+        if all(value.constant is not None and not isinstance(value.constant, jax.Array) for value in column):
+            return self.by_layer(np.stack([np.asarray(value.constant, value.dtype) for value in column]))
+        # Often a few values take turns, such as a local mask and a global one.
+        distinct = list(dict.fromkeys(column))
+        (stacked,) = self._graph.add(Call(stack), distinct, [((len(distinct), *column[0].shape), column[0].dtype)])
+        self.shared.append(stacked)
+        return self._row(stacked, self.by_layer(np.array(list(map(distinct.index, column)), np.int32)))
+
+    def _row(self, table: Value, index: Value) -> Value:
+        row = Value(table.shape[1:], table.dtype)
+        self._lookups.append(Node(Call(take_row), [table, index], [row]))
+        return row
+
+    def _unlike(self, column: Column) -> NoCutError:
+        alignment = self._alignment
+
+        def origin(layer: int) -> str:
+            value = column[layer]
+            what = alignment.weight_names.get(value) or value.node or value.name or "a constant"
+            level = alignment.level(value)
+            return f"{what}" + f" from {alignment.names[level]}" * (level not in (-1, layer))
+
+        def look(layer: int) -> tuple[int, bool]:
+            return alignment.level(column[layer]) - layer, producers_of([column[0], column[layer]]) is None
+
+        other = next((layer for layer in range(len(column)) if look(layer) != look(0)), len(column) - 1)
+        return NoCutError(
+            f"its layers are not alike: where {alignment.names[0]} takes {origin(0)}, "
+            f"{alignment.names[other]} takes {origin(other)}"
+        )
+
+
+def _stop_gradient_if(flag: jax.Array, x: jax.Array) -> jax.Array:
+    return lax.select(flag, lax.stop_gradient(x), x)
