@@ -12,11 +12,10 @@ from jaxdist._analysis.custom_rules import Rules, rules_of
 from jaxdist._analysis.interpreter import scan_operands
 from jaxdist._analysis.jaxprs import (
     Jaxpr,
+    as_in_body_of,
     is_array_var,
-    manual_axes,
     named_axes,
     source_of,
-    with_axes,
     without_constants,
 )
 from jaxdist._analysis.linearity import linear_operands
@@ -26,7 +25,7 @@ from jaxdist._analysis.row_rules import ROWS, SHARED, SUM, Fact, Role, rows_thro
 Facts = tuple[Fact, ...]
 
 # The calls that mean no more than their bodies do. Any other may have rules of its own that are written for one shape.
-PLAIN_CALLS = "jit", "remat2", "checkpoint", "closed_call", "call", "eval_jaxpr"
+PLAIN_CALLS = "jit", "remat2", "checkpoint", "closed_call", "call", "eval_jaxpr", "custom_partitioning"
 _REDUCTIONS = {
     "reduce_sum": Role.SUM,
     "dot_general": Role.SUM,
@@ -284,8 +283,7 @@ class Examples:
                 raise _MixedError(eqn)
             inside.append(fact._replace(is_local=True) if fact.role is not Role.ROWS and is_split(spec) else fact)
         shards = Examples(self.rows // devices, is_differentiated=self._is_differentiated, axes=self._axes | {*axes})
-        bound = [(axis, sizes[axis]) for axis in manual_axes(eqn)]
-        body = with_axes(bound, lambda: shards._apart(eqn.params["jaxpr"], inside, eqn))
+        body = as_in_body_of(eqn, lambda: shards._apart(eqn.params["jaxpr"], inside, eqn))
         for fact, spec in zip(body.results, out_specs, strict=True):
             is_sound = is_whole_rows(fact, spec) if fact.role is Role.ROWS else not (fact.is_local or is_split(spec))
             if not is_sound:
@@ -294,7 +292,7 @@ class Examples:
 
 
 def body_of(call: core.JaxprEqn) -> Jaxpr:
-    return call.params["jaxpr" if "jaxpr" in call.params else "call_jaxpr"]
+    return next(call.params[name] for name in ("jaxpr", "call_jaxpr", "call") if name in call.params)
 
 
 def mixed(eqn: core.JaxprEqn, cause: core.JaxprEqn) -> Use:

@@ -57,7 +57,7 @@ def source_of(eqn: core.JaxprEqn) -> str:
 def users_line(eqn: core.JaxprEqn) -> str:
     """Where an equation came from, and if that is in a library, the line of the user's own code that has called it."""
     libraries = sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]) + os.sep
-    frames = eqn.source_info.traceback.frames if eqn.source_info.traceback else ()
+    frames: Any = eqn.source_info.traceback.frames if eqn.source_info.traceback else ()
     own = (f"{x.file_name}:{x.line_num}" for x in frames if not x.file_name.startswith((*libraries, "<frozen")))
     source, caller = source_of(eqn), next(own, "")
     return source if source.startswith(caller) else f"{caller}, in {source}" if source else caller
@@ -110,6 +110,14 @@ def with_axes(axes: Sequence[tuple[str, int]], fn: Callable[[], T]) -> T:
     """`fn()`, whose traces may name these axes. JAX has no other public way to bind one without mapping anything."""
     results: list[T] = []
     jax.make_jaxpr(lambda: results.append(fn()), axis_env=axes)()
+    return results[0]
+
+
+def as_in_body_of(shard_map: core.JaxprEqn, fn: Callable[[], T]) -> T:
+    """`fn()`, whose traces have the axes and the checks of that body."""
+    results: list[T] = []
+    options: Any = {name: shard_map.params[name] for name in ("mesh", "check_vma")} | {"axis_names": manual_axes(shard_map)}
+    jax.eval_shape(jax.shard_map(lambda: results.append(fn()), in_specs=(), out_specs=None, **options))
     return results[0]
 
 

@@ -11,7 +11,7 @@ from jax.extend import core
 from jax.sharding import AbstractMesh
 
 from jaxdist._analysis import kernel_calls
-from jaxdist._analysis.divergence import depends_on_collective, draws_apart_from, find_divergence
+from jaxdist._analysis.divergence import depends_on, depends_on_collective, draws_apart_from, find_divergence
 from jaxdist._analysis.flops import training_flops
 from jaxdist._analysis.jaxprs import Jaxpr, as_function, equations, shape_of, with_axes
 from jaxdist._analysis.primitives import Kind, describe
@@ -164,11 +164,22 @@ class Trace:
         if not self.outputs.changes:
             return {}
         variables = [name if field == "variables" else None for field, name in self.arguments]
-        found = self.outputs.by_name(merges_of(self.jaxpr, variables)).changes
+        updates = self.outputs.by_name(merges_of(self.jaxpr, variables)).changes
         differs = self.outputs.by_name(
             find_divergence(self.jaxpr, self.are("batch"), self.setting.axis).differs
         ).changes
-        return {name: merge if differs[name] and own == name else Merge.MEAN for name, (own, merge) in found.items()}
+        # A mean is taken to be by the weight if it reads all that the weight reads of the batch, such as the mask.
+        leaves = ([x == leaf for x in self.arguments] for leaf in self.arguments if leaf[0] == "batch")
+        readers = (self.outputs.by_name(depends_on(self.jaxpr, marked)) for marked in leaves)
+        of_weight = [found.changes for found in readers if found.results["weight"]]
+
+        def merge(name: str) -> Merge:
+            own, kind = updates[name]
+            if own == name and differs[name] and kind and not kind.is_mean:
+                return kind
+            return Merge.WEIGHTED_MEAN if of_weight and all(reads[name] for reads in of_weight) else Merge.MEAN
+
+        return {name: merge(name) for name in updates}
 
     @functools.cached_property
     def lost_updates(self) -> list[str]:

@@ -67,10 +67,15 @@ class _Origins(Interpreter[_Origin]):
 class Merge(enum.Enum):
     """How the new values that several replicas have for a variable become one."""
 
-    MEAN = enum.auto()
+    MEAN = enum.auto()  # by their examples
+    WEIGHTED_MEAN = enum.auto()  # by the loss's weight
     SUM = enum.auto()
     MAX = enum.auto()
     MIN = enum.auto()
+
+    @property
+    def is_mean(self) -> bool:
+        return self in (Merge.MEAN, Merge.WEIGHTED_MEAN)
 
 
 class Update(NamedTuple):

@@ -35,7 +35,7 @@ from jaxdist._passes.precision import HalfPrecision, in_precision
 from jaxdist._passes.rewrite import Rule, rewrite
 from jaxdist._passes.shard_maps import shard_map_rule, vmap_can_split
 from jaxdist._passes.token_sharding import token_sharding
-from jaxdist._passes.workarounds import workarounds, workarounds_for_vmap
+from jaxdist._passes.workarounds import workarounds
 from jaxdist._plans.mesh import DATA, FSDP, MODEL, SEQUENCE, STAGE
 
 
@@ -160,9 +160,8 @@ def _rewritten(execution: Execution, fn: Callable[..., Any], in_specs: PyTree, a
         rules.append(lookups_by_features(by_features))
     if half:
         rules.append(half)
-    if not execution.manual_axes and cut.replicas > 1:
-        rules += [shard_map_rule(jaxpr, execution.trace.shard_maps, mesh.shape), *workarounds_for_vmap()]
     if not execution.manual_axes:
+        rules.append(shard_map_rule(jaxpr, execution.trace.shard_maps, mesh.shape, cut.replicas))
         rules += workarounds(mesh, cut.replicas)
     run = as_function(rewrite(jaxpr, rules, axis_env))
     return lambda *args: with_leaves(out, run(*jax.tree.leaves(args)))

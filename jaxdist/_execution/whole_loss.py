@@ -12,7 +12,7 @@ from jaxdist._analysis.trace import LossInputs, LossOutputs, MicrobatchLoss
 from jaxdist._analysis.variables import Merge
 from jaxdist._collectives.axes import compiler_axes
 from jaxdist._common.loss import PREDICTIONS, with_changes
-from jaxdist._common.trees import PyTree, floats, is_inexact, named_leaves, row, with_floats
+from jaxdist._common.trees import PyTree, floats, named_leaves, row, with_floats
 from jaxdist._execution.batch_cut import Microbatch
 from jaxdist._execution.runner import Gradients, Model, Parts
 from jaxdist._execution.totals import Totals
@@ -72,7 +72,7 @@ class WholeLoss(NamedTuple):
         (grads,) = pullback(cotangent)
         # A mean is undefined where the weight is 0.
         old, new = dict(named_leaves(variables)), dict(named_leaves(with_changes(variables, changes)))
-        means = [name for name in changes if self.merges[name] is Merge.MEAN and is_inexact(old[name])]
+        means = [name for name in changes if self.merges[name] is Merge.WEIGHTED_MEAN]
         changes |= {name: jnp.where(totals.weight != 0, new[name], old[name]) for name in means}
         return Gradients(Parts(grads, []), factor, totals, Parts(with_changes(variables, changes), None))
 

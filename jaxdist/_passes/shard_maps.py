@@ -28,14 +28,16 @@ def vmap_can_split(eqn: core.JaxprEqn, axis: str) -> bool:
     return axis in manual_axes(eqn) and not _uses_axis(eqn, axis)
 
 
-def shard_map_rule(jaxpr: Jaxpr, written: Sequence[core.JaxprEqn], sizes: Mapping[str, int]) -> Rule:
+def shard_map_rule(jaxpr: Jaxpr, written: Sequence[core.JaxprEqn], sizes: Mapping[str, int], replicas: int) -> Rule:
     """The rule for the `shard_map`s in `jaxpr`, which differentiation has made from those `written` in the loss."""
     in_order = _order_matters(written, jaxpr, sizes)
 
     def rule(eqn: core.JaxprEqn) -> Wrapper | None:
         if describe(eqn).kind is not Kind.SHARD_MAP or vmap_can_split(eqn, DATA):
             return None
-        return functools.partial(_within_replica, in_order) if DATA in manual_axes(eqn) else _with_data_automatic
+        if DATA not in manual_axes(eqn):
+            return _with_data_automatic
+        return functools.partial(_within_replica, in_order) if replicas > 1 else None
 
     return rule
 

@@ -22,16 +22,15 @@ from jaxdist._plans.mesh import DATA, FSDP, SEQUENCE
 from jaxdist._plans.rules import without_data
 
 
-def workarounds_for_vmap() -> list[Rule]:
-    """For a function that `vmap` maps over the replicas."""
-    return [convolve_within_replicas, batch_ragged_products, inline_custom_partitioning]
-
-
 def workarounds(mesh: Mesh, replicas: int) -> list[Rule]:
-    """For any function that the compiler splits. It runs on each of so many `replicas`."""
+    """For a function that the compiler splits, and that `vmap` maps if there are several `replicas`."""
+    for_vmap = convolve_within_replicas, batch_ragged_products, inline_custom_partitioning
     by_replicas = ungroup_kernel_gradients, keep_pallas_whole, constrain_within_replicas
-    rules: list[Rule] = [functools.partial(rule, mesh, replicas) for rule in by_replicas]
-    return rules + [functools.partial(rule, mesh) for rule in (pool_whole, transform_whole, scatter_at_int32)]
+    return [
+        *(for_vmap if replicas > 1 else ()),
+        *(functools.partial(rule, mesh, replicas) for rule in by_replicas),
+        *(functools.partial(rule, mesh) for rule in (pool_whole, transform_whole, scatter_at_int32)),
+    ]
 
 
 def convolve_within_replicas(eqn: core.JaxprEqn) -> Wrapper | None:

@@ -138,7 +138,7 @@ def _lost_updates(names: list[str]) -> str | None:
     if not names:
         return None
     return (
-        f"The loss computes a new value for {', '.join(map(repr, names[:3]))}, but drops it, so the variable never "
+        f"The loss computes a new value for {' and '.join(map(repr, names[:3]))}, but drops it, so the variable never "
         "changes. jax.jit, jax.checkpoint and nnx.merge(copy=True) update a copy of the model. Return the new values "
         "as jaxdist.Loss(..., variables=...), which under NNX are nnx.state(model, nnx.Not(nnx.Param))."
     )

@@ -60,6 +60,8 @@ def step(training: Training, state: TrainState, inputs: Inputs) -> tuple[TrainSt
     scale = None if scale is None else jnp.broadcast_to(jnp.ravel(scale)[: cut.replicas], cut.replicas)
     is_given = (inputs.tx_args | inputs.per_replica).get("participating")
     participating = jnp.broadcast_to(jnp.asarray(True if is_given is None else is_given, bool), cut.replicas)
+    # Weights that the caller gives count for the variables as they do for the gradients.
+    weights = inputs.per_replica.get("batch_weight")
     microbatches, around = microbatches_of(execution, state, inputs)
 
     first_pass = None
@@ -70,7 +72,10 @@ def step(training: Training, state: TrainState, inputs: Inputs) -> tuple[TrainSt
     def outcome_of(results: ReplicaResults) -> Outcome:
         if around is None:
             return Outcome(results.totals, results.variables)
-        totals, changes = around.outcome(first_pass or results.totals, None if is_given is None else participating)
+        parts = first_pass or results.totals
+        totals, changes = around.outcome(parts, None if is_given is None else participating)
+        if weights is not None:
+            _, changes = around.outcome(parts, participating & (weights != 0))
         return Outcome(totals, variables.as_stored(state, changes))
 
     # A round of averaging takes the variables along, so the outcome must then be known before the chain runs.
@@ -84,20 +89,17 @@ def step(training: Training, state: TrainState, inputs: Inputs) -> tuple[TrainSt
         update = in_one_shard_map(update, execution.mesh, execution.manual_axes, in_specs, out_specs)
     params, opt_state, outcome = update(state, _Given(microbatches, inputs.per_replica, scale, participating))
 
-    # Weights that the caller gives count for the variables as they do for the gradients.
-    weights, has_rows = inputs.per_replica.get("batch_weight"), cut.real_rows.reshape(cut.replicas, -1).any(1)
+    examples = cut.real_rows.reshape(cut.replicas, -1).sum(1)
     if ends_first:
         outcome = outcome._replace(totals=outcome.totals.only(participating))
-        is_present = participating & (has_rows if weights is None else weights != 0)
-        shares = variables.Shares(
-            jnp.where(is_present, outcome.totals.weight if weights is None else weights, 0), is_present
-        )
+        shares = (outcome.totals.weight, examples) if weights is None else (weights, weights)
+        present = variables.Shares(*(jnp.where(participating, share, 0) for share in shares))
     else:
         outcome = outcome_of(ReplicaResults(None, None, *outcome))
-        shares = variables.Shares(outcome.totals.weight, jnp.ones(1, bool))
+        present = variables.Shares(outcome.totals.weight, jnp.ones(1))
     metrics = _with_chain_metrics(outcome.totals.summed().metrics(), opt_state)
     changes = variables.merged_variables(
-        state, outcome.variables, execution.merges, shares, metrics.get("skipped", False)
+        state, outcome.variables, execution.merges, present, metrics.get("skipped", False)
     )
     new = {"params": params, "opt_state": opt_state, "variables": with_changes(state.variables, changes)}
     state = dataclasses.replace(state, step=state.step + 1, **new)

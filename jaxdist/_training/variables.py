@@ -19,10 +19,10 @@ Stacks = dict[str, jax.Array]  # variables by name, each with a first dim of rep
 
 
 class Shares(NamedTuple):
-    """How each replica counts in a merge."""
+    """How much each replica counts in a merge. Both are 0 for one that sits out."""
 
-    weights: jax.Array
-    is_present: jax.Array
+    by_weight: jax.Array
+    by_rows: jax.Array
 
 
 def as_stored(state: TrainState, new: Stacks) -> Stacks:
@@ -42,7 +42,7 @@ def for_a_round(state: TrainState, new: Stacks, merges: Mapping[str, Merge]) -> 
     if not holds_rounds(state.opt_state):
         return {}
     is_own = dict(named_leaves(per_replica_flags(state).variables))
-    return {name: x for name, x in new.items() if not is_key(x) and (is_own[name] or merges[name] is Merge.MEAN)}
+    return {name: x for name, x in new.items() if not is_key(x) and (is_own[name] or merges[name].is_mean)}
 
 
 def merged_variables(
@@ -50,7 +50,7 @@ def merged_variables(
 ) -> dict[str, jax.Array]:
     """The `new` variables as the state stores them. A step that is skipped, or has no weight, changes none."""
     old, is_own = dict(named_leaves(state.variables)), dict(named_leaves(per_replica_flags(state).variables))
-    is_void = skipped | (shares.weights.sum() == 0)
+    is_void = skipped | (shares.by_weight.sum() == 0)
 
     def stored(name: str, stack: jax.Array) -> jax.Array:
         if is_own[name]:
@@ -61,7 +61,7 @@ def merged_variables(
 
 
 def _merged(merge: Merge, old: jax.Array, stack: jax.Array, shares: Shares) -> jax.Array:
-    is_present = shares.is_present
+    is_present = shares.by_rows != 0
     if len(stack) == 1:
         return stack[0]
     if merge is Merge.SUM:
@@ -71,7 +71,7 @@ def _merged(merge: Merge, old: jax.Array, stack: jax.Array, shares: Shares) -> j
     if merge in (Merge.MAX, Merge.MIN):
         present = _where(is_present, stack, stack[jnp.argmax(is_present)][None])
         return present.max(0) if merge is Merge.MAX else present.min(0)
-    return mean_of_replicas(stack, shares.weights)
+    return mean_of_replicas(stack, shares.by_weight if merge is Merge.WEIGHTED_MEAN else shares.by_rows)
 
 
 def _where(by_replica: jax.Array, chosen: jax.Array, other: jax.Array) -> jax.Array:

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdist._analysis.variables import Merge
 from jaxdist._common.traits import replicas_may_differ
 from jaxdist._common.trees import PyTree
 from jaxdist._plans.plan import data_parallel
@@ -33,7 +32,7 @@ def uncompared_variables(seen: Observation) -> list[str]:
     merges, cut = seen.execution.merges, seen.execution.cut
     if replicas_may_differ(seen.before.opt_state) and cut.replicas > 1:
         return list(merges)
-    return [name for name, merge in merges.items() if merge is Merge.MEAN and cut.groups > cut.replicas]
+    return [name for name, merge in merges.items() if merge.is_mean and cut.groups > cut.replicas]
 
 
 def _on_the_whole_batch(trainer: Trainer, seen: Observation, batch: PyTree, context: PyTree) -> Observation:

@@ -1,5 +1,6 @@
 """Kernels in a loss: `shard_map`, `custom_partitioning` and Pallas, held to plain `jit` or to plain arithmetic."""
 
+import dataclasses
 import functools
 
 import jax
@@ -208,12 +209,13 @@ def test_replicas_that_differ_keep_their_own_weights_and_send_nothing_between_ro
     assert sum(collective.bytes for collective in every_step) <= 8  # the loss and its weight
 
 
-def test_rows_that_a_shard_map_cannot_split_are_repeated_with_a_warning():
+def test_rows_that_a_shard_map_cannot_split_are_padded():
     plan = plan_of(data=4, fsdp=2)
-    with pytest.warns(UserWarning, match="2 rows of a microbatch.*repeated 4 times.*leave 'data' out") as caught:
-        trainer, state = matches(model_with(mapped(attention, HEADS, mesh=plan.mesh)), plan, rows=8)
-        assert trainer.evaluate(state, batch_of(8))["weight"] == 8
-    assert len(caught) == 1
+    loss_fn = model_with(mapped(attention, HEADS, mesh=plan.mesh))
+    trainer, state = matches(loss_fn, plan, accumulate=2)
+    assert trainer.evaluate(state, batch_of(8))["weight"] == 8
+    per_example = dataclasses.replace(loss_fn, last=lambda params, h, x: (h**2).mean((1, 2)))
+    matches(per_example, plan, rows=13)
 
 
 def test_a_shard_map_that_only_the_backward_pass_has():
@@ -255,12 +257,20 @@ def test_a_constraint_to_one_device_is_named_under_stages():
     ids=["partitioned-data", "partitioned-sharded", "partitioned-hybrid", "pallas-stages", "pallas", "pallas-mapped"],
 )
 def test_other_kernels(square, options):
-    matches(with_derivative(square), plan_of(**options), reference=with_derivative(jnp.square))
+    matches(
+        with_derivative(square),
+        plan_of(**options),
+        reference=with_derivative(jnp.square),
+        independent_microbatches=True,
+    )
+    if "stage" not in options:
+        matches(with_derivative(square), plan_of(**options), reference=with_derivative(jnp.square))
 
 
-def test_custom_partitioning_under_mapped_stages_is_refused():
-    with pytest.raises(ValueError, match=r"custom_partitioning.*in a jax\.shard_map"):
-        matches(with_derivative(partitioned_square()), plan_of(stage=2, model=2), reference=with_derivative(jnp.square))
+def test_under_stages_a_kernel_must_be_readable():
+    matches(with_derivative(partitioned_square()), plan_of(stage=2, model=2), reference=with_derivative(jnp.square))
+    with pytest.raises(ValueError, match=r"stage=2.*kernels.py.*independent_microbatches=True"):
+        matches(with_derivative(pallas_square), plan_of(stage=2))
 
 
 def test_a_bare_pallas_kernel_lowers_for_a_tpu_with_a_warning():

@@ -105,7 +105,7 @@ def test_an_overflow_on_one_device_skips_the_step_on_all(options):
     bad["y"][5, 0] = 1e6  # finite in float32
     state, history = train(trainer, mlp_params(), [bad, good], variables=0)
     assert [(m["skipped"], m["loss_scale"]) for m in history] == [(True, 512), (False, 512)]
-    assert_close((state.params, state.variables), (one_device(mlp, optimizer, mlp_params(), [good])[0], 2), 1e-4)
+    assert_close((state.params, state.variables), (one_device(mlp, optimizer, mlp_params(), [good])[0], 1), 1e-4)
 
 
 def test_float16_brings_loss_scaling_that_saves_small_gradients():

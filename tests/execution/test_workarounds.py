@@ -12,7 +12,8 @@ from jax import P, lax
 
 import jaxdist as jd
 from jaxdist._collectives import mean
-from jaxdist._execution import mapping, workarounds
+from jaxdist._execution import mapping
+from jaxdist._passes import workarounds
 from jaxdist._training import chain
 from tests.execution.kernels import PARAMS, batch_of, pallas_square, partitioned_square, with_derivative
 from tests.models import assert_matches_one_device, one_device, plan_of, random_like, synced
@@ -24,7 +25,7 @@ on_jax_0_10 = pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="The fa
 
 @pytest.fixture
 def without(monkeypatch):
-    return lambda rule: monkeypatch.setattr(workarounds, rule, lambda mesh, eqn: None)
+    return lambda rule: monkeypatch.setattr(workarounds, rule, lambda *_: None)
 
 
 def trainer_and_state(loss_fn, params, batch, **options):

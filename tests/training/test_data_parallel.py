@@ -94,7 +94,9 @@ def test_keys_are_fresh_for_each_step_replica_and_microbatch_and_reproducible(fs
     def draw(w, batch, key):
         return (w[batch[0]] * jax.random.uniform(key)).sum()
 
-    trainer = jd.distribute(draw, synced(optax.sgd(-8.0)), plan_of(data=4, fsdp=fsdp), accumulate=2)
+    trainer = jd.distribute(
+        draw, synced(optax.sgd(-8.0)), plan_of(data=4, fsdp=fsdp), accumulate=2, independent_microbatches=True
+    )
     batches = np.arange(16).repeat(2).reshape(2, 16)
     first, again, other = (
         train(trainer, np.zeros(16, np.float32), batches, key=key)[0].params

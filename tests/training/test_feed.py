@@ -1,5 +1,6 @@
 """`feed` and whole passes in one process. `tests/processes/test_feeding.py` has several."""
 
+import dataclasses
 import itertools
 
 import jax
@@ -78,7 +79,6 @@ def test_a_pass_gives_the_metrics_of_all_its_examples():
         trainer.evaluate(state, feed)
     assert trainer.evaluate(state, itertools.islice(trainer.feed(batches), 3))["weight"] == 23
     assert [len(batch) for batch in trainer.feed(batches)] == [8, 8, 7, 3]
-    assert len(trainer._programs._evaluations) == 2  # The short batches share a program.
 
 
 def test_a_pass_counts_beyond_32_bits():
@@ -86,12 +86,16 @@ def test_a_pass_counts_beyond_32_bits():
     assert trainer.evaluate(trainer.init(1.0), trainer.feed([np.array([2**30 + 1])] * 5))["n"] == 5 * (2**30 + 1)
 
 
-def test_a_scalar_loss_takes_whole_microbatches_of_padding_and_refuses_parts():
+def test_a_scalar_loss_takes_a_short_batch_unless_its_microbatches_are_independent():
     trainer = jd.distribute(lambda w, x: jnp.log(w * x).mean(), synced(SGD), plan_of(data=4))
-    state, (_, whole, in_part) = trainer.init(1.0), trainer.feed(np.arange(1.0, n + 1) for n in (8, 6, 5))
-    state, metrics = trainer.step(state, whole)
+    _, whole, in_part = trainer.feed(np.arange(1.0, n + 1) for n in (8, 6, 5))
+    state, metrics = trainer.step(trainer.init(1.0), in_part)
+    assert_close((metrics["loss"], metrics["weight"], state.params), (np.log(120) / 5, 5, 0.9))
+
+    trainer = dataclasses.replace(trainer, independent_microbatches=True)
+    state, metrics = trainer.step(trainer.init(1.0), whole)
     assert_close((metrics["loss"], metrics["weight"], state.params), (np.log(720) / 6, 6, 0.9))
-    with pytest.raises(ValueError, match=r"short of the 8 rows.*scalar 'loss'.*per token"):
+    with pytest.raises(ValueError, match=r"5 examples does not fill data=4.*scalar 'loss'.*per token"):
         trainer.step(state, in_part)
     assert not state.params.is_deleted()
 

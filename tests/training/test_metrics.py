@@ -66,20 +66,14 @@ def test_a_step_leaves_out_padding_and_replicas_that_sit_out():
     assert_close(metrics, counted(labels[4:]), tolerance=1e-7)
 
 
-@pytest.mark.parametrize(
-    ("metric", "message"),
-    [
-        (lambda x: jd.Sum(x.mean()), "not seen to be a sum"),
-        (lambda x: jd.Sum(1), "not seen to be a sum"),
-        (lambda x: jd.Max(x.sum()), "not seen to be a maximum"),
-        (lambda x: x.sum(), r"jaxdist\.Sum\(value\)"),
-        (lambda x: x.max(), r"jaxdist\.Max\(value\)"),
-    ],
-)
-def test_a_metric_of_another_kind_than_it_says_gets_a_warning(metric, message):
-    trainer = jd.distribute(lambda w, x: jd.Loss(w * x, metrics={"m": metric(x)}), synced(SGD), plan_of(data=2))
-    with pytest.warns(UserWarning, match=f"(?s)depends on the plan.*{message}"):
-        trainer.lower(trainer.init(1.0), np.ones(4))
+def test_a_metric_has_the_value_of_one_device_whatever_kind_it_says():
+    def loss_fn(w, x):
+        wrapped = {"mean": jd.Sum(x.mean()), "one": jd.Sum(1), "total": jd.Max(x.sum())}
+        return jd.Loss(w * x, metrics=wrapped | {"sum": x.sum(), "top": x.max()})
+
+    trainer = jd.distribute(loss_fn, synced(SGD), plan_of(data=2))
+    _, metrics = trainer.step(trainer.init(1.0), np.arange(5.0))
+    assert_close(metrics, {"loss": 2, "weight": 5, "mean": 2, "one": 1, "total": 10, "sum": 10, "top": 4})
 
 
 def test_a_sum_of_constants_and_an_infinite_one_on_a_padded_batch():
@@ -91,14 +85,15 @@ def test_a_sum_of_constants_and_an_infinite_one_on_a_padded_batch():
     assert (metrics["rows"], metrics["log"]) == (5, -np.inf)
 
 
-def test_only_a_sum_of_random_numbers_warns_of_padding():
+@pytest.mark.parametrize("tx", [synced(SGD), optax.chain(SGD, jd.average_parameters(every=2))], ids=["synced", "local"])
+def test_padding_has_no_part_in_a_sum_of_random_numbers(tx):
     def loss_fn(w, x, key):
-        kept = jax.random.bernoulli(key, 0.5, x.shape) * x
-        return jd.Loss(w * kept, metrics={"kept": jd.Sum(kept.sum()), "all": jd.Sum(x.sum())})
+        noisy = jax.random.uniform(key, x.shape) * x
+        return jd.Loss(w * noisy, metrics={"noisy": jd.Sum(noisy.sum()), "all": jd.Sum(x.sum())})
 
-    trainer = jd.distribute(loss_fn, synced(SGD), plan_of(data=2))
-    with pytest.warns(UserWarning, match="The sum 'kept' depends on random numbers"):
-        assert trainer.step(trainer.init(1.0), np.ones(3))[1]["all"] == 3
+    trainer = jd.distribute(loss_fn, tx, plan_of(data=2), accumulate=2)
+    _, metrics = trainer.step(trainer.init(1.0), np.ones(7))
+    assert_close((metrics["all"], metrics["noisy"]), (7, 7 * metrics["loss"]))
 
 
 def test_verify_compares_sums_and_maxima():

@@ -137,13 +137,12 @@ def test_no_device_gathers_the_model(options):
     assert temporaries < 0.6 * sum(x.nbytes for x in jax.tree.leaves(params))
 
 
-def test_what_has_no_rows_is_refused_and_what_mixes_them_is_named():
+def test_what_has_no_rows_is_refused_and_what_mixes_them_gets_them_all():
     trainer = jd.distribute(lambda w, x: w * x, synced(SGD), plan_of(data=2))
     state = trainer.init(1.0)
     with pytest.raises(ValueError, match=r"returns 'result/value/position' of shape \(\)"):
         trainer.predict(lambda w, x: {"position": w}, state, np.ones(4))
-    with pytest.warns(UserWarning, match="depends on the plan"):
-        trainer.predict(lambda w, x: x - x.mean(), state, np.ones(4))
+    assert trainer.predict(lambda w, x: (w * x).cumsum() - x.mean(), state, np.arange(3.0)).tolist() == [-1, 0, 2]
     with pytest.raises(TypeError, match=r"predict\(fn, state, batch\)"):
         trainer.predict(state, jnp.multiply, np.ones(4))
 

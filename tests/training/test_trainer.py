@@ -135,14 +135,12 @@ def test_one_replica_needs_no_sync():
 @pytest.mark.parametrize(
     ("loss_fn", "batch", "error", "message"),
     [
-        on_8_devices(linear, X[:7], ValueError, "7 examples does not divide by data=8.*per example"),
-        on_8_devices(lambda w, x: jd.Loss(w * x, metrics={"top": x.max()}), X[:7], ValueError, "scalar 'top'"),
         (linear, {"a": X, "b": X[:4]}, ValueError, "batch/a has 8, batch/b has 4"),
         (linear, X[:0], ValueError, "empty"),
         (linear, {}, ValueError, "empty"),
         (linear, {"a": X, "rate": 0.1}, ValueError, "batch/rate is 0.1.*context="),
         (lambda w, x: (w * x, {}), X, TypeError, "tuple.*jaxdist.Loss"),
-        on_8_devices(lambda w, x: w * x[:, None], X, ValueError, r"shape \(1, 1\)"),
+        (lambda w, x: w * x[:, None], X, ValueError, r"shape \(8, 1\)"),
         (lambda w, x: jd.Loss(w * x, metrics={"loss": x}), X, ValueError, "own names"),
         (lambda w, x: jd.Loss(w * x, variables={"mean": x}), X, ValueError, "'mean'.*variables="),
     ],
@@ -184,15 +182,16 @@ def test_errors(attempt, error, message):
         attempt()
 
 
-@pytest.mark.devices(8)
-def test_padding_that_enters_batch_statistics_is_announced():
-    trainer = jd.distribute(lambda w, x, variables: jd.Loss(w * x, variables={"mean": x.mean()}), TX)
-    with pytest.warns(UserWarning, match="count twice in mean"):
+@pytest.mark.parametrize(
+    ("loss_fn", "message"),
+    [
+        (lambda w, x: (w * x).mean(), "the scalar 'loss'"),
+        (lambda w, x: w * (x - x.mean()), r"where the examples meet, at \S+test_trainer.py"),
+        (lambda w, x, variables: jd.Loss(w * x, variables={"mean": x.mean()}), "count in 'mean'"),
+        (lambda w, x: jd.Loss(w * x, metrics={"rows": jd.Sum(len(x))}), "count in 'rows'"),
+    ],
+)
+def test_padding_that_a_replica_of_its_own_would_count_is_refused(loss_fn, message):
+    trainer = jd.distribute(loss_fn, optax.chain(optax.sgd(1.0), jd.average_parameters(every=2)), plan_of(data=2))
+    with pytest.raises(ValueError, match=f"7 examples does not divide by data=2.*{message}.*a batch of 8"):
         trainer.step(trainer.init(0.0, variables={"mean": 0.0}), X[:7])
-
-
-@pytest.mark.devices(8)
-def test_padding_that_other_examples_see_is_announced():
-    trainer = jd.distribute(lambda w, x: w * x * jax.lax.psum(x.sum(), "data"), TX)
-    with pytest.warns(UserWarning, match="mixes examples"):
-        trainer.step(trainer.init(0.0), X[:7])

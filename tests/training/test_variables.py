@@ -22,6 +22,9 @@ UPDATES = {
     "tokens": (np.zeros(3, np.int32), lambda old, b: old + jnp.bincount(b["expert"], length=3)),
     "scattered": (np.ones(3, np.float32), lambda old, b: old.at[b["expert"]].add(b["x"])),
     "seen": (np.int32(2**24 + 1), lambda old, b: old + len(b["x"])),
+    "decaying sum": (np.float32(1), lambda old, b: 0.9 * old + b["x"].sum()),
+    "spread": (np.float32(1), lambda old, b: b["x"].std()),
+    "latest": (np.float32(1), lambda old, b: b["x"][-1]),
     "seen by all": (np.int32(1), lambda old, b: old + len(b["x"]) * jax.lax.axis_size("data")),
     "summed by the loss": (np.float32(1), lambda old, b: old + jax.lax.psum(b["x"].sum(), "data")),
     "largest": (np.float32(-np.inf), lambda old, b: jnp.maximum(old, b["x"].max())),
@@ -30,6 +33,7 @@ UPDATES = {
     "weighted mean": (np.float32(1), lambda old, b: 0.5 * old + jnp.average(b["x"], weights=b["weight"])),
     "steps": (np.int32(0), lambda old, b: old + 1),
 }
+NAMING_THE_AXIS = "seen by all", "summed by the loss"
 START = {name: start for name, (start, _) in UPDATES.items()}
 
 
@@ -52,57 +56,34 @@ def assert_same(actual, expected):
     assert all((actual[name] == x).all() for name, x in expected.items() if x.dtype == np.int32)
 
 
-@pytest.mark.parametrize("sizes", [{"data": 8}, {"data": 4, "fsdp": 2}, {"fsdp": 4}], ids=str)
-def test_each_kind_has_the_value_of_one_device(sizes):
-    state, _ = train(jd.distribute(loss_fn, synced(SGD), plan_of(**sizes)), 0.0, [BATCH] * 2, variables=START)
-    assert_same(state.variables, on_one_device(on_one_device(START, BATCH), BATCH))
-    assert state.variables["tokens"].tolist() == [4, 8, 20]
+@pytest.mark.parametrize(
+    ("sizes", "accumulate", "rows"),
+    [({"data": 8}, 1, 16), ({"data": 2, "fsdp": 2}, 2, 13), ({"fsdp": 4}, 1, 16)],
+    ids=str,
+)
+def test_any_update_has_the_value_of_one_device(sizes, accumulate, rows):
+    start, batch = only(*START.keys() - NAMING_THE_AXIS), jax.tree.map(lambda x: x[:rows], BATCH)
+    trainer = jd.distribute(loss_fn, synced(SGD), plan_of(**sizes), accumulate=accumulate)
+    state, _ = train(trainer, 0.0, [batch] * 2, variables=start)
+    assert_same(state.variables, on_one_device(on_one_device(start, batch), batch))
+    assert state.variables["tokens"].tolist() == [4, 8, 2 * rows - 12]
 
 
-def test_counts_and_extremes_are_exact_over_microbatches():
-    start = only("tokens", "scattered", "seen", "largest", "smallest")
-    state, _ = train(jd.distribute(loss_fn, synced(SGD), plan_of(data=4), accumulate=2), 0.0, [BATCH], variables=start)
-    assert_same(state.variables, on_one_device(start, BATCH))
+def test_where_the_loss_names_the_axis_sums_extremes_and_means_are_merged():
+    start = only(*START.keys() - {"seen", "decaying sum", "spread", "latest"})
+    state, _ = train(jd.distribute(loss_fn, synced(SGD), plan_of(data=4, fsdp=2)), 0.0, [BATCH] * 2, variables=start)
+    assert_same(state.variables, on_one_device(on_one_device(start, BATCH), BATCH))
 
 
 @pytest.mark.parametrize("keyword", ["participating", "batch_weight"])
 def test_a_replica_that_sits_out_has_no_part_in_them(keyword):
     trainer, start = (
         jd.distribute(loss_fn, synced(SGD), plan_of(data=4)),
-        only("tokens", "seen", "largest", "smallest", "mean"),
+        only("tokens", "largest", "smallest", "weighted mean"),
     )
     batch = BATCH | {"x": np.where(np.arange(16) < 4, np.nan, BATCH["x"])}
     state, _ = trainer.step(trainer.init(0.0, variables=start), batch, per_replica={keyword: [False, True, True, True]})
     assert_same(state.variables, on_one_device(start, jax.tree.map(lambda x: x[4:], batch)))
-
-
-@pytest.mark.parametrize(
-    ("update", "options", "message"),
-    [
-        (lambda old, x: 0.9 * old + x.sum(), {}, "'v' is a variable whose update is not seen to be"),
-        (lambda old, x: old + old + x.sum(), {}, "'v' is a variable whose update is not seen to be"),
-        (lambda old, x: jnp.where(old > 9, 0, old) + x.sum(), {}, "'v' is a variable whose update is not seen to be"),
-        (lambda old, x: jnp.where((x > 5).sum() > 0, 0, old + 1), {}, "'v' is a variable whose update is not seen"),
-        (lambda old, x: old[None].at[x.astype(int)].set(0)[0], {}, "'v' "),
-        (lambda old, x: x.std(), {}, "'v' combines examples"),
-        (lambda old, x: x[-1], {}, "'v' combines examples"),
-        (lambda old, x: 0.9 * old + x.mean(), {"accumulate": 2}, "after each microbatch"),
-        (lambda old, x: old + x.sum(), {"tx": optax.chain(SGD, jd.average_parameters(every=2))}, "a round averages"),
-    ],
-)
-def test_what_cannot_be_merged_is_named(update, options, message):
-    def loss_fn(w, x, variables):
-        return jd.Loss(w * x, variables={"v": update(variables["v"], x)})
-
-    trainer = jd.distribute(loss_fn, **{"tx": synced(SGD), "plan": plan_of(data=4)} | options)
-    with pytest.warns(UserWarning, match=f"(?s)depends on the plan.*{message}"):
-        trainer.lower(trainer.init(0.0, variables={"v": 0.0}), BATCH["x"])
-
-
-def test_a_count_that_padding_enters_is_named():
-    trainer = jd.distribute(loss_fn, synced(SGD), plan_of(data=4))
-    with pytest.warns(UserWarning, match="count twice in tokens"):
-        trainer.lower(trainer.init(0.0, variables=only("tokens")), jax.tree.map(lambda x: x[:13], BATCH))
 
 
 def like_the_parameter(w, x, variables):
