@@ -116,7 +116,9 @@ def with_axes(axes: Sequence[tuple[str, int]], fn: Callable[[], T]) -> T:
 def as_in_body_of(shard_map: core.JaxprEqn, fn: Callable[[], T]) -> T:
     """`fn()`, whose traces have the axes and the checks of that body."""
     results: list[T] = []
-    options: Any = {name: shard_map.params[name] for name in ("mesh", "check_vma")} | {"axis_names": manual_axes(shard_map)}
+    options: Any = {name: shard_map.params[name] for name in ("mesh", "check_vma")} | {
+        "axis_names": manual_axes(shard_map)
+    }
     jax.eval_shape(jax.shard_map(lambda: results.append(fn()), in_specs=(), out_specs=None, **options))
     return results[0]
 

@@ -17,7 +17,8 @@ from jaxdist._execution.batch_cut import BatchCut, Microbatch
 from jaxdist._execution.group_loss import GroupLoss, UnmaskableError
 from jaxdist._execution.runner import StoredModel
 from jaxdist._execution.split_loss import SplitLoss, SplitPass
-from jaxdist._passes.precision import in_precision
+from jaxdist._passes.precision import HalfPrecision, in_precision
+from jaxdist._passes.rewrite import rewrite
 from jaxdist._passes.split import Goals, Split, split_trace
 from jaxdist._plans.batches import batch_shards
 from jaxdist._plans.mesh import DATA
@@ -122,7 +123,7 @@ def _way(loss: GroupLoss, given: LossInputs, cut: BatchCut, demands: Demands) ->
         return Way(cut.whole(batch_shards(demands.mesh)), trace, None, "the whole batch at once, as it is one example")
 
     forcing = _forcing(cut, demands)
-    split = _split(trace, demands.is_differentiated, must=bool(forcing))
+    split = _split(trace, demands, must=bool(forcing))
     meeting = f"its examples meet at {users_line(split.cause)}" if split.cause else "a metric needs all the examples"
     if forcing and not split.adds_up and (not split.is_late or demands.weighted_by in forcing):
         raise _refusal(meeting, forcing, cut, demands)
@@ -161,15 +162,19 @@ def _with_one(given: LossInputs, stack: PyTree, *, stack_dims: int) -> LossInput
     return given._replace(batch=one.batch, meta=one.meta)
 
 
-def _split(trace: Trace, is_differentiated: bool, *, must: bool) -> Split:
+def _split(trace: Trace, demands: Demands, *, must: bool) -> Split:
+    rules = [HalfPrecision(demands.precision, demands.mesh.devices.flat[0].platform, None)] if demands.precision else []
     has_rows = [field == "batch" or (field, name) == ("meta", "is_real") for field, name in trace.arguments]
     predictions = [position for position, kind in enumerate(trace.kinds.values()) if kind is Rows]
     goals, rows = Goals(trace.position("loss"), trace.position("weight"), predictions), trace.inputs.rows
 
     def split(*, draws_rows: bool) -> Split:
-        examples = Examples(rows, is_differentiated=is_differentiated, draws_rows=draws_rows)
+        examples = Examples(rows, is_differentiated=demands.is_differentiated, draws_rows=draws_rows)
         arguments = [ROWS if flag else SHARED for flag in has_rows]
-        return split_trace(trace.jaxpr, arguments, trace.are("params", "frozen"), goals, examples, must=must)
+        found = split_trace(trace.jaxpr, arguments, trace.are("params", "frozen"), goals, examples, must=must)
+        # The parts get the precision as any loss does, but what lies around them is no part of that program.
+        before, after = (piece._replace(jaxpr=rewrite(piece.jaxpr, rules, ())) for piece in (found.before, found.after))
+        return dataclasses.replace(found, before=before, after=after)
 
     # Noise with a row for each example may never meet the batch, as in a GAN. It may also be as long by chance.
     draws = (eqn.outvars[0] for eqn in trace.equations if eqn.primitive.name == "random_bits")

@@ -146,10 +146,9 @@ class Replay:
         """The part's rows of the bits that one device would draw, without drawing the others."""
         shape, width, fact = params["shape"], params["bit_width"], fact._replace(dim=fact.dim - key.ndim)
         own_shape, dtype = resized_shape(shape, fact, self._rows), jnp.dtype(f"uint{width}")
-        is_counter_based = jax.random.key_impl(key) == "threefry2x32" and jax.config.jax_threefry_partitionable
 
         def draw(key: jax.Array) -> jax.Array:
-            if not is_counter_based or math.prod(shape) > 2**32:  # Then the draws are the part's own, but others.
+            if not is_counter_based(key) or math.prod(shape) > 2**32:  # Then the draws are the part's own, but others.
                 return jax.random.bits(jax.random.fold_in(key, self.part.positions[0]), own_shape, dtype)
             indices = [lax.broadcasted_iota(jnp.uint32, own_shape, dim) for dim in range(len(shape))]
             positions = self._positions(fact, whole).astype(jnp.uint32)
@@ -224,6 +223,11 @@ class Replay:
     def for_part(self, part: Part | None) -> "Replay":
         """For a body that cannot capture this one's part, and so is given it as an operand."""
         return Replay(part)
+
+
+def is_counter_based(key: Any) -> bool:
+    """Whether each of the bits that such a key draws follows from its position alone, as by default."""
+    return key.dtype == jax.random.key_dtype("threefry2x32") and jax.config.jax_threefry_partitionable
 
 
 def row_axes(shard_map: Use) -> tuple[str, ...]:

@@ -128,6 +128,7 @@ class Figures:
             `activations` that travel. None without stages, and for a `staged_loss`.
         tokens: How many tokens of an example `sequence` splits, or 0 without that axis.
         gathers: The `source` line and the `reason` of each place in the loss that needs all those tokens at once.
+        way: How the step takes the batch, and why: whole, in parts in one pass or two, or each replica on its own.
     """
 
     plan: Plan
@@ -142,6 +143,7 @@ class Figures:
     cut: CutSummary | None = None
     tokens: int = 0
     gathers: tuple[Gather, ...] = ()
+    way: str = ""
 
     @property
     def memory_bytes(self) -> int:
@@ -184,7 +186,8 @@ def _headline(report: Figures) -> str:
 
 def _notes(report: Figures) -> list[str]:
     unknown = any(collective.trips is None for collective in report.collectives)
-    notes = ["A + marks a loop whose length is known only at run time. It is counted once."] * unknown
+    notes = [f"The step takes {report.way}."]
+    notes += ["A + marks a loop whose length is known only at run time. It is counted once."] * unknown
     notes += report.unread[:MOST_UNREAD]
     if rest := report.unread[MOST_UNREAD:]:
         notes.append(f"{len(rest)} more notes are in .unread.")

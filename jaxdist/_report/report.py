@@ -43,13 +43,14 @@ def read_report(
     model_flops: int,
     unfused_attention: Sequence[UnfusedAttention],
     tokens: Tokens,
+    way: str,
 ) -> Report:
     """The report on a compiled step.
 
     Args:
         state, inputs: The shapes of its arguments, with their shardings.
         reasons: For the weights in the state, by path, why each is split as it is.
-        model_flops, unfused_attention, tokens: What the loss's trace has shown.
+        model_flops, unfused_attention, tokens, way: What the loss's trace has shown.
     """
     text, stats = compiled.as_text(), compiled.memory_analysis()
     if text is None or stats is None:
@@ -79,6 +80,7 @@ def read_report(
         cut,
         tokens.length,
         tokens.gathers,
+        way,
     )
 
 

@@ -199,6 +199,7 @@ def compile_and_report(programs: Programs, state: TrainState, call: Call) -> tup
         model_flops=trace.flops * cut.groups,
         unfused_attention=trace.unfused_attention,
         tokens=step.execution.tokens,
+        way=step.execution.way,
     )
 
 

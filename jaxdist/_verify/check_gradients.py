@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxdist._common.traits import replicas_may_differ
 from jaxdist._common.trees import PyTree
+from jaxdist._plans.mesh import DATA
 from jaxdist._plans.plan import data_parallel
 from jaxdist._training.trainer import Trainer
 from jaxdist._transforms.loss_scaling import loss_scaled
@@ -40,8 +41,10 @@ def _on_the_whole_batch(trainer: Trainer, seen: Observation, batch: PyTree, cont
     if not any(isinstance(eqn.params["mesh"], jax.sharding.Mesh) for eqn in seen.execution.trace.shard_maps):
         alone = dataclasses.replace(trainer, plan=data_parallel(devices=jax.local_devices()[:1]))
         return observe(alone, seen.start, batch, context=context)
-    replicas = seen.execution.cut.replicas
-    uncut = dataclasses.replace(trainer, plan=dataclasses.replace(trainer.plan, microbatches=1))
+    replicas = trainer.plan.mesh.shape[DATA]
+    uncut = dataclasses.replace(
+        trainer, plan=dataclasses.replace(trainer.plan, microbatches=1), independent_microbatches=True
+    )
     repeated = jax.tree.map(lambda x: np.concatenate([x] * replicas), batch)
     return observe(
         uncut, seen.start, repeated, context=context, per_replica={"participating": np.arange(replicas) == 0}
@@ -73,8 +76,7 @@ def _metrics(seen: Observation, reference: Observation, rtol: float, rounding: f
     noise = _noise(expected, {**expected, **_gradient_sizes(seen)}, rounding)  # A mean may cancel to 0, too.
     return Comparison(actual, expected, noise, rtol).require(
         "The metrics differ from those of one device",
-        "a metric that is not a mean over the same examples or tokens as the loss, such as a count or a maximum. "
-        "The parts of the batch are averaged by the loss's weight.",
+        f"{_own_batches(seen)} That does not give a metric that is no mean, such as a count or a maximum.",
     )
 
 
@@ -89,8 +91,7 @@ def _variables(seen: Observation, reference: Observation, rtol: float, rounding:
     noise = {name: x + 1e-6 * norm(start[name]) for name, x in noise.items()}
     return Comparison(actual, expected, noise, rtol).require(
         "The changes of the variables differ from those of one device",
-        "statistics of one replica or microbatch, which cannot be merged into those of the whole batch. "
-        'Use fsdp with shard="none" in place of data, and no accumulate.',
+        f"{_own_batches(seen)} The statistics of one replica cannot be merged into those of the whole batch.",
     )
 
 
@@ -112,37 +113,33 @@ def _loss_and_gradients(seen: Observation) -> Arrays:
 
 
 def _cause(seen: Observation, comparison: Comparison) -> str:
-    cut = seen.execution.cut
+    if seen.execution.cut.groups == 1:
+        return "rounding that the loss magnifies, since it means the whole batch here. If so, raise rtol."
     grads = comparison._replace(actual={name: x for name, x in comparison.actual.items() if name != "loss"})
     if not all(np.isfinite(x).all() for x in comparison.actual.values()):
-        return (
-            "a part of the batch gives NaN, as a mean over no tokens does. Return jaxdist.Loss(mean, weight=count), "
-            "so that a part with a count of 0 is left out."
+        fault = "One gives NaN, as a mean over no tokens does. Return jaxdist.Loss(mean, weight=count)."
+    elif not grads.holds() and (factor := grads.factor()) is not None:
+        fault = f"Every gradient is {factor:.3g} times that of one device, as when the loss is a sum and not a mean."
+    else:
+        fault = (
+            "A mean over unequal counts then needs jaxdist.Loss(mean, weight=count), and what mixes examples must name "
+            "the axis, as in BatchNorm(axis_name='data')."
         )
-    if cut.parts == 1:
-        return "rounding that the loss magnifies, since the batch is not cut here. If that is expected, raise rtol."
-    if not grads.holds() and (factor := grads.factor()) is not None:
-        return (
-            f"a constant factor: every gradient is {factor:.3g} times that of one device. The loss must be a mean over "
-            "the examples that it gets, not a sum, and must not be summed over 'data' or divided by the devices."
-        )
-    weights = "a mean over tokens or other unequal counts, which needs jaxdist.Loss(mean, weight=count)."
-    if _other_weights_would_do(seen, grads):
-        return f"the replicas are weighted wrongly. The loss is {weights}"
-    mixing = (
-        "the loss mixes examples, as BatchNorm or a contrastive loss does, and each call sees only part of the batch. "
-        "Use fsdp with shard='none' in place of data, or name the axis, as in BatchNorm(axis_name='data')."
-    )
-    if cut.per_replica == 1:
-        return mixing
-    return f"{mixing} That cannot reach across microbatches. Or else the loss is {weights}"
+    return f"{_own_batches(seen)} {fault}"
 
 
-def _other_weights_would_do(seen: Observation, grads: Comparison) -> bool:
-    """Whether some other mean of the replicas' gradients is the right one, and not just because there are so many."""
-    stacks, replicas = arrays(grads=seen.record.grads), len(seen.record.weight)
-    columns = np.concatenate([stack.reshape(replicas, -1) for stack in stacks.values()], axis=1).T
-    if len(columns) <= replicas or grads.holds():
-        return False
-    weights = np.linalg.lstsq(columns, np.concatenate([grads.expected[name].ravel() for name in stacks]))[0]
-    return grads._replace(actual={name: np.tensordot(weights, stack, 1) for name, stack in stacks.items()}).holds()
+def _own_batches(seen: Observation) -> str:
+    return f"the step takes {seen.execution.way}, and averages the results."
+
+
+def check_own_draws(trainer: Trainer, seen: Observation, batch: PyTree, context: PyTree) -> None:
+    """Gives every replica the same rows. If they then have the same gradient, they have the same random draws."""
+    replicas = seen.execution.cut.replicas
+    repeated = jax.tree.map(lambda x: np.concatenate([x[: max(1, len(x) // replicas)]] * replicas), batch)
+    stacks = arrays(grads=observe(trainer, seen.start, repeated, context=context).record.grads).values()
+    if any(stack.any() for stack in stacks) and all((stack == stack[0]).all() for stack in stacks):
+        raise AssertionError(
+            "The loss draws random numbers for its examples, but all replicas draw the same ones. Likely cause: a key "
+            "that is the same everywhere, used where it cannot be reached, as in a shard_map or a custom_vjp. Declare "
+            "key in the loss, and draw from that."
+        )

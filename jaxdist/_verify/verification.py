@@ -6,9 +6,13 @@ from typing import Any
 
 import jax
 
+from jaxdist._analysis.jaxprs import shape_of
+from jaxdist._analysis.primitives import Kind, describe
+from jaxdist._analysis.trace import Trace
 from jaxdist._common.checks import check_instance, check_positive
 from jaxdist._common.traits import Traits, traits_in
 from jaxdist._common.trees import PyTree, named_leaves
+from jaxdist._passes.replay import is_counter_based
 from jaxdist._pipeline.layers.graph import NoCutError
 from jaxdist._training.chain import chain_for
 from jaxdist._training.inputs import Inputs
@@ -17,7 +21,7 @@ from jaxdist._training.trainer import Trainer
 from jaxdist._training.transfer import fetch
 from jaxdist._transforms.sync import all_reduce
 from jaxdist._verify.check_chain import LONGEST_PERIOD, Replay
-from jaxdist._verify.check_gradients import check_against_one_device, uncompared_variables
+from jaxdist._verify.check_gradients import check_against_one_device, check_own_draws, uncompared_variables
 from jaxdist._verify.probe import Observation, observe
 
 Finding = tuple[str, float | None]  # a check with its worst error, or a note on what could not be checked
@@ -99,7 +103,13 @@ def _check_loss(
     trainer: Trainer, seen: Observation, batch: PyTree, context: PyTree, rtol: float | None, is_reweighted: bool
 ) -> Iterator[Finding]:
     """With `is_reweighted`, the step has weighed the replicas as the caller said, which one device cannot do."""
-    is_random = seen.execution.trace.is_random
+    trace, cut = seen.execution.trace, seen.execution.cut
+    keys = [eqn.invars[0].aval for eqn in trace.equations if eqn.primitive.name == "random_bits"]
+    # A single group draws what one device does, unless its generator cannot be entered at any row.
+    is_random = trace.is_random and (cut.groups > 1 or not all(map(is_counter_based, keys)))
+    if is_random and cut.replicas > 1 and _draws_for_examples(trace):
+        check_own_draws(trainer, seen, batch, context)
+        yield "the replicas draw random numbers of their own", 0.0
     if is_random:
         trainer = dataclasses.replace(trainer, loss_fn=trainer.eval_fn)
         random = "The loss draws random numbers, which differ from those of one device"
@@ -117,6 +127,11 @@ def _check_loss(
             f"Variables such as {names[0]!r} follow the replicas or the microbatches, so they were not compared.",
             None,
         )
+
+
+def _draws_for_examples(trace: Trace) -> bool:
+    drawn = (eqn.outvars[0] for eqn in trace.equations if describe(eqn).kind is Kind.RANDOM)
+    return any(size % trace.inputs.rows == 0 for var in drawn for size in shape_of(var)[:1])
 
 
 def _can_stand_in(trainer: Trainer, seen: Observation, batch: PyTree, context: PyTree) -> bool:

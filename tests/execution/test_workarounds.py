@@ -29,7 +29,7 @@ def without(monkeypatch):
 
 
 def trainer_and_state(loss_fn, params, batch, **options):
-    trainer = jd.distribute(loss_fn, synced(SGD), plan_of(**options))
+    trainer = jd.distribute(loss_fn, synced(SGD), plan_of(**options), independent_microbatches=True)
     return trainer, trainer.init(params, batch=batch)
 
 

@@ -68,16 +68,6 @@ def test_they_run_in_a_partly_manual_shard_map_of_the_users(precision, tolerance
     assert_matches_one_device(trainer, SGD, table, [tokens], loss_fn=losses, tolerance=tolerance)
 
 
-def test_the_trace_still_sees_a_summed_loss():
-    trainer = jd.distribute(
-        lambda params, batch: jd.cross_entropy(params["table"][batch["x"]], params["table"], batch["y"]).sum(),
-        synced(SGD),
-        plan_of(data=2),
-    )
-    with pytest.warns(UserWarning, match="depends on the plan"):
-        train(trainer, decoder.params(), [decoder.batch()])
-
-
 def product_types(trainer, params, batch):
     program = trainer.lower(trainer.init(params), batch).as_text()
     return re.findall(r"dot_general.*: \(tensor<[\dx]*(\w+)>, tensor<[\dx]*\w+>\)", program)

@@ -1,5 +1,6 @@
 """Where an ordinary loss is cut, and that its parts, called in turn on one device, compute what it does."""
 
+import contextlib
 import functools
 
 import jax
@@ -10,10 +11,10 @@ from jax import lax
 
 import jaxdist as jd
 from jaxdist._analysis.jaxprs import equations
-from jaxdist._analysis.trace import Analyses, LossInputs
-from jaxdist._common.loss import Keywords, call, named_results
+from jaxdist._analysis.trace import LossInputs, Setting, Trace
 from jaxdist._common.signatures import hide_statics
 from jaxdist._common.trees import row, shapes_of
+from jaxdist._execution.group_loss import Group, GroupLoss
 from jaxdist._execution.runner import Model
 from jaxdist._pipeline.cut_loss import BoundLoss, CutLoss
 from jaxdist._pipeline.summary import costs_of
@@ -42,33 +43,33 @@ X = 2, TOKENS, WIDTH
 def cut_loss(case):
     key, mesh = jax.eval_shape(jax.random.key, 0), jd.data_parallel(devices=jax.devices()[:1]).mesh.abstract_mesh
     model = shapes_of(hide_statics((case.params, case.frozen, case.variables)))
-    analysis = Analyses(mesh, "data")(case.loss_fn, LossInputs(*model, key, shapes_of(BATCH), case.context))
-    return CutLoss(case.loss_fn, analysis)
+    inputs = LossInputs(*model, Group(key), shapes_of(BATCH), case.context)
+    return CutLoss(Trace(GroupLoss(case.loss_fn), inputs, Setting(mesh, "data", None, contextlib.nullcontext)))
 
 
 def bind(loss, case, params):
     trees = {"params": params, "variables": case.variables, "frozen": case.frozen}
     model = Model(*(loss.split(tree, field) for field, tree in trees.items()))
-    return BoundLoss(loss, model, loss.depth(**trees), case.context)
+    return BoundLoss(loss, model, case.context)
 
 
 def assert_parts_match(case):
     """Compares the results and the gradients under one key, and returns the cut. The cases share their operations."""
-    loss, key = cut_loss(case), jax.random.key(1)
+    loss, key = cut_loss(case), Group(jax.random.key(1))
 
     def in_parts(params):
         bound = bind(loss, case, params)
         x = bound.first(BATCH, key)
-        for index in range(bound.depth):
+        for index in range(loss.depth):
             x = bound.block(row(bound.model.layers, index), index, x, key)
-        return bound.last(x, BATCH, key)[0]
+        return bound.last(x, BATCH, key)
 
     def whole(params):
-        return call(case.loss_fn, params, BATCH, keywords=Keywords(key, case.variables, case.frozen, case.context))[0]
+        return loss.trace.fn(LossInputs(params, case.frozen, case.variables, key, BATCH, case.context)).results
 
     def gradients_and_results(fn):
         def mean(params):
-            results = named_results(fn(params), rows=2)
+            results = fn(params)
             return results["loss"].mean(), results
 
         return jax.grad(mean, has_aux=True)(jax.tree.map(jnp.asarray, hide_statics(case.params)))

@@ -97,4 +97,7 @@ def test_without_a_cut_the_error_says_why_and_shows_staged_loss():
     with pytest.raises(ValueError, match=r"(?s)stage=4.*3 like layers.*fewer than the stages.*jaxdist\.staged_loss\("):
         jd.distribute(listed, synced(SGD), plan).init(listed_params(3), batch=BATCH)
     with pytest.raises(ValueError, match=r"updates the variables \['calls'\]"):
-        jd.distribute(counting, synced(SGD), plan).init(listed_params(), variables={"calls": 0}, batch=BATCH)
+        trainer = jd.distribute(counting, synced(SGD), plan, independent_microbatches=True)
+        trainer.init(listed_params(), variables={"calls": 0}, batch=BATCH)
+    trainer = jd.distribute(counting, synced(SGD), plan)
+    assert trainer.step(trainer.init(listed_params(), variables={"calls": 0}), BATCH)[0].variables == {"calls": 1}

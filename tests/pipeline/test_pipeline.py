@@ -219,8 +219,9 @@ def test_the_embedding_and_the_head_run_once_per_microbatch_and_evaluate_only_fo
 
     def counted(name, fn):
         def run(*args):
-            jax.debug.callback(lambda: calls.append(name))
-            return fn(*args)
+            result = fn(*args)
+            jax.debug.callback(lambda _: calls.append(name), result)
+            return result
 
         return run
 
@@ -282,19 +283,9 @@ def mutating(layer, h, variables):
         ),
         (STAGED, {"blocks": [np.ones(2)] * 3 + [np.ones(3)]}, r"layer 3 turns float32\[2\] into float32\[3\]"),
         (STAGED, {"layers": np.ones(4)}, r"blocks='blocks' finds no layers.*\['layers'\]"),
-        (jd.staged_loss(first, lambda _, h: h[:, :4], last), stack(4), r"turns float32\[4, 8\] into float32\[4, 4\]"),
+        (jd.staged_loss(first, lambda _, h: h[:, :4], last), stack(4), r"turns float32\[10, 8\] into float32\[10, 4\]"),
         (jd.staged_loss(first, lambda _, h: h.astype("float16"), last), stack(4), "into float16"),
         (jd.staged_loss(first, mutating, last), stack(4), r"block updates the variables \['mean'\]"),
-        (
-            jd.staged_loss(first, normalize, lambda p, h, b: jd.Loss(h.sum(1), variables={"mean": h.mean()})),
-            stack(4),
-            "last updates",
-        ),
-        (
-            jd.staged_loss(first, normalize, lambda p, h, b: h.mean()),
-            stack(4),
-            "10 examples does not divide by microbatches=3",
-        ),
     ],
 )
 def test_errors(loss_fn, params, message):

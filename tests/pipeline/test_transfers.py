@@ -98,10 +98,8 @@ def lanes_of(last):
     return trainer._programs.step_for(trainer.init(jax.eval_shape(model)), call).execution.cut.pipelines
 
 
-@pytest.mark.filterwarnings("ignore:The result depends on the plan")
-def test_devices_share_a_microbatch_if_its_examples_mix_or_a_stage_would_not_fit(monkeypatch):
+def test_devices_share_a_microbatch_if_a_stage_would_not_fit(monkeypatch):
     assert lanes_of(head) == 2
-    assert lanes_of(lambda params, x, batch: head(params, x - x.mean(0), batch)) == 1
     monkeypatch.setattr(choices, "_memory_of_a_device", lambda mesh: 2 * (TABLE + STACK))
     assert lanes_of(head) == 1
 
@@ -151,6 +149,6 @@ def test_an_end_that_reads_other_weights_in_the_step_is_refused():
     def fickle(params, x, batch):
         return head(params if kernel_calls.is_reading() else params | {"head": params["spare"]}, x, batch)
 
-    trainer = jd.distribute(jd.staged_loss(embed, block, fickle), SGD, plan_of(stage=2))
+    trainer = jd.distribute(jd.staged_loss(embed, block, fickle), SGD, plan_of(stage=2), independent_microbatches=True)
     with pytest.raises(ValueError, match="last part of the loss reads params/spare in one trace but not in another"):
         trainer.lower(trainer.init(jax.eval_shape(lambda: model(WORDS, "spare"))), text(8, 2))

@@ -140,7 +140,7 @@ def mlp_after_a_loop(params, x):
 
 
 def test_work_that_is_partly_unknown_is_said(capsys):
-    choose(NARROW, 8, loss=mlp_after_a_loop, mesh={"data": 4}, progress=True, explain=True)
+    choose(NARROW, 8, loss=mlp_after_a_loop, mesh={"model": 4}, progress=True, explain=True)
     out, err = capsys.readouterr()
     assert "fits, partly read" in err and "chosen, partly read" in out and "known only at run time" in out
 

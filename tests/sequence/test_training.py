@@ -139,7 +139,7 @@ def per_token(weights, x):
 
 def test_auto_plan_splits_the_tokens_only_if_nothing_else_fits():
     weights, x = jax.ShapeDtypeStruct((3, 5), np.float32), jax.ShapeDtypeStruct((1, 4096, 3), np.float32)
-    options = {"devices": jax.devices()[:2], "shortlist": 1, "progress": False}
+    options = {"devices": jax.devices()[:2], "shortlist": 1, "progress": False, "mesh": {"model": 1}}
     roomy = jd.auto_plan(per_token, synced(SGD), weights, x, **options)
     trainer = jd.distribute(per_token, synced(SGD), roomy)
     limit = 0.9 * trainer.report(trainer.init(weights), x).memory_bytes

@@ -1,5 +1,6 @@
 """`verify` on planted faults, and on sound trainers that could raise a false alarm."""
 
+import functools
 import itertools
 
 import flax.linen as nn
@@ -18,11 +19,16 @@ SGD, ADAM, CLIP = optax.sgd(0.1), optax.adam(0.1), optax.clip_by_global_norm(0.1
 GRADIENTS = "the loss and its gradients match one device"
 UPDATES = "the updates and the optimizer state match one device"
 AGREE, ROUND = "the replicas' updates agree", "the replicas agree after a round"
+OWN_DRAWS = "the replicas draw random numbers of their own"
 SAME_REPLICAS = "the updates match the same replicas on one device"
 
 
 def verify(tx, loss=mlp, params=PARAMS, batch=BATCH, *, distribute=None, **keywords):
     return jd.verify(jd.distribute(loss, tx, plan_of(data=2), **(distribute or {})), params, batch, **keywords)
+
+
+# A loss can differ from one device's only where each replica has a batch of its own.
+verify_independent = functools.partial(verify, distribute={"independent_microbatches": True})
 
 
 def each_leaf(fn):
@@ -49,8 +55,8 @@ def host_noise(x):
 @pytest.mark.parametrize(
     ("tx", "loss", "leaf", "cause"),
     [
-        (synced(ADAM), lambda p, b: mlp(p, b).sum(), "grads/w1", "constant factor: every gradient is 0.5 times"),
-        (synced(ADAM), masked_mean, "grads/w1", r"weighted wrongly.*Loss\(mean, weight=count\)"),
+        (synced(ADAM), lambda p, b: mlp(p, b).sum(), "grads/w1", "Every gradient is 0.5 times"),
+        (synced(ADAM), masked_mean, "grads/w1", r"unequal counts.*Loss\(mean, weight=count\)"),
         (optax.chain(each_leaf(lambda g: lax.psum(g, "data")), SGD), mlp, "updates/w1", "constant factor of 2\\."),
         (optax.chain(each_leaf(lambda g: lax.psum(g, "data")), ADAM), mlp, "nu/w1", "constant factor of 2\\."),
         (optax.chain(CLIP, jd.all_reduce(), ADAM), mlp, "mu/w1|nu/w1", "clipping before the sync"),
@@ -62,23 +68,24 @@ def host_noise(x):
 )
 def test_a_planted_fault_is_named_with_its_cause(tx, loss, leaf, cause):
     with pytest.raises(AssertionError, match=f"(?s)({leaf}): off by .*Likely cause: .*{cause}"):
-        verify(tx, loss, batch=UNEQUAL)
+        verify_independent(tx, loss, batch=UNEQUAL)
 
 
 def test_only_the_leaves_that_are_wrong_are_named():
     with pytest.raises(AssertionError, match="grads/b1: off") as caught:
-        verify(synced(SGD), lambda p, b: mlp(p, b).mean() + len(b["x"]) * p["b1"].sum())
+        verify_independent(synced(SGD), lambda p, b: mlp(p, b).mean() + len(b["x"]) * p["b1"].sum())
     assert "w1" not in str(caught.value)
 
 
 def test_a_replica_without_tokens():
     batch = BATCH | {"mask": np.arange(16) >= 8}
     with pytest.raises(AssertionError, match="mean over no tokens"):
-        verify(synced(SGD), masked_mean, batch=batch)
+        verify_independent(synced(SGD), masked_mean, batch=batch)
+    assert not verify(synced(SGD), masked_mean, batch=batch).notes
     assert not verify(synced(SGD), counted, batch=batch).notes
 
 
-def batch_norm(axis_name):
+def batch_norm(axis_name, verify=verify_independent):
     # The bias before the norm has a gradient of zero, as the sum of the replicas' large ones.
     model = nn.Sequential([nn.Dense(8), nn.BatchNorm(False, axis_name=axis_name), nn.tanh])
     start = jax.jit(model.init)(jax.random.key(0), BATCH["x"])
@@ -93,12 +100,14 @@ def batch_norm(axis_name):
 def test_local_batch_norm_is_a_fault_and_a_shared_one_is_not():
     with pytest.raises(AssertionError, match=r"mixes examples.*axis_name='data'"):
         batch_norm(None)
-    assert list(batch_norm("data").errors) == [GRADIENTS, AGREE, UPDATES]
+    assert list(batch_norm("data").errors) == list(batch_norm(None, verify).errors) == [GRADIENTS, AGREE, UPDATES]
 
 
 def test_a_metric_that_is_no_mean_is_a_fault():
     with pytest.raises(AssertionError, match=r"(?s)metrics/top: off.*a count or a maximum"):
-        verify(synced(SGD), lambda p, b: jd.Loss(mlp(p, b), metrics={"top": b["x"].max(), "mean": b["x"].mean()}))
+        verify_independent(
+            synced(SGD), lambda p, b: jd.Loss(mlp(p, b), metrics={"top": b["x"].max(), "mean": b["x"].mean()})
+        )
 
 
 @pytest.mark.parametrize(
@@ -114,7 +123,7 @@ def test_variables_are_compared_by_their_change(start, sound, faulty):
         def loss(params, batch, variables):
             return jd.Loss(mlp(params, batch), variables={"v": update(variables["v"], batch["y"])})
 
-        return verify(synced(SGD), loss, variables={"v": start})
+        return verify_independent(synced(SGD), loss, variables={"v": start})
 
     assert check(sound).notes == ()
     with pytest.raises(AssertionError, match=r"(?s)variables/v: off.*statistics of one replica"):
@@ -189,14 +198,32 @@ def with_dropout(params, batch, key):
     return mlp(params, batch | {"x": batch["x"] * jax.random.bernoulli(key, 0.5, batch["x"].shape)})
 
 
-def test_dropout_leaves_the_chain_to_check():
-    result = verify(synced(ADAM), with_dropout)
-    assert list(result.errors) == [AGREE, UPDATES] and "eval_fn without dropout" in str(result)
+def test_dropout_is_compared_unless_each_replica_has_a_batch_of_its_own():
+    assert list(verify(synced(ADAM), with_dropout).errors) == [GRADIENTS, AGREE, UPDATES]
+    result = verify_independent(synced(ADAM), with_dropout)
+    assert list(result.errors) == [OWN_DRAWS, AGREE, UPDATES] and "eval_fn without dropout" in str(result)
+
+
+def test_masks_that_the_replicas_share_are_caught():
+    local = optax.chain(SGD, jd.average_parameters(every=2))
+    assert OWN_DRAWS in verify(local, lambda p, b: with_dropout(p, b, jax.random.key(0))).errors
+
+    @jax.custom_jvp
+    def hidden_dropout(x):
+        return x * jax.random.bernoulli(jax.random.key(0), 0.5, x.shape)
+
+    hidden_dropout.defjvp(lambda x, tangents: (hidden_dropout(*x), hidden_dropout(*tangents)))
+    with pytest.raises(AssertionError, match="all replicas draw the same ones"):
+        verify(local, lambda p, b: mlp(p, b | {"x": hidden_dropout(b["x"])}))
 
 
 def test_eval_fn_stands_in_for_a_loss_with_dropout():
-    with pytest.raises(AssertionError, match="constant factor"):
-        verify(synced(SGD), with_dropout, distribute={"eval_fn": lambda p, b: mlp(p, b).sum()})
+    with pytest.raises(AssertionError, match="0.5 times"):
+        verify(
+            synced(SGD),
+            with_dropout,
+            distribute={"independent_microbatches": True, "eval_fn": lambda p, b: mlp(p, b).sum()},
+        )
 
 
 def test_every_input_reaches_both_sides_and_stays_valid():
