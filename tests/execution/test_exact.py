@@ -33,13 +33,13 @@ def on_one_device(loss_fn, params, batch, **keywords):
     return metrics, grads
 
 
-def assert_exact(trainer, params, batch, expected=None):
+def assert_exact(trainer, params, batch, expected=None, tolerance=2e-5):
     metrics, grads = expected or on_one_device(trainer.loss_fn, params, batch)
     state, found = trainer.step(trainer.init(params), batch)
     for name, x in metrics.items():
-        np.testing.assert_allclose(found[name], np.asarray(x, float), rtol=2e-5, atol=2e-6, err_msg=name)
+        np.testing.assert_allclose(found[name], np.asarray(x, float), rtol=tolerance, atol=tolerance / 10, err_msg=name)
     for old, new, grad in zip(*map(jax.tree.leaves, (params, trainer.params(state), grads)), strict=True):
-        np.testing.assert_allclose(old - new, grad, atol=2e-5 * max(np.abs(grad).max(), 0.1))
+        np.testing.assert_allclose(old - new, grad, atol=tolerance * max(np.abs(grad).max(), 0.1))
 
 
 def way_of(trainer, params=W, batch=BATCH, **keywords):

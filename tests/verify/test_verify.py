@@ -218,7 +218,7 @@ def test_masks_that_the_replicas_share_are_caught():
 
 
 def test_eval_fn_stands_in_for_a_loss_with_dropout():
-    with pytest.raises(AssertionError, match="0.5 times"):
+    with pytest.raises(AssertionError, match=r"0\.5 times"):
         verify(
             synced(SGD),
             with_dropout,
