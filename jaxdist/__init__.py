@@ -17,10 +17,9 @@ from jaxdist._training.state import TrainState
 from jaxdist._training.trainer import Trainer, distribute
 from jaxdist._transforms.accumulate import accumulate
 from jaxdist._transforms.average import average_parameters
-from jaxdist._transforms.grad import value_and_grad
 from jaxdist._transforms.loss_scaling import loss_scale, loss_scaled
 from jaxdist._transforms.scaling import scale_by_workers, scale_learning_rate
-from jaxdist._transforms.sync import all_reduce, broadcast, no_sync, reduce_to_root
+from jaxdist._transforms.sync import all_reduce, broadcast, no_sync, reduce_to_root, value_and_grad
 from jaxdist._verify.verification import verify
 
 __all__ = [

@@ -39,11 +39,14 @@ def test_bad_input_gets_one_line(arguments, message, capsys):
     assert message in line
 
 
-def test_text_in_any_usual_encoding(tmp_path):
+def test_text_must_be_in_utf_8_and_long_enough(tmp_path):
     path, words = tmp_path / "text", "Grüße, 世界! " * 40
-    for data in words.encode(), codecs.BOM_UTF8 + words.encode(), words.encode("utf-16"):
+    for data in words.encode(), codecs.BOM_UTF8 + words.encode():
         path.write_bytes(data)
         assert b"".join(map(bytes, text.load(path))) == words.encode()
+    path.write_text(words, "utf-16")
+    with pytest.raises(ValueError, match="not in UTF-8"):
+        text.load(path)
     path.write_text("short")
     with pytest.raises(ValueError, match="has 5 bytes"):
         text.load(path)

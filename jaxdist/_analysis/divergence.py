@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from jax.extend import core
 
-from jaxdist._analysis.interpreter import Interpreter
 from jaxdist._analysis.jaxprs import (
+    Interpreter,
     Jaxpr,
     collectives_over,
     communicates_over,

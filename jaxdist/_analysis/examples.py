@@ -8,17 +8,16 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import core
 
-from jaxdist._analysis.custom_rules import Rules, rules_of
-from jaxdist._analysis.interpreter import scan_operands
+from jaxdist._analysis.derivatives import Rules, linear_operands, rules_of
 from jaxdist._analysis.jaxprs import (
     Jaxpr,
     as_in_body_of,
     is_array_var,
     named_axes,
+    scan_operands,
     source_of,
     without_constants,
 )
-from jaxdist._analysis.linearity import linear_operands
 from jaxdist._analysis.primitives import Collective, Kind, describe
 from jaxdist._analysis.row_rules import ROWS, SHARED, SUM, Fact, Role, rows_through
 

@@ -6,48 +6,47 @@ from typing import Any
 
 from jax.extend import core
 
-from jaxdist._analysis.dim_groups import Dim, DimGroups, Operation, Value
-from jaxdist._analysis.interpreter import Interpreter, ScanOperands
-from jaxdist._analysis.jaxprs import Jaxpr
+from jaxdist._analysis.dim_rules import Dim, DimGroups, Dims, Operation
+from jaxdist._analysis.jaxprs import Interpreter, Jaxpr, ScanOperands
 from jaxdist._analysis.primitives import describe
 
 
-def follow_dims(jaxpr: Jaxpr, arguments: Sequence[Value], devices: int) -> DimGroups:
+def follow_dims(jaxpr: Jaxpr, arguments: Sequence[Dims], devices: int) -> DimGroups:
     """Joins the dims of `arguments` with all that must be split like them, were they split over `devices`."""
     groups = DimGroups(devices)
     _Follower(groups).run(jaxpr, arguments)
     return groups
 
 
-def with_weights(jaxpr: Jaxpr, weights: int) -> list[Value]:
+def with_weights(jaxpr: Jaxpr, weights: int) -> list[Dims]:
     """The arguments of `jaxpr`, of which the first `weights` are the model's."""
-    arguments = [Value.shaped_like(aval) for aval in jaxpr.in_avals]
+    arguments = [Dims.of(aval) for aval in jaxpr.in_avals]
     return [x._replace(weights=frozenset([i])) if i < weights else x for i, x in enumerate(arguments)]
 
 
-class _Follower(Interpreter[Value]):
+class _Follower(Interpreter[Dims]):
     def __init__(self, groups: DimGroups) -> None:
         self.groups = groups
 
-    def constant(self, aval: Any, value: Any) -> Value:
-        return Value.shaped_like(aval)
+    def constant(self, aval: Any, value: Any) -> Dims:
+        return Dims.of(aval)
 
-    def apply(self, eqn: core.JaxprEqn, operands: list[Value]) -> list[Value]:
+    def apply(self, eqn: core.JaxprEqn, operands: list[Dims]) -> list[Dims]:
         operation = Operation(eqn, operands, [_result(eqn, operands, var.aval) for var in eqn.outvars])
         describe(eqn).dim_rule(self.groups, operation)
         self.groups.operations.append(operation)
         return operation.results
 
-    def join(self, first: Value, second: Value) -> Value:
+    def join(self, first: Dims, second: Dims) -> Dims:
         first.join(second)
         return first
 
-    def until_settled(self, body: Any, carry: list[Value]) -> list[Value]:
+    def until_settled(self, body: Any, carry: list[Dims]) -> list[Dims]:
         """One pass settles the groups, and a second would count each product twice."""
         results = body(carry)
         return [*map(self.join, results, carry), *results[len(carry) :]]
 
-    def scan(self, eqn: core.JaxprEqn, operands: ScanOperands[Value]) -> list[Value]:
+    def scan(self, eqn: core.JaxprEqn, operands: ScanOperands[Dims]) -> list[Dims]:
         layers = [x.dims[0] for x in operands.scanned]
         self.groups.scanned += layers
         self.groups.forbid(layers, "scanned over")
@@ -57,14 +56,14 @@ class _Follower(Interpreter[Value]):
         self.groups.scans.append(Operation(eqn, operands.scanned, stacked))
         return results[:carried] + stacked
 
-    def shard_map(self, eqn: core.JaxprEqn, operands: list[Value]) -> list[Value]:
+    def shard_map(self, eqn: core.JaxprEqn, operands: list[Dims]) -> list[Dims]:
         """Its body sees shards, whose dims are not those of the arrays outside."""
         return self.apply(eqn, operands)
 
 
-def _result(eqn: core.JaxprEqn, operands: list[Value], aval: Any) -> Value:
+def _result(eqn: core.JaxprEqn, operands: list[Dims], aval: Any) -> Dims:
     """A weight stays one when it is cast, masked, sliced, stacked, or multiplied out of low-rank factors."""
-    result, views = Value.shaped_like(aval), [x for x in operands if x.weights]
+    result, views = Dims.of(aval), [x for x in operands if x.weights]
     if any(x.is_activation for x in operands):
         return result._replace(is_activation=True)
     if not views:
@@ -78,5 +77,5 @@ def _result(eqn: core.JaxprEqn, operands: list[Value], aval: Any) -> Value:
     return result._replace(is_activation=True)
 
 
-def _size(x: Value) -> int:
+def _size(x: Dims) -> int:
     return math.prod(dim.size for dim in x.dims)

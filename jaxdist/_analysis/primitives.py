@@ -9,7 +9,7 @@ from typing import Any
 from jax.extend import core
 
 from jaxdist._analysis import dim_rules
-from jaxdist._analysis.dim_groups import DimGroups, Operation
+from jaxdist._analysis.dim_rules import DimGroups, Operation
 
 
 class Kind(enum.Enum):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from jax.extend import core
 
 from jaxdist._analysis import dim_rules
-from jaxdist._analysis.dim_groups import DimGroups, Operation, Value
+from jaxdist._analysis.dim_rules import DimGroups, Dims, Operation
 from jaxdist._analysis.jaxprs import shape_of
 from jaxdist._analysis.primitives import Kind, describe
 
@@ -66,7 +66,7 @@ def rows_through(eqn: Any, position: int, fact: Fact, rows: int) -> list[Fact] |
     if name in ("concatenate", "split", "slice", "tile") and len({shape[fact.dim] for shape in shapes}) > 1:
         return _end_to_end(eqn, shapes, fact, rows)
 
-    arrays = [Value.shaped_like(var.aval) for var in (*eqn.invars, *eqn.outvars)]
+    arrays = [Dims.of(var.aval) for var in (*eqn.invars, *eqn.outvars)]
     primitive.dim_rule(DimGroups(1), Operation(eqn, arrays[: len(eqn.invars)], arrays[len(eqn.invars) :]))
     group = arrays[position].dims[fact.dim].group
     tied = [[i for i, dim in enumerate(x.dims) if dim.group is group] for x in arrays]

@@ -11,7 +11,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from jaxdist._analysis.dim_groups import Dim, DimGroups, Value, WeightUse, groups_of
+from jaxdist._analysis.dim_rules import Dim, DimGroups, Dims, WeightUse, groups_of
 from jaxdist._analysis.follow_dims import follow_dims, with_weights
 from jaxdist._analysis.jaxprs import Jaxpr
 from jaxdist._analysis.kernel_calls import is_split_by_features, makes_logits
@@ -55,7 +55,7 @@ def read_splits(
     scanned, fused = {dim.group for dim in groups.scanned}, set(groups_of(groups.fused))
     by_features = _tables_to_store_by_features(groups)
 
-    def read(i: int, leaf: Value) -> TensorSplit:
+    def read(i: int, leaf: Dims) -> TensorSplit:
         layers = frozenset(position for position, dim in enumerate(leaf.dims) if dim.group in scanned)
         if i in pinned:
             return TensorSplit(pinned[i], layers, "by rule")
@@ -83,7 +83,7 @@ def _tables_to_store_by_features(groups: DimGroups) -> dict[int, Dim]:
     }
 
 
-def _obstacles(groups: DimGroups, values: list[Value], wanted: list[Dim]) -> dict[Dim, str]:
+def _obstacles(groups: DimGroups, values: list[Dims], wanted: list[Dim]) -> dict[Dim, str]:
     """The groups that cannot be split, with the reason. What the user asks for is refused only if it is impossible."""
     reasons = {dim.group: reason for dim, reason in groups.obstacles if dim.group not in wanted}
     for value in values:
@@ -121,7 +121,7 @@ def _bottlenecks(products: list[WeightUse]) -> set[Dim]:
     return {group for group, others in across.items() if len(others) > 1} - wide
 
 
-def _choose(values: list[Value], candidates: list[Dim]) -> set[Dim]:
+def _choose(values: list[Dims], candidates: list[Dim]) -> set[Dim]:
     """Takes each candidate in turn, unless it shares an array with one that is already taken."""
     rivals = collections.defaultdict(set)
     for value in values:

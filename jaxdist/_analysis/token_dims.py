@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from jaxdist._analysis import kernel_calls
-from jaxdist._analysis.dim_groups import Dim, DimGroups, Operation, Value, groups_of
+from jaxdist._analysis.dim_rules import Dim, DimGroups, Dims, Operation, groups_of
 from jaxdist._analysis.follow_dims import follow_dims, with_weights
 from jaxdist._analysis.jaxprs import Jaxpr, source_of
 from jaxdist._analysis.primitives import Kind, describe
@@ -82,7 +82,7 @@ def find_tokens(jaxpr: Jaxpr, weights: int, batch: Sequence[int], axis: str, nam
     return Tokens(places, max((dim.size for dim in found), default=0), gathers=gathers)
 
 
-def follow_tokens(jaxpr: Jaxpr, arguments: Sequence[Value]) -> DimGroups:
+def follow_tokens(jaxpr: Jaxpr, arguments: Sequence[Dims]) -> DimGroups:
     """The dim groups of `jaxpr`. Unlike features, tokens also stay split through a convolution along them."""
     groups = follow_dims(jaxpr, arguments, devices=1)
     for eqn, (x, kernel), (result,) in filter(_is_convolution, groups.operations):
@@ -162,5 +162,5 @@ def _why_gathered(op: Operation, tokens: Collection[Dim]) -> str | None:
     return f"{name} along the tokens" if is_whole else None
 
 
-def _token_dims(x: Value, tokens: Collection[Dim]) -> list[int]:
+def _token_dims(x: Dims, tokens: Collection[Dim]) -> list[int]:
     return [i for i, dim in enumerate(x.dims) if dim.size > 1 and dim.group in tokens]

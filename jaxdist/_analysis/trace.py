@@ -12,10 +12,9 @@ from jax.sharding import AbstractMesh
 
 from jaxdist._analysis import kernel_calls
 from jaxdist._analysis.divergence import depends_on, depends_on_collective, draws_apart_from, find_divergence
-from jaxdist._analysis.flops import training_flops
 from jaxdist._analysis.jaxprs import Jaxpr, as_function, equations, shape_of, with_axes
 from jaxdist._analysis.primitives import Kind, describe
-from jaxdist._analysis.unfused import UnfusedAttention, find_unfused_attention
+from jaxdist._analysis.products import UnfusedAttention, find_unfused_attention, training_flops
 from jaxdist._analysis.variables import Merge, lost_updates, merges_of
 from jaxdist._common import flax_support
 from jaxdist._common.loss import kinds_of

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from jax.extend import core
 
-from jaxdist._analysis.interpreter import Interpreter
-from jaxdist._analysis.jaxprs import Jaxpr, shape_of
+from jaxdist._analysis.jaxprs import Interpreter, Jaxpr, shape_of
 from jaxdist._analysis.primitives import Kind, describe
 
 # A running average, a count or an extreme ends in one of these. A read, as in `rsqrt(var + eps)`, does not.

@@ -1,6 +1,6 @@
 """Between a state's leaves and the plain arrays on disk, with their checksums.
 
-Checksums that do not depend on how an array is sharded. Orbax notices a missing file, but not a changed byte.
+The checksums do not depend on how an array is sharded. Orbax notices a missing file, but not a changed byte.
 """
 
 import contextlib
@@ -15,8 +15,7 @@ from jax import lax
 from jax.sharding import Mesh, Sharding
 
 from jaxdist._checkpoints.manifest import Leaf, Manifest
-from jaxdist._checkpoints.together import DamagedError
-from jaxdist._plans.exchange import exchange
+from jaxdist._runtime.exchange import DamagedError, exchange
 
 
 def checksums(arrays: Mapping[int, jax.Array]) -> dict[int, int]:

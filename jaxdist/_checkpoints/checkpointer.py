@@ -10,12 +10,12 @@ from jax.sharding import Mesh
 
 from jaxdist._checkpoints import states
 from jaxdist._checkpoints.manifest import FORMAT, Contents, Manifest, as_json
-from jaxdist._checkpoints.together import DamagedError, from_each, from_first
 from jaxdist._common.checks import check_count, check_instance, warn
 from jaxdist._common.signatures import hide_statics, show_statics
 from jaxdist._common.trees import PyTree
 from jaxdist._plans.batches import shards_by_process
 from jaxdist._runtime import ending
+from jaxdist._runtime.exchange import DamagedError, from_each, from_first
 from jaxdist._runtime.start import require_coordinator
 from jaxdist._training.state import TrainState
 

@@ -1,6 +1,6 @@
 """What a checkpoint says about itself, and how a pytree is described in it.
 
-What a checkpoint says about itself. A change to this file's fields needs a new `FORMAT`.
+A change to this file's fields needs a new `FORMAT`.
 """
 
 import collections

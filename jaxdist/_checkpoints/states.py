@@ -12,8 +12,7 @@ from jaxdist._checkpoints import arrays, replicas
 from jaxdist._checkpoints.manifest import Manifest, describe, nest, replica_count
 from jaxdist._common.traits import traits_of, walk
 from jaxdist._common.trees import PyTree, cast_like, path_name, shapes_of
-from jaxdist._training.state import TrainState
-from jaxdist._training.transfer import handed_out, taken_back
+from jaxdist._training.state import TrainState, handed_out, taken_back
 from jaxdist._transforms.loss_scaling import FIRST_SCALING, scaling_around, split_scaling
 
 if TYPE_CHECKING:

@@ -1,7 +1,5 @@
 """Named axes, their types, and collectives that work over any mix of mesh axes and `vmap` axes.
 
-Collectives that work over any mix of mesh axes and `vmap` axes.
-
 Inside a checked `shard_map`, the `lax` collectives reject the axis of a `vmap`. The primitive behind `psum` does not.
 """
 

@@ -1,6 +1,6 @@
 """The weighted mean over workers, exact or through a compressor with error feedback.
 
-Arithmetic with the weights of a mean. A weight of 0 leaves a value out, even a NaN. An invalid one gives NaN.
+A weight of 0 leaves a value out, even a NaN. An invalid one gives NaN.
 """
 
 import dataclasses

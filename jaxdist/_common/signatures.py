@@ -1,9 +1,7 @@
 """What a compiled program depends on in a pytree: its structure, its arrays' types, and its constants.
 
-Models that have functions and settings among their leaves, as Equinox's do.
-
-In a state, each such leaf is folded into the tree's structure, so that the state holds only arrays. The user's own
-functions get the model as it was.
+A model may have functions and settings among its leaves, as Equinox's do. In a state, each such leaf is folded into the
+tree's structure, so that the state holds only arrays. The user's own functions get the model as it was.
 """
 
 import collections

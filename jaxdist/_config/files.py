@@ -1,9 +1,5 @@
-"""Config files in TOML, JSON and YAML.
+"""Config files in TOML, JSON and YAML, within bounds: a few hundred bytes can ask a parser for hours and gigabytes."""
 
-Bounds on a config. A few hundred bytes can otherwise ask a parser for hours and gigabytes.
-"""
-
-import codecs
 import itertools
 import json
 import re
@@ -77,12 +73,15 @@ def read_settings(path: Path) -> Any:
     parsers = {".toml": _parse_toml, ".json": _parse_json, ".yaml": _parse_yaml, ".yml": _parse_yaml}
     if path.suffix.lower() not in parsers:
         raise ValueError(f"The name of a config file must end in one of {', '.join(parsers)}.")
-    with path.open("rb") as file:
-        data = file.read(MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
-        raise ValueError("A config file may have at most 1 MB, and this one is larger. Is it the right file?")
     try:
-        settings = parsers[path.suffix.lower()](_decode(data))
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_BYTES + 1)
+        if len(text) > MAX_BYTES:
+            raise ValueError("A config file may have at most 1 MB, and this one is larger. Is it the right file?")
+        # Text that was pasted from a web page has no-break spaces.
+        settings = parsers[path.suffix.lower()](text.replace("\N{NO-BREAK SPACE}", " "))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"The file is not in UTF-8: {error}. Save it again in that encoding.") from None
     except (tomllib.TOMLDecodeError, json.JSONDecodeError) as error:
         raise ValueError(f"This is not valid {path.suffix[1:].upper()}: {error}") from None
     except RecursionError:
@@ -90,16 +89,6 @@ def read_settings(path: Path) -> Any:
     if not settings:
         raise ValueError("The file holds no settings. For the defaults, write at least one, such as the strategy.")
     return settings
-
-
-def _decode(data: bytes) -> str:
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252")
-    # Text that was pasted from a web page has no-break spaces.
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:

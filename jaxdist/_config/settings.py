@@ -1,6 +1,6 @@
 """The settings of a config: which of them contradict each other, and the plan and the chain that they make.
 
-The settings that decide the plan and the chain. `DistributedTrainingConfig` documents and parses them.
+`DistributedTrainingConfig` documents and parses them.
 """
 
 import dataclasses

@@ -1,6 +1,5 @@
 """Text as rows of bytes."""
 
-import codecs
 from pathlib import Path
 from pydoc_data import topics
 
@@ -16,9 +15,10 @@ def load(path: Path | None) -> tuple[np.ndarray, np.ndarray]:
     if path is None:
         data = "\n".join(dict.fromkeys(topics.topics.values())).encode()
     else:
-        data = path.expanduser().read_bytes().removeprefix(codecs.BOM_UTF8)
-        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            data = data.decode("utf-16", "replace").encode()
+        try:
+            data = path.expanduser().read_text(encoding="utf-8-sig").encode()
+        except UnicodeDecodeError as error:
+            raise ValueError(f"{path} is not in UTF-8: {error}. Save it again in that encoding.") from None
     if len(data) < SHORTEST:
         raise ValueError(f"{path} has {len(data)} bytes, but the demo needs {SHORTEST} or more. Give it a longer text.")
     text, cut = np.frombuffer(data, np.uint8), len(data) - len(data) // 10

@@ -1,22 +1,23 @@
 """The three passes over a batch: each replica's totals, its predictions, and its gradient."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from chex import ArrayTree
 from jax import lax
 
 from jaxdist._collectives.axes import compiler_axes
-from jaxdist._collectives.mean import safe_divide, scaled
-from jaxdist._common.trees import PyTree, cast_like, floats, named_leaves, row
+from jaxdist._collectives.mean import SMALL_LEAF, buckets, safe_divide, scaled
+from jaxdist._common.trees import PyTree, cast_like, floats, named_leaves, row, with_leaves
 from jaxdist._execution.batch_cut import Microbatch
-from jaxdist._execution.lanes import rows_of_lanes, sum_of_lanes
 from jaxdist._execution.mapping import Execution, map_over_plan
-from jaxdist._execution.replicas import PER_REPLICA, for_each_replica
-from jaxdist._execution.runner import Gradients, Model, Parts, StoredModel, zero_grads
-from jaxdist._execution.totals import Totals
-from jaxdist._execution.weighting import Backward, add_scaled
-from jaxdist._plans.mesh import DATA
+from jaxdist._execution.replicas import PER_REPLICA, for_each_replica, rows_of_pipelines, sum_of_pipelines
+from jaxdist._execution.runner import Backward, Gradients, Model, Parts, StoredModel, Totals, add_scaled, zero_grads
+from jaxdist._passes.order import Forward
+from jaxdist._plans.mesh import DATA, FSDP
 
 
 class ReplicaResults(NamedTuple):
@@ -34,7 +35,7 @@ def replica_totals(execution: Execution, model: StoredModel, microbatches: Micro
     def replica(model: Model, microbatches: Microbatch) -> Totals:
         model = execution.runner.gather(model)
         totals = lax.map(lambda group: execution.runner.evaluate(model, group, context), microbatches)
-        return sum_of_lanes(totals.summed(), execution.cut)
+        return sum_of_pipelines(totals.summed(), execution.cut)
 
     return map_over_plan(execution, replica, model, microbatches, out_specs=PER_REPLICA)
 
@@ -45,7 +46,7 @@ def replica_predictions(execution: Execution, model: StoredModel, microbatches: 
     def replica(model: Model, microbatches: Microbatch) -> PyTree:
         model = execution.runner.gather(model)
         rows = lax.map(lambda group: execution.runner.predict(model, group, context), microbatches)
-        return rows_of_lanes(rows, execution.cut)
+        return rows_of_pipelines(rows, execution.cut)
 
     return map_over_plan(execution, replica, model, microbatches, out_specs=PER_REPLICA)
 
@@ -75,10 +76,10 @@ def replica_gradients(
     def replica(
         model: Model, microbatches: Microbatch, scale: jax.Array | None, is_present: jax.Array, unit: Any
     ) -> ReplicaResults:
-        backward = Backward(scale, execution.cut.parts, is_coupled, execution.precision, unit)
+        backward = Backward(scale, execution.cut.parts, is_coupled, Forward(execution.precision), unit)
         model = runner.gather(model)
         grads, factor, totals, variables = _accumulate(execution, model, microbatches, context, backward, specs)
-        grads, totals = sum_of_lanes(runner.reduce(grads), execution.cut), sum_of_lanes(totals, execution.cut)
+        grads, totals = sum_of_pipelines(runner.reduce(grads), execution.cut), sum_of_pipelines(totals, execution.cut)
 
         weight = totals.weight
         if is_coupled and shares_params and sets_weight:
@@ -132,3 +133,22 @@ def _accumulate(
     start = runner.constrain(zero_grads(model), specs), model.variables
     (grads, variables), totals = lax.scan(add_group, start, microbatches)
     return Gradients(grads, 1.0, totals.summed(), variables)
+
+
+def with_whole_vectors(weights: ArrayTree, specs: Sequence[jax.P], fsdp: int) -> PyTree:
+    """`weights`, whose leaves have these `specs`, with the small vectors whole on each of the `fsdp` devices.
+
+    Left to the compiler, each is gathered on its own, in both passes, and each time all devices wait for the slowest.
+    """
+    leaves = jax.tree.leaves(weights)
+    small = [i for i, x in enumerate(leaves) if x.ndim == 1 and x.size < SMALL_LEAF and specs[i] == jax.P(FSDP)]
+    for bucket in buckets([leaves[i] for i in small]):
+        members = [small[position] for position in bucket]
+        # A row is one device's shards, so it can pack them without a word to the others.
+        shards = [leaves[i].reshape(fsdp, -1) for i in members]
+        packed = lax.with_sharding_constraint(jnp.concatenate(shards, axis=1), jax.P(FSDP))
+        whole = lax.with_sharding_constraint(packed, jax.P())
+        ends = np.cumsum([x.shape[1] for x in shards])
+        for i, part in zip(members, jnp.split(whole, ends[:-1], axis=1), strict=True):
+            leaves[i] = lax.with_sharding_constraint(part.ravel(), jax.P())
+    return with_leaves(weights, leaves)

@@ -16,8 +16,7 @@ from jaxdist._analysis.variables import Merge, merges_of
 from jaxdist._collectives.mean import checked_weight, safe_divide, scaled
 from jaxdist._common.loss import Keywords, LossFn, Max, Rows, Sum, call, is_wrapped, kinds_of, named_results
 from jaxdist._common.trees import is_inexact, lowest, named_leaves, upcast, weight_dtype, with_leaves
-from jaxdist._passes.own_draws import run_with_own_draws
-from jaxdist._passes.replay import Part, Replay, masked
+from jaxdist._passes.replay import Part, Replay, masked, run_with_own_draws
 from jaxdist._plans.mesh import DATA
 
 

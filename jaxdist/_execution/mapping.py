@@ -12,16 +12,16 @@ from jax.sharding import Mesh
 
 from jaxdist._analysis.divergence import find_divergence
 from jaxdist._analysis.jaxprs import Jaxpr, as_function
-from jaxdist._analysis.kernel_calls import is_split_by_features
 from jaxdist._analysis.token_dims import Tokens
 from jaxdist._analysis.trace import Trace
 from jaxdist._analysis.variables import Merge
 from jaxdist._common.trees import PyTree, with_leaves
 from jaxdist._execution.batch_cut import ROWS_DIM, BatchCut, Microbatch
-from jaxdist._execution.lanes import gathered_for_lanes, in_each_lane
 from jaxdist._execution.replicas import (
     PER_REPLICA,
     for_each_replica,
+    gathered_for_pipelines,
+    in_each_pipeline,
     is_per_replica,
     manual_axes_for_model,
     map_per_replica,
@@ -30,13 +30,10 @@ from jaxdist._execution.replicas import (
 )
 from jaxdist._execution.runner import Model, Parts, Runner, StoredModel
 from jaxdist._execution.split_loss import SplitLoss
-from jaxdist._passes.activation_sharding import activation_sharding, lookups_by_features
+from jaxdist._passes.order import Constraints
 from jaxdist._passes.precision import HalfPrecision, in_precision
-from jaxdist._passes.rewrite import Rule, rewrite
-from jaxdist._passes.shard_maps import shard_map_rule, vmap_can_split
-from jaxdist._passes.token_sharding import token_sharding
-from jaxdist._passes.workarounds import workarounds
-from jaxdist._plans.mesh import DATA, FSDP, MODEL, SEQUENCE, STAGE
+from jaxdist._passes.shard_maps import vmap_can_split
+from jaxdist._plans.mesh import DATA, FSDP, STAGE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,17 +95,17 @@ def map_over_plan(
 
     Args:
         fn: Gets the model as the runner arranges it, and its microbatches stacked as `accumulate x pipelined`.
-            Where there are lanes, it is called for each, and must combine their results.
+            Where pipelines run side by side, it is called for each, and must combine their results.
         microbatches: Those of all replicas, from `execution.cut`.
         per_replica: Arrays with an entry for each replica.
         out_specs: A prefix of the results of `fn`, which get a first dim of replicas where their spec says so.
     """
     arranged = map(functools.partial(_arrange, execution), Model._fields, model.arrays, model.is_per_replica)
     parts, specs = zip(*arranged, strict=True)
-    cut, fn = execution.cut, in_each_lane(fn, execution.cut)
+    cut, fn = execution.cut, in_each_pipeline(fn, execution.cut)
     args = Model(*parts), microbatches, *per_replica
-    by_lane = jax.P(DATA, None, FSDP) if cut.pipelines > 1 else PER_REPLICA
-    in_specs = Model(*specs), by_lane, *(PER_REPLICA for _ in per_replica)
+    by_pipeline = jax.P(DATA, None, FSDP) if cut.pipelines > 1 else PER_REPLICA
+    in_specs = Model(*specs), by_pipeline, *(PER_REPLICA for _ in per_replica)
 
     def replica(*args: PyTree) -> PyTree:
         return _rewritten(execution, fn, in_specs, args)(*args)
@@ -127,7 +124,7 @@ def _arrange(execution: Execution, field: str, tree: ArrayTree, flags: PyTree) -
     """`tree` as the runner wants it, and the specs of its parts. If any leaf is per replica, all become so."""
     arrange, specs = functools.partial(execution.runner.arrange, field=field), execution.runner.specs(field)
     if execution.cut.pipelines > 1 and not execution.manual_axes:  # A `shard_map` would gather it by its specs.
-        tree = gathered_for_lanes(tree)
+        tree = gathered_for_pipelines(tree)
     if not any(jax.tree.leaves(flags)):
         return arrange(tree), specs
     replicas = next(len(x) for x, flag in zip(*map(jax.tree.leaves, (tree, flags)), strict=True) if flag)
@@ -148,22 +145,13 @@ def _rewritten(execution: Execution, fn: Callable[..., Any], in_specs: PyTree, a
     if cut.replicas > 1:
         _refuse_deadlock(jaxpr, jax.tree.leaves(jax.tree.broadcast(jax.tree.map(is_per_replica, in_specs), args)))
 
-    rules: list[Rule] = []
-    by_features = [shape for shape in execution.trace.output_tables if is_split_by_features(shape, mesh.shape[MODEL])]
+    trace, is_manual = execution.trace, bool(execution.manual_axes)
+    row_axes = () if cut.pipelines > 1 else cut.row_axes(mesh)
+    constraints = Constraints(
+        mesh, is_manual, cut.replicas, row_axes, execution.tokens, trace.output_tables, trace.shard_maps, half
+    )
     _, microbatches, *_ = with_leaves(args, range(len(jaxpr.in_avals)))
-    batch = jax.tree.leaves(microbatches.batch)
-    if execution.tokens.length:
-        rules.append(token_sharding(jaxpr, batch, ROWS_DIM, execution.tokens.dims, mesh.shape[SEQUENCE]))
-    if execution.cut.devices > 1:
-        rules.append(activation_sharding(jaxpr, batch, ROWS_DIM, cut.row_axes(mesh), cut.devices, by_features))
-    if by_features:
-        rules.append(lookups_by_features(by_features))
-    if half:
-        rules.append(half)
-    if not execution.manual_axes:
-        rules.append(shard_map_rule(jaxpr, execution.trace.shard_maps, mesh.shape, cut.replicas))
-        rules += workarounds(mesh, cut.replicas)
-    run = as_function(rewrite(jaxpr, rules, axis_env))
+    run = as_function(constraints.apply(jaxpr, jax.tree.leaves(microbatches.batch), ROWS_DIM, axis_env))
     return lambda *args: with_leaves(out, run(*jax.tree.leaves(args)))
 
 

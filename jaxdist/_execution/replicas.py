@@ -1,6 +1,10 @@
 """How a function of one replica is mapped over `data`. That choice is made here and nowhere else.
 
 It is mapped either by `shard_map`, whose axes are "manual", or by `vmap`, whose result the compiler splits.
+
+Within a replica, pipelines may run side by side along `fsdp`. If those devices shared each microbatch, the compiler
+would gather a layer's weights and reduce their gradients for every one. With microbatches of their own, that happens
+once in a step.
 """
 
 from collections.abc import Callable
@@ -12,18 +16,20 @@ from jax.sharding import Mesh
 
 from jaxdist._collectives.axes import mapped_axes
 from jaxdist._common.trees import PyTree
-from jaxdist._plans.mesh import COMPILER_AXES, DATA, devices_on
+from jaxdist._execution.batch_cut import BatchCut, Microbatch
+from jaxdist._execution.runner import Totals
+from jaxdist._plans.mesh import COMPILER_AXES, DATA, FSDP, devices_on
 
 # The spec of an argument or a result that all replicas share, and of one that has a first dim of replicas.
 SHARED, PER_REPLICA = jax.P(), jax.P(DATA)
 
 
-def manual_axes_for_model(mesh: Mesh, needs_compiler: bool, lanes: int) -> set[str]:
+def manual_axes_for_model(mesh: Mesh, needs_compiler: bool, pipelines: int) -> set[str]:
     """All axes or none, because XLA aborts on a real model under a partly manual `shard_map`.
 
-    The compiler has nothing to split if the only devices on its axes are a pipeline's `lanes`.
+    The compiler has nothing to split if the only devices on its axes are those of `pipelines` side by side.
     """
-    return set() if needs_compiler or devices_on(COMPILER_AXES, mesh.shape) > lanes else set(mesh.axis_names)
+    return set() if needs_compiler or devices_on(COMPILER_AXES, mesh.shape) > pipelines else set(mesh.axis_names)
 
 
 def manual_axes_for_chain(mesh: Mesh) -> set[str]:
@@ -94,3 +100,34 @@ def is_per_replica(spec: jax.P) -> bool:
 def map_per_replica(fn: Callable[[Any], Any], specs: PyTree, tree: PyTree) -> PyTree:
     """`tree`, with `fn` applied to the leaves that have a first dim of replicas. `specs` is a prefix of `tree`."""
     return jax.tree.map(lambda spec, part: jax.tree.map(fn, part) if is_per_replica(spec) else part, specs, tree)
+
+
+def in_each_pipeline(fn: Callable[..., Any], cut: BatchCut) -> Callable[..., Any]:
+    """`fn(model, microbatches, ...)` on one pipeline's microbatches, with `fsdp` bound. It must combine them all."""
+
+    def mapped(model: PyTree, microbatches: Microbatch, *others: Any) -> Any:
+        if FSDP in mapped_axes():
+            return fn(model, microbatches, *others)
+        by_pipeline = jax.tree.map(
+            lambda x: x.reshape(len(x), cut.pipelines, cut.pipelined, *x.shape[2:]), microbatches
+        )
+        pipeline = jax.vmap(lambda own: fn(model, own, *others), 1, None, axis_name=FSDP, spmd_axis_name=FSDP)
+        return pipeline(by_pipeline)
+
+    return mapped if cut.pipelines > 1 else fn
+
+
+def gathered_for_pipelines(tree: PyTree) -> PyTree:
+    """`tree` whole along `fsdp`. Unlike a constraint, this need not know how the other axes split it."""
+    return jax.shard_map(lax.optimization_barrier, in_specs=jax.P(), out_specs=jax.P(), axis_names={FSDP})(tree)
+
+
+def sum_of_pipelines(tree: PyTree, cut: BatchCut) -> PyTree:
+    if cut.pipelines == 1:
+        return tree
+    return tree.summed_over(FSDP) if isinstance(tree, Totals) else lax.psum(tree, FSDP)
+
+
+def rows_of_pipelines(stacked: PyTree, cut: BatchCut) -> PyTree:
+    """Each pipeline's results, which are stacked as its microbatches are, joined in the batch's order."""
+    return lax.all_gather(stacked, FSDP, axis=1, tiled=True) if cut.pipelines > 1 else stacked

@@ -1,22 +1,137 @@
-"""What a loss in one piece and a pipeline have in common: each takes a replica through some microbatches."""
+"""Runners take a replica through some microbatches. Here are what they share, and the one for a loss in one piece."""
 
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from chex import ArrayTree
+from jax import lax
 
-from jaxdist._common.trees import PyTree, floats, shapes_of, upcast
+from jaxdist._analysis.trace import LossInputs, LossOutputs, MicrobatchLoss
+from jaxdist._analysis.variables import Merge
+from jaxdist._collectives.axes import compiler_axes
+from jaxdist._collectives.mean import safe_divide, scaled
+from jaxdist._common.loss import PREDICTIONS, Max, Rows, is_wrapped, with_changes
+from jaxdist._common.trees import PyTree, floats, lowest, named_leaves, row, shapes_of, upcast, with_floats
 from jaxdist._execution.batch_cut import Microbatch
-from jaxdist._execution.totals import Totals
-from jaxdist._execution.weighting import Backward
+from jaxdist._passes.order import Forward
+from jaxdist._plans.mesh import DATA
+
+
+class Totals(NamedTuple):
+    weight: Any
+    sums: dict[str, Any]  # each mean times the weight, and each `Sum` and `Max` as it is
+
+    @classmethod
+    def of(cls, results: dict[str, Any]) -> "Totals":
+        """From the results of one call of a loss."""
+        weight = jnp.asarray(results["weight"])
+        others = {name: x for name, x in results.items() if name != "weight" and not isinstance(x, Rows)}
+        return cls(
+            weight, jax.tree.map(lambda x: x if is_wrapped(x) else scaled(x, weight), others, is_leaf=is_wrapped)
+        )
+
+    def metrics(self) -> dict[str, Any]:
+        def metric(x: Any) -> Any:
+            return x.value if is_wrapped(x) else safe_divide(x, self.weight)
+
+        return jax.tree.map(metric, self.sums, is_leaf=is_wrapped) | {"weight": self.weight}
+
+    def map(self, on_sum: Callable[..., Any], on_max: Callable[..., Any], *others: "Totals") -> "Totals":
+        """Applies one function to all that adds up, and another to the maxima."""
+
+        def apply(*nodes: Any) -> Any:
+            return jax.tree.map(on_max if isinstance(nodes[0], Max) else on_sum, *nodes)
+
+        return jax.tree.map(apply, self, *others, is_leaf=is_wrapped)
+
+    def of_nothing(self) -> "Totals":
+        """The totals of no examples, in these shapes."""
+        return self.map(jnp.zeros_like, lambda x: jnp.full(x.shape, lowest(x.dtype), x.dtype))
+
+    def add(self, other: "Totals") -> "Totals":
+        return self.map(jnp.add, jnp.maximum, other)
+
+    def summed(self) -> "Totals":
+        """The sum of totals that are stacked on a first dim."""
+        return self.map(lambda x: x.sum(0), lambda x: x.max(0))
+
+    def summed_over(self, axis: str) -> "Totals":
+        return self.map(lambda x: lax.psum(x, axis), lambda x: lax.pmax(x, axis))
+
+    def only(self, is_kept: jax.Array) -> "Totals":
+        """Totals that are stacked on a first dim, with nothing for the entries that are not kept."""
+        return jax.tree.map(lambda x, none: jnp.where(_along_first(is_kept, x), x, none), self, self.of_nothing())
+
+
+def metrics_of_a_pass(batches: Iterable[Totals]) -> dict[str, Any]:
+    """They are added up on the host in 64 bits, since a pass may have more tokens than 32 can count."""
+
+    def add(so_far: Totals | None, new: Totals) -> Totals:
+        wide = jax.tree.map(lambda x: x.astype(np.promote_types(x.dtype, np.int64)), jax.device_get(new))
+        return wide if so_far is None else so_far.map(np.add, np.maximum, wide)
+
+    so_far = latest = None
+    for totals in batches:  # Each is read only once the next is under way, so the devices do not wait.
+        so_far, latest = so_far if latest is None else add(so_far, latest), totals
+    if latest is None:
+        raise ValueError("The feed has no examples to evaluate. It serves for one pass: call trainer.feed for each.")
+    return add(so_far, latest).metrics()
+
+
+def _along_first(vector: jax.Array, like: jax.Array) -> jax.Array:
+    return jnp.expand_dims(vector, range(1, like.ndim))
+
+
+@dataclasses.dataclass(frozen=True)
+class Backward:
+    """How the backward pass of one microbatch starts.
+
+    Attributes:
+        scale: The loss scale, if there is one.
+        parts: The number of microbatches in the global batch.
+        is_coupled: Whether one replica's loss depends on the others' through a collective.
+        passes: Those that come before it.
+        unit: The mean weight of the microbatches, where each has divided its sums by a share of its own.
+    """
+
+    scale: jax.Array | None
+    parts: int
+    is_coupled: bool
+    passes: Forward
+    unit: jax.Array | None = None
+
+    def start(self, loss: jax.Array, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The cotangent of `loss`, and the factor for the gradient that comes back.
+
+        The backward pass is linear in its cotangent, so `factor * cotangent = scale * weight` gives the gradient of
+        `scale * weight * loss`. That leaves a choice, which is made by
+
+            cotangent = scale / parts * weight / unit        factor = parts * unit
+
+        With `unit = weight`, an example's cotangent is as large as on one device, so float16 overflows no sooner than
+        there. But coupled replicas add up their cotangents within the pass, where their weights must already be in
+        proportion. They share one `unit`, the mean weight.
+        """
+        unit = lax.pmean(weight, DATA) if self.is_coupled else weight if self.unit is None else self.unit
+        scale, parts = (1, 1) if self.scale is None else (self.scale, self.parts)
+        cotangent = scale / parts * safe_divide(weight, unit)
+        return cotangent.astype(loss.dtype), parts * unit
+
+
+def add_scaled(total: ArrayTree, grads: ArrayTree, factor: jax.Array) -> PyTree:
+    """`total + factor * grads`, in at least float32."""
+    return jax.tree.map(lambda x, g: x + scaled(g, factor), total, grads)
 
 
 class Parts(NamedTuple):
     """One of `params`, `variables` and `frozen`, as a runner wants it."""
 
     shared: PyTree  # what every stage has
-    layers: PyTree  # what is dealt out to the stages along its first dim, or None
+    layers: PyTree  # what the stages share out along its first dim, or None
 
 
 class Model(NamedTuple):
@@ -100,3 +215,65 @@ class Runner(Protocol):
     def differentiate(
         self, model: Model, microbatches: Microbatch, context: PyTree, backward: Backward
     ) -> Gradients: ...
+
+
+class WholeLoss(NamedTuple):
+    """Calls the loss in one piece, on a stack of one microbatch.
+
+    Attributes:
+        merges: The kind of each variable that the loss updates.
+    """
+
+    loss: MicrobatchLoss
+    merges: Mapping[str, Merge]
+    runs_stages: bool = False
+    needs_compiler: bool = False
+
+    def arrange(self, tree: ArrayTree, field: str) -> Parts:
+        return Parts(tree, None)
+
+    def specs(self, field: str) -> Parts:
+        return Parts(jax.P(), jax.P())
+
+    def grad_specs(self) -> Parts:
+        return self.specs("params")
+
+    def gather(self, model: Model) -> Model:
+        return model
+
+    def reduce(self, grads: Parts) -> Parts:
+        return grads
+
+    def constrain(self, grads: Parts, specs: list[jax.P]) -> Parts:
+        # Left alone, the compiler would keep whole gradients on every device.
+        return Parts(lax.with_sharding_constraint(grads.shared, specs), []) if compiler_axes() else grads
+
+    def as_stored(self, grads: Parts, params: ArrayTree) -> list[jax.Array]:
+        return grads.shared
+
+    def evaluate(self, model: Model, microbatches: Microbatch, context: PyTree) -> Totals:
+        return Totals.of(self._call(model.params.shared, model, microbatches, context).results)
+
+    def predict(self, model: Model, microbatches: Microbatch, context: PyTree) -> PyTree:
+        results, _ = self._call(model.params.shared, model, microbatches, context)
+        return jax.tree.map(lambda x: jnp.asarray(x)[None], results[PREDICTIONS].value)
+
+    def differentiate(self, model: Model, microbatches: Microbatch, context: PyTree, backward: Backward) -> Gradients:
+        params, variables = model.params.shared, model.variables.shared
+
+        def forward(weights: list[jax.Array]) -> tuple[jax.Array, Any]:
+            results, changes = self._call(with_floats(params, weights), model, microbatches, context)
+            return results["loss"], (Totals.of(results), changes)
+
+        loss, pullback, (totals, changes) = backward.passes.vjp(forward, floats(params), has_aux=True)
+        cotangent, factor = backward.start(loss, totals.weight)
+        (grads,) = pullback(cotangent)
+        # A mean is undefined where the weight is 0.
+        old, new = dict(named_leaves(variables)), dict(named_leaves(with_changes(variables, changes)))
+        means = [name for name in changes if self.merges[name] is Merge.WEIGHTED_MEAN]
+        changes |= {name: jnp.where(totals.weight != 0, new[name], old[name]) for name in means}
+        return Gradients(Parts(grads, []), factor, totals, Parts(with_changes(variables, changes), None))
+
+    def _call(self, params: ArrayTree, model: Model, microbatches: Microbatch, context: PyTree) -> LossOutputs:
+        batch, meta = row(microbatches, 0)
+        return self.loss(LossInputs(params, model.frozen.shared, model.variables.shared, meta, batch, context))

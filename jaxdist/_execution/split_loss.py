@@ -21,8 +21,7 @@ from jaxdist._common.loss import PREDICTIONS, Max, Rows, Sum
 from jaxdist._common.trees import PyTree, is_inexact, is_key, named_leaves, row, upcast, weight_dtype, with_leaves
 from jaxdist._execution.batch_cut import BatchCut, Microbatch
 from jaxdist._execution.group_loss import Group
-from jaxdist._execution.runner import StoredModel
-from jaxdist._execution.totals import Totals
+from jaxdist._execution.runner import StoredModel, Totals
 from jaxdist._passes.replay import Arrays, Part, Replay, flipped, masked
 from jaxdist._passes.split import PartProgram, Split
 from jaxdist._plans.mesh import DATA

@@ -15,7 +15,6 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxdist._analysis import kernel_calls
 from jaxdist._common.checks import check_count, check_number
 from jaxdist._kernels import blockwise, cudnn, sequence, splash
-from jaxdist._kernels.heads import split_over_devices
 from jaxdist._kernels.operands import (
     Operands,
     Options,
@@ -30,7 +29,7 @@ from jaxdist._kernels.operands import (
 )
 from jaxdist._kernels.residuals import Arrays
 from jaxdist._kernels.ring import PartialKernel
-from jaxdist._kernels.sequence import warn_of_gathering
+from jaxdist._kernels.sequence import split_over_devices, warn_of_gathering
 from jaxdist._plans.mesh import MODEL
 
 

@@ -1,10 +1,6 @@
-"""Attention in plain JAX, for a block of queries at a time.
-
-Attention in plain JAX, for a block of queries at a time, so that its memory is linear in the length.
+"""Attention in plain JAX, for a block of queries at a time, so that its memory is linear in the length.
 
 The backward pass computes each block's scores again (Rabe and Staats, 2021, https://arxiv.org/abs/2112.05682).
-
-The two passes of attention to some of the keys, in plain JAX, for a block of queries at a time.
 
 With the weights `p = exp(scores - normalizer)` of the whole softmax, the gradient of the scores is
 `p * (cotangent . value - cotangent . mixed)`, which needs no other keys (Dao et al., 2022, arxiv.org/abs/2205.14135).

@@ -2,19 +2,197 @@
 
 The queries stay, and the keys and values come by. The backward pass sends them round again, so a device keeps only its
 own. Every query must see some key: there is no mask here but causality, windows and segments.
+
+Both passes take the same route. In the backward pass the keys' gradients travel too, and end where their keys began. No
+transfer waits for the work of its own step, so the compiler can overlap the two.
 """
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdist._kernels.operands import UNSEEN, Operands, Options, Partial, wide_type
+from jaxdist._common.trees import PyTree, is_inexact, with_leaves
+from jaxdist._kernels.operands import UNSEEN, Operands, Options, Partial, platform, wide_type
 from jaxdist._kernels.residuals import Arrays
-from jaxdist._kernels.routes import Sums, Tile, from_zigzag, is_zigzag, to_zigzag, travel
+from jaxdist._plans.mesh import SEQUENCE
+
+
+def passed_on(tree: PyTree) -> PyTree:
+    """The previous device's `tree`, whose arrays all begin with the same dims of examples and tokens."""
+    leaves = jax.tree.leaves(tree)
+    # On a GPU, XLA overlaps only one transfer with the work, and merges several only if they are small.
+    is_packed = platform() == "gpu" and len(leaves) > 1
+    return with_leaves(tree, _as_one_message(leaves)) if is_packed else _hop(tree)
+
+
+def _hop(tree: PyTree) -> PyTree:
+    devices = lax.axis_size(SEQUENCE)
+    return lax.ppermute(tree, SEQUENCE, [(device, (device + 1) % devices) for device in range(devices)])
+
+
+@jax.custom_jvp
+def _as_one_message(arrays: list[jax.Array]) -> list[jax.Array]:
+    words = [x.reshape(*x.shape[:2], -1).view(jnp.uint16) for x in arrays]
+    ends = list(itertools.accumulate(x.shape[-1] for x in words))
+    received = jnp.split(_hop(jnp.concatenate(words, axis=-1)), ends[:-1], axis=-1)
+    return [own.view(x.dtype).reshape(x.shape) for own, x in zip(received, arrays, strict=True)]
+
+
+@_as_one_message.defjvp
+def _(primals: tuple[list[jax.Array]], tangents: tuple[list[jax.Array]]) -> tuple[list[jax.Array], list[jax.Array]]:
+    # Bits have no derivative, so a gradient of a gradient would silently lose these terms.
+    return _as_one_message(*primals), [_hop(x) if is_inexact(x) else x for x in tangents[0]]
+
+
+_FROM_THE_START = {"allow_negative_indices": False}  # which spares arithmetic on every index
+
+
+class Span(NamedTuple):
+    """Some of a device's tokens, which are the second dim of each array."""
+
+    start: jax.Array | int
+    size: int
+
+    def of(self, tree: PyTree) -> PyTree:
+        return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, self.start, self.size, 1, **_FROM_THE_START), tree)
+
+    def set(self, tree: PyTree, new: PyTree) -> PyTree:
+        return jax.tree.map(
+            lambda x, y: lax.dynamic_update_slice_in_dim(x, y, self.start, 1, **_FROM_THE_START), tree, new
+        )
+
+    def add(self, tree: PyTree, more: PyTree) -> PyTree:
+        return self.set(tree, jax.tree.map(lambda x, y: x + y.astype(x.dtype), self.of(tree), more))
+
+
+class Tile(NamedTuple):
+    """A part of the scores that one call of a kernel computes."""
+
+    queries: Span
+    keys: Span
+    options: Options  # with positions counted from the starts of the two spans
+    exists: jax.Array | None = None  # whether this device has it, if not all do
+
+
+class Sums(NamedTuple):
+    """What the tiles add to."""
+
+    by_query: PyTree  # stays on its device
+    by_key: PyTree  # travels with the keys
+
+
+# `meet(sums, keys, tile)` adds one tile to the sums.
+Meet: TypeAlias = Callable[[Sums, Any, Tile], Sums]
+
+
+def travel(meet: Meet, sums: Sums, keys: PyTree, lengths: tuple[int, int], options: Options) -> Sums:
+    """Calls `meet` for every tile in which a query of this device can see a key."""
+    if options.before is not None:
+        return _from_neighbours(meet, sums, keys, lengths[0], options)
+
+    def visit(sums: Sums, keys: PyTree, step: jax.Array | int) -> Sums:
+        if is_zigzag(options):
+            return _meet_in_zigzag(meet, sums, keys, step, lengths[0], options)
+        return meet(sums, keys, everything)
+
+    def add_to_arriving(arriving: PyTree, sums: Sums, keys: PyTree, step: jax.Array | int) -> Sums:
+        """The sums of these keys are still on their way from the last device, so this step's start from zero."""
+        new = visit(Sums(sums.by_query, jax.tree.map(jnp.zeros_like, sums.by_key)), keys, step)
+        return Sums(new.by_query, jax.tree.map(jnp.add, arriving, new.by_key))
+
+    def middle_step(carry: tuple[Sums, PyTree], step: jax.Array) -> tuple[tuple[Sums, PyTree], None]:
+        sums, keys = carry
+        arriving, next_keys = passed_on((sums.by_key, keys))
+        return (add_to_arriving(arriving, sums, keys, step), next_keys), None
+
+    devices, everything = lax.axis_size(SEQUENCE), Tile(Span(0, lengths[0]), Span(0, lengths[1]), options)
+    sums, keys = meet(sums, keys, everything), passed_on(keys)
+    if devices > 2:
+        (sums, keys), _ = lax.scan(middle_step, (sums, keys), jnp.arange(1, devices - 1))
+    sums = add_to_arriving(passed_on(sums.by_key), sums, keys, devices - 1)
+    return sums._replace(by_key=passed_on(sums.by_key))
+
+
+def _meet_in_zigzag(meet: Meet, sums: Sums, keys: PyTree, step: jax.Array | int, length: int, options: Options) -> Sums:
+    """Of the four pairs of halves, two are seen in full, and the other two not at all.
+
+    Our late queries see everyone's early keys. Besides, either those keys come before our early queries too, or else
+    their late ones come before ours.
+    """
+    half, unmasked = length // 2, options._replace(after=None)
+    either = jnp.where(lax.axis_index(SEQUENCE) >= step, 0, half)
+
+    def one(sums: Sums, starts: jax.Array) -> tuple[Sums, None]:
+        return meet(sums, keys, Tile(Span(starts[0], half), Span(starts[1], half), unmasked)), None
+
+    return lax.scan(one, sums, jnp.array([[half, 0], [either, either]]))[0]
+
+
+def _from_neighbours(meet: Meet, sums: Sums, keys: PyTree, length: int, options: Options) -> Sums:
+    """Under a window, only the keys within its reach are sent, straight to the devices that see them."""
+    devices, own = lax.axis_size(SEQUENCE), Span(0, length)
+    sums = meet(sums, keys, Tile(own, own, options))
+    for shift, tile in _window_tiles(length, options):
+        pairs = [(sender, sender + shift) for sender in range(devices) if 0 <= sender + shift < devices]
+        sender = lax.axis_index(SEQUENCE) - shift
+        received = lax.ppermute(tile.keys.of(keys), SEQUENCE, pairs)
+        zeros = jax.tree.map(jnp.zeros_like, tile.keys.of(sums.by_key))
+        here = tile._replace(keys=Span(0, tile.keys.size), exists=(sender >= 0) & (sender < devices))
+        new = meet(Sums(sums.by_query, zeros), received, here)
+        returned = lax.ppermute(new.by_key, SEQUENCE, [pair[::-1] for pair in pairs])
+        sums = Sums(new.by_query, tile.keys.add(sums.by_key, returned))
+    return sums
+
+
+def _window_tiles(length: int, options: Options) -> Iterator[tuple[int, Tile]]:
+    """For each other device in reach, how far its keys move up the axis, and the corner of the scores that is seen."""
+    unmasked = options._replace(before=None, after=None)
+    for side, direction in ("before", 1), ("after", -1):
+        for hops in range(1, lax.axis_size(SEQUENCE)):
+            reach = getattr(options, side) - (hops - 1) * length  # into that device's tokens
+            if (size := min(reach, length)) <= 0:
+                break
+            first, last = Span(0, size), Span(length - size, size)
+            is_seen_in_full = reach - size >= size - 1
+            own = unmasked if is_seen_in_full else unmasked._replace(**{side: reach - size})
+            yield direction * hops, Tile(first, last, own) if direction > 0 else Tile(last, first, own)
+
+
+def is_zigzag(options: Options) -> bool:
+    """Whether the route needs the tokens dealt out by `to_zigzag`."""
+    return (options.before, options.after) == (None, 0)
+
+
+def to_zigzag(x: jax.Array) -> jax.Array:
+    """Of `2n` equal pieces, device `i` has `2i` and `2i + 1`, and gets `i` and `2n - 1 - i`.
+
+    With an early and a late piece each, all devices have the same causal work.
+    """
+    halves = jnp.split(x, 2, axis=1)
+    even, odd = (lax.ppermute(half, SEQUENCE, _zigzag_pairs(parity)) for parity, half in enumerate(halves))
+    return jnp.concatenate(_swapped_on_odd_devices(even, odd), axis=1)
+
+
+def from_zigzag(x: jax.Array) -> jax.Array:
+    pieces = enumerate(_swapped_on_odd_devices(*jnp.split(x, 2, axis=1)))
+    halves = [lax.ppermute(piece, SEQUENCE, [pair[::-1] for pair in _zigzag_pairs(parity)]) for parity, piece in pieces]
+    return jnp.concatenate(halves, axis=1)
+
+
+def _zigzag_pairs(parity: int) -> list[tuple[int, int]]:
+    """The senders and receivers of the even or the odd pieces. Every device has one of each, before and after."""
+    pieces = 2 * lax.axis_size(SEQUENCE)
+    return [(piece // 2, min(piece, pieces - 1 - piece)) for piece in range(parity, pieces, 2)]
+
+
+def _swapped_on_odd_devices(first: jax.Array, second: jax.Array) -> list[jax.Array]:
+    is_odd = lax.axis_index(SEQUENCE) % 2 == 1
+    return [jnp.where(is_odd, second, first), jnp.where(is_odd, first, second)]
 
 
 class PartialKernel(NamedTuple):

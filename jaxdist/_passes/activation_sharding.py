@@ -1,4 +1,4 @@
-"""Keeps a model's activations split by example, where the compiler would otherwise move them.
+"""Keeps a model's activations split by example and by token, where the compiler would otherwise move them.
 
 `fsdp` splits both the batch and the weights, and in a product one of them must give way. Left alone, the compiler often
 splits the activations by feature, and then all-reduces every product instead of gathering its weight.
@@ -6,68 +6,93 @@ splits the activations by feature, and then all-reduces every product instead of
 
 import collections
 import functools
-from collections.abc import Collection, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
 
 import jax
 from jax import lax
 from jax.extend import core
 
-from jaxdist._analysis.dim_groups import Operation, Value
+from jaxdist._analysis.dim_rules import Dim, Dims, Operation
 from jaxdist._analysis.follow_dims import follow_dims
 from jaxdist._analysis.jaxprs import Jaxpr, shape_of
 from jaxdist._analysis.primitives import describe
+from jaxdist._analysis.token_dims import BatchDim, follow_tokens, split_by_hand
 from jaxdist._passes.rewrite import Bind, Rule, Wrapper
-from jaxdist._plans.mesh import MODEL
+from jaxdist._plans.mesh import MODEL, SEQUENCE
 
 Shapes = Collection[tuple[int, ...]]
+_Specs = tuple[jax.P | None, jax.P | None]  # of an operation's first operand and of its result
 
 _ANY = jax.P.UNCONSTRAINED
 _WHOLE_ROWS = jax.P(_ANY, None)
 
 
-class _Constraints(NamedTuple):
-    first_operand: jax.P | None
-    result: jax.P
-
-
-def activation_sharding(
-    jaxpr: Jaxpr, batch: Iterable[int], rows_dim: int, axes: tuple[str, ...], fsdp: int, by_features: Shapes
+def split_by_examples(
+    jaxpr: Jaxpr, batch: Sequence[int], rows_dim: int, axes: tuple[str, ...], devices: int, by_features: Shapes
 ) -> Rule:
     """The rule that splits each product and lookup of `jaxpr` along the dim that stems from the batch's rows.
 
     Args:
         batch: The indices of the batch's leaves among the arguments.
         rows_dim: Their dim of examples.
-        fsdp: The size of that axis.
+        axes, devices: Those that share out the rows.
         by_features: The tables that `lookups_by_features` sees to.
     """
-    arguments = [Value.shaped_like(aval) for aval in jaxpr.in_avals]
-    operations = follow_dims(jaxpr, arguments, fsdp).operations
+    arguments = [Dims.of(aval) for aval in jaxpr.in_avals]
+    operations = follow_dims(jaxpr, arguments, devices).operations
     examples = {arguments[i].dims[rows_dim].group for i in batch}
 
-    def by_example(x: Value) -> jax.P | None:
-        split = next((dim for dim in x.dims if dim.group in examples and dim.size % fsdp == 0), None)
-        return None if split is None else jax.P(*(axes if dim is split else _ANY for dim in x.dims))
+    def by_example(x: Dims) -> jax.P | None:
+        return _along(x, [dim for dim in x.dims if dim.group in examples and dim.size % devices == 0][:1], axes)
 
-    def constraints(op: Operation) -> _Constraints | None:
-        if _takes_rows(op.eqn) and shape_of(op.eqn.invars[0]) in by_features:
-            result = by_example(op.results[0])
-            return None if result is None else _Constraints(None, result)
+    def specs(op: Operation) -> _Specs:
         # An embedding table is gathered as a product's weight is, and its gradient is made in whole rows.
-        table = _WHOLE_ROWS if _takes_rows(op.eqn) and by_example(op.operands[0]) is None else None
-        result = table if op.eqn.primitive.name == "scatter-add" else by_example(op.results[0])
-        return None if result is None else _Constraints(table, result)
+        is_table = _takes_rows(op.eqn) and by_example(op.operands[0]) is None
+        table = _WHOLE_ROWS if is_table and shape_of(op.eqn.invars[0]) not in by_features else None
+        return table, table if op.eqn.primitive.name == "scatter-add" else by_example(op.results[0])
 
+    return _constraining(operations, specs)
+
+
+def split_by_tokens(jaxpr: Jaxpr, batch: Sequence[int], rows_dim: int, dims: Iterable[BatchDim], devices: int) -> Rule:
+    """Likewise along the dim that counts tokens. The batch has them at `dims`, which are counted from `rows_dim`.
+
+    The model sees global shapes, so its positions are the global ones. The compiler pads a length that does not divide.
+    """
+    arguments = [Dims.of(aval) for aval in jaxpr.in_avals]
+    groups = follow_tokens(jaxpr, arguments)
+    tokens = {arguments[batch[leaf]].dims[rows_dim + dim].group for leaf, dim in dims}
+    tokens |= {dim.group for dim in split_by_hand(groups, SEQUENCE)}
+    tokens -= {arguments[i].dims[rows_dim].group for i in batch}
+
+    def specs(op: Operation) -> _Specs:
+        """Scores have two such dims. The compiler picks the one that suits their neighbours."""
+        split = [dim for dim in op.results[0].dims if dim.group in tokens and dim.size >= devices]
+        return None, None if op.eqn.primitive.name == "scatter-add" else _along(op.results[0], split, SEQUENCE)
+
+    return _constraining(groups.operations, specs)
+
+
+def _along(x: Dims, split: Sequence[Dim], axes: Any) -> jax.P | None:
+    return jax.P(*(axes if dim is split[0] else _ANY for dim in x.dims)) if len(split) == 1 else None
+
+
+def _constraining(operations: Iterable[Operation], specs: Callable[[Operation], _Specs]) -> Rule:
+    """Only products and lookups are constrained. The compiler carries the split through all that lies between them."""
     wanted = collections.defaultdict(set)
     for op in operations:
         if describe(op.eqn).is_product or op.eqn.primitive.name in ("gather", "scatter-add"):
-            wanted[id(op.eqn)].add(constraints(op))
+            wanted[id(op.eqn)].add(specs(op))
+
+    def constrained(specs: _Specs, bind: Bind, first: jax.Array, *others: jax.Array, **params: Any) -> jax.Array:
+        first = first if specs[0] is None else lax.with_sharding_constraint(first, specs[0])
+        return lax.with_sharding_constraint(bind(first, *others, **params), specs[1])
 
     def rule(eqn: core.JaxprEqn) -> Wrapper | None:
         # Layers share equations, so one is constrained only if all its uses agree.
-        first, *others = wanted.get(id(eqn), [None])
-        return functools.partial(_constrained, first) if first and not others else None
+        first, *others = wanted.get(id(eqn), [(None, None)])
+        return None if first[1] is None or others else functools.partial(constrained, first)
 
     return rule
 
@@ -104,9 +129,3 @@ def _takes_rows(eqn: Any) -> bool:
     numbers = eqn.params.get("dimension_numbers")
     indexed = getattr(numbers, "collapsed_slice_dims", None) or getattr(numbers, "inserted_window_dims", None)
     return indexed == (0,) and eqn.invars[0].aval.ndim == 2
-
-
-def _constrained(specs: _Constraints, bind: Bind, first: jax.Array, *others: jax.Array, **params: Any) -> jax.Array:
-    if specs.first_operand is not None:
-        first = lax.with_sharding_constraint(first, specs.first_operand)
-    return lax.with_sharding_constraint(bind(first, *others, **params), specs.result)

@@ -13,8 +13,15 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from jaxdist._analysis.interpreter import scan_operands
-from jaxdist._analysis.jaxprs import Jaxpr, as_function, has_effects, shape_of, source_of, without_constants
+from jaxdist._analysis.jaxprs import (
+    Jaxpr,
+    as_function,
+    has_effects,
+    scan_operands,
+    shape_of,
+    source_of,
+    without_constants,
+)
 
 
 class Piece(NamedTuple):

@@ -3,11 +3,12 @@
 Casting the parameters would not do: one float32 operand puts all later products back in float32.
 """
 
+import collections
 import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -15,16 +16,18 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
+from jaxdist._analysis.jaxprs import shape_of
 from jaxdist._analysis.primitives import Kind, describe
 from jaxdist._kernels.operands import kernels_in
-from jaxdist._passes.rewrite import Bind, Wrapper, replace_equations
+from jaxdist._passes.recomputation import is_open
+from jaxdist._passes.rewrite import Bind, Wrapper, equation_for, map_jaxprs, replace_equations, with_inner_jaxprs
 
 _DEFAULT = lax.Precision.DEFAULT, lax.Precision.DEFAULT
 
 
 @dataclasses.dataclass(frozen=True)
 class HalfPrecision:
-    """The rule that runs products in `dtype`, for all those that `vjp_in_half` has not seen to.
+    """The rule that runs products in `dtype`, for all those that `round_products` has not seen to.
 
     They are those of a pass that is not differentiated, and those of custom derivatives, which JAX traces late.
 
@@ -122,3 +125,80 @@ def _ambient_precision() -> Any:
     vector = jax.ShapeDtypeStruct((2,), jnp.float32)
     (product,) = jax.make_jaxpr(lambda x: lax.dot(x, x))(vector).eqns
     return product.params["precision"]
+
+
+def round_products(jaxpr: core.Jaxpr, dtype: Any) -> core.Jaxpr:
+    """`jaxpr` with its products in `dtype`. It comes before differentiation, so that what is saved is in that type."""
+    inner = functools.partial(round_products, dtype=dtype)
+    eqns = [with_inner_jaxprs(eqn, inner) if is_open(eqn) else eqn for eqn in jaxpr.eqns]
+    eqns = [new for eqn in eqns for new in _with_casts_before_the_loop(dtype, eqn)]
+    return jaxpr.replace(eqns=_with_half_products(dtype, eqns))
+
+
+def _with_half_products(dtype: Any, eqns: list[Any]) -> list[core.JaxprEqn]:
+    """`eqns`, with casts around each product. All other types stay as they are."""
+    uses = collections.Counter(id(var) for eqn in eqns if runs_in_half(eqn, dtype) for var in eqn.invars[:2])
+    copies: dict[int, core.Var] = {}
+    rewritten: list[core.JaxprEqn] = []
+
+    def add(fn: Callable[..., jax.Array], operands: list[Any], beside: core.JaxprEqn) -> core.Var:
+        rewritten.append(equation_for(fn, operands, beside))
+        return rewritten[-1].outvars[0]
+
+    def rounded(var: Any, product: core.JaxprEqn) -> Any:
+        if var.aval.dtype == dtype:
+            return var
+        if id(var) not in copies:
+            copies[id(var)] = add(lambda x: x.astype(dtype), [var], product)
+        return copies[id(var)] if uses[id(var)] == 1 else add(_shared_copy, [var, copies[id(var)]], product)
+
+    for eqn in eqns:
+        if not runs_in_half(eqn, dtype):
+            rewritten.append(eqn)
+            continue
+        (left, right, *group_sizes), (result,) = eqn.invars, eqn.outvars
+        operands = [rounded(left, eqn), rounded(right, eqn), *group_sizes]
+        half = result if result.aval.dtype == dtype else core.Var(result.aval.update(dtype=dtype, weak_type=False))
+        rewritten.append(eqn.replace(invars=operands, outvars=[half], params=eqn.params | half_params(dtype)))
+        if half is not result:
+            widen = functools.partial(lax.convert_element_type, new_dtype=result.aval.dtype)
+            rewritten.append(equation_for(widen, [half], eqn).replace(outvars=[result]))
+    return rewritten
+
+
+def _with_casts_before_the_loop(dtype: Any, eqn: Any) -> list[core.JaxprEqn]:
+    """If a scan uses its slices of a stack only in the half type, the whole stack is cast first.
+
+    Otherwise it would save a second stack of the slices that it has cast, and stack their gradients in float32.
+    """
+    if describe(eqn).kind is not Kind.SCAN:
+        return [eqn]
+    body, operands, casts = eqn.params["jaxpr"].jaxpr, list(eqn.invars), []
+    uses = collections.Counter(map(id, [*body.outvars, *(var for inner in body.eqns for var in inner.invars)]))
+    scanned = {id(var): i for i, var in enumerate(body.invars) if shape_of(var) != shape_of(operands[i])}
+    parameters, kept = list(body.invars), []
+    for inner in body.eqns:
+        is_cast = inner.primitive.name == "convert_element_type" and _is_rounding(inner, dtype)
+        if is_cast and id(inner.invars[0]) in scanned and uses[id(inner.invars[0])] == 1:
+            index = scanned[id(inner.invars[0])]
+            casts.append(equation_for(lambda x: lax.convert_element_type(x, dtype), [operands[index]], inner))
+            operands[index], parameters[index] = casts[-1].outvars[0], inner.outvars[0]
+        else:
+            kept.append(inner)
+    new_body = map_jaxprs(eqn.params["jaxpr"], lambda body: body.replace(invars=parameters, eqns=kept))
+    return [*casts, eqn.replace(invars=operands, params=eqn.params | {"jaxpr": new_body})]
+
+
+def _is_rounding(cast: Any, dtype: Any) -> bool:
+    return cast.outvars[0].aval.dtype == dtype and cast.invars[0].aval.dtype.itemsize > dtype.itemsize
+
+
+@jax.custom_jvp
+def _shared_copy(x: jax.Array, copy: jax.Array) -> jax.Array:
+    """One use of `x` in the half type. All uses save the same `copy`, but their gradients add up in the type of `x`."""
+    return copy
+
+
+@_shared_copy.defjvp
+def _(primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    return primals[1], tangents[0].astype(primals[1].dtype)

@@ -5,6 +5,7 @@ that it starts from, and still computes in float32. The second pass over that ar
 """
 
 import collections
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +19,7 @@ from jaxdist._analysis.divergence import depends_on
 from jaxdist._analysis.jaxprs import as_function, shape_of
 from jaxdist._analysis.primitives import Kind, describe, describe_primitive
 from jaxdist._common.trees import nbytes
-from jaxdist._passes.rewrite import equation_for, jaxpr_of
+from jaxdist._passes.rewrite import equation_for, jaxpr_of, with_inner_jaxprs
 
 _LINEAR = Kind.COPY, Kind.ADD, Kind.LINEAR
 _ARITHMETIC = *_LINEAR, Kind.MULTIPLY, Kind.DIVIDE, Kind.MAX, Kind.MIN, Kind.COMPARE, Kind.TEST, Kind.SELECT
@@ -27,11 +28,25 @@ _OUTSIDE = -1  # stands for whatever uses the results of the jaxpr
 
 def recompute_cheap_operations(jaxpr: core.Jaxpr, *, in_loop: bool) -> core.Jaxpr:
     """`jaxpr`, with each group of cheap equations under `jax.checkpoint` if that saves memory."""
+
+    def inside(eqn: core.JaxprEqn) -> core.JaxprEqn:
+        if not is_open(eqn) or eqn.primitive.name == "remat2":  # There the user has said what to save.
+            return eqn
+        is_looped = in_loop or describe(eqn).kind is Kind.SCAN
+        return with_inner_jaxprs(eqn, functools.partial(recompute_cheap_operations, in_loop=is_looped))
+
     eqns = []
-    for group in _groups(jaxpr):
+    for group in _groups(jaxpr.replace(eqns=list(map(inside, jaxpr.eqns)))):
         is_nonlinear = any(describe(eqn).kind not in _LINEAR for eqn in group)
         eqns += _checkpointed(jaxpr, group, in_loop) if is_nonlinear and is_cheap(group[-1]) else group
     return jaxpr.replace(eqns=eqns)
+
+
+def is_open(eqn: core.JaxprEqn) -> bool:
+    """Whether to look into it. A custom derivative is not traced yet, and a kernel's author has chosen its types."""
+    kind = describe(eqn).kind
+    holds_code = kind in (Kind.SCAN, Kind.COND) or (kind is Kind.CALL and not eqn.primitive.name.startswith("custom_"))
+    return holds_code and not is_cheap(eqn)
 
 
 def is_cheap(eqn: Any) -> bool:

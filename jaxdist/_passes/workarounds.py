@@ -15,11 +15,12 @@ from jax.sharding import Mesh
 
 from jaxdist._analysis import dim_rules
 from jaxdist._analysis.jaxprs import as_function, shape_of, source_of
-from jaxdist._analysis.primitives import describe
+from jaxdist._analysis.primitives import Kind, describe
 from jaxdist._common.checks import warn
-from jaxdist._passes.rewrite import Bind, Rule, Wrapper
+from jaxdist._common.trees import PyTree, with_leaves
+from jaxdist._passes.rewrite import Bind, Rule, Wrapper, equation_for, map_jaxprs, with_inner_jaxprs
 from jaxdist._plans.mesh import DATA, FSDP, SEQUENCE
-from jaxdist._plans.rules import without_data
+from jaxdist._plans.specs import without_data
 
 
 def workarounds(mesh: Mesh, replicas: int) -> list[Rule]:
@@ -182,3 +183,40 @@ def with_own_vmap(fn: Callable[..., Any], *, batch_all: bool = False) -> Callabl
 def _in_shard_map(axes: set[str], fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn` on whole operands. The replicas' `vmap` adds `data` to the specs."""
     return jax.shard_map(fn, in_specs=jax.P(), out_specs=jax.P(), axis_names=axes, check_vma=False)
+
+
+def with_unshared_scalars(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, with a copy of each scalar for each of its uses on a matrix.
+
+    In a partly manual `shard_map`, such as the one around the chain, the TPU's compiler makes one broadcast of a scalar
+    for all arrays of a shape, and gives that one sharding. A weight that is split by rows is then sent round to be
+    updated in the split of one that is split by columns.
+    """
+
+    def rewritten(*args: PyTree) -> PyTree:
+        jaxpr, out = jax.make_jaxpr(fn, return_shape=True)(*args)
+        return with_leaves(out, as_function(map_jaxprs(jaxpr, _unshare_scalars))(*jax.tree.leaves(args)))
+
+    return rewritten
+
+
+def _unshare_scalars(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    eqns: list[core.JaxprEqn] = []
+    latest: dict[Any, core.Var] = {}
+
+    def own_copy(var: Any, user: core.JaxprEqn) -> Any:
+        is_literal = isinstance(var, core.Literal)
+        is_index = is_literal and not jnp.issubdtype(var.aval.dtype, jnp.floating)
+        if is_index or getattr(var.aval, "shape", None) != ():
+            return var
+        # Each copy is made from the last, since equal barriers would be merged too.
+        scalar = (float(var.val).hex(), var.aval) if is_literal else var
+        eqns.append(equation_for(lax.optimization_barrier, [latest.get(scalar, var)], user))
+        latest[scalar] = eqns[-1].outvars[0]
+        return latest[scalar]
+
+    for eqn in jaxpr.eqns:
+        if any(len(shape_of(var)) > 1 for var in eqn.outvars) and describe(eqn).kind is not Kind.PALLAS:
+            eqn = with_inner_jaxprs(eqn, _unshare_scalars).replace(invars=[own_copy(var, eqn) for var in eqn.invars])
+        eqns.append(eqn)
+    return jaxpr.replace(eqns=eqns)

@@ -1,9 +1,13 @@
-"""What a pipeline decides before it is traced: whether it runs in lanes, and whether it splits the vocabulary."""
+"""What a pipeline decides before it is traced, and what a user hears of its cut."""
 
+import collections
 import dataclasses
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from jaxdist._analysis.jaxprs import source_of
@@ -15,18 +19,19 @@ from jaxdist._execution.mapping import Execution
 from jaxdist._execution.ways import Way
 from jaxdist._passes.shard_maps import vmap_can_split
 from jaxdist._pipeline.cut_loss import CutLoss
-from jaxdist._pipeline.dealing import Deal
-from jaxdist._pipeline.end_uses import read_end_uses
-from jaxdist._pipeline.ends import Ends
-from jaxdist._pipeline.run import Pipeline
+from jaxdist._pipeline.ends import Ends, read_end_uses
+from jaxdist._pipeline.layers.flatten import Weight
+from jaxdist._pipeline.layers.graph import WEIGHT_FIELDS, NoCutError
+from jaxdist._pipeline.layers.parts import Activation, Cut
+from jaxdist._pipeline.layers.weights import name_of, pattern_of
+from jaxdist._pipeline.run import LayerPlacement, Pipeline
 from jaxdist._pipeline.schedule import Schedule
 from jaxdist._pipeline.stages import Stages
-from jaxdist._pipeline.summary import costs_of
 from jaxdist._plans.mesh import FSDP, MODEL, SEQUENCE, STAGE, devices_on
 from jaxdist._plans.plan import Plan
 
 # The share of a device's memory that a stage's whole weights and gradients may take. Adam's state takes less again.
-_ROOM_FOR_LANES = 1 / 3
+_ROOM_FOR_WHOLE_STAGES = 1 / 3
 
 
 def pipeline_for(loss: CutLoss, plan: Plan, cut: BatchCut) -> Pipeline:
@@ -42,8 +47,8 @@ def pipeline_for(loss: CutLoss, plan: Plan, cut: BatchCut) -> Pipeline:
     schedule = Schedule(plan.schedule, stages.total, cut.pipelined, plan.chunks)
     ends = Ends(read_end_uses(loss), stages, plan.mesh, trace.output_tables)
     splits_vocabulary = ends.splitting_sends_less(cut.accumulate * cut.pipelined) and _suits_vmap(trace)
-    deal = Deal(loss, stages.total, plan.chunks, plan.pad_layers)
-    return Pipeline(deal, ends, schedule, stages, plan.recompute, needs_compiler=splits_vocabulary)
+    placement = LayerPlacement(loss, stages.total, plan.chunks, plan.pad_layers)
+    return Pipeline(placement, ends, schedule, stages, plan.recompute, needs_compiler=splits_vocabulary)
 
 
 def side_by_side(way: Way, plan: Plan) -> Way:
@@ -55,7 +60,7 @@ def side_by_side(way: Way, plan: Plan) -> Way:
     can_be_mapped = devices_on((SEQUENCE, MODEL), plan.mesh.shape) == 1 or _suits_vmap(trace)
     params, frozen = (sum(map(nbytes, jax.tree.leaves(x))) for x in (trace.inputs.params, trace.inputs.frozen))
     whole = (2 * params + frozen) / (plan.mesh.shape[STAGE] * plan.mesh.shape[MODEL])
-    if has_own_plan or not can_be_mapped or whole > _ROOM_FOR_LANES * _memory_of_a_device(plan.mesh):
+    if has_own_plan or not can_be_mapped or whole > _ROOM_FOR_WHOLE_STAGES * _memory_of_a_device(plan.mesh):
         return way
     return way.with_cut(dataclasses.replace(cut, rows=cut.rows // cut.devices, devices=1, pipelines=cut.devices))
 
@@ -69,7 +74,7 @@ def warnings_of(execution: Execution, plan: Plan) -> dict[str, str | None]:
     costs = () if pipeline.loss.is_by_hand else costs_of(pipeline.loss.cut, plan.mesh.shape[STAGE])
     return {message: message for message in costs} | {
         "idle stages": _idle_stages(execution.cut, plan),
-        "moving layers": pipeline.deal.warning(execution.trace.inputs, devices_on(axes, plan.mesh.shape)),
+        "moving layers": pipeline.placement.warning(execution.trace.inputs, devices_on(axes, plan.mesh.shape)),
     }
 
 
@@ -100,3 +105,93 @@ def _memory_of_a_device(mesh: Mesh) -> float:
     except (IndexError, KeyError, TypeError, jax.errors.JaxRuntimeError):  # a host, or a device only to compile for
         return math.inf
     return limit // 2**30 * 2**30
+
+
+_LARGE = 2**20  # bytes of weights that are worth a warning if they travel with each microbatch
+
+
+class CutSummary(NamedTuple):
+    """Where an ordinary loss is cut.
+
+    Attributes:
+        layers: Their names, in the order in which they run.
+        stages: For each stage, the numbers of its layers.
+        layer_bytes: The weights of one layer.
+        shared_bytes: The weights outside the layers, which the first and the last part share.
+        activations: The type, the origin and the bytes of each array that a microbatch takes from stage to stage.
+    """
+
+    layers: tuple[str, ...]
+    stages: tuple[tuple[int, ...], ...]
+    layer_bytes: int
+    shared_bytes: int
+    activations: tuple[tuple[str, str, int], ...]
+
+
+def summarize(cut: Cut, layer_table: np.ndarray) -> CutSummary:
+    """`layer_table` has the layers of each stage, with -1 for an empty slot."""
+
+    def described(activation: Activation) -> tuple[str, str, int]:
+        value = activation.from_first
+        origin = "the layer before" if activation.is_carried else "each layer, for the last part"
+        if activation.from_block is activation.into_block:
+            origin = value.name or str(value.node)
+        return f"{value.dtype}{list(value.shape)}", origin, value.nbytes
+
+    return CutSummary(
+        tuple(cut.layer_names),
+        tuple(tuple(int(layer) for layer in stage.ravel() if layer >= 0) for stage in layer_table),
+        sum(cut.trace.weights[weight].nbytes for weight in cut.layers[0]),
+        sum(cut.trace.weights[weight].nbytes for weight in _outside(cut)),
+        tuple(sorted(map(described, cut.activations), key=lambda entry: -entry[2])),
+    )
+
+
+def costs_of(cut: Cut, stages: int) -> Iterator[str]:
+    """A warning for each way in which the cut, though right, defeats the purpose of a pipeline."""
+    trace, span = cut.trace, f"{cut.layer_names[0]} to {cut.layer_names[-1]}"
+    in_layers = sum(trace.weights[weight].nbytes for layer in cut.layers for weight in layer)
+    inside = {weight.argument for layer in cut.layers for weight in layer}
+    others = [weight for weight in trace.weights if weight.argument not in inside]
+    repeats = collections.Counter(pattern_of(trace, weight) for weight in others + cut.layers[0])
+    left_out = [weight for weight in others if repeats[pattern_of(trace, weight)] > 1]
+    size = sum(trace.weights[weight].nbytes for weight in left_out)
+    # A layer at each end is often special, as those of an MLP's input and output are.
+    if len(left_out) > 2 * len(cut.layers[0]) and size > in_layers / stages:
+        yield (
+            f"Only {span} are spread over the stages. {name_of(trace, left_out[0])} and {len(left_out) - 1} more "
+            f"weights look like layers too, but are not like those, so their {size:,} bytes are copied to every stage, "
+            "and one stage runs them all. The results are right. Make the layers alike, or use fsdp in place of stage."
+        )
+    for activation in cut.activations:
+        value = activation.from_first
+        is_weights = activation.from_block is value and "params" in value.fields and value.fields <= WEIGHT_FIELDS
+        if is_weights and value.nbytes >= _LARGE:
+            yield (
+                f"All of the layers {span} use {value.name or value.node}, so its {value.nbytes:,} bytes travel with "
+                "every microbatch, and its gradient travels back. The results are right. If it need not train, pass "
+                "it as frozen=."
+            )
+
+
+def sends_little(cut: Cut) -> bool:
+    """Whether little travels besides what the layers carry. A key-value cache of all the layers would be too much."""
+    carried = [it.from_first.nbytes for it in cut.activations if it.is_carried]
+    return sum(activation.from_first.nbytes for activation in cut.activations) <= 4 * sum(carried)
+
+
+def refusal(error: NoCutError, stages: int) -> NoCutError:
+    return NoCutError(
+        f"The plan has stage={stages}, but the loss cannot be cut into stages: {error}. Use a plan without stages, or "
+        "say where the layers are:\n"
+        "    loss_fn = jaxdist.staged_loss(\n"
+        "        lambda params, batch: ...,               # the embedding: gives the activations\n"
+        "        lambda layer_params, activations: ...,   # one of params['blocks']: gives the next ones\n"
+        "        lambda params, activations, batch: ...,  # the head: gives the loss\n"
+        "    )"
+    )
+
+
+def _outside(cut: Cut) -> list[Weight]:
+    inside = {weight.argument for layer in cut.layers for weight in layer}
+    return [weight for weight in cut.trace.weights if weight.row is None and weight.argument not in inside]

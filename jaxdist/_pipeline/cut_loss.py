@@ -13,10 +13,9 @@ from jaxdist._analysis.trace import LossInputs, Trace
 from jaxdist._common.signatures import Signature, is_array
 from jaxdist._common.trees import PyTree, is_key, with_leaves
 from jaxdist._execution.runner import Model, Parts
-from jaxdist._pipeline.layers.flatten import FlatTrace, flatten
+from jaxdist._pipeline.layers.flatten import FlatTrace, Weight, flatten
 from jaxdist._pipeline.layers.graph import WEIGHT_FIELDS, NoCutError, Value, run
 from jaxdist._pipeline.layers.parts import Cut, cut_at, find_cut
-from jaxdist._pipeline.layers.rows import Weight
 from jaxdist._pipeline.layers.weights import Layers
 from jaxdist._pipeline.staged import StagedLoss
 from jaxdist._plans.layers import listed, pop_layers

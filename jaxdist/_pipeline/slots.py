@@ -16,14 +16,11 @@ from jax import lax
 from jaxdist._common.loss import PREDICTIONS
 from jaxdist._common.trees import PyTree, floats, with_floats
 from jaxdist._execution.batch_cut import Microbatch
-from jaxdist._execution.runner import Parts
-from jaxdist._execution.totals import Totals
-from jaxdist._execution.weighting import Backward, add_scaled
+from jaxdist._execution.runner import Backward, Parts, Totals, add_scaled
 from jaxdist._pipeline import chunks
-from jaxdist._pipeline.chunks import Chunk, InFlight
+from jaxdist._pipeline.chunks import Arrays, Chunk, InFlight, Recomputing
 from jaxdist._pipeline.cut_loss import BoundLoss
 from jaxdist._pipeline.ends import Ends
-from jaxdist._pipeline.residuals import Arrays, Recomputing
 from jaxdist._pipeline.schedule import Schedule
 from jaxdist._pipeline.stages import FIRST, LAST, assign_layers, entry
 from jaxdist._plans.mesh import FSDP
@@ -121,14 +118,16 @@ class Slots:
                 return self.head(last.loss_with(weights), with_floats(output, x), work)
 
             output = self.stages.at(LAST, outputs)
-            loss, pullback, new = start.vjp(head, last.weights, floats(output), has_aux=True)
+            loss, pullback, new = start.passes.vjp(head, last.weights, floats(output), has_aux=True)
             cotangent, factor = start.start(loss, new.weight)
             grads, cotangents = pullback(cotangent)
             in_flight = self.stages.set(LAST, in_flight, InFlight(cotangents, factor))
             return in_flight, add_scaled(total, grads, factor), totals.add(new)
 
         def through_embedding(total: Arrays) -> Arrays:
-            _, pullback = start.vjp(lambda weights: floats(self.embed(first.loss_with(weights), work)), first.weights)
+            _, pullback = start.passes.vjp(
+                lambda weights: floats(self.embed(first.loss_with(weights), work)), first.weights
+            )
             arrived = self.stages.at(FIRST, in_flight)
             (grads,) = pullback(arrived.cotangents)
             return add_scaled(total, grads, arrived.factor)
@@ -169,7 +168,7 @@ class Slots:
     def _microbatch(self, end: int, work: Work) -> Microbatch:
         microbatch = entry(self.microbatches, self.stages.at(end, work.microbatch))
         # Else the compiler may split the whole batch to suit the weights, in a copy that grows with the microbatches.
-        spec = jax.P(FSDP) if self.stages.lanes == 1 else jax.P()
+        spec = jax.P(FSDP) if self.stages.pipelines == 1 else jax.P()
         return microbatch._replace(batch=self.stages.constrain(microbatch.batch, spec))
 
     def _chunks(self, work: Work) -> Chunk:

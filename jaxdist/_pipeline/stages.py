@@ -30,12 +30,12 @@ class Stages(NamedTuple):
     Attributes:
         total: The number of stages in the pipeline.
         names_axis: Whether the `vmap` may put `stage` into the specs of the model's own `shard_map`s and constraints.
-        lanes: How many such pipelines run side by side along `fsdp`.
+        pipelines: How many such pipelines run side by side along `fsdp`.
     """
 
     total: int
     names_axis: bool
-    lanes: int
+    pipelines: int
 
     @property
     def is_manual(self) -> bool:

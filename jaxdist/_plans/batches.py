@@ -10,8 +10,8 @@ from jax.sharding import Mesh, NamedSharding
 
 from jaxdist._common.checks import warn
 from jaxdist._common.trees import PyTree, is_key, named_leaves
-from jaxdist._plans.exchange import exchange
 from jaxdist._plans.mesh import BATCH_AXES, devices_on
+from jaxdist._runtime.exchange import exchange
 
 
 def to_devices(x: Any, sharding: NamedSharding) -> jax.Array:
@@ -136,3 +136,13 @@ def _require_equal_shapes(mesh: Mesh, batch: PyTree) -> None:
             f"{[rows for rows, _ in everyone.values()]} rows, and this one has {shapes}. For unequal numbers of rows, "
             "use trainer.feed(batches), which masks what is missing."
         )
+
+
+def checksum(batch: PyTree) -> int:
+    """Of the shapes and the contents of arrays that this process holds."""
+    total = 0
+    for leaf in jax.tree.leaves(batch):
+        is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key) if isinstance(leaf, jax.Array) else False
+        array = np.asarray(jax.random.key_data(leaf) if is_key else leaf)
+        total = zlib.crc32(array.tobytes(), zlib.crc32(repr(array.shape).encode(), total))
+    return total

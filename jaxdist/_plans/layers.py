@@ -1,9 +1,8 @@
 """A model's layers, which a pipeline cuts into stages: where they are, and how a stack of them is stored.
 
-Stacks of layers that are stored with empty slots at their end, so that each stage can hold its own layers.
-
-JAX shards an argument only in equal parts, but within a program XLA splits 30 layers over 4 stages as 8, 8, 8 and 6.
-That is just how a stack of 32 slots lies. So cutting the slots off and putting them back moves nothing between devices.
+A stack may be stored with empty slots at its end, so that each stage can hold its own layers. JAX shards an argument
+only in equal parts, but within a program XLA splits 30 layers over 4 stages as 8, 8, 8 and 6. That is just how a stack
+of 32 slots lies. So cutting the slots off and putting them back moves nothing between devices.
 """
 
 import collections

@@ -1,6 +1,6 @@
 """The axes of a mesh, and how the devices are laid out along them.
 
-The axes of a mesh: what each splits, and who communicates along it. `sequence` is there only if it is above 1.
+`sequence` is there only if it is above 1.
 """
 
 import collections
@@ -95,7 +95,7 @@ def _arrange(shape: tuple[int, ...], devices: list[Any]) -> np.ndarray:
     if devices[0].platform == "tpu":
         return _arrange_tpus(shape, devices)
 
-    # A scheduler may deal the ranks out to the nodes in turn, so their order says nothing about the links.
+    # A scheduler may placement the ranks out to the nodes in turn, so their order says nothing about the links.
     ordered = sorted(devices, key=lambda device: (_node_of(device), device.process_index))
     nodes = collections.Counter(map(_node_of, devices))
     processes = collections.Counter(device.process_index for device in devices)

@@ -17,8 +17,16 @@ from jaxdist._plans import batches
 from jaxdist._plans.batches import to_devices
 from jaxdist._plans.layers import stacks_at
 from jaxdist._plans.mesh import DATA, FSDP, MODEL, SEQUENCE, STAGE, make_mesh
-from jaxdist._plans.rules import Rules, check_rules
-from jaxdist._plans.specs import Placement, Tactics, place, place_state, warn_of_unused_rules, warn_of_whole_leaves
+from jaxdist._plans.specs import (
+    Placement,
+    Rules,
+    ShardingRules,
+    check_rules,
+    place,
+    place_state,
+    warn_of_unused_rules,
+    warn_of_whole_leaves,
+)
 
 SCHEDULES = ("1f1b", "gpipe", "interleaved")
 ZERO_STAGES = {"all": 3, "optimizer": 1, "none": 0}  # by the value of `shard`
@@ -85,7 +93,7 @@ class Plan:
         Returns:
             A `PartitionSpec` for each leaf of `opt_state`.
         """
-        placements = place_state(tactics_of(self), opt_state, self._place(params, forward, blocks))
+        placements = place_state(sharding_rules_of(self), opt_state, self._place(params, forward, blocks))
         return with_leaves(opt_state, [leaf.spec for leaf in placements])
 
     def shard_state(
@@ -134,7 +142,7 @@ class Plan:
         return f"Plan({', '.join(shown + [f'rules={list(self.rules)}'] * bool(self.rules))})"
 
     def _place(self, params: PyTree, forward: Forward | None, blocks: str) -> list[Placement]:
-        tactics, params = tactics_of(self), hide_statics(params)
+        sharding, params = sharding_rules_of(self), hide_statics(params)
 
         def trace() -> Jaxpr:
             assert forward is not None
@@ -144,17 +152,17 @@ class Plan:
 
         stacks = stacks_at(blocks, {"params": params})
         is_stack = [name in stacks and jnp.ndim(x) > 0 for name, x in named_leaves({"params": params})]
-        (placements,) = place(tactics, [params], None if forward is None else trace, is_stack)
-        warn_of_unused_rules(tactics, placements)
-        warn_of_whole_leaves(tactics, placements)
+        (placements,) = place(sharding, [params], None if forward is None else trace, is_stack)
+        warn_of_unused_rules(sharding, placements)
+        warn_of_whole_leaves(sharding, placements)
         return placements
 
     def _to_mesh(self, tree: PyTree, specs: PyTree) -> PyTree:
         return jax.tree.map(lambda x, spec: to_devices(x, NamedSharding(self.mesh, spec)), tree, specs)
 
 
-def tactics_of(plan: Plan) -> Tactics:
-    return Tactics(plan.mesh.shape, plan.rules, plan.logical_rules, plan.zero_stage, plan.chunks)
+def sharding_rules_of(plan: Plan) -> ShardingRules:
+    return ShardingRules(plan.mesh.shape, plan.rules, plan.logical_rules, plan.zero_stage, plan.chunks)
 
 
 def shard_setting(plan: Plan) -> str:

@@ -1,10 +1,10 @@
-"""Where each weight lives. Tactics stack: what the user states, then tensor parallelism, then stages and FSDP."""
+"""Where each weight goes: by the user's rules, by Flax's names for its dims, or by what the loss does with it."""
 
 import dataclasses
 import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 
@@ -14,13 +14,133 @@ from jaxdist._common import flax_support
 from jaxdist._common.checks import warn
 from jaxdist._common.trees import PyTree, named_leaves, shapes_of
 from jaxdist._plans.layers import slots_for
-from jaxdist._plans.mesh import FSDP, MODEL, STAGE, WEIGHT_AXES, describe_sizes, devices_on
-from jaxdist._plans.rules import Dims, Rules, dims_of, guess_splits, spec_of, stated_split
+from jaxdist._plans.mesh import AXES, DATA, FSDP, MODEL, SEQUENCE, STAGE, WEIGHT_AXES, describe_sizes, devices_on
+
+Rules: TypeAlias = Sequence[tuple[str, jax.P]]
+Dims: TypeAlias = list[tuple[str, ...]]  # for each dim of an array, the axes that split it
+
+
+def check_rules(rules: Any) -> Rules:
+    pairs = tuple(rules.items() if isinstance(rules, Mapping) else rules or ())
+    for rule in pairs:
+        is_pair = isinstance(rule, tuple | list) and len(rule) == 2
+        if not (is_pair and isinstance(rule[0], str | re.Pattern) and isinstance(rule[1], jax.P)):
+            raise TypeError(
+                f'The rule {rule!r} must be a regex and a spec, as in rules=[("kernel", P(None, "model"))].'
+            )
+        try:
+            re.compile(rule[0])
+        except re.error as error:
+            raise ValueError(
+                f"The rule {rule!r} does not start with a regex: {error}. Write .* for any text."
+            ) from None
+    return tuple(map(tuple, pairs))
+
+
+def dims_of(spec: jax.P, ndim: int) -> Dims:
+    return [tuple(jax.tree.leaves(entry)) for entry in spec] + [()] * (ndim - len(spec))
+
+
+def spec_of(dims: Dims) -> jax.P:
+    return jax.P(*(axes[0] if len(axes) == 1 else axes or None for axes in dims)) if any(dims) else jax.P()
+
+
+def without_data(spec: jax.P) -> jax.P:
+    """A replica's own view of a spec that was written for the global batch."""
+    kept = (tuple(axis for axis in axes if axis != DATA) or None for axes in dims_of(spec, 0))
+    return jax.P(*(entry if entry is jax.P.UNCONSTRAINED else axes for entry, axes in zip(spec, kept, strict=True)))
+
+
+def stated_split(
+    name: str, shape: tuple[int, ...], rules: Rules, annotation: jax.P | None, sizes: Mapping[str, int]
+) -> tuple[Dims, str] | None:
+    """The split that the first matching rule, or else the annotation, gives a leaf, and which of them it was."""
+    for pattern, spec in rules:
+        if re.search(pattern, name):
+            source = f"rule {pattern!r}"
+            return _fit(name, shape, spec, source, sizes), source
+    return None if annotation is None else (_fit(name, shape, annotation, "annotation", sizes), "annotation")
+
+
+def _fit(name: str, shape: tuple[int, ...], spec: jax.P, source: str, sizes: Mapping[str, int]) -> Dims:
+    def refuse(problem: str) -> ValueError:
+        return ValueError(f"{name} has shape {shape}, and its {source} gives {spec}: {problem}")
+
+    dims = dims_of(spec, len(shape))
+    axes = [axis for entry in dims for axis in entry]
+    for axis in axes:
+        if axis == DATA:
+            raise refuse("every replica on 'data' holds the whole model. Shard over 'fsdp' instead.")
+        if axis == SEQUENCE:
+            raise refuse("'sequence' splits tokens, not weights. Shard over 'fsdp' instead.")
+        if axis not in AXES:
+            logical = ", or map the name with logical_rules=" if source == "annotation" else ""
+            raise refuse(f"the mesh has no axis {axis!r}. Use one of {WEIGHT_AXES}{logical}.")
+        if axes.count(axis) > 1:
+            raise refuse(f"an axis can split one dim only. Name {axis!r} once.")
+    if len(dims) > len(shape):
+        raise refuse(f"that is {len(dims)} entries for {len(shape)} dims. Shorten the spec, or match fewer leaves.")
+    for length, entry in zip(shape, dims, strict=True):
+        if length % devices_on(entry, sizes):
+            split = " x ".join(f"{axis}={sizes[axis]}" for axis in entry)
+            raise refuse(f"{length} does not divide by {split}. Split another dim, or pad this one.")
+    return dims
+
+
+_COLUMN, _ROW = -1, -2
+# In Flax's attention, a kernel has a dim of heads.
+_HEADS = {"query/kernel": -2, "key/kernel": -2, "value/kernel": -2, "out/kernel": -3}
+# The first and the second layer of an attention or an MLP, as Llama, GPT-2, T5 and their kin call them.
+_FIRST_LAYER = re.compile(r"(q|k|v|kv|qkv|query|key|value|gate|up|gate_up)(_proj)?|w[qkvi]|wi_\d|c_attn|c_fc")
+_SECOND_LAYER = re.compile(r"(o|out|down|c)_proj|o|wo|down")
+
+
+def guess_splits(shapes: Mapping[str, tuple[int, ...]], size: int) -> dict[str, int]:
+    """By leaf name, the dim to split: attention's heads, an embedding's rows, and dense layers by column, then row."""
+    splits: dict[str, int] = {}
+    split_width: dict[str, int] = {}  # by module, the width of the activations that a column split has left split
+    for name in sorted(shapes, key=lambda name: (_narrows(shapes[name]), _layer_order(name))):
+        shape, (layer, _, leaf) = shapes[name], name.rpartition("/")
+        module, _, role = layer.rpartition("/")
+        is_flax_attention = len(shape) > 2 and f"{module}/query/kernel".lstrip("/") in shapes
+        if len(shape) < 2 or leaf not in ("embedding", "kernel"):
+            continue
+        if leaf == "embedding":
+            dim = _ROW
+        elif is_flax_attention and f"{role}/{leaf}" in _HEADS:
+            dim = _HEADS[f"{role}/{leaf}"]
+        elif _SECOND_LAYER.fullmatch(role):
+            dim = _ROW
+        elif _FIRST_LAYER.fullmatch(role):
+            dim = _COLUMN
+        else:
+            dim = _ROW if split_width.pop(module, None) == shape[_ROW] else _COLUMN
+        if shape[dim] % size:
+            continue
+
+        splits[name] = len(shape) + dim
+        if dim == _COLUMN:
+            split_width[module] = shape[_COLUMN]
+        bias = name.removesuffix("kernel") + "bias"
+        if bias in shapes and (dim == _COLUMN or role in ("query", "key", "value")):
+            splits[bias] = len(shapes[bias]) + dim
+    return splits
+
+
+def _narrows(shape: tuple[int, ...]) -> bool:
+    """An MLP widens first, whatever its layers are called."""
+    return len(shape) > 1 and shape[-2] > shape[-1]
+
+
+def _layer_order(name: str) -> list[str]:
+    """Dense_2 before Dense_10, and the usual names of an MLP's second layer after those of its first."""
+    return [part.zfill(9) if part.isdigit() else part for part in re.split(r"(\d+)", re.sub("down|out", "~", name))]
+
 
 LARGE = 2**18  # elements; whole leaves this large are worth a warning, if together they are 2% of the model
 
 
-class Tactics(NamedTuple):
+class ShardingRules(NamedTuple):
     """The settings of a plan that decide where weights go."""
 
     sizes: Mapping[str, int]  # of the mesh's axes
@@ -51,7 +171,7 @@ class Placement:
 
 
 def place(
-    tactics: Tactics, trees: Sequence[PyTree], forward: Callable[[], Jaxpr] | None, is_stack: Sequence[bool]
+    sharding: ShardingRules, trees: Sequence[PyTree], forward: Callable[[], Jaxpr] | None, is_stack: Sequence[bool]
 ) -> list[list[Placement]]:
     """The placement of each leaf of each of `trees`.
 
@@ -59,14 +179,14 @@ def place(
         forward: Gives the model's jaxpr, whose first arguments are those leaves. It is called only if it is needed.
         is_stack: For each of those leaves, whether its first dim counts a pipeline's layers.
     """
-    sizes, trees = tactics.sizes, shapes_of(list(trees))
+    sizes, trees = sharding.sizes, shapes_of(list(trees))
     leaves = [pair for tree in trees for pair in named_leaves(tree)]
 
     # With nothing to split, a model that was annotated for some other mesh should train all the same.
     annotations: list[jax.P | None] = [None] * len(leaves)
     if devices_on(WEIGHT_AXES, sizes) > 1:
-        annotations = flax_support.annotations(trees, tactics.logical_rules or flax_support.ambient_logical_rules())
-    stated = [stated_split(name, x.shape, tactics.rules, annotations[i], sizes) for i, (name, x) in enumerate(leaves)]
+        annotations = flax_support.annotations(trees, sharding.logical_rules or flax_support.ambient_logical_rules())
+    stated = [stated_split(name, x.shape, sharding.rules, annotations[i], sizes) for i, (name, x) in enumerate(leaves)]
     pinned = {i: _dim_split_by(MODEL, split[0]) for i, split in enumerate(stated) if split}
 
     if forward is not None and devices_on((FSDP, MODEL), sizes) > 1:
@@ -77,7 +197,7 @@ def place(
         inferred = [TensorSplit(guesses.get(name), frozenset(), reasons[name]) for name, _ in leaves]
 
     placements = iter(
-        _place_leaf(tactics, name, x.shape, stated[i], inferred[i], is_stack[i]) for i, (name, x) in enumerate(leaves)
+        _place_leaf(sharding, name, x.shape, stated[i], inferred[i], is_stack[i]) for i, (name, x) in enumerate(leaves)
     )
     return [[next(placements) for _ in jax.tree.leaves(tree)] for tree in trees]
 
@@ -87,27 +207,27 @@ def _dim_split_by(axis: str, dims: Dims) -> int | None:
 
 
 def _place_leaf(
-    tactics: Tactics,
+    sharding: ShardingRules,
     name: str,
     shape: tuple[int, ...],
     stated: tuple[Dims, str] | None,
     inferred: TensorSplit,
     is_stack: bool,
 ) -> Placement:
-    sizes, layers = tactics.sizes, inferred.scanned | ({0} if is_stack else set())
+    sizes, layers = sharding.sizes, inferred.scanned | ({0} if is_stack else set())
     dims, reason = stated or ([() for _ in shape], inferred.reason if sizes[MODEL] > 1 else "")
     if not stated and sizes[MODEL] > 1 and inferred.dim is not None:
         dims[inferred.dim] = (MODEL,)
     slots = None
-    if is_stack and tactics.chunks == 1:
+    if is_stack and sharding.chunks == 1:
         is_free = not dims[0] and not any(STAGE in axes for axes in dims)
-        if tactics.pad_layers and is_free and shape[0] % sizes[STAGE]:
+        if sharding.pad_layers and is_free and shape[0] % sizes[STAGE]:
             slots, dims[0] = slots_for(shape[0], sizes[STAGE]), (STAGE,)
         dims = _add(STAGE, dims, shape, sizes, among=[0])
     # Whatever no stage can own outright is spread over all of them, so that each still holds its share.
     dims = _spread(STAGE, dims, shape, sizes, layers)
-    state_dims = _spread(FSDP, dims, shape, sizes, layers) if tactics.zero_stage else dims
-    spec = spec_of(state_dims if tactics.zero_stage == 3 else dims)
+    state_dims = _spread(FSDP, dims, shape, sizes, layers) if sharding.zero_stage else dims
+    spec = spec_of(state_dims if sharding.zero_stage == 3 else dims)
     return Placement(name, shape, spec, spec_of(state_dims), reason, slots)
 
 
@@ -145,12 +265,12 @@ def without_stage_on_layers(spec: jax.P, shape: tuple[int, ...], sizes: Mapping[
     return spec_of(_spread(STAGE, [tuple(axis for axis in first if axis != STAGE), *others], shape, sizes, layers=[0]))
 
 
-def place_state(tactics: Tactics, state: PyTree, params: Sequence[Placement]) -> list[Placement]:
+def place_state(sharding: ShardingRules, state: PyTree, params: Sequence[Placement]) -> list[Placement]:
     """Each leaf of an optimizer's state goes with the parameter whose path ends its own, as far as its shape allows.
 
     Optax's own `tree_map_params` would give Adafactor's factored moments the specs of whole matrices.
     """
-    sizes, by_name, placements = tactics.sizes, {placement.name: placement for placement in params}, []
+    sizes, by_name, placements = sharding.sizes, {placement.name: placement for placement in params}, []
     for name, leaf in named_leaves(shapes_of(state)):
         parts, shape = name.split("/"), leaf.shape
         owners = [p for start in range(len(parts) + 1) if (p := by_name.get("/".join(parts[start:])))]
@@ -159,21 +279,21 @@ def place_state(tactics: Tactics, state: PyTree, params: Sequence[Placement]) ->
         dims = [axes if n % devices_on(axes, sizes) == 0 else () for n, axes in zip(shape, dims, strict=True)]
         if slots := next((p.slots for p in owners if p.shape[:1] == shape[:1]), None):
             dims = [(STAGE,), *(tuple(axis for axis in axes if axis != STAGE) for axes in dims[1:])]
-        for axis in tactics.state_axes:
+        for axis in sharding.state_axes:
             dims = _spread(axis, dims, shape, sizes)
         placements.append(Placement(name, shape, spec_of(dims), spec_of(dims), "", slots))
     return placements
 
 
-def warn_of_unused_rules(tactics: Tactics, placements: Sequence[Placement]) -> None:
+def warn_of_unused_rules(sharding: ShardingRules, placements: Sequence[Placement]) -> None:
     names = [placement.name for placement in placements]
-    for pattern, spec in tactics.rules:
+    for pattern, spec in sharding.rules:
         if names and not any(re.search(pattern, name) for name in names):
             warn(f"The rule ({pattern!r}, {spec}) matches no leaf. Paths look like {names[-1]!r}.")
 
 
-def warn_of_whole_leaves(tactics: Tactics, placements: Sequence[Placement]) -> None:
-    axes = {axis: size for axis, size in tactics.sizes.items() if size > 1 and axis in (*tactics.state_axes, MODEL)}
+def warn_of_whole_leaves(sharding: ShardingRules, placements: Sequence[Placement]) -> None:
+    axes = {axis: size for axis, size in sharding.sizes.items() if size > 1 and axis in (*sharding.state_axes, MODEL)}
     only_model = axes.keys() == {MODEL}
 
     def is_left_whole(leaf: Placement) -> bool:

@@ -1,8 +1,6 @@
 """Just enough of a parser for the text of a compiled XLA program, and how often its loops run.
 
-How often a loop of a compiled program runs.
-
-The CPU's and the GPU's compilers write that on the loop. The TPU's does not, so it is worked out from the counter:
+The CPU's and the GPU's compilers write the count on the loop. The TPU's does not, so it is worked out from the counter:
 where it starts, what the body adds to it, and what the condition compares it with.
 """
 

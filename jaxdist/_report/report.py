@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 import jax
 from jax.stages import Compiled
 
+from jaxdist._analysis.products import UnfusedAttention
 from jaxdist._analysis.token_dims import Tokens
-from jaxdist._analysis.unfused import UnfusedAttention
 from jaxdist._common.trees import PyTree, named_leaves
 from jaxdist._kernels.attention import kernels_named_in
+from jaxdist._pipeline.choices import CutSummary
 from jaxdist._pipeline.schedule import Schedule
-from jaxdist._pipeline.summary import CutSummary
 from jaxdist._plans.plan import Plan
 from jaxdist._report import display
 from jaxdist._report.display import Figures, Leaf

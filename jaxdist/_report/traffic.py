@@ -1,9 +1,8 @@
 """What a compiled program sends: its collectives, how often each runs, and its bytes under the ring algorithm.
 
-Traffic in a job of several TPU slices.
-
-Every slice runs the same program, whose collectives number the devices of that one slice. What crosses to another
-slice is a `send` to the host, which names the collective and, by their ids, the devices that take part.
+In a job of several TPU slices, every slice runs the same program, whose collectives number the devices of that one
+slice. What crosses to another slice is a `send` to the host, which names the collective and, by their ids, the devices
+that take part.
 """
 
 import collections

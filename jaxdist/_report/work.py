@@ -1,8 +1,6 @@
 """What one device computes in a compiled program.
 
-The floating-point operations of the products in a compiled program. On a TPU, every product is a convolution.
-
-What one device computes in a compiled program. XLA's own cost analysis counts a loop's body only once.
+XLA's own cost analysis counts a loop's body only once. On a TPU, every product is a convolution.
 """
 
 import math

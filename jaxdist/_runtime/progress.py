@@ -1,6 +1,6 @@
-"""Signs of life, and how far this process has come.
+"""Signs of life, how far this process has come, and how far it may run ahead of its devices.
 
-Signs of life in a shared folder. They need no locks, which outlive a dead machine, and no clocks that agree.
+A heartbeat is a file in a shared folder. It needs no locks, which outlive a dead machine, and no clocks that agree.
 """
 
 import collections
@@ -146,3 +146,27 @@ def catch_up() -> None:
 @functools.cache
 def _spans_the_job(mesh: Mesh) -> bool:
     return len({device.process_index for device in mesh.devices.flat}) == jax.process_count()
+
+
+_LIMIT = 16
+_results: collections.deque[jax.Array] = collections.deque()
+
+
+def throttle(result: jax.Array, mesh: Mesh) -> None:
+    """Notes a result of the program that was just queued, and waits for the oldest if there are too many.
+
+    Under jax 0.10, host devices deadlock once about 64 programs are queued, whatever has queued them. So the queue is
+    the process's: with one for each trainer, a sweep that steps many trainers in turn would hang.
+    """
+    if isinstance(result, jax.core.Tracer):
+        return
+    note_result(result)
+    if mesh.devices.flat[0].platform != "cpu":
+        return
+    _results.append(result)
+    if len(_results) >= _LIMIT and not (oldest := _results.popleft()).is_deleted():
+        try:
+            oldest.block_until_ready()
+        except jax.errors.JaxRuntimeError:
+            # That program may have been another trainer's. This raises only if the new one depends on it.
+            result.block_until_ready()

@@ -1,13 +1,10 @@
 """The job that the environment describes, whoever started it, and the GPUs that are meant for this process.
 
-Which of the GPUs that a process can see are meant for it, as JAX's `local_device_ids`.
-
-An empty list means all that are visible. None leaves the choice to the user's own JAX_LOCAL_DEVICE_IDS.
-
-The job that the environment describes, whoever started it.
-
 JAX's own detection may query a server, and takes one GPU for each process whatever the process was given. So the
 variables are read here, and JAX is asked only for what they do not say.
+
+The GPUs are given as JAX's `local_device_ids`. An empty list means all that are visible. None leaves the choice to the
+user's own JAX_LOCAL_DEVICE_IDS.
 """
 
 import dataclasses

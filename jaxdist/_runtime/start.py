@@ -1,6 +1,6 @@
 """Starting JAX: host devices, back ends, and joining the other processes of a job.
 
-Settings of a Linux process that make a job on host devices faster. Each yields to one that the user has made.
+Each setting that makes a job on host devices faster yields to one that the user has made.
 """
 
 import contextlib

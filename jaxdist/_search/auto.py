@@ -16,7 +16,7 @@ from jaxdist._common.loss import LossFn
 from jaxdist._common.trees import PyTree, shapes_of
 from jaxdist._plans.mesh import AXES, SEQUENCE, STAGE
 from jaxdist._plans.plan import Plan, data_parallel
-from jaxdist._plans.rules import Rules
+from jaxdist._plans.specs import Rules
 from jaxdist._report.display import MOST_UNREAD, in_bytes, in_seconds
 from jaxdist._report.report import Report
 from jaxdist._search.costs import estimate, measure, rates_for

@@ -1,6 +1,6 @@
 """What a step costs under a plan: a model of its time, and rough figures to feed it before anything is compiled.
 
-Rough figures for a plan, by arithmetic on one trace of the loss. They decide only which plans get compiled.
+The figures come from arithmetic on one trace of the loss. They decide only which plans get compiled.
 """
 
 import dataclasses
@@ -25,9 +25,8 @@ from jaxdist._plans.plan import Plan
 from jaxdist._report.traffic import RING
 from jaxdist._report.work import Work
 from jaxdist._training.inputs import Inputs, Recipe
-from jaxdist._training.planning import Planner
+from jaxdist._training.planning import Planner, read_tokens
 from jaxdist._training.state import TrainState
-from jaxdist._training.tokens import read_tokens
 
 
 class Transfer(NamedTuple):

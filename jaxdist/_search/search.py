@@ -1,7 +1,4 @@
-"""The search behind `auto_plan`: every mesh is estimated, and the most promising are compiled.
-
-The TPU's compiler refuses a program that does not fit. Its error says by how much.
-"""
+"""The search behind `auto_plan`: every mesh is estimated, and the most promising are compiled."""
 
 import dataclasses
 import itertools

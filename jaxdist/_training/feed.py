@@ -1,7 +1,5 @@
 """`trainer.feed`: each process's own batches, joined into global ones.
 
-`trainer.feed`: each process's own batches, joined into global ones.
-
 It takes a batch from the loader only when one is asked for, so the loader's position is always that of the batches
 handed out. Loading and sending still overlap a step, because `step` does not wait for the devices.
 """
@@ -22,8 +20,16 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from jaxdist._common.trees import PyTree, is_key, named_leaves
-from jaxdist._plans.batches import BATCH, batch_shards, batch_size, from_own_rows, shards_by_process, to_devices
-from jaxdist._plans.exchange import checksum, exchange, text_from
+from jaxdist._plans.batches import (
+    BATCH,
+    batch_shards,
+    batch_size,
+    checksum,
+    from_own_rows,
+    shards_by_process,
+    to_devices,
+)
+from jaxdist._runtime.exchange import exchange, exchange_text
 
 
 class RowTypes(NamedTuple):
@@ -209,7 +215,7 @@ class _Feed(Iterator[FedBatch]):
         """The types of this batch's rows. A process that has no rows learns them from one that has."""
         sender = next(process for process, one in news.items() if one.rows)
         if any(one.types != news[sender].types for one in news.values()):
-            text = text_from(self._mesh, sender, self._types.to_text() if self._types else "")
+            text = exchange_text(self._mesh, self._types.to_text() if self._types else "")[sender]
             needs_structure = not all(one.types for one in news.values())
             self._types = RowTypes.from_text(text, self._types, needs_structure=needs_structure)
         assert self._types is not None

@@ -12,10 +12,10 @@ from jax.sharding import Mesh, NamedSharding
 from jaxdist._common.loss import LossFn
 from jaxdist._common.signatures import Signature, Static, is_array
 from jaxdist._common.trees import PyTree, named_leaves
-from jaxdist._plans.batches import BATCH, batch_shards, batch_size
-from jaxdist._plans.exchange import checksum, exchange
+from jaxdist._plans.batches import BATCH, batch_shards, batch_size, checksum
 from jaxdist._plans.mesh import DATA
 from jaxdist._plans.plan import Plan
+from jaxdist._runtime.exchange import exchange
 from jaxdist._training.feed import FedBatch
 
 

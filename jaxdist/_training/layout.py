@@ -1,30 +1,44 @@
-"""Where the whole state lives: each leaf's spec, and whether it has a dim of replicas."""
+"""Where the whole state lives, and how the first one is made there."""
 
 import contextlib
 import dataclasses
 import functools
-from typing import NamedTuple
+import zlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
 
 from jaxdist._analysis.jaxprs import Jaxpr
 from jaxdist._common import flax_support
+from jaxdist._common.checks import warn
 from jaxdist._common.loss import LossFn, declared
-from jaxdist._common.signatures import Signature
-from jaxdist._common.trees import is_inexact, named_leaves, shapes_of, with_leaves
+from jaxdist._common.signatures import Signature, hide_statics
+from jaxdist._common.trees import PyTree, dtype_of, floats, is_inexact, is_key, named_leaves, shapes_of, with_leaves
 from jaxdist._pipeline.staged import StagedLoss
 from jaxdist._pipeline.stages import assign_layers
+from jaxdist._plans.batches import to_devices
 from jaxdist._plans.layers import Padding
 from jaxdist._plans.mesh import DATA, MODEL, STAGE
-from jaxdist._plans.plan import tactics_of
+from jaxdist._plans.plan import sharding_rules_of
 from jaxdist._plans.specs import Placement, place, place_state, warn_of_unused_rules, warn_of_whole_leaves
-from jaxdist._training.chain import chain_for, leaves_that_differ
+from jaxdist._training.chain import REPLICA_LOSS, chain_for, leaves_that_differ
 from jaxdist._training.inputs import Inputs, Recipe
-from jaxdist._training.optimizers import REPLICA_LOSS
 from jaxdist._training.planning import Planner
-from jaxdist._training.state import TrainState, replica_shapes, with_per_replica
+from jaxdist._training.state import (
+    TrainState,
+    copied_to_replicas,
+    handed_out,
+    replica_shapes,
+    stored_like,
+    taken_back,
+    with_per_replica,
+)
+from jaxdist._transforms.wrapping import ChainSetting, initializing
 
 # Every chain is taken to get these per replica, so that passing one of them later does not change the state's shapes.
 _USUAL_KEYWORDS = {
@@ -51,14 +65,14 @@ class Layouts:
 
     def __init__(self, recipe: Recipe, planner: Planner) -> None:
         self._recipe, self._planner = recipe, planner
-        self._tactics = tactics_of(recipe.plan)._replace(pad_layers=recipe.plan.pad_layers)
+        self._rules = sharding_rules_of(recipe.plan)._replace(pad_layers=recipe.plan.pad_layers)
         self._placements: dict[Signature, list[list[Placement]]] = {}
         self._per_replica: dict[tuple[Signature, frozenset[str]], frozenset[str]] = {}
 
     def __call__(self, state: TrainState, inputs: Inputs, *, at_init: bool = False) -> Layout:
         model = replica_shapes(state)
         params, frozen = self._place(model, inputs, at_init)
-        opt_state = place_state(self._tactics, model.opt_state, params)
+        opt_state = place_state(self._rules, model.opt_state, params)
         specs = [
             jax.P(),
             *(leaf.spec for leaf in params),
@@ -83,25 +97,25 @@ class Layouts:
             return self._placements[key]
         # Flax's context may have ended by the first step, so its rules are kept.
         logical_rules = (
-            self._recipe.plan.logical_rules or flax_support.ambient_logical_rules() or self._tactics.logical_rules
+            self._recipe.plan.logical_rules or flax_support.ambient_logical_rules() or self._rules.logical_rules
         )
-        tactics = self._tactics = self._tactics._replace(logical_rules=logical_rules)
+        sharding = self._rules = self._rules._replace(logical_rules=logical_rules)
 
         can_trace = not at_init or (inputs.batch is not None and not _needs_context(loss_fn))
-        layers, stages = self._planner.layers(model, inputs if can_trace else None), tactics.sizes[STAGE]
+        layers, stages = self._planner.layers(model, inputs if can_trace else None), sharding.sizes[STAGE]
         if layers and not layers.is_guess:
-            assign_layers(layers.depth, stages, tactics.chunks if stages > 1 else 1)
+            assign_layers(layers.depth, stages, sharding.chunks if stages > 1 else 1)
         names = [name for field in ("params", "frozen") for name, _ in named_leaves({field: getattr(model, field)})]
         is_stack = [layers is not None and name in layers.stacks for name in names]
 
         def forward() -> Jaxpr:
             return self._planner.trace(model, inputs).jaxpr
 
-        params, frozen = place(tactics, trees, forward if can_trace else None, is_stack)
+        params, frozen = place(sharding, trees, forward if can_trace else None, is_stack)
         if at_init:
-            warn_of_unused_rules(tactics, params + frozen)
-        if can_trace or tactics.sizes[MODEL] == 1:
-            warn_of_whole_leaves(tactics, params + frozen)
+            warn_of_unused_rules(sharding, params + frozen)
+        if can_trace or sharding.sizes[MODEL] == 1:
+            warn_of_whole_leaves(sharding, params + frozen)
         if can_trace:
             self._placements[key] = [params, frozen]
         return [params, frozen]
@@ -114,7 +128,7 @@ class Layouts:
         signature = Signature.of((model, inputs.tx_args, own))
         if (signature, state.per_replica) not in self._per_replica:
             tx = chain_for(self._recipe.tx, self._recipe.precision, model.params)
-            found = leaves_that_differ(tx, state, self._tactics.sizes[DATA], inputs.tx_args, own)
+            found = leaves_that_differ(tx, state, self._rules.sizes[DATA], inputs.tx_args, own)
             self._per_replica[signature, state.per_replica] = self._per_replica[signature, found] = found
         return self._per_replica[signature, state.per_replica]
 
@@ -127,3 +141,113 @@ def _padding(**fields: list[Placement]) -> Padding:
 def _needs_context(fn: LossFn) -> bool:
     parts = [(fn.first, 2), (fn.block, 2), (fn.last, 3)] if isinstance(fn, StagedLoss) else [(fn, 2)]
     return any(p.name == "context" and p.default is p.empty for part in parts for p in declared(*part))
+
+
+def first_state(
+    recipe: Recipe, layouts: Layouts, inputs: Inputs, key: Any, **sources: PyTree | Callable[[], PyTree]
+) -> TrainState:
+    """`sources` are `params`, `variables` and `frozen`: each a pytree, or a function that makes one."""
+    mesh = recipe.plan.mesh
+    makers = {name: source for name, source in sources.items() if _is_function(source)}
+    given = {name: hide_statics(source) for name, source in sources.items() if name not in makers}
+    if key is None:  # Made within the state's program, it needs no program of its own.
+        makers["key"] = lambda: jax.random.key(0)
+    else:
+        given["key"] = _as_key(key)
+    for name, leaf in named_leaves(given):
+        if not isinstance(leaf, int | float | complex) and not hasattr(leaf, "shape"):
+            raise TypeError(f"{name} is {leaf!r}, but must be an array. Keep what is not one outside the pytree.")
+
+    @jax.jit  # It is needed first for its shapes and then for its values, and is thus traced only once.
+    def build(given: dict[str, PyTree]) -> TrainState:
+        with flax_support.deferred_sharding():
+            trees = jax.tree.map(_own, given | {name: hide_statics(make()) for name, make in makers.items()})
+        _check_params(trees["params"])
+        with initializing(ChainSetting(DATA, mesh.shape[DATA], inputs.tx_args)):
+            opt_state = chain_for(recipe.tx, recipe.precision, trees["params"]).init(trees["params"])
+        return TrainState(jnp.zeros((), jnp.int32), opt_state=jax.tree.map(_own, opt_state), **trees)
+
+    whole = jax.NamedSharding(mesh, jax.P())
+    shapes = shapes_of(jax.eval_shape(build, jax.tree.map(lambda x: x.update(sharding=whole), shapes_of(given))))
+    _warn_of_half_weights(shapes.params, recipe.precision)
+    shardings = layouts(shapes, inputs, at_init=True).shardings
+    stored = jax.tree.map(_placed, stored_like(shapes, shardings), shardings)
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(given)):
+        return stored
+    if mesh.is_multi_process:
+        _require_agreement(given, makers)
+
+    def build_for_replicas(given: dict[str, PyTree]) -> TrainState:
+        return copied_to_replicas(build(given), shardings.per_replica, mesh.shape[DATA])
+
+    # The state is made in the user's shapes, and any padding is added to one leaf after another.
+    as_built = jax.tree.map(lambda x: x.sharding, handed_out(stored))
+    stored_once = with_per_replica(as_built, frozenset(), lambda s: s.update(spec=jax.P(*s.spec[1:])))
+    given = {name: jax.tree.map(to_devices, tree, getattr(stored_once, name)) for name, tree in given.items()}
+    return taken_back(jax.jit(build_for_replicas, out_shardings=as_built)(given), stored)
+
+
+def _placed(x: jax.ShapeDtypeStruct, sharding: jax.NamedSharding) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+
+def _is_function(source: Any) -> bool:
+    """A module that is a pytree of arrays is callable too."""
+    return callable(source) and (jax.tree_util.all_leaves([source]) or isinstance(source, jax.tree_util.Partial))
+
+
+def _as_key(key: Any) -> Any:
+    if getattr(key, "dtype", None) == np.uint32 and key.shape == (2,):
+        return jax.random.wrap_key_data(key)
+    if not (hasattr(key, "dtype") and is_key(key) and key.shape == ()):
+        raise TypeError(f"key={key!r} must be one random key, such as jax.random.key(0).")
+    return key
+
+
+def _own(x: Any) -> jax.Array:
+    """A copy, which may be donated, of a fixed dtype, so that the second step does not compile again."""
+    return jnp.copy(x) if is_key(x) else jnp.array(x, jax.dtypes.canonicalize_dtype(dtype_of(x)))
+
+
+def _check_params(params: PyTree) -> None:
+    if state := {name for name, leaf in named_leaves(params) if is_key(leaf)} | flax_support.held_in(
+        "BatchStat", params
+    ):
+        raise ValueError(
+            f"params holds {min(state)}, which cannot be trained. With NNX, split the model as "
+            "`graphdef, params, rest = nnx.split(model, nnx.Param, ...)` and pass variables=rest."
+        )
+    if not floats(params):
+        raise ValueError(f"params={shapes_of(params)} has nothing to train. It needs a floating-point array.")
+
+
+def _warn_of_half_weights(params: PyTree, precision: str | None) -> None:
+    """Mixed precision needs wide master weights: in a half type, a step far below the weight is rounded away."""
+    half = [(name, x) for name, x in named_leaves({"params": params}) if is_inexact(x) and jnp.finfo(x.dtype).bits < 32]
+    if precision and half:
+        name, x = half[0]
+        rounding = float(jnp.finfo(x.dtype).eps) / 2
+        warn(
+            f"{name} is {x.dtype}, so an update below {rounding:.1e} of a weight is rounded away. "
+            f"precision={precision!r} casts for the products, and expects float32 weights. Give trainer.init "
+            "optax.tree.cast(params, jnp.float32); only frozen weights can stay in a half type."
+        )
+
+
+def _require_agreement(given: dict[str, PyTree], makers: dict[str, Callable[[], PyTree]]) -> None:
+    """Each process fills its own devices, so processes that seed differently would start from different models."""
+    sums = {}
+    for name, leaf in named_leaves(given):
+        if getattr(leaf, "is_fully_addressable", True):
+            sums[name] = zlib.crc32(np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf).tobytes())
+    with flax_support.deferred_sharding():
+        sums |= {
+            name: zlib.crc32(jax.jit(lambda make=make: hide_statics(make())).lower().as_text().encode())
+            for name, make in makers.items()
+        }
+    everyone = multihost_utils.process_allgather(np.array(list(sums.values()), np.uint32))
+    if apart := [name for name, column in zip(sums, everyone.T, strict=True) if len(set(column)) > 1]:
+        raise ValueError(
+            f"The processes give trainer.init different values for {', '.join(apart[:3])}, but all replicas must start "
+            "alike. Use the same seed in every process; the trainer gives each replica its own dropout keys."
+        )

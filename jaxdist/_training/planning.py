@@ -3,27 +3,29 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
+import jax
+
+from jaxdist._analysis.token_dims import Tokens, find_tokens
 from jaxdist._analysis.trace import LossInputs, Trace
 from jaxdist._common.checks import warn
 from jaxdist._common.loss import LossFn
 from jaxdist._common.signatures import Signature
 from jaxdist._common.traits import replicas_may_differ, traits_in
-from jaxdist._common.trees import shapes_of
+from jaxdist._common.trees import named_leaves, shapes_of
 from jaxdist._execution.batch_cut import cut_batch
 from jaxdist._execution.mapping import Execution
-from jaxdist._execution.runner import Runner
+from jaxdist._execution.runner import Runner, WholeLoss
 from jaxdist._execution.ways import Demands, Way, choose_way
-from jaxdist._execution.whole_loss import WholeLoss
-from jaxdist._pipeline.choices import pipeline_for, side_by_side, warnings_of
+from jaxdist._kernels.sequence import GATHERS
+from jaxdist._pipeline.choices import pipeline_for, refusal, sends_little, side_by_side, warnings_of
 from jaxdist._pipeline.cut_loss import CutLoss
 from jaxdist._pipeline.layers.graph import NoCutError
 from jaxdist._pipeline.staged import StagedLoss
-from jaxdist._pipeline.summary import refusal, sends_little
 from jaxdist._plans.layers import LayerNames, guess_stacks, stacks_at
-from jaxdist._plans.mesh import DATA, STAGE
+from jaxdist._plans.mesh import DATA, SEQUENCE, STAGE
+from jaxdist._plans.plan import Plan
 from jaxdist._training.inputs import Inputs, Recipe
 from jaxdist._training.state import TrainState, replica_shapes
-from jaxdist._training.tokens import gathering, tokens_of
 
 
 class _Choice(NamedTuple):
@@ -142,3 +144,53 @@ def _lost_updates(names: list[str]) -> str | None:
         "changes. jax.jit, jax.checkpoint and nnx.merge(copy=True) update a copy of the model. Return the new values "
         "as jaxdist.Loss(..., variables=...), which under NNX are nnx.state(model, nnx.Not(nnx.Param))."
     )
+
+
+_MOST_PLACES = 4
+
+
+def tokens_of(trace: Trace, plan: Plan, *, training: bool) -> Tokens:
+    """Only the loss to train must have tokens. Any other function without them runs whole on each device."""
+    if SEQUENCE not in plan.mesh.shape:
+        return Tokens()
+    tokens, devices = read_tokens(trace, plan.token_dim), plan.mesh.shape[SEQUENCE]
+    if not training:
+        return tokens
+
+    leaves = [f"{f'batch/{name}'.rstrip('/')} {x.shape[1:]}" for name, x in named_leaves(trace.inputs.batch)]
+    shapes = f"One example has the shapes {', '.join(leaves)}."
+    if plan.token_dim is not None and all(x.ndim <= plan.token_dim for x in jax.tree.leaves(trace.inputs.batch)):
+        raise ValueError(f"token_dim={plan.token_dim} is a dim of no array in the batch. {shapes} Examples are dim 0.")
+    if tokens.rivals:
+        options = " or ".join(f"token_dim={dim}" for dim in sorted({dim for _, dim in tokens.rivals}))
+        raise ValueError(
+            f"sequence={devices} splits tokens, but the loss treats several dims of the batch alike. {shapes} "
+            f"Give the plan {options}."
+        )
+    if not tokens.length:
+        raise ValueError(
+            f"sequence={devices} splits tokens, but the loss is not seen to have any. {shapes} If a dim counts "
+            "tokens, name it in the plan, as in token_dim=1. Otherwise use these devices for data or fsdp."
+        )
+    if tokens.length < devices:
+        raise ValueError(
+            f"sequence={devices} needs at least {devices} tokens, but an example has {tokens.length}. "
+            f"Use sequence={tokens.length} or less."
+        )
+    return tokens
+
+
+def read_tokens(trace: Trace, token_dim: int | None) -> Tokens:
+    fields = [field for field, _ in trace.arguments]
+    batch = [position for position, field in enumerate(fields) if field == "batch"]
+    return find_tokens(trace.jaxpr, fields.count("params") + fields.count("frozen"), batch, SEQUENCE, token_dim)
+
+
+def gathering(tokens: Tokens) -> str | None:
+    """The warning of the places where the sequence does not stay split, if there are any."""
+    if not tokens.gathers:
+        return None
+    lines = [f"  {source}: {reason}" for source, reason in tokens.gathers[:_MOST_PLACES]]
+    lines += [f"  and {len(rest)} more, which trainer.report lists"] if (rest := tokens.gathers[_MOST_PLACES:]) else []
+    advice = "The results are right, but these places take more memory and traffic than their share."
+    return "\n".join([f"{GATHERS} where the loss needs all the tokens at once:", *lines, advice])

@@ -13,23 +13,21 @@ from jax.stages import Compiled
 
 from jaxdist._common.signatures import Signature, hide_statics
 from jaxdist._common.trees import PyTree, shapes_of
-from jaxdist._execution.in_flight import throttle
 from jaxdist._execution.mapping import Execution
-from jaxdist._execution.runner import Runner
-from jaxdist._execution.totals import Totals
+from jaxdist._execution.runner import Runner, Totals
+from jaxdist._pipeline.choices import CutSummary, summarize
 from jaxdist._pipeline.run import Pipeline
 from jaxdist._pipeline.stages import assign_layers
-from jaxdist._pipeline.summary import CutSummary, summarize
 from jaxdist._plans.batches import to_devices
 from jaxdist._report.report import Report, read_report
+from jaxdist._runtime.progress import throttle
 from jaxdist._training import step as pure
 from jaxdist._training.chain import chain_for
 from jaxdist._training.inputs import Call, Recipe
 from jaxdist._training.layout import Layout, Layouts
 from jaxdist._training.planning import Planner
-from jaxdist._training.state import TrainState, is_stored_like, replica_shapes, stored_like, with_one_model
+from jaxdist._training.state import TrainState, handed_out, is_stored_like, replica_shapes, stored_like, with_one_model
 from jaxdist._training.step import Metrics, as_loss, predict, specs_without_a_pipeline
-from jaxdist._training.transfer import handed_out
 
 
 class Program(NamedTuple):

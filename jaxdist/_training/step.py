@@ -1,8 +1,12 @@
-"""A step, an evaluation and a prediction, as pure functions to compile."""
+"""A step, an evaluation and a prediction, as pure functions to compile.
+
+Replicas that share their parameters share their variables too, so these are merged after every step. Replicas that
+differ keep their own, which a round of averaging treats as it treats the parameters.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -10,27 +14,100 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from jaxdist._analysis.variables import Merge
 from jaxdist._collectives.mean import safe_divide
 from jaxdist._common.loss import PREDICTIONS, Loss, LossFn, Rows, with_changes
-from jaxdist._common.traits import cleared, declared_loss_scale, traits_in
-from jaxdist._common.trees import PyTree, named_leaves, row, with_leaves
+from jaxdist._common.traits import cleared, declared_loss_scale, holds_rounds, traits_in
+from jaxdist._common.trees import PyTree, cast_like, is_key, named_leaves, row, upcast, with_leaves
 from jaxdist._execution.batch_cut import Microbatch
-from jaxdist._execution.gradients import ReplicaResults, replica_gradients, replica_predictions, replica_totals
+from jaxdist._execution.gradients import (
+    ReplicaResults,
+    replica_gradients,
+    replica_predictions,
+    replica_totals,
+    with_whole_vectors,
+)
 from jaxdist._execution.mapping import Execution
 from jaxdist._execution.replicas import PER_REPLICA, in_one_shard_map
-from jaxdist._execution.runner import StoredModel
-from jaxdist._execution.small_weights import with_whole_vectors
+from jaxdist._execution.runner import StoredModel, Totals
 from jaxdist._execution.split_loss import Outcome, SplitPass
-from jaxdist._execution.totals import Totals
 from jaxdist._pipeline.staged import StagedLoss
 from jaxdist._plans.layers import LayerNames
 from jaxdist._plans.mesh import DATA, FSDP, STAGE
 from jaxdist._plans.specs import without_stage_on_layers
-from jaxdist._training import variables
-from jaxdist._training.chain import Chain, apply_chain, with_readings
+from jaxdist._training.chain import REPLICA_LOSS, Chain, apply_chain, with_readings
 from jaxdist._training.inputs import Inputs, UpdateKeywords
-from jaxdist._training.optimizers import REPLICA_LOSS
-from jaxdist._training.state import TrainState, per_replica_flags, replica_specs, unpadded, with_one_model
+from jaxdist._training.state import (
+    TrainState,
+    mean_of_replicas,
+    per_replica_flags,
+    replica_specs,
+    unpadded,
+    with_one_model,
+)
+
+Stacks = dict[str, jax.Array]  # variables by name, each with a first dim of replicas
+
+
+class Shares(NamedTuple):
+    """How much each replica counts in a merge. Both are 0 for one that sits out."""
+
+    by_weight: jax.Array
+    by_rows: jax.Array
+
+
+def as_stored(state: TrainState, new: Stacks) -> Stacks:
+    """`new` in the dtypes that the state has."""
+    old = dict(named_leaves(state.variables))
+    return {name: cast_like(x, old[name]) for name, x in new.items()}
+
+
+def own_variables(state: TrainState, new: Stacks, weights: jax.Array) -> Stacks:
+    """The replicas' `new` variables, except that one which keeps its own leaves them alone in a step of weight 0."""
+    old, is_own = dict(named_leaves(state.variables)), dict(named_leaves(per_replica_flags(state).variables))
+    return {name: _where(weights != 0, x, old[name]) if is_own[name] else x for name, x in new.items()}
+
+
+def for_a_round(state: TrainState, new: Stacks, merges: Mapping[str, Merge]) -> Stacks:
+    """Those of the `new` variables that the chain should average. A shared count is added up by the trainer instead."""
+    if not holds_rounds(state.opt_state):
+        return {}
+    is_own = dict(named_leaves(per_replica_flags(state).variables))
+    return {name: x for name, x in new.items() if not is_key(x) and (is_own[name] or merges[name].is_mean)}
+
+
+def merged_variables(
+    state: TrainState, new: Stacks, merges: Mapping[str, Merge], shares: Shares, skipped: jax.Array
+) -> dict[str, jax.Array]:
+    """The `new` variables as the state stores them. A step that is skipped, or has no weight, changes none."""
+    old, is_own = dict(named_leaves(state.variables)), dict(named_leaves(per_replica_flags(state).variables))
+    is_void = skipped | (shares.by_weight.sum() == 0)
+
+    def stored(name: str, stack: jax.Array) -> jax.Array:
+        if is_own[name]:
+            return jnp.where(skipped, old[name], stack)
+        return jnp.where(is_void, old[name], _merged(merges[name], old[name], stack, shares))
+
+    return {name: stored(name, stack) for name, stack in new.items()}
+
+
+def _merged(merge: Merge, old: jax.Array, stack: jax.Array, shares: Shares) -> jax.Array:
+    is_present = shares.by_rows != 0
+    if len(stack) == 1:
+        return stack[0]
+    if merge is Merge.SUM:
+        exact = upcast if jnp.issubdtype(old.dtype, jnp.inexact) else jnp.asarray
+        added = _where(is_present, exact(stack) - exact(old)[None], jnp.zeros_like(exact(stack)))
+        return (old + added.sum(0)).astype(old.dtype)
+    if merge in (Merge.MAX, Merge.MIN):
+        present = _where(is_present, stack, stack[jnp.argmax(is_present)][None])
+        return present.max(0) if merge is Merge.MAX else present.min(0)
+    return mean_of_replicas(stack, shares.by_weight if merge is Merge.WEIGHTED_MEAN else shares.by_rows)
+
+
+def _where(by_replica: jax.Array, chosen: jax.Array, other: jax.Array) -> jax.Array:
+    return jnp.where(jnp.expand_dims(by_replica, range(1, chosen.ndim)), chosen, other)
+
 
 Metrics = dict[str, Any]
 
@@ -76,7 +153,7 @@ def step(training: Training, state: TrainState, inputs: Inputs) -> tuple[TrainSt
         totals, changes = around.outcome(parts, None if is_given is None else participating)
         if weights is not None:
             _, changes = around.outcome(parts, participating & (weights != 0))
-        return Outcome(totals, variables.as_stored(state, changes))
+        return Outcome(totals, as_stored(state, changes))
 
     # A round of averaging takes the variables along, so the outcome must then be known before the chain runs.
     ends_first = around is None or cut.groups > 1
@@ -93,14 +170,12 @@ def step(training: Training, state: TrainState, inputs: Inputs) -> tuple[TrainSt
     if ends_first:
         outcome = outcome._replace(totals=outcome.totals.only(participating))
         shares = (outcome.totals.weight, examples) if weights is None else (weights, weights)
-        present = variables.Shares(*(jnp.where(participating, share, 0) for share in shares))
+        present = Shares(*(jnp.where(participating, share, 0) for share in shares))
     else:
         outcome = outcome_of(ReplicaResults(None, None, *outcome))
-        present = variables.Shares(outcome.totals.weight, jnp.ones(1))
+        present = Shares(outcome.totals.weight, jnp.ones(1))
     metrics = _with_chain_metrics(outcome.totals.summed().metrics(), opt_state)
-    changes = variables.merged_variables(
-        state, outcome.variables, execution.merges, present, metrics.get("skipped", False)
-    )
+    changes = merged_variables(state, outcome.variables, execution.merges, present, metrics.get("skipped", False))
     new = {"params": params, "opt_state": opt_state, "variables": with_changes(state.variables, changes)}
     state = dataclasses.replace(state, step=state.step + 1, **new)
     return state, with_readings(metrics, unpadded(state), jnp.broadcast_to(participating, execution.mesh.shape[DATA]))
@@ -140,8 +215,8 @@ def _update(
     shared, own = (shared | row(found, 0), own) if is_reduced else (shared, own | found)
 
     totals, updated = outcome_of(results) if outcome_of else (results.totals, {})
-    updated = variables.own_variables(state, updated, totals.weight)
-    travelling = {} if execution.is_reduced else variables.for_a_round(state, updated, execution.merges)
+    updated = own_variables(state, updated, totals.weight)
+    travelling = {} if execution.is_reduced else for_a_round(state, updated, execution.merges)
     new, averaged = apply_chain(
         training.tx, execution.mesh, state, results.grads, shared, own, travelling, is_reduced=is_reduced
     )

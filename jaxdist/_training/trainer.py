@@ -13,18 +13,17 @@ from jaxdist._common.checks import check_choice, check_count, check_instance
 from jaxdist._common.loss import LossFn
 from jaxdist._common.signatures import hide_statics, show_statics
 from jaxdist._common.trees import PyTree
-from jaxdist._execution.totals import Totals, metrics_of_a_pass
+from jaxdist._execution.runner import Totals, metrics_of_a_pass
 from jaxdist._plans.batches import BATCH, batch_size, spec_of_results
 from jaxdist._plans.plan import Plan, data_parallel
 from jaxdist._report.report import Report
 from jaxdist._runtime.progress import note_call
 from jaxdist._training.feed import FedBatch, feed, own_rows_of
 from jaxdist._training.inputs import Recipe, SameBatchCheck, checked_call
+from jaxdist._training.layout import first_state
 from jaxdist._training.programs import Programs, compile_and_report
-from jaxdist._training.start import first_state
-from jaxdist._training.state import TrainState
+from jaxdist._training.state import TrainState, one_model_on_host
 from jaxdist._training.step import Metrics
-from jaxdist._training.transfer import one_model_on_host
 
 
 @dataclasses.dataclass(frozen=True)

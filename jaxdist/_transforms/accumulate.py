@@ -13,8 +13,7 @@ from jaxdist._collectives.mean import safe_divide, scaled, worker_weight
 from jaxdist._common.checks import check_count
 from jaxdist._common.traits import Traits
 from jaxdist._common.trees import cast_like, is_inexact, upcast, weight_dtype
-from jaxdist._transforms.keywords import current_offer, offering, with_worker_keywords
-from jaxdist._transforms.wrapping import Inner
+from jaxdist._transforms.wrapping import Inner, in_step_context, step_context, with_worker_keywords
 
 
 class Window(NamedTuple):
@@ -65,16 +64,16 @@ def accumulate(inner: optax.GradientTransformation, steps: int) -> optax.Gradien
     def update(
         updates: ArrayTree, state: AccumulateState, params: ArrayTree = None, **extra: Any
     ) -> tuple[ArrayTree, AccumulateState]:
-        extra, offer = with_worker_keywords(extra), current_offer()
+        extra, context = with_worker_keywords(extra), step_context()
         wrapped.inspect(updates, state.inner, params, extra)
-        window = _with_gradient(state.window, updates, offer.loss if offer else None, extra)
+        window = _with_gradient(state.window, updates, context.loss if context else None, extra)
         # `inner` hears of the whole window, but of `compute_time` and `participating` only if they were given.
         summed = {"compute_time": window.time, "participating": window.weight != 0}
         extra |= {name: x for name, x in summed.items() if extra.get(name) is not None}
         extra |= {"batch_weight": window.weight}
 
         def finish() -> tuple[ArrayTree, Window, optax.OptState]:
-            with offering(dataclasses.replace(offer, loss=window.loss) if offer else None):
+            with in_step_context(dataclasses.replace(context, loss=window.loss) if context else None):
                 result, inner_state = wrapped.update(window.mean, state.inner, params, extra, like=updates)
             return result, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), window), inner_state
 

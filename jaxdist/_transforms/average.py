@@ -26,8 +26,8 @@ from jaxdist._collectives.mean import Compressor, MeanState, init_mean, weighted
 from jaxdist._common.checks import check_count, check_instance, concrete
 from jaxdist._common.traits import Traits
 from jaxdist._common.trees import cast_like, is_inexact, nbytes, upcast, weight_dtype
-from jaxdist._transforms.keywords import with_worker_keywords
 from jaxdist._transforms.sync import check_compressor
+from jaxdist._transforms.wrapping import with_worker_keywords
 from jaxdist.averaging import Round, Strategy, arithmetic
 
 

@@ -13,8 +13,7 @@ from jaxdist._collectives.mean import worker_weight
 from jaxdist._common.checks import check_count, check_number
 from jaxdist._common.traits import Traits, declared_loss_scale
 from jaxdist._common.trees import all_finite, is_inexact, upcast
-from jaxdist._transforms.keywords import with_worker_keywords
-from jaxdist._transforms.wrapping import Inner
+from jaxdist._transforms.wrapping import Inner, with_worker_keywords
 
 MIN_SCALE, INITIAL_SCALE, MAX_SCALE = 1.0, 2.0**15, 2.0**24
 

@@ -1,6 +1,8 @@
-"""Gradient strategies: who gets which gradient."""
+"""Gradient synchronisation, and the gradient of each worker's own loss that it needs."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,12 +10,66 @@ import jax.numpy as jnp
 import optax
 from chex import ArrayTree
 
-from jaxdist._collectives.axes import Axes, AxisName, as_axes, refuse_reduced, vary_like, worker_count, worker_index
+from jaxdist._collectives.axes import (
+    Axes,
+    AxisName,
+    as_axes,
+    checked,
+    refuse_reduced,
+    vary,
+    vary_like,
+    worker_count,
+    worker_index,
+)
 from jaxdist._collectives.mean import Compressor, MeanState, init_mean, sum_leaves, weighted_mean, worker_weight
 from jaxdist._common.checks import check_count, check_instance, check_number
 from jaxdist._common.traits import Traits
 from jaxdist._common.trees import dtype_of, is_inexact, upcast
-from jaxdist._transforms.keywords import note_sync, with_worker_keywords
+from jaxdist._transforms.wrapping import note_sync, with_worker_keywords
+
+
+def value_and_grad(
+    fn: Callable[..., Any], axis_name: AxisName = "data", *, has_aux: bool = False
+) -> Callable[..., tuple[Any, ArrayTree]]:
+    """Like `jax.value_and_grad`, but the gradient is this worker's own under `pmap`, `shard_map` and `vmap` alike.
+
+    Inside `shard_map`, `jax.grad` sums the gradients of replicated parameters over the workers, so that a mean taken
+    afterwards is too large by their number. Adam hides the factor; SGD does not.
+
+    Args:
+        fn: A function whose first argument is the parameters, and which returns a scalar.
+        axis_name: The workers' axis, a tuple of axes, or None for a single worker.
+        has_aux: Whether `fn` returns a pair of the scalar and anything else.
+
+    Returns:
+        A function with the arguments of `fn`, which returns its result and the gradient for the parameters.
+
+    Example:
+        >>> own = jd.value_and_grad(lambda w, x: (w * x).mean())
+        >>> @jax.shard_map(mesh=jd.data_parallel().mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P("data"))
+        ... def gradients(w, x):
+        ...     return own(w, x)[1][None]
+        >>> gradients(0.0, jnp.arange(8.0)).tolist()
+        [0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0]
+    """
+    axes = as_axes(axis_name)
+
+    @functools.wraps(fn)
+    def own_value_and_grad(params: ArrayTree, *args: Any, **kwargs: Any) -> tuple[Any, ArrayTree]:
+        worker_count(axes)
+        tracked = checked(axes)
+
+        def own_loss(params: ArrayTree) -> tuple[jax.Array, Any]:
+            out = fn(params, *args, **kwargs)
+            if has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
+                raise TypeError(f"With has_aux=True the function must return (loss, aux), but it returned {out!r}.")
+            # A loss that ends in a pmean would otherwise get 1/n of the gradient, and only where checking is on.
+            return vary(out[0] if has_aux else out, tracked), out
+
+        grads, out = jax.grad(own_loss, has_aux=True)(jax.tree.map(lambda x: vary(x, tracked), params))
+        return out, grads
+
+    return own_value_and_grad
 
 
 def all_reduce(

@@ -15,10 +15,9 @@ from jaxdist._execution.mapping import Execution
 from jaxdist._plans.mesh import DATA
 from jaxdist._training.chain import chain_for, reading_names
 from jaxdist._training.inputs import checked_call
-from jaxdist._training.state import TrainState, per_replica_flags, with_per_replica
+from jaxdist._training.state import TrainState, fetch, per_replica_flags, with_per_replica
 from jaxdist._training.trainer import Trainer
-from jaxdist._training.transfer import fetch
-from jaxdist._transforms.keywords import current_offer
+from jaxdist._transforms.wrapping import step_context
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -163,8 +162,10 @@ def _recorded(tx: optax.GradientTransformation, precision: str | None) -> optax.
 
     def update(grads: PyTree, state: Recording, params: PyTree, **extra: Any) -> tuple[PyTree, Recording]:
         updates, inner = chain_for(tx, precision, params).update(grads, state.inner, params, **extra)
-        offer = current_offer()
-        record = cast_like(Record(grads, updates, extra["batch_weight"], offer.loss if offer else 0.0), state.record)
+        context = step_context()
+        record = cast_like(
+            Record(grads, updates, extra["batch_weight"], context.loss if context else 0.0), state.record
+        )
         # What depends on the replica's index is stored for each, even where the trainer takes all to be equal.
         return updates, Recording(inner, optax.tree.where(jax.lax.axis_index(DATA) >= 0, record, state.record))
 

@@ -15,7 +15,7 @@ import pytest
 from etils import epath
 
 import jaxdist as jd
-from jaxdist._checkpoints import arrays, claim
+from jaxdist._checkpoints import arrays, store
 from jaxdist._runtime.progress import Heartbeat
 from jaxdist._transforms import sync
 from tests.checkpoints.states import at_step, bits, files_in, reopen, state_of
@@ -118,8 +118,8 @@ def test_a_foreign_folder_is_not_written_over(saved, state, name):
 
 @pytest.fixture
 def quick_claims(monkeypatch):
-    monkeypatch.setattr(claim, "_BEAT_SECONDS", 0.05)
-    monkeypatch.setattr(claim, "_PATIENCE_SECONDS", 2.0)
+    monkeypatch.setattr(store, "_BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(store, "_PATIENCE_SECONDS", 2.0)
 
 
 def test_a_second_job_is_refused_but_may_read(saved, state, quick_claims):

@@ -1,4 +1,4 @@
-"""Small files that ask for a great deal, read in a process with a cap on its processor time and its memory."""
+"""Small files that ask for a great placement, read in a process with a cap on its processor time and its memory."""
 
 import json
 import sys

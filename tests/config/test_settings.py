@@ -57,10 +57,15 @@ rules:
 SAVED_AS = {
     "unix": str.encode,
     "notepad": lambda text: codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(),
-    "powershell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "pasted": lambda text: text.replace(" ", "\N{NO-BREAK SPACE}").encode(),
-    "ansi": lambda text: text.encode("cp1252"),
 }
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_another_encoding_than_utf_8_is_named(tmp_path, encoding):
+    (tmp_path / "run.toml").write_text("# Größe\naccumulate = 2", encoding)
+    with pytest.raises(ValueError, match=r"not in UTF-8.*Save it again"):
+        Config.from_file(tmp_path / "run.toml")
 
 
 @pytest.mark.parametrize("saved_as", SAVED_AS)

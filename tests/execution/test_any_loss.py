@@ -37,7 +37,9 @@ APART = {
     "relu": lambda h, m, key: jax.nn.relu(h) + h / 2,
     "softmax": lambda h, m, key: jax.nn.softmax(h, 1, m[..., None]) + h,
     "flattened": lambda h, m, key: jax.nn.standardize(h.reshape(-1, WIDTH), epsilon=0.1).reshape(h.shape),
-    "transposed": lambda h, m, key: jnp.cumsum(h.transpose(1, 2, 0).reshape(TOKENS, -1), 0).reshape(TOKENS, WIDTH, -1).transpose(2, 0, 1),
+    "transposed": lambda h, m, key: (
+        jnp.cumsum(h.transpose(1, 2, 0).reshape(TOKENS, -1), 0).reshape(TOKENS, WIDTH, -1).transpose(2, 0, 1)
+    ),
     "sliced": lambda h, m, key: jnp.pad(h[:, 1:], [(0, 0), (1, 0), (0, 0)]) + h[:, ::-1],
     "sorted": lambda h, m, key: jnp.sort(h, -1),
     "indexed": lambda h, m, key: h + h[jnp.arange(len(h)), m.sum(1) - 1][:, None],

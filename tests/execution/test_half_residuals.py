@@ -13,7 +13,7 @@ from jax import ad_checkpoint
 
 import jaxdist as jd
 from jaxdist._analysis.divergence import depends_on
-from jaxdist._passes.half_residuals import vjp_in_half
+from jaxdist._passes.precision import vjp_in_half
 from tests.models import assert_close, plan_of, random_like, synced, train
 
 ROWS, WIDTH = 256, 8

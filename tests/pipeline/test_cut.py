@@ -16,8 +16,8 @@ from jaxdist._common.signatures import hide_statics
 from jaxdist._common.trees import row, shapes_of
 from jaxdist._execution.group_loss import Group, GroupLoss
 from jaxdist._execution.runner import Model
+from jaxdist._pipeline.choices import costs_of
 from jaxdist._pipeline.cut_loss import BoundLoss, CutLoss
-from jaxdist._pipeline.summary import costs_of
 from tests.models import assert_close
 from tests.pipeline import layered
 from tests.pipeline.layered import (

@@ -92,19 +92,19 @@ def test_fsdp_gathers_and_reduces_once_in_a_step(options, capfd):
     assert "nvoluntary" not in capfd.readouterr().err
 
 
-def lanes_of(last):
+def pipelines_of(last):
     trainer = jd.distribute(jd.staged_loss(embed, block, last), SGD, plan_of(stage=2, fsdp=2, microbatches=2))
     call = checked_call(trainer.plan.mesh, text(8, 2))
     return trainer._programs.step_for(trainer.init(jax.eval_shape(model)), call).execution.cut.pipelines
 
 
 def test_devices_share_a_microbatch_if_a_stage_would_not_fit(monkeypatch):
-    assert lanes_of(head) == 2
+    assert pipelines_of(head) == 2
     monkeypatch.setattr(choices, "_memory_of_a_device", lambda mesh: 2 * (TABLE + STACK))
-    assert lanes_of(head) == 1
+    assert pipelines_of(head) == 1
 
 
-def test_lanes_give_predictions_in_order():
+def test_pipelines_side_by_side_give_predictions_in_order():
     def logits(params, x, batch):
         return x @ params["table"].T
 

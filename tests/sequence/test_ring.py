@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxdist as jd
-from jaxdist._kernels import attention, blockwise, cudnn, residuals, routes, splash
+from jaxdist._kernels import attention, blockwise, cudnn, residuals, ring, splash
 from jaxdist._kernels.sequence import Method
 from tests.kernels.cases import assert_like_unfused, operands, random_mask, segments, unfused, with_gradients
 from tests.models import assert_close, plan_of, random_like
@@ -150,7 +150,7 @@ def test_the_ring_around_cudnn(fresh_traces, monkeypatch, keywords):
     if jax.default_backend() != "gpu":
         monkeypatch.setattr(cudnn, "_fused", fused_like_cudnn)
         monkeypatch.setattr(cudnn, "compute_capability", lambda: 9)
-        monkeypatch.setattr(routes, "platform", lambda: "gpu")
+        monkeypatch.setattr(ring, "platform", lambda: "gpu")
         monkeypatch.setitem(attention._FUSED, jax.default_backend(), cudnn)
     halves = [jnp.asarray(x, jnp.bfloat16) for x in operands(96)]
     with on(sequence=3):
@@ -193,7 +193,7 @@ def test_a_gradient_of_a_gradient_survives_the_packed_messages(fresh_traces, mon
     def penalty(attend, query, key, value):
         return (jax.grad(lambda key: jnp.sin(attend(query, key, value)).sum())(key) ** 2).sum()
 
-    monkeypatch.setattr(routes, "platform", lambda: "gpu")
+    monkeypatch.setattr(ring, "platform", lambda: "gpu")
     arrays = operands(8, key_heads=1)
     expected = jax.jit(jax.grad(functools.partial(penalty, unfused), (0, 1, 2)))(*arrays)
     with on(sequence=2):

@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import jaxdist as jd
-from jaxdist._execution import in_flight
+from jaxdist._runtime import progress
 from tests.models import (
     assert_close,
     mlp,
@@ -73,7 +73,7 @@ def test_a_program_that_fails_stops_its_own_loop_and_no_other():
     trainer = jd.distribute(linear, TX)
     with pytest.raises(jax.errors.JaxRuntimeError, match="a peer has gone"):
         for _ in range(20):
-            in_flight.throttle(failed, trainer.plan.mesh)
+            progress.throttle(failed, trainer.plan.mesh)
     assert train(trainer, 0.0, [X] * 20)[0].params == -70
 
 

@@ -32,7 +32,7 @@ class Value:
     shape: tuple[int, ...]
     dtype: Any
     fields: frozenset[str] = frozenset()
-    node: "Node | None" = None
+    node: "Node | None" = dataclasses.field(default=None, repr=False)
     name: str | None = None
     constant: Any = None
 

@@ -1,14 +1,17 @@
-"""The floating-point operations that a model needs for a forward and a backward pass, however they are run."""
+"""The products in a loss: their floating-point operations, and the attentions that hold all their scores."""
 
+import enum
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core
 
-from jaxdist._analysis.interpreter import Interpreter, ScanOperands
-from jaxdist._analysis.jaxprs import Jaxpr, shape_of
+from jaxdist._analysis.dim_rules import Dim, Dims
+from jaxdist._analysis.follow_dims import follow_dims, with_weights
+from jaxdist._analysis.jaxprs import Interpreter, Jaxpr, ScanOperands, shape_of, source_of
+from jaxdist._analysis.kernel_calls import kernel_of
 from jaxdist._analysis.primitives import describe
 from jaxdist._common.trees import is_inexact
 
@@ -64,3 +67,40 @@ class _Counter(Interpreter[bool]):
         splitting = set(jax.tree.leaves([tuple(spec) for spec in eqn.params["in_specs"]]))
         self.flops = before + (self.flops - before) * math.prod(eqn.params["mesh"].shape[axis] for axis in splitting)
         return results
+
+
+class UnfusedAttention(NamedTuple):
+    source: str  # the line of the user's that mixes the values
+    scores: tuple[int, ...]  # their shape, for one microbatch
+
+
+class _Role(enum.IntEnum):
+    OTHER = 0
+    SCORES = 1
+    WEIGHTS = 2
+
+
+def find_unfused_attention(jaxpr: Jaxpr, weights: int) -> list[UnfusedAttention]:
+    """Each place once. The first `weights` arguments of `jaxpr` are the model's."""
+    roles: dict[tuple[Dim, ...], _Role] = {}  # Every array has dims of its own, by which it is known.
+    found = []
+
+    def role(x: Dims) -> _Role:
+        return roles.get(x.dims, _Role.OTHER) if x.dims else _Role.OTHER
+
+    for eqn, operands, results in follow_dims(jaxpr, with_weights(jaxpr, weights), devices=1).operations:
+        new = max(map(role, operands), default=_Role.OTHER)
+        if describe(eqn).is_product:
+            has_no_weights = not any(x.weights for x in operands) and kernel_of(eqn) is None
+            if has_no_weights and new is _Role.WEIGHTS:
+                index = list(map(role, operands)).index(new)
+                found.append(UnfusedAttention(_line_of(eqn), shape_of(eqn.invars[index])))
+            new = _Role.SCORES if has_no_weights and new is not _Role.WEIGHTS else _Role.OTHER
+        elif eqn.primitive.name == "exp" and new is _Role.SCORES:
+            new = _Role.WEIGHTS
+        roles.update((x.dims, new) for x in results)
+    return list(dict.fromkeys(found))
+
+
+def _line_of(eqn: core.JaxprEqn) -> str:
+    return source_of(eqn) or "an unknown line"

@@ -1,0 +1,159 @@
+"""The rules of a custom derivative as jaxprs, and whether a program is linear, as a backward pass must be."""
+
+import enum
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from jaxdist._analysis.jaxprs import Interpreter, Jaxpr, bind_primitive, without_constants
+from jaxdist._analysis.primitives import Kind, describe
+
+
+class _Degree(enum.Enum):
+    ZERO = enum.auto()
+    CONSTANT = enum.auto()
+    LINEAR = enum.auto()
+    OTHER = enum.auto()
+
+
+def is_linear(jaxpr: Jaxpr, variable: Sequence[bool]) -> bool:
+    """Whether every result is proved to be linear in the arguments that are `variable`, with no constant term."""
+    results = _Degrees().run(jaxpr, [_Degree.LINEAR if flag else _Degree.CONSTANT for flag in variable])
+    return {*results} <= {_Degree.ZERO, _Degree.LINEAR}
+
+
+def linear_operands(eqn: core.JaxprEqn) -> list[Sequence[int]]:
+    """Each set of operands in which `eqn` is linear, while all the others are held fixed."""
+    count = len(eqn.invars)
+    match describe(eqn).kind:
+        case Kind.COPY | Kind.ADD | Kind.LINEAR:
+            return [range(count)] if _keeps_numbers(eqn) else []
+        case Kind.MULTIPLY:
+            return [[0], [1]]
+        case Kind.DIVIDE:
+            return [[0]] if jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.inexact) else []  # type: ignore[attr-defined]
+        case Kind.GATHER:
+            return [[0]]
+        case Kind.SELECT:
+            return [range(1, count)]
+        case Kind.SCATTER_ADD:
+            return [[0, 2]]
+    return {"scatter": [[0, 2]], "dynamic_update_slice": [[0, 1]]}.get(eqn.primitive.name, [])  # type: ignore[return-value]
+
+
+def _keeps_numbers(eqn: Any) -> bool:
+    """A cast to half precision is taken to, but not one to an integer or to eight bits."""
+    if eqn.primitive.name != "convert_element_type":
+        return True
+    old, new = eqn.invars[0].aval.dtype, eqn.outvars[0].aval.dtype
+    if jnp.issubdtype(new, jnp.inexact):
+        return new.itemsize >= 2
+    return jnp.issubdtype(old, jnp.integer) and jnp.issubdtype(new, jnp.integer) and new.itemsize >= old.itemsize
+
+
+class _Degrees(Interpreter[_Degree]):
+    def constant(self, aval: Any, value: Any) -> _Degree:
+        is_zero = value is not None and not isinstance(value, jax.Array) and not np.any(value)
+        return _Degree.ZERO if is_zero else _Degree.CONSTANT
+
+    def join(self, first: _Degree, second: _Degree) -> _Degree:
+        others = {first, second} - {_Degree.ZERO}
+        return _Degree.OTHER if len(others) > 1 else next(iter(others), _Degree.ZERO)
+
+    def apply(self, eqn: core.JaxprEqn, operands: list[_Degree]) -> list[_Degree]:
+        if describe(eqn).is_one_to_one:
+            return operands
+        fixed = {_Degree.ZERO, _Degree.CONSTANT}
+        for positions in linear_operands(eqn):
+            inside = {operands[i] for i in positions}
+            outside = {x for i, x in enumerate(operands) if i not in positions}
+            if outside <= fixed and inside <= {_Degree.ZERO, _Degree.LINEAR}:
+                return [_Degree.LINEAR if _Degree.LINEAR in inside else _Degree.ZERO] * len(eqn.outvars)
+        return [_Degree.CONSTANT if {*operands} <= fixed else _Degree.OTHER] * len(eqn.outvars)
+
+    def cond(self, eqn: core.JaxprEqn, predicate: _Degree, operands: list[_Degree]) -> list[_Degree]:
+        is_fixed = predicate in (_Degree.ZERO, _Degree.CONSTANT)
+        return super().cond(eqn, predicate, operands) if is_fixed else [_Degree.OTHER] * len(eqn.outvars)
+
+    def while_loop(self, eqn: core.JaxprEqn, operands: list[_Degree]) -> list[_Degree]:
+        carry = super().while_loop(eqn, operands)
+        (predicate,) = self.run(eqn.params["cond_jaxpr"], operands[: eqn.params["cond_nconsts"]] + carry)
+        return carry if predicate in (_Degree.ZERO, _Degree.CONSTANT) else [_Degree.OTHER] * len(carry)
+
+
+class Rules(NamedTuple):
+    """The derivative of one call.
+
+    Attributes:
+        inputs, outputs: The positions of the operands and the results that have derivatives.
+        forward: For a `custom_jvp`, from the operands and their tangents to the results and theirs. For a
+            `custom_vjp`, from the operands to the results and the residuals.
+        backward: From the residuals and the results' cotangents to those of the operands. None for a `custom_jvp`.
+    """
+
+    inputs: list[int]
+    outputs: list[int]
+    forward: Jaxpr
+    backward: Jaxpr | None
+
+
+def differentiable(eqn: Any) -> tuple[list[int], list[int]]:
+    """The positions of the operands and the results that have derivatives. What the function has captured has none."""
+    inputs, outputs = (
+        [i for i, var in enumerate(atoms) if jnp.issubdtype(var.aval.dtype, jnp.inexact)]
+        for atoms in (eqn.invars, eqn.outvars)
+    )
+    return [i for i in inputs if i >= eqn.params["num_consts"]], outputs
+
+
+def rules_of(eqn: Any) -> Rules | None:
+    """None if they cannot be traced, or if the parts of a cotangent would not add up, as when it is clipped."""
+    try:
+        with eqn.ctx.manager:
+            rules = _traced(eqn)
+    except NameError:  # The rule names an axis, which the caller must hear of.
+        raise
+    except Exception:  # A rule may refuse, in any way, a derivative that the step would never ask for.
+        return None
+    jaxprs = [jaxpr for jaxpr in (rules.forward, rules.backward) if jaxpr is not None]
+    if any(isinstance(x, jax.core.Tracer) for jaxpr in jaxprs for x in without_constants(jaxpr)[1]):
+        return None
+    if rules.backward is None:
+        return rules
+    residuals = len(rules.backward.in_avals) - len(rules.outputs)
+    return rules if is_linear(rules.backward, [False] * residuals + [True] * len(rules.outputs)) else None
+
+
+def _traced(eqn: Any) -> Rules:
+    inputs, outputs = differentiable(eqn)
+    operands = [var.aval for var in eqn.invars]
+    pullbacks: list[Any] = []
+
+    def call(fixed: Sequence[jax.Array], variable: Sequence[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
+        given = dict(enumerate(fixed)) | dict(zip(inputs, variable, strict=True))
+        results = bind_primitive(eqn.primitive, *given.values(), **eqn.params)
+        return [results[i] for i in outputs], results
+
+    def jvp(operands: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> Any:
+        primals = [operands[i] for i in inputs]
+        _, new, results = jax.jvp(lambda x: call(operands, x), (primals,), (tangents,), has_aux=True)
+        return results, new
+
+    def forward(operands: Sequence[jax.Array]) -> Any:
+        _, pullback, results = jax.vjp(lambda x: call(operands, x), [operands[i] for i in inputs], has_aux=True)
+        residuals, structure = jax.tree.flatten(pullback)
+        pullbacks.append(structure)
+        return results, residuals
+
+    def backward(residuals: Sequence[jax.Array], cotangents: Sequence[jax.Array]) -> Any:
+        return pullbacks[0].unflatten(residuals)(cotangents)
+
+    if eqn.primitive.name == "custom_jvp_call":
+        return Rules(inputs, outputs, jax.make_jaxpr(jvp)(operands, [operands[i] for i in inputs]), None)
+    first = jax.make_jaxpr(forward)(operands)
+    residuals, cotangents = first.out_avals[len(eqn.outvars) :], [eqn.outvars[i].aval for i in outputs]
+    return Rules(inputs, outputs, first, jax.make_jaxpr(backward)(residuals, cotangents))

@@ -1,0 +1,95 @@
+"""The passes in their order: fuse, precision, recompute, differentiate, constrain.
+
+The first three change the forward pass. The library's kernels are in it already, from `replay` or from their own calls.
+The last changes the whole program, since the backward pass has products and activations of its own.
+"""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.sharding import Mesh
+
+from jaxdist._analysis.jaxprs import Jaxpr, as_function
+from jaxdist._analysis.kernel_calls import is_split_by_features
+from jaxdist._analysis.token_dims import Tokens
+from jaxdist._common.trees import PyTree, with_leaves
+from jaxdist._passes.activation_sharding import lookups_by_features, split_by_examples, split_by_tokens
+from jaxdist._passes.precision import HalfPrecision, round_products
+from jaxdist._passes.recomputation import recompute_cheap_operations
+from jaxdist._passes.rewrite import Rule, map_jaxprs, rewrite
+from jaxdist._passes.shard_maps import shard_map_rule
+from jaxdist._passes.workarounds import workarounds
+from jaxdist._plans.mesh import MODEL, SEQUENCE, devices_on
+
+Pass = Callable[[core.Jaxpr], core.Jaxpr]
+
+
+class Forward(NamedTuple):
+    """The settings of the passes that come before differentiation.
+
+    Attributes:
+        precision: The trainer's.
+        waits: Whether the residuals wait in a pipeline's buffer, so that even in float32 few should be saved.
+    """
+
+    precision: str | None
+    waits: bool = False
+
+    def passes(self) -> list[Pass]:
+        passes: list[Pass] = []
+        if self.precision:
+            passes.append(functools.partial(round_products, dtype=jnp.dtype(self.precision)))
+        if self.precision or self.waits:
+            passes.append(functools.partial(recompute_cheap_operations, in_loop=self.waits))
+        return passes
+
+    def vjp(self, fn: Callable[..., Any], *primals: PyTree, **options: Any) -> Any:
+        """`jax.vjp` of `fn` as those passes leave it."""
+        if not (passes := self.passes()):
+            return jax.vjp(fn, *primals, **options)
+        jaxpr, out = jax.make_jaxpr(fn, return_shape=True)(*primals)
+        run = as_function(functools.reduce(map_jaxprs, passes, jaxpr))
+        return jax.vjp(lambda *args: with_leaves(out, run(*jax.tree.leaves(args))), *primals, **options)
+
+
+class Constraints(NamedTuple):
+    """The settings of the last pass, which tells the compiler where the arrays of a replica's program live.
+
+    Attributes:
+        is_manual: Whether each device runs the program itself, which leaves nothing to tell.
+        replicas: How many replicas run it.
+        row_axes: The axes that share out the rows of a microbatch.
+        output_tables, shard_maps: Those in the loss as it was written.
+    """
+
+    mesh: Mesh
+    is_manual: bool
+    replicas: int
+    row_axes: tuple[str, ...]
+    tokens: Tokens
+    output_tables: Collection[tuple[int, ...]]
+    shard_maps: Sequence[core.JaxprEqn]
+    half: HalfPrecision | None
+
+    def apply(self, jaxpr: Jaxpr, batch: Sequence[int], rows_dim: int, axis_env: Sequence[tuple[str, int]]) -> Jaxpr:
+        """`batch` has the indices of the batch's leaves among the arguments, and `rows_dim` is their dim of rows."""
+        sizes, rules = self.mesh.shape, list[Rule]()
+        by_features = [shape for shape in self.output_tables if is_split_by_features(shape, sizes[MODEL])]
+        if self.tokens.length:
+            rules.append(split_by_tokens(jaxpr, batch, rows_dim, self.tokens.dims, sizes[SEQUENCE]))
+        if (devices := devices_on(self.row_axes, sizes)) > 1:
+            rules.append(split_by_examples(jaxpr, batch, rows_dim, self.row_axes, devices, by_features))
+        if by_features:
+            rules.append(lookups_by_features(by_features))
+        if self.half:
+            rules.append(self.half)
+        if not self.is_manual:
+            rules += [
+                shard_map_rule(jaxpr, self.shard_maps, sizes, self.replicas),
+                *workarounds(self.mesh, self.replicas),
+            ]
+        return rewrite(jaxpr, rules, axis_env)
