@@ -50,7 +50,8 @@ def main(args: argparse.Namespace) -> None:
         """The mean over the tokens that are not padding, however unevenly the devices share them."""
         model = nnx.merge(graphdef, params, frozen)
         x = model(batch["tokens"], batch["positions"], batch["segment_ids"])
-        return jd.Loss(model.losses(x, batch["labels"]), weight=batch["segment_ids"] > 0)
+        is_text = batch["segment_ids"] > 0
+        return jd.Loss(model.losses(x, batch["labels"]).mean(where=is_text), weight=is_text.sum())
 
     def generate(params: nnx.State, prompts: Batch, frozen: nnx.State) -> jax.Array:
         return llama_generation.generate(nnx.merge(graphdef, params, frozen), prompts, args.new_tokens)

@@ -70,8 +70,7 @@ PREDICTIONS = "result"  # the name under which `predict` carries what its functi
 class Loss(NamedTuple):
     """What a loss function returns when a bare number is not enough.
 
-    `value`, `weight` and each metric are scalars, or have one entry per example or per token: `[examples, ...]`. If
-    none is a scalar, a batch of any size works.
+    `value`, `weight` and each metric are scalars, or have one entry per example or per token: `[examples, ...]`.
 
     Attributes:
         value: The mean loss, or the losses to take the mean of.
@@ -94,7 +93,7 @@ class Loss(NamedTuple):
 
 
 class LossFn(Protocol):
-    """A loss on one device. It returns the mean loss, one loss per example, or a `Loss`."""
+    """A loss on one device. It returns the loss, one loss per example, or a `Loss`."""
 
     def __call__(self, params: Any, batch: Any, /, *args: Any, **keywords: Any) -> "jax.typing.ArrayLike | Loss": ...
 

@@ -150,8 +150,9 @@ def step(training: Training, state: TrainState, inputs: Inputs) -> tuple[TrainSt
         if around is None:
             return Outcome(results.totals, results.variables)
         parts = first_pass or results.totals
-        totals, changes = around.outcome(parts, None if is_given is None else participating)
-        if weights is not None:
+        is_one_group = cut.groups == 1  # Of several, those that sit out are dropped whole.
+        totals, changes = around.outcome(parts, participating if is_one_group and is_given is not None else None)
+        if is_one_group and weights is not None:
             _, changes = around.outcome(parts, participating & (weights != 0))
         return Outcome(totals, as_stored(state, changes))
 

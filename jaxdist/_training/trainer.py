@@ -238,7 +238,7 @@ def distribute(
     """A trainer that runs your one-device loss on all the devices of a plan.
 
     Args:
-        loss_fn: `loss_fn(params, batch)` returns the mean loss, one loss per example, or a `Loss`. It also gets
+        loss_fn: `loss_fn(params, batch)` returns the loss, one loss per example, or a `Loss`. It also gets
             whichever of `key`, `variables`, `frozen` and `context` it declares by name. Under stages, it is cut at its
             repeated layers.
         tx: An optax chain. With several replicas, it must say how they agree, as `all_reduce` does.

@@ -1,7 +1,9 @@
 """Any loss gives the numbers of one device, or is refused where a setting forces a cut that it cannot take."""
 
+import dataclasses
 import inspect
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +12,8 @@ import pytest
 
 import jaxdist as jd
 from jaxdist._training.inputs import checked_call
-from tests.losses import BATCH, NAMED, ONE_PASS, TWO_PASSES, WHOLE, W
+from tests.blocks import CNN
+from tests.losses import BATCH, NAMED, ONE_PASS, TWO_PASSES, WHOLE, UNet, ViT, W, hidden
 from tests.models import plan_of, synced
 
 TX = synced(optax.sgd(1.0))
@@ -81,3 +84,112 @@ def test_a_loss_that_names_the_axis_runs_as_written(name, count):
 
     expected = on_one_device(alone, W, rows(count))
     assert_exact(jd.distribute(NAMED[name], TX, plan_of(data=4)), W, rows(count), expected)
+
+
+def test_keys_from_the_context_and_the_variables_give_the_draws_of_one_device():
+    def loss_fn(w, b, variables, context):
+        masks = [jax.random.bernoulli(key, 0.5, b["x"].shape) for key in (variables["seed"], context)]
+        return jd.Loss((hidden(w, b) * masks[0] * masks[1]).mean(), variables={"seed": variables["seed"] + 1})
+
+    given = {"variables": {"seed": jax.random.PRNGKey(5)}, "context": jax.random.key(6)}
+    trainer = jd.distribute(loss_fn, TX, plan_of(data=4), accumulate=2)
+    state, _ = trainer.step(trainer.init(W, variables=given["variables"]), BATCH, context=given["context"])
+    np.testing.assert_allclose(W - state.params, on_one_device(loss_fn, W, BATCH, **given)[1], atol=1e-6)
+    assert state.variables["seed"].tolist() == [1, 6]
+
+
+@pytest.mark.parametrize(
+    ("tx", "options"),
+    [
+        (optax.chain(optax.sgd(1.0), jd.average_parameters(every=2)), {"accumulate": 2}),
+        (TX, {"accumulate": 2, "independent_microbatches": True}),
+    ],
+    ids=["local", "independent"],
+)
+def test_batches_of_their_own_draw_their_own_masks_but_share_a_projection(tx, options):
+    def loss_fn(w, x, variables):
+        projection = jax.random.uniform(jax.random.key(1), (3,))
+        noise = jax.jit(lambda key: jax.random.uniform(key, x.shape[:1]))(variables["seed"])
+        return (w["rows"][x] * noise).sum() + w["shared"] @ projection
+
+    trainer = jd.distribute(loss_fn, tx, plan_of(data=2), **options)
+    start = trainer.init({"rows": np.zeros(8), "shared": np.zeros(3)}, variables={"seed": jax.random.PRNGKey(0)})
+    params = trainer.params(trainer.step(start, np.arange(8))[0])
+    assert len(np.unique(params["rows"])) == 8
+    np.testing.assert_allclose(-params["shared"], jax.random.uniform(jax.random.key(1), (3,)), rtol=1e-6)
+
+
+def test_float8_layers_keep_their_largest_input():
+    model, x = nn.Dense(4, dot_general_cls=nn.Fp8DirectDotGeneralOp), 10 * BATCH["x"][:, 0]
+    params = jax.jit(model.init)(jax.random.key(0), x)
+    trainer = jd.distribute(lambda p, x: (model.apply(p, x) ** 2).mean(), TX, plan_of(data=8))
+    assert_exact(trainer, params, x)
+    with pytest.raises(ValueError, match="accumulate=2"):
+        way_of(dataclasses.replace(trainer, accumulate=2), params, x)
+
+
+@pytest.mark.parametrize("model", [CNN(), ViT(), UNet()], ids=lambda model: type(model).__name__)
+def test_ordinary_image_models_are_followed_to_the_end(model):
+    batch = {"images": np.ones((16, 8, 8, 3), np.float32), "labels": np.zeros(16, int)}
+    params = jax.eval_shape(model.init, jax.random.key(0), batch["images"])
+
+    def loss_fn(params, batch, key):
+        logits = model.apply(params, batch["images"], rngs={"dropout": key})
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch["labels"]).mean()
+
+    assert "one pass" in way_of(jd.distribute(loss_fn, TX, plan_of(data=4)), params, batch)
+
+
+def towers(params, x):
+    z, _ = jax.lax.scan(lambda h, w: (h + jnp.tanh(h @ w), None), x, params)
+    return optax.softmax_cross_entropy_with_integer_labels(z.mean(1) @ z[:, 0].T / 100, jnp.arange(len(x))).mean()
+
+
+@pytest.mark.optimized
+def test_two_passes_hold_the_activations_of_one_microbatch():
+    def temporaries(accumulate):
+        trainer = jd.distribute(towers, TX, plan_of(), accumulate=accumulate)
+        params, x = jax.ShapeDtypeStruct((12, 64, 64), "float32"), jax.ShapeDtypeStruct((64, 32, 64), "float32")
+        return trainer.report(trainer.init(params), x).memory["temporaries"]
+
+    assert temporaries(8) < 0.35 * temporaries(1)
+
+
+@pytest.mark.parametrize(
+    ("tx", "sizes", "tolerance"),
+    [
+        (TX, {"data": 2, "stage": 2, "microbatches": 2}, 2e-5),
+        (optax.chain(jd.all_reduce(compress=jd.compression.bfloat16()), optax.sgd(1.0)), {"data": 4}, 1e-2),
+    ],
+    ids=["stages", "compression"],
+)
+def test_two_passes_where_stages_or_a_compressor_force_the_cut(tx, sizes, tolerance):
+    trainer, params = jd.distribute(towers, tx, plan_of(**sizes)), np.stack([W, W.T]) / 2
+    assert "two passes" in trainer.report(trainer.init(params), BATCH["x"]).way
+    assert_exact(trainer, params, BATCH["x"], tolerance=tolerance)
+
+
+def test_a_masked_mean_without_a_replica_is_that_of_the_others():
+    trainer = jd.distribute(ONE_PASS["no weight"], TX, plan_of(data=4))
+    state, metrics = trainer.step(trainer.init(W), BATCH, per_replica={"participating": [True, True, True, False]})
+    expected, grad = on_one_device(trainer.loss_fn, W, rows(12))
+    np.testing.assert_allclose(metrics["loss"], expected["loss"], rtol=1e-5)
+    np.testing.assert_allclose(W - state.params, grad, atol=1e-5)
+
+
+@pytest.mark.optimized
+def test_the_whole_batch_is_reduced_once_and_the_chain_knows_its_workers():
+    loss_fn, tx = WHOLE["batch norm between layers"], optax.chain(TX, jd.scale_by_workers("linear"))
+    trainer = jd.distribute(loss_fn, tx, plan_of(data=4, fsdp=2))
+    state, _ = trainer.step(trainer.init(W), BATCH)
+    np.testing.assert_allclose(W - trainer.params(state), 4 * on_one_device(loss_fn, W, BATCH)[1], atol=1e-4)
+    assert not [c for c in trainer.report(state, BATCH).collectives if "_collectives" in c.source]
+
+
+def test_the_loss_is_traced_once_for_each_shape():
+    calls = []
+    trainer = jd.distribute(lambda w, b: calls.append(len(b["y"])) or hidden(w, b).mean(), TX, plan_of(data=2, model=2))
+    state = trainer.init(W, batch=BATCH)
+    trainer.lower(state, BATCH)
+    trainer.lower(state, BATCH, tx_args={"value": 1.0})
+    assert calls == [16]
