@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxdist._analysis.jaxprs import Interpreter, Jaxpr, bind_primitive, without_constants
+from jaxdist._analysis.jaxprs import Interpreter, Jaxpr, bind_primitive, communicates_over, without_constants
 from jaxdist._analysis.primitives import Kind, describe
 
 
@@ -157,3 +157,37 @@ def _traced(eqn: Any) -> Rules:
     first = jax.make_jaxpr(forward)(operands)
     residuals, cotangents = first.out_avals[len(eqn.outvars) :], [eqn.outvars[i].aval for i in outputs]
     return Rules(inputs, outputs, first, jax.make_jaxpr(backward)(residuals, cotangents))
+
+
+def nonlinear_before_sum(jaxpr: Jaxpr, variable: Sequence[bool], axis: str, scope: str) -> core.JaxprEqn | None:
+    """An operation that is not affine in the `variable` arguments, on the way to a sum over `axis` in `scope`."""
+    interpreter = _BeforeSum(axis, scope)
+    interpreter.run(jaxpr, variable)
+    return interpreter.found
+
+
+class _BeforeSum(Interpreter[Any]):
+    """A fact is False for a constant, True for what is affine, and else the first operation that was not."""
+
+    def __init__(self, axis: str, scope: str) -> None:
+        self._axis, self._scope = axis, scope
+        self.found: core.JaxprEqn | None = None
+
+    def constant(self, aval: Any, value: Any) -> bool:
+        return False
+
+    def join(self, first: Any, second: Any) -> Any:
+        return second if isinstance(first, bool) and second is not False else first
+
+    def apply(self, eqn: core.JaxprEqn, operands: list[Any]) -> list[Any]:
+        cause = next((x for x in operands if not isinstance(x, bool)), None)
+        if communicates_over(eqn, self._axis):  # From here on, all workers have the same.
+            self.found = self.found or (cause if self._scope in str(eqn.source_info.name_stack) else None)
+            return [False] * len(eqn.outvars)
+        varying = {i for i, x in enumerate(operands) if x is True}
+        is_affine = not varying or any(varying.issubset(positions) for positions in linear_operands(eqn))
+        return (
+            operands
+            if describe(eqn).is_one_to_one
+            else [cause or (bool(varying) if is_affine else eqn)] * len(eqn.outvars)
+        )

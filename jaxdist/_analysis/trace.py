@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import jax
 from chex import ArrayTree
 from jax.extend import core
+from jax.interpreters.partial_eval import dce_jaxpr_consts
 from jax.sharding import AbstractMesh
 
 from jaxdist._analysis import kernel_calls
@@ -174,11 +175,31 @@ class Trace:
 
         def merge(name: str) -> Merge:
             own, kind = updates[name]
-            if own == name and differs[name] and kind and not kind.is_mean:
+            if own == name and kind and not kind.is_mean and (differs[name] or self._counts_own_rows(name)):
                 return kind
             return Merge.WEIGHTED_MEAN if of_weight and all(reads[name] for reads in of_weight) else Merge.MEAN
 
         return {name: merge(name) for name in updates}
+
+    def _counts_own_rows(self, variable: str) -> bool:
+        """Whether the constant that updates it is the length of its own batch, or follows from that alone."""
+
+        def update(rows: int, replicas: int | None) -> str | None:
+            inputs = self.inputs.with_rows(rows)._replace(meta=self.inputs.meta._replace(is_real=None))
+            with contextlib.suppress(Exception):  # A loss may be written for one size, and fail on another in any way.
+                jaxpr, _ = self.setting._replace(replicas=replicas).run(
+                    lambda: traced(lambda x: self.fn(x).changes[variable], inputs)
+                )
+                return str(dce_jaxpr_consts(jaxpr.jaxpr, [True])[0])
+            return None
+
+        rows, replicas = self.inputs.rows, self.setting.replicas
+        if replicas is None or variable in self.uses_collectives:
+            return False
+        return (
+            update(2 * rows, replicas) not in (None, own := update(rows, replicas))
+            and update(rows, 2 * replicas) == own
+        )
 
     @functools.cached_property
     def lost_updates(self) -> list[str]:

@@ -104,7 +104,16 @@ class _Updates(Interpreter[Update]):
         merge = {Kind.ADD: Merge.SUM, Kind.SCATTER_ADD: Merge.SUM, Kind.MAX: Merge.MAX, Kind.MIN: Merge.MIN}.get(kind)
         # What else it takes may stem from other variables, as the inputs that a running mean has normalised do.
         own = next((x for x in operands if x.variable and x.merge in (None, merge)), None)
-        if own and merge and len(operands) > 1 and [x.variable for x in operands].count(own.variable) == 1:
+        is_mean = kind is Kind.DIVIDE or (eqn.primitive.name != "reduce_sum" and Update(None, Merge.MEAN) in operands)
+        if first.variable is None:  # The old value plus a mean is no count, so means are followed too.
+            return [Update(None, Merge.MEAN if is_mean else None)] * len(eqn.outvars)
+        if (
+            own
+            and merge
+            and not (is_mean and merge is Merge.SUM)
+            and len(operands) > 1
+            and [x.variable for x in operands].count(own.variable) == 1
+        ):
             return [own._replace(merge=merge)]
-        is_same = first.variable is None or (kind is Kind.COPY and not others)
+        is_same = kind is Kind.COPY and not others
         return [first if is_same else first._replace(merge=Merge.MEAN)] * len(eqn.outvars)

@@ -1,5 +1,6 @@
 """`Checkpointer`."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ import jax
 from jax.sharding import Mesh
 
 from jaxdist._checkpoints import states
-from jaxdist._checkpoints.manifest import FORMAT, Contents, Manifest, as_json
+from jaxdist._checkpoints.manifest import FORMAT, Contents, Manifest, as_json, from_json
 from jaxdist._common.checks import check_count, check_instance, warn
 from jaxdist._common.signatures import hide_statics, show_statics
 from jaxdist._common.trees import PyTree
@@ -17,6 +18,7 @@ from jaxdist._plans.batches import shards_by_process
 from jaxdist._runtime import ending
 from jaxdist._runtime.exchange import DamagedError, from_each, from_first
 from jaxdist._runtime.start import require_coordinator
+from jaxdist._runtime.stopping import prepare_to_stop
 from jaxdist._training.state import TrainState
 
 
@@ -27,8 +29,9 @@ class Checkpointer:
     it: from its first `save` or `resume` to the end of its `with` block, another that tries is refused.
 
     Args:
-        directory: Holds one folder per step. It is made at the first save.
-        keep: How many of the latest steps stay on disk. None keeps all.
+        directory: Holds one folder per step. It is made by the first `save` or `resume`.
+        keep: How many of the latest steps stay on disk. None keeps all. If training has turned NaN, the last
+            finite step stays too.
 
     Example:
         >>> trainer = jd.distribute(lambda w, x: (w * x).mean(), optax.chain(jd.all_reduce(), optax.sgd(1.0)))
@@ -47,6 +50,7 @@ class Checkpointer:
             check_count("keep", keep)
         self._store = Store(directory, keep)
         self._is_in_a_with_block = False
+        prepare_to_stop()
 
     def __enter__(self) -> Self:
         self._is_in_a_with_block = True
@@ -74,7 +78,8 @@ class Checkpointer:
 
         Args:
             state: From `trainer.init` or `trainer.step`. A dict of states is saved as one step, whole or not at all.
-            metadata: Up to 1 MB of JSON data, such as the position in the data set. That of process 0 is stored.
+            metadata: Up to 1 MB of numbers, text, bytes and small arrays in lists, tuples and dicts, such as the
+                position in the data set. That of process 0 is stored.
             local_metadata: Likewise, but each process's own is stored, such as the state of its data loader.
             frozen: With False, only checksums of the frozen weights are stored, and `restore` takes them from `like`.
             step: The number to save it under; by default `state.step`, or the largest of a dict's. Each state keeps
@@ -89,7 +94,7 @@ class Checkpointer:
         manifests, stored = states.prepare(named, step, frozen=frozen)
         own_data = _everyones(local_metadata)
         shards = None if own_data is None else _data_shards(next(iter(named.values())))
-        contents = Contents(step, manifests, metadata, own_data, shards)
+        contents = Contents(step, manifests, metadata, own_data, shards, all(map(states.is_finite, named.values())))
         from_each(self.wait)
         self._store.claim()
         latest = from_first(self.latest_step)
@@ -125,9 +130,9 @@ class Checkpointer:
             step: One of `steps()`; by default the latest.
 
         Returns:
-            The `metadata` that `save` was given, as JSON gives it back.
+            The `metadata` that `save` was given.
         """
-        return self._manifest(step).metadata
+        return from_json(self._manifest(step).metadata)
 
     def local_metadata(self, *, step: int | None = None) -> Any:
         """What this process saved beside a state.
@@ -136,12 +141,12 @@ class Checkpointer:
             step: One of `steps()`; by default the latest.
 
         Returns:
-            The `local_metadata` that the process of this index gave to `save`, as JSON gives it back.
+            The `local_metadata` that the process of this index gave to `save`.
 
         Raises:
             ValueError: If it was saved by another number of processes.
         """
-        return _own_part(self._manifest(step))
+        return from_json(_own_part(self._manifest(step)))
 
     @overload
     def restore(self, like: TrainState, *, step: int | None = None) -> TrainState: ...
@@ -179,19 +184,17 @@ class Checkpointer:
 
         Raises:
             ValueError: If all steps are damaged. They are then left as they are.
+            OSError: If the store fails. That is no damage, so nothing is renamed.
         """
         require_coordinator("Resuming")
         states.by_name(like)
         from_each(self.wait)
-        if not any(from_each(self._store.directory.exists)):
-            return like
         self._store.claim()
         steps, lost = from_first(lambda: (self._store.steps(), self._store.lost_steps()))
         damage = {step: f"The checkpoint of step {step} is incomplete." for step in lost}
         for step in reversed(steps):
             try:
-                from_each(functools.partial(self._check_manifest, step))
-                restored = self._restore(self._read(step), like)
+                restored = self._restore_twice(step, like)
             except DamagedError as error:
                 damage[step] = str(error).partition(" Use resume()")[0]
                 continue
@@ -231,6 +234,17 @@ class Checkpointer:
             One model's variables.
         """
         return self._restore_field("variables", like, step)
+
+    def _restore_twice(self, step: int, like: Any) -> Any:
+        """Damage is what shows again. A store may give a wrong answer once, as NFS does that a file is missing."""
+
+        def restore() -> Any:
+            from_each(functools.partial(self._check_manifest, step))
+            return self._restore(self._read(step), like)
+
+        with contextlib.suppress(DamagedError):
+            return restore()
+        return restore()
 
     def _restore(self, contents: Contents, like: Any) -> Any:
         named, restored = states.by_name(like), {}

@@ -3,11 +3,12 @@
 A change to this file's fields needs a new `FORMAT`.
 """
 
+import base64
 import collections
 import dataclasses
 import json
 import zlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -20,7 +21,8 @@ from jaxdist._common.trees import PyTree, dtype_of, path_name
 from jaxdist._plans.mesh import DATA
 from jaxdist._training.state import TrainState
 
-FORMAT = 2
+FORMAT = 3
+_TAG = "__jaxdist__"  # marks what JSON has no form for
 _MAX_METADATA_BYTES = 1_000_000
 
 
@@ -42,9 +44,11 @@ class Leaf:
     additive: bool = False  # the sum over replicas is kept
 
     def opens_as(self, wanted: "Leaf") -> bool:
-        """Release 0.1.0 kept a chain's sums of weights in float32 also beside float64 parameters."""
-        is_upcast = (self.path[0], self.shape, self.dtype, wanted.dtype) == ("opt_state", [], "float32", "float64")
-        return self.shape == wanted.shape and (self.dtype == wanted.dtype or is_upcast)
+        """Earlier releases kept some leaves narrower: master weights and their moments, and sums of weights."""
+        is_master = self.path[0] in ("params", "opt_state") and self.dtype in ("bfloat16", "float16")
+        is_sum = (self.path[0], self.shape, self.dtype) == ("opt_state", [], "float32")
+        wider = "float32" if is_master else "float64" if is_sum else None
+        return self.shape == wanted.shape and wanted.dtype in (self.dtype, wider)
 
     def __str__(self) -> str:
         return f"{self.dtype}{self.shape}"
@@ -91,6 +95,7 @@ class Contents:
     metadata: Any = None
     local_metadata: list[Any] | None = None  # by process
     data_shards: list[int] | None = None  # beside local metadata: which one each process read
+    is_finite: bool = True  # whether training can go on from it; formats 1 and 2 do not say
 
     def to_json(self) -> dict[str, Any]:
         contents = dataclasses.asdict(self)
@@ -109,7 +114,14 @@ class Contents:
         states = [
             Manifest(**state | {"leaves": [Leaf(**leaf) for leaf in state["leaves"]]}) for state in contents["states"]
         ]
-        return cls(step, states, contents["metadata"], contents["local_metadata"], contents.get("data_shards"))
+        return cls(
+            step,
+            states,
+            contents["metadata"],
+            contents["local_metadata"],
+            contents.get("data_shards"),
+            contents.get("is_finite", True),
+        )
 
     def select(self, names: Collection[str | None]) -> dict[str | None, Manifest]:
         """The states with these names. None names a state that was saved alone."""
@@ -132,17 +144,48 @@ def check_names(leaves: Sequence[Leaf]) -> None:
 
 
 def as_json(metadata: Any, argument: str = "metadata") -> Any:
-    """`metadata` as it will be read back. Being a copy, it is also safe from changes during the write."""
+    """`metadata` as JSON data that `from_json` turns back into it. Being a copy, it is safe from later changes."""
 
-    def plain(value: Any) -> Any:
-        if isinstance(value, np.generic | np.ndarray | jax.Array):
-            return value.tolist()
-        raise TypeError(f"{argument} is stored as JSON, which cannot hold a {type(value).__name__}. Convert it first.")
+    def plain(x: Any) -> Any:
+        match x:
+            case np.generic():
+                return plain(x.item())
+            case None | bool() | int() | float() | str():
+                return x
+            case list():
+                return list(map(plain, x))
+            case Mapping() if all(isinstance(key, str) and key != _TAG for key in x):
+                return {key: plain(value) for key, value in x.items()}
+            case Mapping():
+                return {_TAG: ["dict", plain(list(x.items()))]}
+            case tuple():
+                return {_TAG: ["tuple", plain(list(x))]}
+            case bytes():
+                return {_TAG: ["bytes", base64.b64encode(x).decode()]}
+            case np.ndarray() | jax.Array() if x.dtype.kind in "biuf":
+                return {_TAG: ["array", [x.tolist(), x.dtype.name, list(x.shape)]]}
+        raise TypeError(f"{argument} is stored as JSON, which cannot hold a {type(x).__name__}. Convert it first.")
 
-    text = json.dumps(metadata, default=plain)
+    text = json.dumps(plain(metadata))
     if len(text) > _MAX_METADATA_BYTES:
         raise ValueError(f"{argument} takes {len(text)} bytes, but at most 1 MB is stored. Keep arrays in `variables`.")
     return json.loads(text)
+
+
+def from_json(data: Any) -> Any:
+    def typed(node: dict[str, Any]) -> Any:
+        match node.get(_TAG):
+            case ["dict", items]:
+                return dict(items)
+            case ["tuple", items]:
+                return tuple(items)
+            case ["bytes", text]:
+                return base64.b64decode(text)
+            case ["array", [numbers, dtype, shape]]:
+                return np.array(numbers, dtype).reshape(shape) if shape else numbers
+        return node
+
+    return json.loads(json.dumps(data), object_hook=typed)
 
 
 def _checksum(contents: Any) -> int:

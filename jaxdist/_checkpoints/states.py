@@ -11,7 +11,7 @@ import numpy as np
 from jaxdist._checkpoints import arrays, replicas
 from jaxdist._checkpoints.manifest import Manifest, describe, nest, replica_count
 from jaxdist._common.traits import traits_of, walk
-from jaxdist._common.trees import PyTree, cast_like, path_name, shapes_of
+from jaxdist._common.trees import PyTree, all_finite, cast_like, floats, path_name, shapes_of
 from jaxdist._training.state import TrainState, handed_out, taken_back
 from jaxdist._transforms.loss_scaling import FIRST_SCALING, scaling_around, split_scaling
 
@@ -188,3 +188,14 @@ def _copy_or(x: Any, value: np.generic) -> jax.Array:
         if isinstance(x, jax.Array) and not x.is_deleted():
             return jnp.copy(x)
         return jax.make_array_from_callback(x.shape, x.sharding, np.full(x.shape, value, x.dtype).__getitem__)
+
+
+def is_finite(state: TrainState) -> bool:
+    """Whether training can go on from it. An optimizer or a variable may be infinite on purpose, as a best loss."""
+    with jax.set_mesh(None):
+        return bool(_is_finite(state.params, (state.opt_state, state.variables)))
+
+
+@jax.jit
+def _is_finite(params: PyTree, others: PyTree) -> jax.Array:
+    return all_finite(params) & ~jnp.array([jnp.isnan(x).any() for x in floats(others)], bool).any()

@@ -37,6 +37,12 @@ MARKER = "commit_success.txt"  # Orbax writes it last.
 _ITEMS = {"arrays", "manifest"}
 _RECORD = "_CHECKPOINT_METADATA"
 _TEMPORARY = ".orbax-checkpoint-tmp"
+_MISSING = FileNotFoundError, NotADirectoryError, IsADirectoryError
+# How TensorStore says that the store has failed, and not the data: by its status, or by any error number but ENOENT.
+_STORE_FAULT = re.compile(
+    r"\b(UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED|ABORTED|CANCELLED|UNKNOWN):"
+    r"|(OS error |os_error_code=.)(?!(2|20|21)\b)\d"
+)
 _NUMBER = "(0|[1-9][0-9]*)"
 
 
@@ -46,27 +52,37 @@ def is_remote(path: epath.Path) -> bool:
 
 def numbered(directory: epath.Path) -> dict[int, epath.Path]:
     """The folders that are named after a step and hold what we write, whole or not. Oldest first."""
-    paths = directory.iterdir() if directory.exists() else ()
+    paths = directory.iterdir() if exists(directory) else ()
     found = {int(path.name): path for path in paths if re.fullmatch(_NUMBER, path.name) and _names_in(path) & _ITEMS}
     return dict(sorted(found.items()))
 
 
 def is_marked(path: epath.Path) -> bool:
-    return (path / MARKER).exists()
+    return exists(path / MARKER)
+
+
+def exists(path: epath.Path) -> bool:
+    """Unlike `path.exists()`, it does not take a file system that fails for one that lacks the file."""
+    with contextlib.suppress(*_MISSING):
+        return path.exists() if is_remote(path) else bool(os.stat(path))
+    return False
 
 
 def was_committed(path: epath.Path) -> bool:
     """By Orbax's own record. It serves where the marker has been lost, and before Orbax 0.12.3 none was written."""
-    with contextlib.suppress(OSError, ValueError, AttributeError):
-        return json.loads((path / _RECORD).read_text()).get("commit_timestamp_nsecs") is not None and _is_ours(path)
+    with contextlib.suppress(*_MISSING, ValueError, AttributeError):
+        return json.loads((path / _RECORD).read_text()).get("commit_timestamp_nsecs") is not None and bool(
+            _contents(path)
+        )
     return False
 
 
 def prune(directory: epath.Path, keep: int | None) -> None:
-    """Removes all but the latest `keep` steps, and what interrupted writes have left. Only the writer may call it."""
+    """Keeps the latest `keep` steps and the last finite one, and no interrupted write. Only the writer may call it."""
     steps = numbered(directory).values() if keep else ()
-    removable = [path for path in steps if is_marked(path) and _holds_only_ours(path) and _is_ours(path)]
-    for path in removable[: -keep if keep else 0]:
+    ours = {path: found for path in steps if is_marked(path) and _holds_only_ours(path) and (found := _contents(path))}
+    last_finite = [path for path, contents in ours.items() if contents.is_finite][-1:]
+    for path in (path for path in list(ours)[: -keep if keep else 0] if path not in last_finite):
         # A crash must not leave a half-deleted step that counts as whole.
         if is_remote(path):
             (path / _RECORD).unlink(missing_ok=True)
@@ -96,12 +112,12 @@ def set_aside(path: epath.Path) -> epath.Path:
     return target
 
 
-def _is_ours(path: epath.Path) -> bool:
-    """Whether it has an intact manifest of this very step, in a format that this release knows."""
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+def _contents(path: epath.Path) -> Contents | None:
+    """Its manifest, if that is intact, of this very step, and in a format that this release knows."""
+    with contextlib.suppress(*_MISSING, ValueError, LookupError, TypeError):
         data = json.loads((path / "manifest" / "metadata").read_text())
-        return data["format"] <= FORMAT and bool(Contents.from_json(data, int(path.name)))
-    return False
+        return Contents.from_json(data, int(path.name)) if data["format"] <= FORMAT else None
+    return None
 
 
 def _holds_only_ours(path: epath.Path) -> bool:
@@ -200,12 +216,16 @@ class Store:
 
     @contextlib.contextmanager
     def reading(self, step: int) -> Iterator[None]:
-        """Reports any failure as damage to `step`. Orbax and TensorStore raise many types, plain `Exception` too."""
+        """Reports a failure as one of the store, or as damage. Orbax raises many types, plain `Exception` too."""
         try:
             yield
         except (MemoryError, PermissionError, jax.errors.JaxRuntimeError):
             raise
         except Exception as error:
+            if fault := _fault_of_the_store(error):
+                raise OSError(
+                    f"Step {step} in {self.directory} cannot be read: {_summary(fault)}. Try again."
+                ) from error
             older = [other for other in self.steps() if other < step]
             fix = f" Use resume(), or move it away, to resume from step {older[-1]}." if older else ""
             message = f"The checkpoint of step {step} in {self.directory} is damaged: {_summary(error)}."
@@ -243,18 +263,33 @@ def _as_path(directory: str) -> epath.Path:
     if scheme != "gs":
         raise ValueError(
             f"Checkpoints cannot be kept at {directory}: Orbax writes to file systems and to gs://, but not to "
-            f"{scheme}://. Give a folder, or mount the bucket."
+            f"{scheme}://. Give a folder on a file system that can rename, which a mounted S3 bucket cannot."
         )
     # Otherwise gcsfs remembers each listing for ever, and never sees the steps or the heartbeats of other processes.
     fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
     return epath.Path(directory)
 
 
-def _summary(error: Exception) -> str:
+def _fault_of_the_store(error: BaseException | None) -> BaseException | None:
+    """Among an error and its causes, one that says nothing about the data, such as a stale handle or a time-out."""
+    while error is not None:
+        is_from_a_client = type(error).__module__.partition(".")[0] in ("gcsfs", "google", "aiohttp", "requests")
+        if (
+            is_from_a_client
+            or _STORE_FAULT.search(str(error))
+            or (isinstance(error, OSError) and not isinstance(error, _MISSING))
+        ):
+            return error
+        error = error.__cause__
+    return None
+
+
+def _summary(error: BaseException) -> str:
     return str(error).partition("\n")[0][:300].rstrip(".") or type(error).__name__
 
 
 _BEAT_SECONDS = 1.0
+_REMOTE_FACTOR = 3  # Google Cloud Storage allows one write a second to an object, at most.
 _PATIENCE_SECONDS = 10.0
 _POLL_SECONDS = 0.1
 
@@ -264,13 +299,16 @@ class Claim:
 
     def __init__(self, folder: epath.Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
+        if not is_remote(folder):
+            _require_renames(folder)
         self.name = f".writer-{time.time_ns()}-{uuid.uuid4().hex[:8]}.json"
         record = {"host": socket.gethostname(), "namespace": _namespace(), "pid": os.getpid()}
         # Announcing comes before listening, so that two jobs that start together cannot miss each other.
-        heartbeat = Heartbeat(folder / self.name, record, _BEAT_SECONDS, revive=False)
+        slowness = _REMOTE_FACTOR if is_remote(folder) else 1
+        heartbeat = Heartbeat(folder / self.name, record, slowness * _BEAT_SECONDS, revive=False)
         release = weakref.finalize(self, _release, heartbeat, os.getpid())
         try:
-            _outlast_others(folder, heartbeat.path.stem)
+            _outlast_others(folder, heartbeat.path.stem, slowness * _PATIENCE_SECONDS)
         except BaseException:
             release()
             raise
@@ -288,6 +326,22 @@ def claim(folder: epath.Path) -> Claim:
     return held
 
 
+def _require_renames(folder: epath.Path) -> None:
+    """On a file system, a step becomes complete by the renaming of its folder."""
+    trial = folder / f".trial-{uuid.uuid4().hex[:8]}"
+    trial.mkdir()
+    try:
+        trial = trial.rename(trial.with_suffix(".renamed"))
+    except OSError as error:
+        raise OSError(
+            f"The file system of {folder} cannot rename a folder ({error}), which a checkpoint needs to be whole or "
+            "absent. A mounted S3 bucket cannot. Save to a disk or to gs://, and copy complete steps from there."
+        ) from error
+    finally:
+        with contextlib.suppress(OSError):
+            trial.rmdir()
+
+
 def is_visible(folder: epath.Path, name: str) -> bool:
     """Whether this process sees the claim that another has made. A network file system may take a moment."""
     deadline = time.monotonic() + _PATIENCE_SECONDS / 2
@@ -300,8 +354,8 @@ def is_visible(folder: epath.Path, name: str) -> bool:
     return True
 
 
-def _outlast_others(folder: epath.Path, own: str) -> None:
-    listener = Listener(folder, ".writer-*.json", _PATIENCE_SECONDS)
+def _outlast_others(folder: epath.Path, own: str, patience: float) -> None:
+    listener = Listener(folder, ".writer-*.json", patience)
     while others := {name: other for name, other in listener.listen().items() if name != own}:
         for name, other in others.items():
             # Of two that start together, the earlier gives the later the time to withdraw.

@@ -1,4 +1,8 @@
-"""Where the launchers of an elastic job meet and decide what to do next: a shared folder, without a leader.
+"""Where the launchers of an elastic job meet, and what they decide to do next.
+
+What an elastic job does next, given who is there and how the last attempt went. No files, and no clock.
+
+Where the launchers of an elastic job meet: a shared folder, with no server and no leader.
 
 Each launcher keeps a heartbeat there, `node-ID.json`. The job is a sequence of decisions, `decision-N.json`. Once all
 members of one have reported back or fallen silent, any launcher may write the next, and the first to do so prevails.
@@ -18,7 +22,7 @@ from typing import Any, NamedTuple
 
 from etils import epath
 
-from jaxdist._cli.launch import News, Outcome, Place
+from jaxdist._cli.attempt import News, Outcome, Place
 from jaxdist._cli.workers import say
 from jaxdist._runtime.progress import Heartbeat, Listener, Sighting
 

@@ -220,7 +220,9 @@ def _compressed_mean(
     owed, treedef = jax.tree.flatten(state.residual)
     if compress.error_feedback:  # A worker that sits out keeps what it owes for a later message.
         messages = [x + jnp.where(is_present, debt, 0) for x, debt in zip(messages, owed, strict=True)]
-    means, lost, memory = compress.mean(messages, jax.tree.leaves(state.memory), axes)
+    means, lost, memory = messages, list(map(jnp.zeros_like, messages)), jax.tree.leaves(state.memory)
+    if worker_count(axes) > 1:  # Otherwise nothing is sent, and so nothing need be rounded.
+        means, lost, memory = compress.mean(messages, memory, axes)
     if compress.error_feedback:
         owed = [x + jnp.where(is_present, 0, debt) for x, debt in zip(lost, owed, strict=True)]
     new_state = MeanState(jax.tree.unflatten(treedef, owed), with_leaves(state.memory, memory))

@@ -1,5 +1,6 @@
 """The three passes over a batch: each replica's totals, its predictions, and its gradient."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -61,6 +62,7 @@ def replica_gradients(
     participating: jax.Array,
     specs: list[jax.P],
     sets_weight: bool,
+    weights: jax.Array | None,
 ) -> ReplicaResults:
     """Each replica's gradient of `loss_scale * loss`.
 
@@ -68,15 +70,20 @@ def replica_gradients(
         loss_scale, participating: With an entry for each replica.
         specs: How one replica's gradients are sharded.
         sets_weight: Whether the chain will get the `weight` of the results, and not one that the caller gives.
+        weights: For coupled replicas, the caller's in place of the loss's own.
     """
     runner, cut = execution.runner, execution.cut
-    is_coupled = "loss" in execution.trace.uses_collectives
+    is_coupled = execution.is_coupled
     shares_params = not any(jax.tree.leaves(model.is_per_replica[0]))
 
     def replica(
-        model: Model, microbatches: Microbatch, scale: jax.Array | None, is_present: jax.Array, unit: Any
+        model: Model, microbatches: Microbatch, scale: jax.Array | None, is_present: jax.Array, unit: Any, given: Any
     ) -> ReplicaResults:
-        backward = Backward(scale, execution.cut.parts, is_coupled, Forward(execution.precision), unit)
+        backward = Backward(scale, cut.parts, is_coupled, Forward(execution.precision), unit)
+        if is_coupled and shares_params:
+            backward = dataclasses.replace(
+                backward, is_present=is_present, weight=None if given is None else given / cut.per_replica
+            )
         model = runner.gather(model)
         grads, factor, totals, variables = _accumulate(execution, model, microbatches, context, backward, specs)
         grads, totals = sum_of_pipelines(runner.reduce(grads), execution.cut), sum_of_pipelines(totals, execution.cut)
@@ -84,7 +91,7 @@ def replica_gradients(
         weight = totals.weight
         if is_coupled and shares_params and sets_weight:
             # A part of the others' gradients arises on this replica, and must count even if its own weight is 0.
-            weight = safe_divide(*lax.psum((jnp.where(is_present, weight, 0), is_present.astype(weight.dtype)), DATA))
+            weight = lax.pmean(jnp.where(is_present, weight if given is None else given, 0), DATA)
         # For a lone microbatch the factor is its weight, so a constant weight leaves nothing to do.
         is_lone = execution.cut.per_replica == 1 and not runner.runs_stages
         if scale is not None or is_coupled or not (is_lone and execution.constant_weight):
@@ -102,7 +109,7 @@ def replica_gradients(
     if execution.split and execution.split.shares_differ:
         unit = microbatches.meta.weight[:, 0, 0] * cut.groups / cut.parts
     results = map_over_plan(
-        execution, replica, model, microbatches, loss_scale, participating, unit, out_specs=out_specs
+        execution, replica, model, microbatches, loss_scale, participating, unit, weights, out_specs=out_specs
     )
     grads = runner.as_stored(results.grads, model.params_of_a_replica)
     if compiler_axes():

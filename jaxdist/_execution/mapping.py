@@ -63,6 +63,11 @@ class Execution:
         return self.trace.merges
 
     @property
+    def is_coupled(self) -> bool:
+        """Whether one replica's loss depends on the others' through a collective."""
+        return "loss" in self.trace.uses_collectives
+
+    @property
     def is_reduced(self) -> bool:
         """Whether the compiler splits the rows over `data`, so that the gradient is that of the whole batch already."""
         return self.cut.replicas < self.mesh.shape[DATA]

@@ -96,6 +96,7 @@ class Backward:
         is_coupled: Whether one replica's loss depends on the others' through a collective.
         passes: Those that come before it.
         unit: The mean weight of the microbatches, where each has divided its sums by a share of its own.
+        is_present, weight: What the caller says of a coupled replica, in place of what its loss does.
     """
 
     scale: jax.Array | None
@@ -103,6 +104,8 @@ class Backward:
     is_coupled: bool
     passes: Forward
     unit: jax.Array | None = None
+    is_present: jax.Array | bool = True
+    weight: jax.Array | None = None
 
     def start(self, loss: jax.Array, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The cotangent of `loss`, and the factor for the gradient that comes back.
@@ -116,6 +119,8 @@ class Backward:
         there. But coupled replicas add up their cotangents within the pass, where their weights must already be in
         proportion. They share one `unit`, the mean weight.
         """
+        if self.is_coupled:
+            weight = jnp.where(self.is_present, weight if self.weight is None else self.weight, 0)
         unit = lax.pmean(weight, DATA) if self.is_coupled else weight if self.unit is None else self.unit
         scale, parts = (1, 1) if self.scale is None else (self.scale, self.parts)
         cotangent = scale / parts * safe_divide(weight, unit)

@@ -125,7 +125,7 @@ def _way(loss: GroupLoss, given: LossInputs, cut: BatchCut, demands: Demands) ->
     forcing = _forcing(cut, demands)
     split = _split(trace, demands, must=bool(forcing))
     meeting = f"its examples meet at {users_line(split.cause)}" if split.cause else "a metric needs all the examples"
-    if forcing and not split.adds_up and (not split.is_late or demands.weighted_by in forcing):
+    if forcing and not split.adds_up and (not split.is_late or (demands.weighted_by and not demands.is_local)):
         raise _refusal(meeting, forcing, cut, demands)
     saves_memory = not demands.is_differentiated and cut.per_replica > 1
     is_fast = (split.adds_up or not demands.is_differentiated) and not split.has_rows_at_border

@@ -4,21 +4,20 @@ import functools
 import math
 import numbers
 import re
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxdist._analysis import kernel_calls
+from jaxdist._collectives.axes import compiler_axes
 from jaxdist._common.checks import check_count, check_number
-from jaxdist._kernels import blockwise, cudnn, sequence, splash
+from jaxdist._kernels import blockwise, cudnn, fused, sequence, splash
 from jaxdist._kernels.operands import (
     Operands,
     Options,
-    Partial,
     asked_precision,
     device_count,
     free_axes,
@@ -27,7 +26,6 @@ from jaxdist._kernels.operands import (
     platform,
     varying_alike,
 )
-from jaxdist._kernels.residuals import Arrays
 from jaxdist._kernels.ring import PartialKernel
 from jaxdist._kernels.sequence import split_over_devices, warn_of_gathering
 from jaxdist._plans.mesh import MODEL
@@ -64,9 +62,10 @@ def attention(
         query: `[..., queries, heads, features]`.
         key, value: `[..., keys, key_heads, features]`. Each of their heads serves `heads / key_heads` of the query's.
         bias: Is added to the scores. It must broadcast to `[..., heads, queries, keys]`.
-        mask: Likewise. A query sees a key where it is true or not zero.
+        mask: Likewise. A query sees a key where it is true or positive. An additive mask is refused, or under `jit`
+            gives NaN.
         scale: By default `1 / sqrt(features)`.
-        is_causal: Whether query `i` sees only the keys up to `i`.
+        is_causal: Whether query `i` sees only the keys up to `i`. With a cache of more keys, give a mask.
         segment_ids: Integers, `[..., tokens]`. A token sees only those with its own id.
         local_window_size: How many tokens a query sees before and after its own: a pair, or one number for both.
         dropout_rate, dropout_rng, broadcast_dropout, deterministic: Dropout of the weights, as in Flax.
@@ -104,13 +103,22 @@ def attention(
     if bias is not None:
         bias = _with_one_leading_dim(_checked("bias", bias, scores), leading, 3)
     if mask is not None:
-        mask = _with_one_leading_dim(_checked("mask", mask, scores).astype(bool), leading, 3)
+        _refuse_additive(mask)
+        mask = _with_one_leading_dim(_checked("mask", mask, scores), leading, 3)
+        if mask.dtype != bool:  # A compiled program cannot raise.
+            query = jnp.where((mask < 0).any((1, 2, 3), keepdims=True), jnp.nan, query)
+        mask = mask.astype(bool)
     if segment_ids is not None:
         segment_ids = _segment_ids(jnp.asarray(segment_ids), leading, queries, key.shape[1])
     rate = 0.0 if deterministic else dropout_rate
     seeds = _seeds(rate, dropout_rng, (1, 1) if broadcast_dropout else (len(query), heads))
 
     before, after = _window(local_window_size)
+    if queries < key.shape[1] and (is_causal or local_window_size is not None):
+        raise ValueError(
+            f"is_causal and local_window_size need to know where the {queries} queries stand among the {key.shape[1]} "
+            "keys. With a cache, give mask=positions[:, None] >= jnp.arange(keys) in their place."
+        )
     options = Options(float(scale), before, 0 if is_causal else after, rate, precision)
     query, key, value, *others = varying_alike((query, key, value, bias, mask, segment_ids, seeds))
     query, key, value = (x.astype(working_type) for x in (query, key, value))
@@ -142,6 +150,14 @@ def _checked(name: str, array: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
         layout = "[..., heads, queries, keys]. For one row per example, use [:, None, None, :]" if shape else "a scalar"
         raise ValueError(f"{name} has shape {array.shape}, but must broadcast to {shape}, which is {layout}.")
     return array.reshape(padded)
+
+
+def _refuse_additive(mask: Any) -> None:
+    """A mask of 0 and -1e9 would show just what it is meant to hide."""
+    if not isinstance(mask, jax.core.Tracer) and (least := np.min(np.asarray(mask))) < 0:
+        raise ValueError(
+            f"mask holds {least}, but must be true or 1 where a key is seen. Give an additive one as bias=."
+        )
 
 
 def _with_one_leading_dim(array: jax.Array, leading: list[int], trailing: int) -> jax.Array:
@@ -180,24 +196,7 @@ def _window(size: Any) -> tuple[int | None, int | None]:
     return int(sides[0]), int(sides[1])
 
 
-class FusedKernel(Protocol):
-    """A module with a back end. None of them gets a bias, dropout, or a precision of its own."""
-
-    NAME: str
-    PLATFORM: str  # as `lax.platform_dependent` calls it
-
-    def lacks(self, x: Operands, options: Options) -> str | None: ...
-
-    def attend(self, x: Operands, options: Options) -> jax.Array: ...
-
-    def lacks_in_a_ring(self, x: Operands, options: Options) -> str | None: ...
-
-    def attend_partly(self, x: Operands, options: Options) -> Partial: ...
-
-    def gradients(self, x: Operands, options: Options, whole: Partial, cotangent: jax.Array) -> Arrays: ...
-
-
-_FUSED: dict[str, FusedKernel] = {"gpu": cudnn, "tpu": splash}
+_FUSED: dict[str, fused.Kernel] = {"gpu": cudnn, "tpu": splash}
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -208,8 +207,9 @@ def run_attention(x: Operands, options: Options) -> jax.Array:
     on_one_device = functools.partial(_on_one_device, options=options)
     if method := sequence.method_for(x, options):
         split = functools.partial(sequence.split_tokens, method, _on_one_device, _for_a_tile, options=options)
-        return in_any_mesh(_named(method.value)(split), x, result_dims=3)
-    return in_any_mesh(functools.partial(split_over_devices, on_one_device), x, result_dims=3)
+        return in_any_mesh(fused.named(method.value)(split), x, result_dims=3)
+    split_by = functools.partial(split_over_devices, on_one_device, needs_shards=platform() in _FUSED)
+    return in_any_mesh(split_by, x, result_dims=3)
 
 
 def kernels_named_in(program: str) -> tuple[str, ...]:
@@ -217,32 +217,25 @@ def kernels_named_in(program: str) -> tuple[str, ...]:
     return tuple(sorted(set(re.findall(r"\battention<([^>]*)>", program))))
 
 
-def _named(words: str) -> Any:
-    return jax.named_scope(f"attention<{words}>")
-
-
 def _on_one_device(x: Operands, options: Options) -> jax.Array:
-    in_blocks = functools.partial(blockwise.attend, options=options)
-    kernel = _FUSED.get(platform())
-    if kernel is None:
-        return _named("in blocks")(in_blocks)(x)
-    if missing := _no_kernel_has(x, options) or kernel.lacks(x, options):
-        return _named(f"in blocks, as {kernel.NAME} is not for {missing}")(in_blocks)(x)
-
-    fused = _named(f"with {kernel.NAME}")(functools.partial(kernel.attend, options=options))
-    if jax.sharding.get_abstract_mesh().empty:  # Then the arrays may yet turn out to be on the host.
-        return lax.platform_dependent(x, default=in_blocks, **{kernel.PLATFORM: fused})
-    return fused(x)
+    kernel, scope = _back_end(x, options)
+    return fused.attend(kernel, x, options) if kernel else scope(blockwise.attend)(x, options)
 
 
 def _for_a_tile(x: Operands, options: Options) -> PartialKernel:
     """The back end for the queries and keys that meet on one device of a ring."""
-    kernel = _FUSED.get(platform())
-    if kernel is not None and not (missing := _no_kernel_has(x, options) or kernel.lacks_in_a_ring(x, options)):
-        named = _named(f"with {kernel.NAME}")
-        return PartialKernel(named(kernel.attend_partly), named(kernel.gradients))
-    named = _named("in blocks" if kernel is None else f"in blocks, as {kernel.NAME} is not for {missing}")
-    return PartialKernel(named(blockwise.attend_partly), named(blockwise.gradients))
+    kernel, scope = _back_end(x, options)
+    if kernel:
+        return PartialKernel(functools.partial(fused.attend_partly, kernel), functools.partial(fused.gradients, kernel))
+    return PartialKernel(scope(blockwise.attend_partly), scope(blockwise.gradients))
+
+
+def _back_end(x: Operands, options: Options) -> tuple[fused.Kernel | None, Any]:
+    """The platform's kernel if it may take this call. If not, the scope that says why it runs in blocks."""
+    if (kernel := _FUSED.get(platform())) is None:
+        return None, fused.named("in blocks")
+    missing = _no_kernel_has(x, options) or kernel.lacks(jax.tree.map(jax.typeof, x), options)
+    return (None, fused.in_blocks_for(kernel, missing)) if missing else (kernel, None)
 
 
 def _no_kernel_has(x: Operands, options: Options) -> str | None:
@@ -250,6 +243,8 @@ def _no_kernel_has(x: Operands, options: Options) -> str | None:
         return "a bias"
     if x.seeds is not None:
         return "dropout"
+    if compiler_axes():
+        return "arrays that the compiler splits"
     return None if options.precision is None else "a precision of its own"
 
 

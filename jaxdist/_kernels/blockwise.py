@@ -83,8 +83,9 @@ def spans(x: Operands, options: Options) -> list[tuple[range, int]]:
     """Runs of blocks of queries, each with the number of keys in a row that one of its blocks needs."""
     queries, keys = x.lengths
     blocks = round_up(queries, BLOCK) // BLOCK
-    # Keys are left out only where every query sees itself. One that sees nothing takes the mean of all the values.
-    if x.mask is not None or queries != keys or options.after is None:
+    # Keys are left out only where every query sees itself. A mask or a bias may leave it nothing, and
+    # it then takes a mean over the keys that are hidden.
+    if x.mask is not None or x.bias is not None or queries != keys or options.after is None:
         return [(range(blocks), keys)]
     if options.before is not None:
         return [(range(blocks), min(keys, options.before + BLOCK + options.after))]

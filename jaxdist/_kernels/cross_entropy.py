@@ -159,7 +159,7 @@ def cross_entropy(
     Args:
         hidden: `[..., features]`.
         table: `[words, features]`: an embedding table, or the transposed kernel of an output layer.
-        labels: Integers, `[...]`. The loss of one outside `range(words)` is NaN, so mask such tokens with `jnp.where`.
+        labels: Integers, `[...]`. A negative one is ignored, with a loss of 0. That of one beyond the words is NaN.
         bias: `[words]`, which is added to the logits.
 
     Returns:
@@ -182,7 +182,7 @@ def cross_entropy(
     head = Head(table, None if bias is None else jnp.maximum(bias.astype(wide_type(table)), NEVER))
     labels = labels.astype(jnp.int32)
     losses = _losses((hidden, head, labels), Arithmetic(precision, rounds_logits=half is not None))
-    return jnp.where((labels >= 0) & (labels < len(table)), losses, jnp.nan)
+    return jnp.where(labels < 0, 0, jnp.where(labels < len(table), losses, jnp.nan))
 
 
 def _check(hidden: jax.Array, table: jax.Array, labels: jax.Array, bias: jax.Array | None) -> None:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxdist._kernels import residuals
-from jaxdist._kernels.operands import Operands, Options, Partial, pad_to, round_up, visible
+from jaxdist._kernels.operands import UNSEEN, Operands, Options, Partial, pad_to, round_up, visible
 
 NAME, PLATFORM = "cuDNN", "cuda"
 _SHORTEST = 16
@@ -38,39 +38,39 @@ def compute_capability() -> int:
     return int(generation) if generation.isdigit() else 0
 
 
-def attend(x: Operands, options: Options) -> jax.Array:
-    if _needs_mask(x, options):
-        # The mask is as large as the scores, so the backward pass makes it again, and keeps only the kernel's results.
-        return jax.checkpoint(functools.partial(_with_mask, options=options), policy=_is_kernel)(x)
-    window = None if options.before is None else (options.before, 0)
-    return _with_even_lengths(x, scale=options.scale, is_causal=options.after == 0, local_window_size=window)
-
-
-def lacks_in_a_ring(x: Operands, options: Options) -> str | None:
-    return lacks(x, options) or ("an odd number of tokens" if any(length % 2 for length in x.lengths) else None)
-
-
 def attend_partly(x: Operands, options: Options) -> Partial:
-    # JAX offers the normalizer as a result too, but rounds it to the half type, which is off by several percent.
-    mixed, normalizer = residuals.forward(_for_a_ring(x, options), (x.query, x.key, x.value))
-    return Partial(mixed, normalizer.swapaxes(1, 2))
+    # JAX has the normalizer as a result too, but rounds it to the half type, which is off by several percent.
+    mixed, normalizer = residuals.forward(_kernel(x, options), tuple(map(_even, x[:3])))
+    return jax.tree.map(lambda array: array[:, : x.query.shape[1]], Partial(mixed, normalizer.swapaxes(1, 2)))
 
 
 def gradients(x: Operands, options: Options, whole: Partial, cotangent: jax.Array) -> residuals.Arrays:
-    operands, normalizer = (x.query, x.key, x.value), whole.normalizer.swapaxes(1, 2)
-    return residuals.backward(_for_a_ring(x, options), operands, whole.mixed, normalizer, cotangent)
+    normalizer = _even(whole.normalizer, -UNSEEN).swapaxes(1, 2)  # A query that pads then has no weights.
+    found = residuals.backward(
+        _kernel(x, options), tuple(map(_even, x[:3])), _even(whole.mixed), normalizer, _even(cotangent)
+    )
+    return tuple(gradient[:, : array.shape[1]] for gradient, array in zip(found, x[:3], strict=True))
 
 
-def _for_a_ring(x: Operands, options: Options) -> Callable[..., jax.Array]:
-    """The kernel. A query that sees none of these keys sees some on another device, so it needs no care here."""
+def _kernel(x: Operands, options: Options) -> Callable[..., jax.Array]:
+    """A function of the query, the key and the value, at even lengths."""
     (examples, queries, heads, _), keys = x.query.shape, x.key.shape[1]
-    kernel = functools.partial(_fused, scale=options.scale, is_causal=options.after == 0)
+    is_causal = options.after == 0 and queries == keys
+    kernel = functools.partial(
+        jax.nn.dot_product_attention, scale=options.scale, is_causal=is_causal, implementation="cudnn"
+    )
     if not _needs_mask(x, options):
         return functools.partial(kernel, local_window_size=None if options.before is None else (options.before, 0))
     seen = visible(x, options, jnp.arange(queries), jnp.arange(keys))
+    seen = jnp.broadcast_to(True if seen is None else seen, (examples, heads, queries, keys))
     return functools.partial(
-        kernel, mask=jnp.broadcast_to(True if seen is None else seen, (examples, heads, queries, keys))
+        kernel, mask=pad_to(pad_to(seen, 3, round_up(keys, 2), False), 2, round_up(queries, 2), True)
     )
+
+
+def _even(array: jax.Array, value: Any = 0) -> jax.Array:
+    """JAX refuses to differentiate the kernel for an odd number of tokens."""
+    return pad_to(array, 1, round_up(array.shape[1], 2), value)
 
 
 def _needs_mask(x: Operands, options: Options) -> bool:
@@ -79,31 +79,3 @@ def _needs_mask(x: Operands, options: Options) -> bool:
     sees_all = options.before is None and options.after is None and keys % 2 == 0
     looks_back = options.after == 0 and queries == keys
     return x.mask is not None or x.segment_ids is not None or not (sees_all or looks_back)
-
-
-def _with_mask(x: Operands, options: Options) -> jax.Array:
-    (examples, queries, heads, _), keys = x.query.shape, x.key.shape[1]
-    seen = visible(x, options, jnp.arange(queries), jnp.arange(keys))
-    # Under `vmap`, JAX's wrapper wants the mask in full.
-    seen = jnp.broadcast_to(True if seen is None else seen, (examples, heads, queries, keys))
-    # For a query that sees no key, the kernel's gradient is wrong. It is shown all of them, and its result replaced.
-    is_blind = ~seen.any(-1, keepdims=True)
-    mask = pad_to(pad_to(seen | is_blind, 3, round_up(keys, 2), False), 2, round_up(queries, 2), True)
-    mixed = _with_even_lengths(x, mask=mask, scale=options.scale, is_causal=options.after == 0 and queries == keys)
-
-    mean_value = jnp.repeat(x.value.mean(1, keepdims=True), heads // x.value.shape[2], axis=2)
-    return jnp.where(is_blind.swapaxes(1, 2), mean_value, mixed)
-
-
-def _with_even_lengths(x: Operands, **keywords: Any) -> jax.Array:
-    """JAX refuses to differentiate the kernel for an odd number of tokens."""
-    padded = (pad_to(array, 1, round_up(array.shape[1], 2)) for array in (x.query, x.key, x.value))
-    return _fused(*padded, **keywords)[:, : x.query.shape[1]]
-
-
-def _fused(query: jax.Array, key: jax.Array, value: jax.Array, **keywords: Any) -> jax.Array:
-    return jax.nn.dot_product_attention(query, key, value, implementation="cudnn", **keywords)
-
-
-def _is_kernel(primitive: Any, *_: Any, **__: Any) -> bool:
-    return primitive.name.startswith("dot_product_attention_fwd")

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdist._collectives.axes import compiler_axes
+from jaxdist._collectives.axes import checked, compiler_axes, mapped_axes
 from jaxdist._common.checks import warn
 from jaxdist._kernels import ring
 from jaxdist._kernels.operands import (
@@ -29,15 +29,21 @@ from jaxdist._plans.mesh import BATCH_AXES, MODEL, SEQUENCE
 
 
 def split_over_devices(
-    attend: Callable[[Operands], jax.Array], x: Operands, token_axis: str | None = None
+    attend: Callable[[Operands], jax.Array], x: Operands, token_axis: str | None = None, *, needs_shards: bool = False
 ) -> jax.Array:
-    """`attend(x)`, of which each device computes its share. With a `token_axis`, `attend` must talk along it."""
+    """`attend(x)`, of which each device computes its share. With a `token_axis`, `attend` must talk along it.
+
+    On a mesh of the user's own, nothing says what the axes split. If `attend` `needs_shards`, all split the examples.
+    """
     examples, _, heads, _ = x.query.shape
     example_axes, head_axes = free_axes(*BATCH_AXES), free_axes(MODEL)
+    is_own_mesh = needs_shards and not can_split_by_hand() and not checked(mapped_axes())
+    if is_own_mesh:
+        example_axes, head_axes = tuple(compiler_axes()), ()
     if token_axis and examples % device_count(example_axes):
         example_axes = ()
     # Under a `vmap` of the user's, the examples are out of sight. Only the compiler can split them there.
-    if not compiler_axes() or not can_split_by_hand() or examples % device_count(example_axes):
+    if not compiler_axes() or not (can_split_by_hand() or is_own_mesh) or examples % device_count(example_axes):
         return attend(x)
 
     if heads % device_count(head_axes) and examples % device_count(example_axes + head_axes) == 0:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jaxdist._collectives.axes import compiler_axes, varying
 from jaxdist._kernels import residuals
 from jaxdist._kernels.operands import Operands, Options, Partial, pad_to, round_up
 
@@ -16,12 +15,9 @@ _BLOCKS = 512, 256, _LANES
 
 
 def lacks(x: Operands, options: Options) -> str | None:
-    """What the kernel cannot do of this call."""
+    """What the kernel cannot do of a call with operands of these types."""
     queries, keys = x.lengths
-    might_be_split = compiler_axes() or (jax.sharding.get_abstract_mesh().empty and jax.device_count() > 1)
-    if might_be_split:
-        return "arrays that the compiler splits"
-    if varying(x.query):
+    if x.query.manual_axis_type.varying:  # type: ignore[attr-defined]
         return "a shard_map with check_vma"
     if x.query.dtype not in (jnp.bfloat16, jnp.float32):
         return f"{x.query.dtype} operands"
@@ -34,15 +30,6 @@ def lacks(x: Operands, options: Options) -> str | None:
     if (features := max(x.query.shape[-1], x.value.shape[-1])) > 256:
         return f"heads of size {features}"
     return None
-
-
-def attend(x: Operands, options: Options, *, interpret: bool = False) -> jax.Array:
-    kernel, operands = _kernel(x, options, interpret), _operands(options.scale, x.query, x.key, x.value)
-    return _tokens_first(kernel(*operands), x)
-
-
-def lacks_in_a_ring(x: Operands, options: Options) -> str | None:
-    return lacks(x, options)
 
 
 def attend_partly(x: Operands, options: Options, *, interpret: bool = False) -> Partial:

@@ -67,12 +67,12 @@ class Schedule:
             for m, part in itertools.product(range(self.microbatches), range(parts))
         )
 
-    @property
+    @functools.cached_property
     def forward_ticks(self) -> range:
         """The ticks that have a forward slot."""
         return range(max(task.forward for task in self.tasks) + 1)
 
-    @property
+    @functools.cached_property
     def backward_ticks(self) -> range:
         """The ticks that have a backward slot."""
         return range(min(task.backward for task in self.tasks), max(task.backward for task in self.tasks) + 1)
@@ -82,7 +82,7 @@ class Schedule:
         """The share of all slots in which a stage waits: `(S - 1) / (M + S - 1)` with one chunk on each stage."""
         return 1 - 2 * len(self.tasks) / (self.stages * (len(self.forward_ticks) + len(self.backward_ticks)))
 
-    @property
+    @functools.cached_property
     def saved_inputs(self) -> int:
         """For how many passes through a chunk a stage keeps inputs. Every forward slot counts, idle or not."""
         return min(max(task.backward - task.forward for task in self.tasks) + 1, len(self.forward_ticks))

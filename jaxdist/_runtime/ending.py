@@ -8,11 +8,14 @@ store and waits without a limit, and each of the others judges for itself whethe
 import atexit
 import concurrent.futures
 import contextlib
+import dataclasses
 import json
 import os
+import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +24,10 @@ import jax
 from jaxdist._runtime import progress
 
 _FIRST_TO_END = "jaxdist/ended/first"
+_PREEMPTION_NOTICE = "RECEIVED_PREEMPTION_NOTICE"  # JAX sets this key once any process has had SIGTERM.
 _POLL_SECONDS = 1.0
+_LEAST_PATIENCE_SECONDS = 3.0
+_FIRST_ASK_SECONDS = 25.0  # Kubernetes and SLURM send SIGKILL after 30.
 _CLEAN_UP_SECONDS = 2.0
 _POLLS_BEFORE_NOTICE = 5
 _POLLS_IF_CERTAIN = 3
@@ -44,6 +50,43 @@ def finish_before_exit(save: concurrent.futures.Future[Any]) -> None:
 
 def finish_saves() -> None:
     concurrent.futures.wait(list(_saves))
+
+
+@dataclasses.dataclass
+class Signal:
+    """What this process knows of SIGTERM. Catching it is a promise: the script is told to save, or the process ends.
+
+    Attributes:
+        longest_gap: The most seconds that have passed between two calls of `stop_requested`. None before the first.
+    """
+
+    has_come: bool = False
+    is_answered: bool = False
+    longest_gap: float | None = None
+
+    def note(self) -> None:
+        if not self.has_come:
+            self.has_come = True
+            threading.Thread(target=self._end_unless_answered, name="jaxdist-signal", daemon=True).start()
+
+    def end_if_unanswered(self) -> None:
+        if self.has_come and not self.is_answered:
+            finish_saves()
+            _exit_with_failure(128 + signal.SIGTERM)
+
+    def _end_unless_answered(self) -> None:
+        """A script that has left its loop, or has none that asks, will never hear of it."""
+        came_at = busy_at = time.monotonic()
+        while not self.is_answered:
+            time.sleep(_POLL_SECONDS / 10)
+            busy_at = time.monotonic() if _is_in_the_library() else busy_at
+            idle = min(time.monotonic() - busy_at, progress.idle_seconds())
+            never_asks = self.longest_gap is None and time.monotonic() - came_at > _FIRST_ASK_SECONDS
+            if never_asks or idle > max(_LEAST_PATIENCE_SECONDS, 2 * (self.longest_gap or 0)):
+                self.end_if_unanswered()
+
+
+sigterm = Signal()
 
 
 class UnusableSizeError(ValueError):
@@ -101,6 +144,9 @@ class Farewell:
             if not self._has_ended and _running_module() == jax.distributed.shutdown.__module__:
                 # The script waits in JAX's own barrier. Failing ours sends the others there too.
                 self._announce(wait_ms=1)
+            with contextlib.suppress(*_CLIENT_ERRORS):
+                if not self._has_ended and self._client().key_value_try_get(_PREEMPTION_NOTICE):
+                    sigterm.note()
             ended = ended or self._first_to_end()
             if ended is None or not jax.distributed.is_initialized():
                 continue
@@ -161,12 +207,21 @@ def _running_module() -> str:
     return "" if frame is None else frame.f_globals.get("__name__", "")
 
 
+def _is_in_the_library() -> bool:
+    """Whether the main thread is within a call of ours, such as a step that compiles."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    modules = [x.f_globals.get("__name__", "") for x, _ in traceback.walk_stack(frame)] if frame else []
+    return any(
+        x.startswith(("jaxdist._training", "jaxdist._checkpoints", "jaxdist._runtime.stopping")) for x in modules
+    )
+
+
 def _say(message: str) -> None:
     sys.stderr.write(f"jaxdist: {message}\n")
 
 
-def _exit_with_failure() -> None:
+def _exit_with_failure(status: int = 1) -> None:
     for stream in sys.stdout, sys.stderr:
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
-    os._exit(1)
+    os._exit(status)

@@ -33,17 +33,17 @@ class Heartbeat:
 
     def update(self, **fields: Any) -> None:
         self._record = self._record | fields
-        with contextlib.suppress(OSError):  # The next beat tries again.
+        with contextlib.suppress(Exception):  # The next beat tries again.
             self._write()
 
     def stop(self) -> None:
-        with self._lock, contextlib.suppress(OSError):
+        with self._lock, contextlib.suppress(Exception):
             self._stopped.set()
             self.path.unlink()
 
     def _beat(self, seconds: float, revive: bool) -> None:
         while not self._stopped.wait(seconds):
-            with contextlib.suppress(OSError):  # A network folder may be away for a moment.
+            with contextlib.suppress(Exception):  # A store may be away for a moment, and each has errors of its own.
                 if revive or self.path.exists():
                     self._write()
 
@@ -51,9 +51,13 @@ class Heartbeat:
         with self._lock:
             if not self._stopped.is_set():
                 self._count += 1
-                draft = self.path.with_suffix(".draft")  # so that no reader sees half of a record
-                draft.write_text(json.dumps(self._record | {"count": self._count}))
-                draft.replace(self.path)
+                text = json.dumps(self._record | {"count": self._count})
+                if "://" in str(self.path):  # An object appears whole, and a rename would be a second write.
+                    self.path.write_text(text)
+                else:
+                    draft = self.path.with_suffix(".draft")  # so that no reader sees half of a record
+                    draft.write_text(text)
+                    draft.replace(self.path)
 
 
 class Sighting(NamedTuple):
@@ -84,7 +88,9 @@ class Listener:
 
 
 def _read(path: epath.Path) -> dict[str, Any] | None:
-    with contextlib.suppress(OSError, ValueError):  # It has just been removed, or its machine died while writing it.
+    with contextlib.suppress(
+        Exception
+    ):  # It has just been removed, its machine died while writing it, or its store is away.
         return dict(json.loads(path.read_text()))
     return None
 
@@ -96,7 +102,7 @@ _SECONDS_BETWEEN_NOTES = 0.1  # A file is written for each, which a short step w
 
 _latest_results: collections.deque[jax.Array] = collections.deque(maxlen=2)
 _joint_calls = 0
-_told_at = 0.0
+_told_at = _active_at = 0.0
 
 
 def tell_launcher(note: Note, text: str = "") -> None:
@@ -114,10 +120,16 @@ def note_call(mesh: Mesh | None = None) -> None:
 
 
 def note_progress() -> None:
-    global _told_at
+    global _told_at, _active_at
+    _active_at = time.monotonic()
     if time.monotonic() - _told_at > _SECONDS_BETWEEN_NOTES:
         _told_at = time.monotonic()
         tell_launcher("progress")
+
+
+def idle_seconds() -> float:
+    """Since the library was last called."""
+    return time.monotonic() - _active_at
 
 
 def joint_calls() -> int:

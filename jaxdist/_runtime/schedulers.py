@@ -10,6 +10,7 @@ user's own JAX_LOCAL_DEVICE_IDS.
 import dataclasses
 import importlib.util
 import json
+import math
 import os
 import re
 from pathlib import Path
@@ -17,11 +18,16 @@ from typing import Any
 
 
 def gpus_by_rank(local_rank: int | None, local_size: int | None) -> list[int] | None:
-    """Under torchrun and MPI, a machine's only process takes all its GPUs, and several take one each."""
+    """Under torchrun and MPI, a machine's only process takes all its GPUs, and several take one each.
+
+    If they cannot all find one of their own among those that they see, each has been shown only its own.
+    """
     if os.environ.get("JAX_LOCAL_DEVICE_IDS"):
         return None
-    has_been_given_one = _visible() == 1
-    return [] if local_rank is None or local_size == 1 or has_been_given_one else [local_rank]
+    if local_rank is None or local_size == 1:
+        return []
+    sees_its_own = (_visible() or math.inf) < max(local_size or 2, local_rank + 1)
+    return [] if sees_its_own else [local_rank]
 
 
 def gpus_of_task(local_rank: int | None, local_size: int | None) -> list[int] | None:
@@ -29,7 +35,7 @@ def gpus_of_task(local_rank: int | None, local_size: int | None) -> list[int] | 
     visible = _visible()
     if local_rank is None or local_size is None or not visible or os.environ.get("JAX_LOCAL_DEVICE_IDS"):
         return gpus_by_rank(local_rank, local_size)
-    if visible < local_size or visible == _asked_for_each_task():
+    if visible < local_size or _is_bound(visible, local_size):
         return []
     share = visible // local_size
     return list(range(local_rank * share, (local_rank + 1) * share))
@@ -40,10 +46,13 @@ def _visible() -> int | None:
     return len(listing.split(",")) if listing else None
 
 
-def _asked_for_each_task() -> int | None:
-    """The count of `--gpus-per-task`, which may follow a type, as in `h100:2`."""
-    count = re.search(r"(\d+)$", os.environ.get("SLURM_GPUS_PER_TASK", ""))
-    return int(count[1]) if count else None
+def _is_bound(visible: int, tasks: int) -> bool:
+    """Whether SLURM shows each task GPUs of its own, as `--gpus-per-task` and most forms of `--gpu-bind` make it."""
+    env = os.environ
+    count = re.search(r"(\d+)$", env.get("SLURM_GPUS_PER_TASK", ""))  # It may follow a type, as in `h100:2`.
+    bindings = [env.get("SLURM_GPU_BIND", ""), *(x for x in env.get("SLURM_TRES_BIND", "").split("+") if "gpu:" in x)]
+    has_binding = any(re.search("per_task|single|map_gpu|mask_gpu", binding) for binding in bindings)
+    return has_binding or bool(count and visible == int(count[1])) or _number("SLURM_GPUS_ON_NODE") == visible * tasks
 
 
 LAUNCHER = "jaxdist launch"
@@ -107,7 +116,9 @@ def _rank_variables() -> Job | None:
     if host and port and "JAX_COORDINATOR_ADDRESS" not in os.environ:
         is_taken = "TORCHELASTIC_RUN_ID" in os.environ  # torchrun itself listens on MASTER_PORT.
         port = _number("JAX_COORDINATOR_PORT") or port + is_taken
-        keywords |= coordinator_keywords(f"[{host}]" if ":" in host else host, port, one_machine=local_size == size)
+        # Kubeflow tells rank 0 that it is `localhost`, and the others its real name.
+        one_machine = local_size == size or (local_size is None and host.startswith(("127.", "::1")))
+        keywords |= coordinator_keywords(f"[{host}]" if ":" in host else host, port, one_machine=one_machine)
     elif "JAX_COORDINATOR_ADDRESS" not in os.environ:
         obstacle = "nothing says where rank 0 listens. Set MASTER_ADDR and MASTER_PORT, the same for every process"
     return Job(rank, size, keywords, started_by="RANK and WORLD_SIZE", obstacle=obstacle)
@@ -200,9 +211,9 @@ def coordinator_keywords(host: str, port: int, *, one_machine: bool) -> dict[str
     """Between machines JAX's default, every interface, is kept: a host's own name often resolves to loopback."""
     on_loopback = host in ("localhost", "[::1]") or host.startswith("127.")
     if one_machine and not on_loopback:
-        host, on_loopback = "127.0.0.1", True
+        host = "127.0.0.1"
     address = f"{host}:{port}"
-    return {"coordinator_address": address, "coordinator_bind_address": address if on_loopback else None}
+    return {"coordinator_address": address, "coordinator_bind_address": address if one_machine else None}
 
 
 def _place(rank: int, size: int, gpus: list[int] | None, detection: str = "deactivate") -> dict[str, Any]:

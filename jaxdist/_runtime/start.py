@@ -184,7 +184,8 @@ def _join(job: Job) -> None:
     calm_scheduler()
     jax.distributed.initialize(**job.keywords)
     if jax.distributed.is_initialized() and job.size != 1:
-        ending.watch_peers(job.rank, _started)
+        has_rank = job.size is not None or job.started_by != "a TPU pod"  # There only JAX has asked the server.
+        ending.watch_peers(job.rank if has_rank else jax.process_index(), _started)
 
 
 def _may_be_in_a_tpu_pod() -> bool:

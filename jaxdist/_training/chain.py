@@ -10,14 +10,18 @@ import jax.numpy as jnp
 import optax
 from chex import ArrayTree
 from jax import lax
+from jax.extend import core
 from jax.sharding import Mesh
 from jax.tree_util import DictKey, GetAttrKey, KeyPath
 
+from jaxdist._analysis.derivatives import nonlinear_before_sum
 from jaxdist._analysis.divergence import find_divergence
+from jaxdist._collectives.mean import safe_divide, scaled, worker_weight
 from jaxdist._common.signatures import Signature, has_statics, is_array, only_arrays
 from jaxdist._common.traits import declared_loss_scale, replicas_may_differ, swap_variables, traits_of, walk
 from jaxdist._common.trees import (
     PyTree,
+    cast_like,
     floats,
     holds,
     is_inexact,
@@ -33,6 +37,7 @@ from jaxdist._plans.mesh import DATA
 from jaxdist._training.inputs import UpdateKeywords
 from jaxdist._training.state import TrainState, mean_of_replicas, replica_shapes, replica_specs
 from jaxdist._transforms.loss_scaling import loss_scaled
+from jaxdist._transforms.sync import EXACT_MEAN
 from jaxdist._transforms.wrapping import (
     KeywordError,
     StepContext,
@@ -127,8 +132,10 @@ def _is_tpu(mesh: Mesh) -> bool:
 
 def leaves_that_differ(
     tx: Chain, state: TrainState, replicas: int, shared: UpdateKeywords, own: UpdateKeywords
-) -> frozenset[str]:
+) -> tuple[frozenset[str], core.JaxprEqn | None]:
     """The leaves of `state` that can come to differ between replicas, read from one trace of the chain.
+
+    It also gives an operation that is not linear in a replica's own gradient and comes before an exact sync, if any.
 
     Args:
         state, shared, own: Their shapes will do. `own` is the keywords of one replica.
@@ -148,7 +155,7 @@ def leaves_that_differ(
     grads = floats(model.params)
     jaxpr = jax.make_jaxpr(update, axis_env=[(DATA, replicas)])(trained, grads, keywords.shapes())
     if replicas == 1:
-        return state.per_replica
+        return state.per_replica, None
 
     names = [name for name, _ in named_leaves(trained)]
     others = [True] * len(grads) + [part is own for part in (shared, own) for x in jax.tree.leaves(part) if is_array(x)]
@@ -168,7 +175,8 @@ def leaves_that_differ(
     if drifting := sorted(name for name in found if name.startswith("params")):
         _require_intent(model.opt_state, drifting[0], replicas)
         found |= {name for name, _ in named_leaves({"variables": model.variables})}
-    return found
+    is_gradient = [len(names) <= i < len(names) + len(grads) for i in range(len(jaxpr.in_avals))]
+    return found, nonlinear_before_sum(jaxpr, is_gradient, DATA, EXACT_MEAN)
 
 
 def _update(
@@ -306,6 +314,8 @@ def for_the_trainer(tx: optax.GradientTransformationExtraArgs) -> optax.Gradient
 
     def update(grads: ArrayTree, state: optax.OptState, params: ArrayTree = None, **extra: Any) -> Any:
         loss = extra.pop(REPLICA_LOSS, None)
+        if holds(state, optax.MultiStepsState) and not replicas_may_differ(state):
+            (grads, loss), extra = _at_equal_weights((grads, loss), extra)
         try:
             # There is a context already if `verify` has wrapped this chain in another.
             with in_step_context(step_context() or StepContext((DATA,), replicas_may_differ(state), loss)):
@@ -317,6 +327,20 @@ def for_the_trainer(tx: optax.GradientTransformationExtraArgs) -> optax.Gradient
             raise
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _at_equal_weights(tree: PyTree, keywords: dict[str, Any]) -> tuple[PyTree, dict[str, Any]]:
+    """`tree` and the keywords, so that its plain mean over the replicas is the weighted one.
+
+    `optax.MultiSteps` adds up gradients without their weights, which a sync inside it would then get too late.
+    """
+    weight = worker_weight(keywords.get("batch_weight"), keywords.get("participating"))
+    if not isinstance(weight, jax.core.Tracer):
+        return tree, keywords
+    mean = lax.pmean(weight, DATA)
+    weighted = [scaled(x, safe_divide(weight, mean)) for x in floats(tree)]
+    equal = {"batch_weight": mean} | ({"participating": mean != 0} if "participating" in keywords else {})
+    return with_floats(tree, cast_like(weighted, floats(tree))), keywords | equal
 
 
 def _known_reason(state: optax.OptState, keywords: Mapping[str, Any], message: str) -> str | None:

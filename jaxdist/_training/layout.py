@@ -11,14 +11,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.extend import core
 from jax.sharding import NamedSharding
 
-from jaxdist._analysis.jaxprs import Jaxpr
+from jaxdist._analysis.jaxprs import Jaxpr, source_of
 from jaxdist._common import flax_support
 from jaxdist._common.checks import warn
 from jaxdist._common.loss import LossFn, declared
 from jaxdist._common.signatures import Signature, hide_statics
-from jaxdist._common.trees import PyTree, dtype_of, floats, is_inexact, is_key, named_leaves, shapes_of, with_leaves
+from jaxdist._common.traits import holds_rounds, replicas_may_differ, traits_in
+from jaxdist._common.trees import (
+    PyTree,
+    dtype_of,
+    floats,
+    is_inexact,
+    is_key,
+    named_leaves,
+    shapes_of,
+    upcast,
+    with_floats,
+    with_leaves,
+)
 from jaxdist._pipeline.staged import StagedLoss
 from jaxdist._pipeline.stages import assign_layers
 from jaxdist._plans.batches import to_devices
@@ -128,9 +141,28 @@ class Layouts:
         signature = Signature.of((model, inputs.tx_args, own))
         if (signature, state.per_replica) not in self._per_replica:
             tx = chain_for(self._recipe.tx, self._recipe.precision, model.params)
-            found = leaves_that_differ(tx, state, self._rules.sizes[DATA], inputs.tx_args, own)
+            found, early = leaves_that_differ(tx, state, self._rules.sizes[DATA], inputs.tx_args, own)
+            if not self._per_replica and (message := _caution_for_chain(self._recipe, model.opt_state, early)):
+                warn(message)
             self._per_replica[signature, state.per_replica] = self._per_replica[signature, found] = found
         return self._per_replica[signature, state.per_replica]
+
+
+def _caution_for_chain(recipe: Recipe, opt_state: PyTree, early: core.JaxprEqn | None) -> str | None:
+    """`early` is an operation that is not linear, and comes before the sync."""
+    if early is not None and not (recipe.independent_microbatches or replicas_may_differ(opt_state)):
+        return (
+            f"The chain changes each replica's own gradient before all_reduce, at {source_of(early)}, so it does not "
+            "train the model that one device would. Put the sync first: optax.chain(jaxdist.all_reduce(), "
+            "optax.clip_by_global_norm(1.0), optimizer). If you mean it, pass independent_microbatches=True."
+        )
+    saves_traffic = holds_rounds(opt_state) or any(traits.is_lossy for traits in traits_in(opt_state))
+    if saves_traffic and recipe.plan.mesh.shape[DATA] == 1 < recipe.plan.mesh.size:
+        return (
+            f"Compression and parameter averaging save traffic between replicas, but {recipe.plan} has only one, so "
+            "nothing is saved. Give the plan data=2 or more, along the slow link."
+        )
+    return None
 
 
 def _padding(**fields: list[Placement]) -> Padding:
@@ -163,13 +195,14 @@ def first_state(
         with flax_support.deferred_sharding():
             trees = jax.tree.map(_own, given | {name: hide_statics(make()) for name, make in makers.items()})
         _check_params(trees["params"])
+        if recipe.precision:  # In a half type, a step far below a weight would be rounded away.
+            trees["params"] = with_floats(trees["params"], map(upcast, floats(trees["params"])))
         with initializing(ChainSetting(DATA, mesh.shape[DATA], inputs.tx_args)):
             opt_state = chain_for(recipe.tx, recipe.precision, trees["params"]).init(trees["params"])
         return TrainState(jnp.zeros((), jnp.int32), opt_state=jax.tree.map(_own, opt_state), **trees)
 
     whole = jax.NamedSharding(mesh, jax.P())
     shapes = shapes_of(jax.eval_shape(build, jax.tree.map(lambda x: x.update(sharding=whole), shapes_of(given))))
-    _warn_of_half_weights(shapes.params, recipe.precision)
     shardings = layouts(shapes, inputs, at_init=True).shardings
     stored = jax.tree.map(_placed, stored_like(shapes, shardings), shardings)
     if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(given)):
@@ -219,19 +252,6 @@ def _check_params(params: PyTree) -> None:
         )
     if not floats(params):
         raise ValueError(f"params={shapes_of(params)} has nothing to train. It needs a floating-point array.")
-
-
-def _warn_of_half_weights(params: PyTree, precision: str | None) -> None:
-    """Mixed precision needs wide master weights: in a half type, a step far below the weight is rounded away."""
-    half = [(name, x) for name, x in named_leaves({"params": params}) if is_inexact(x) and jnp.finfo(x.dtype).bits < 32]
-    if precision and half:
-        name, x = half[0]
-        rounding = float(jnp.finfo(x.dtype).eps) / 2
-        warn(
-            f"{name} is {x.dtype}, so an update below {rounding:.1e} of a weight is rounded away. "
-            f"precision={precision!r} casts for the products, and expects float32 weights. Give trainer.init "
-            "optax.tree.cast(params, jnp.float32); only frozen weights can stay in a half type."
-        )
 
 
 def _require_agreement(given: dict[str, PyTree], makers: dict[str, Callable[[], PyTree]]) -> None:

@@ -69,11 +69,10 @@ def own_variables(state: TrainState, new: Stacks, weights: jax.Array) -> Stacks:
 
 
 def for_a_round(state: TrainState, new: Stacks, merges: Mapping[str, Merge]) -> Stacks:
-    """Those of the `new` variables that the chain should average. A shared count is added up by the trainer instead."""
+    """Those of the `new` variables that the chain should average. Counts and extremes are merged in every step."""
     if not holds_rounds(state.opt_state):
         return {}
-    is_own = dict(named_leaves(per_replica_flags(state).variables))
-    return {name: x for name, x in new.items() if not is_key(x) and (is_own[name] or merges[name].is_mean)}
+    return {name: x for name, x in new.items() if not is_key(x) and merges[name].is_mean}
 
 
 def merged_variables(
@@ -84,9 +83,10 @@ def merged_variables(
     is_void = skipped | (shares.by_weight.sum() == 0)
 
     def stored(name: str, stack: jax.Array) -> jax.Array:
-        if is_own[name]:
+        if is_own[name] and merges[name].is_mean:
             return jnp.where(skipped, old[name], stack)
-        return jnp.where(is_void, old[name], _merged(merges[name], old[name], stack, shares))
+        merged = jnp.broadcast_to(_merged(merges[name], old[name], stack, shares), old[name].shape)
+        return jnp.where(is_void, old[name], merged)
 
     return {name: stored(name, stack) for name, stack in new.items()}
 
@@ -97,8 +97,10 @@ def _merged(merge: Merge, old: jax.Array, stack: jax.Array, shares: Shares) -> j
         return stack[0]
     if merge is Merge.SUM:
         exact = upcast if jnp.issubdtype(old.dtype, jnp.inexact) else jnp.asarray
-        added = _where(is_present, exact(stack) - exact(old)[None], jnp.zeros_like(exact(stack)))
-        return (old + added.sum(0)).astype(old.dtype)
+        added = _where(
+            is_present, exact(stack) - jnp.broadcast_to(exact(old), stack.shape), jnp.zeros_like(exact(stack))
+        )
+        return (old + jnp.broadcast_to(added.sum(0), old.shape)).astype(old.dtype)
     if merge in (Merge.MAX, Merge.MIN):
         present = _where(is_present, stack, stack[jnp.argmax(is_present)][None])
         return present.max(0) if merge is Merge.MAX else present.min(0)
@@ -110,6 +112,7 @@ def _where(by_replica: jax.Array, chosen: jax.Array, other: jax.Array) -> jax.Ar
 
 
 Metrics = dict[str, Any]
+_WEIGHTS = "batch_weight", "participating"
 
 
 class Training(NamedTuple):
@@ -193,6 +196,12 @@ def _update(
     """Each replica's gradient, then the chain. Without `outcome_of`, the outcome is that of the parts."""
     execution, own = training.execution, given.keywords
     sets_weight = "batch_weight" not in shared | own
+    loss_weights = None
+    if execution.is_coupled and not any(jax.tree.leaves(per_replica_flags(state).params)) and (own.keys() & _WEIGHTS):
+        # A part of each replica's gradient arises on the others. So the caller's weights must start the backward pass,
+        # and every replica must then count in the chain.
+        loss_weights, own = own.get("batch_weight"), {name: x for name, x in own.items() if name not in _WEIGHTS}
+        sets_weight = "batch_weight" not in shared
     params = with_whole_vectors(state.params, training.param_specs, execution.mesh.shape[FSDP])
     results = replica_gradients(
         execution,
@@ -203,12 +212,13 @@ def _update(
         participating=given.participating,
         specs=training.grad_specs,
         sets_weight=sets_weight,
+        weights=loss_weights,
     )
     # Divided by the weight that the chain gets, the replicas' losses average as their gradients do.
     loss_weight = results.weight if sets_weight else results.totals.weight
     found = {REPLICA_LOSS: safe_divide(results.totals.sums["loss"], loss_weight)}
     workers_for_each = execution.mesh.shape[DATA] // execution.cut.replicas
-    if sets_weight and execution.constant_weight is None:
+    if sets_weight and (execution.constant_weight is None or own is not given.keywords):
         found["batch_weight"] = results.weight / workers_for_each
     elif sets_weight:  # A constant spares the chain a collective.
         shared = shared | {"batch_weight": (execution.constant_weight or 0) / workers_for_each}

@@ -25,7 +25,10 @@ from jaxdist._collectives.mean import Compressor, MeanState, init_mean, sum_leav
 from jaxdist._common.checks import check_count, check_instance, check_number
 from jaxdist._common.traits import Traits
 from jaxdist._common.trees import dtype_of, is_inexact, upcast
+from jaxdist._transforms.hidden import refuse_if_hidden
 from jaxdist._transforms.wrapping import note_sync, with_worker_keywords
+
+EXACT_MEAN = "exact_mean"  # the named scope by which the trainer finds the sync in a chain
 
 
 def value_and_grad(
@@ -105,7 +108,9 @@ def all_reduce(
         note_sync(axes)
         extra = with_worker_keywords(extra)
         weight = worker_weight(extra.get("batch_weight"), extra.get("participating"))
-        return weighted_mean(updates, weight, axes, compress, state)
+        refuse_if_hidden("all_reduce", axes, is_weighted=isinstance(weight, jax.core.Tracer))
+        with jax.named_scope("compressed_mean" if compress else EXACT_MEAN):
+            return weighted_mean(updates, weight, axes, compress, state)
 
     return optax.GradientTransformationExtraArgs(lambda params: init_mean(params, compress), update)
 
@@ -185,6 +190,7 @@ def broadcast(axis_name: AxisName = "data", *, root: int = 0) -> optax.GradientT
     check_count("root", root, least=0)
 
     def update(updates: ArrayTree, state: Any, params: ArrayTree = None, **extra: Any) -> tuple[ArrayTree, Any]:
+        refuse_if_hidden("broadcast", axes)
         is_root = _is_root(root, axes)
         leaves, treedef = jax.tree.flatten(updates)
         numbers = {i: x for i, x in enumerate(leaves) if jnp.issubdtype(dtype_of(x), jnp.number)}

@@ -22,7 +22,7 @@ from chex import ArrayTree
 from jaxdist._collectives.axes import Axes, checked, mapped_axes, psum
 from jaxdist._collectives.mean import safe_divide, scaled, worker_weight
 from jaxdist._common.checks import check_instance
-from jaxdist._common.trees import cast_like, dtype_of, holds, is_inexact, shapes_of
+from jaxdist._common.trees import cast_like, dtype_of, is_inexact, shapes_of
 
 WORKER_KEYWORDS = "batch_weight", "compute_time", "participating"
 _WRAP = (
@@ -52,7 +52,6 @@ class StepContext:
         is_local: Whether the replicas train models of their own.
         loss: This worker's unscaled loss, which goes with its gradient and its `batch_weight`.
         keywords: This worker's `WORKER_KEYWORDS`.
-        is_multi_step: Whether the chain holds an `optax.MultiSteps`.
         gave_value: Whether the `value` among the chain's keywords is the trainer's, and not the user's.
         findings: Shared by all the links, however they are nested.
     """
@@ -61,7 +60,6 @@ class StepContext:
     is_local: bool
     loss: Any
     keywords: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    is_multi_step: bool = False
     gave_value: bool = False
     findings: Findings = dataclasses.field(default_factory=Findings)
 
@@ -89,10 +87,7 @@ def in_step_context(context: StepContext | None) -> Iterator[None]:
 def with_worker_keywords(extra: Mapping[str, Any]) -> dict[str, Any]:
     """The keywords of a link's `update`, with those that did not get through to it."""
     context = step_context()
-    known = dict(context.keywords if context else {})
-    if context and context.is_multi_step:  # Its links get the mean of several gradients, but this is the weight of one.
-        known.pop("batch_weight", None)
-    return known | dict(extra)
+    return dict(context.keywords if context else {}) | dict(extra)
 
 
 def note_sync(axes: Axes) -> None:
@@ -115,9 +110,7 @@ def call_update(
     if context.gave_value:  # An outer link asked for it. Within a window, the loss is another.
         keywords.pop("value", None)
     own = {name: keywords[name] for name in WORKER_KEYWORDS if name in keywords}
-    context = dataclasses.replace(
-        context, keywords=own, is_multi_step=holds(state, optax.MultiStepsState), gave_value=False
-    )
+    context = dataclasses.replace(context, keywords=own, gave_value=False)
 
     while True:
         try:
@@ -129,10 +122,6 @@ def call_update(
             if rejected := [name for name in WORKER_KEYWORDS if name in keywords and _rejects(error, name)]:
                 _require_no_other_reader(update, rejected[0], error)
                 del keywords[rejected[0]]
-                # A sync outside `MultiSteps` now depends on the context variable too.
-                context = dataclasses.replace(
-                    context, is_multi_step=context.is_multi_step and "batch_weight" in keywords
-                )
             elif "value" not in keywords and _lacks_value(error):
                 keywords["value"] = _value(context)
                 context = dataclasses.replace(context, gave_value=True)

@@ -13,7 +13,7 @@ from jax import ad_checkpoint
 
 import jaxdist as jd
 from jaxdist._analysis.divergence import depends_on
-from jaxdist._passes.precision import vjp_in_half
+from jaxdist._passes.order import Forward
 from tests.models import assert_close, plan_of, random_like, synced, train
 
 ROWS, WIDTH = 256, 8
@@ -28,7 +28,7 @@ def saved_per_entry(layer, weights, loop="scan"):
         return jax.jit(layer)(stacked[1], jax.jit(layer)(stacked[0], x))
 
     shapes = jnp.ones((2, weights, WIDTH, WIDTH)), jnp.ones((ROWS, WIDTH))
-    forward = jax.make_jaxpr(lambda *args: vjp_in_half("bfloat16", model, *args)[1])(*shapes)
+    forward = jax.make_jaxpr(lambda *args: Forward("bfloat16").vjp(model, *args)[1])(*shapes)
     residuals = itertools.compress(forward.out_avals, depends_on(forward, [True, True]))  # not constant zeros
     each = [x.dtype.name for x in residuals for _ in range(x.size // (ROWS * WIDTH))]
     return sorted(each)[::2]
@@ -100,7 +100,7 @@ def test_the_gradient_of_a_weight_with_many_uses_does_not_stall(unrolled):
             return sum((x @ w).sum() for _ in range(300))
         return jax.lax.fori_loop(0, 300, lambda _, total: total + (x @ w).sum(), 0.0)
 
-    (gradient,) = jax.jit(lambda w: vjp_in_half("bfloat16", total, w)[1](1.0))(x)
+    (gradient,) = jax.jit(lambda w: Forward("bfloat16").vjp(total, w)[1](1.0))(x)
     assert_close(gradient, np.full((2, 2), 300), tolerance=0)
 
 
@@ -130,4 +130,4 @@ def test_an_operand_that_has_no_derivative_needs_none():
     def total(x):
         return jax.scipy.special.betainc(jnp.ones(2), jnp.ones(2), jnp.sin(x)).sum()
 
-    assert_close(vjp_in_half("bfloat16", total, jnp.ones(2))[1](1.0)[0], np.cos(np.ones(2)))
+    assert_close(Forward("bfloat16").vjp(total, jnp.ones(2))[1](1.0)[0], np.cos(np.ones(2)))

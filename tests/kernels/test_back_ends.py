@@ -1,57 +1,24 @@
-"""The code around the fused kernels. Splash attention runs in Pallas's interpreter, and cuDNN has a stand-in."""
+"""The code around the fused kernels. Splash attention is interpreted, and cuDNN's innermost call is a formula."""
 
 import functools
-import types
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxdist as jd
-from jaxdist._kernels import attention, cudnn, splash
-from tests.kernels.cases import assert_like_unfused, operands, random_mask, segments
-from tests.models import plan_of, random_like
+from jaxdist._kernels import attention, splash
+from tests.kernels.cases import assert_like_unfused, operands, random_mask, segments, unfused
+from tests.kernels.real_wrapper import cudnn_here
+from tests.models import assert_close, plan_of, random_like, synced
 
 
 @pytest.fixture
-def use(monkeypatch):
-    """Makes `jd.attention` take a back end on this platform, and returns the list of that back end's calls."""
-
-    def use(module, attend):
-        calls = []
-        kernel = types.SimpleNamespace(
-            NAME=module.NAME, lacks=module.lacks, attend=lambda x, options: calls.append(x) or attend(x, options)
-        )
-        monkeypatch.setitem(attention._FUSED, jax.default_backend(), kernel)
-        return calls
-
-    attention.run_attention.clear_cache()
-    # On a GPU the suite asks for the highest precision, which the kernels do not offer.
-    with jax.set_mesh(plan_of().mesh), jax.default_matmul_precision(None):
-        yield use
-    attention.run_attention.clear_cache()
-
-
-@pytest.fixture
-def cudnn_calls(use, monkeypatch):
-    """On a GPU the real kernel runs. Elsewhere JAX's unfused attention does, if the call keeps to cuDNN's rules."""
-
-    def stand_in(query, key, value, mask=None, local_window_size=None, is_causal=False, **keywords):
-        assert query.dtype == jnp.bfloat16 and (local_window_size is None or (is_causal and mask is None))
-        assert query.shape[1] % 2 == key.shape[1] % 2 == 0
-        poison = 0
-        if mask is not None:
-            assert mask.shape == (len(query), query.shape[2], query.shape[1], key.shape[1])
-            poison = jnp.where(mask.any(-1).all(), 0, jnp.nan)
-        keywords |= {"mask": mask, "local_window_size": local_window_size, "is_causal": is_causal}
-        wide = (x.astype(float) for x in (query + poison, key, value))
-        return jax.nn.dot_product_attention(*wide, **keywords).astype(query.dtype)
-
-    if jax.default_backend() != "gpu":
-        monkeypatch.setattr(cudnn, "_fused", stand_in)
-        monkeypatch.setattr(cudnn, "compute_capability", lambda: 9)
-    return use(cudnn, cudnn.attend)
+def cudnn_calls():
+    with cudnn_here() as calls:
+        yield calls
 
 
 def halves(arrays):
@@ -74,7 +41,7 @@ def halves(arrays):
 )
 def test_what_cudnn_is_given(cudnn_calls, lengths, keywords):
     assert_like_unfused(jd.attention, halves(operands(*lengths)), keywords, tolerance=2**-4)
-    assert cudnn_calls
+    assert cudnn_calls or jax.default_backend() == "gpu"
 
 
 @pytest.mark.parametrize(
@@ -106,7 +73,101 @@ def test_what_cudnn_lacks_runs_in_blocks_and_says_why(cudnn_calls, arrays, keywo
     ],
 )
 @pytest.mark.skipif(jax.default_backend() == "gpu", reason="A GPU rounds float32 products at the default precision.")
-def test_splash_attention_gives_the_same(use, lengths, keywords):
-    calls = use(splash, functools.partial(splash.attend, interpret=jax.default_backend() != "tpu"))
-    assert_like_unfused(jd.attention, operands(*lengths), keywords)
-    assert calls
+def test_splash_attention_gives_the_same(monkeypatch, lengths, keywords):
+    use_splash(monkeypatch)
+    arrays = operands(*lengths)
+    assert back_ends(lambda *x: jd.attention(*x, **keywords), *arrays) == ("with splash attention",)
+    assert_like_unfused(jd.attention, arrays, keywords)
+    attention.run_attention.clear_cache()
+
+
+def use_splash(monkeypatch):
+    interpret, platform = jax.default_backend() != "tpu", jax.default_backend()
+    for name in "attend_partly", "gradients":
+        monkeypatch.setattr(splash, name, functools.partial(getattr(splash, name), interpret=interpret))
+    monkeypatch.setattr(splash, "PLATFORM", platform)
+    monkeypatch.setitem(attention._FUSED, platform, splash)
+    attention.run_attention.clear_cache()
+
+
+def back_ends(fn, *arrays):
+    return attention.kernels_named_in(jax.jit(fn).lower(*arrays).as_text(debug_info=True))
+
+
+def of_halves(attend, **keywords):
+    return lambda *x: attend(*halves(x), **keywords).astype(float)
+
+
+def summed(fn):
+    return lambda *x: jnp.sin(fn(*x)).sum()
+
+
+@pytest.mark.sweep(every=2)
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda fn: jax.grad(summed(jax.vmap(fn, (0, None, None))), (0, 1, 2)),
+        lambda fn: lambda *x: jax.jvp(jax.vmap(fn, (0, None, None)), x, x),
+        lambda fn: jax.grad(summed(jax.grad(summed(jax.vmap(fn, (0, None, None))))), 1),
+        lambda fn: jax.vmap(jax.grad(summed(jax.checkpoint(fn)), 2), (0, None, None)),
+    ],
+    ids=["vmap with shared keys", "jvp", "second derivative", "gradient of each"],
+)
+def test_cudnn_under_any_transformation(cudnn_calls, transform):
+    query, key, value = operands(17, key_heads=1)
+    found, expected = (
+        jax.jit(transform(of_halves(attend, mask=random_mask(17, 17))))(np.stack([query, -query]), key, value)
+        for attend in (jd.attention, lambda *x, mask: unfused(*(y.astype(float) for y in x), mask=mask))
+    )
+    assert_close(found, expected, 2**-3)
+    assert cudnn_calls == [(4, 18, 4, 8)] * len(cudnn_calls) != []
+
+
+def test_the_limit_on_a_mask_holds_under_vmap(cudnn_calls):
+    x, ids = jax.ShapeDtypeStruct((16, 4096, 16, 64), "bfloat16"), jax.ShapeDtypeStruct((16, 4096), "int32")
+    (words,) = back_ends(jax.vmap(lambda x, ids: jd.attention(x, x, x, segment_ids=ids)), x, ids)
+    assert words.endswith("a mask, segments or a window of this size")
+
+
+@pytest.mark.parametrize(
+    ("spec", "examples", "expected"),
+    [(jax.P("x", None, "y"), 4, "with cuDNN"), (jax.P(None, "x"), 2, "arrays that the compiler splits")],
+    ids=["heads", "tokens"],
+)
+def test_cudnn_on_a_mesh_of_ones_own(cudnn_calls, spec, examples, expected):
+    mesh = jax.make_mesh((2, 2), ("x", "y"), (jax.sharding.AxisType.Auto,) * 2, devices=jax.devices()[:4])
+    query, key, value = halves(operands(18, 17, key_heads=1, examples=examples))
+    arrays = jax.device_put(query, jax.NamedSharding(mesh, spec)), key, value
+    assert_like_unfused(jd.attention, arrays, {}, tolerance=2**-4)
+    assert back_ends(jd.attention, *arrays)[0].endswith(expected)
+
+
+def test_a_vmapped_model_with_one_key_head_under_a_plan(cudnn_calls):
+    def loss_fn(w, x, attend=jd.attention):
+        def one(x):
+            heads = (x @ w).reshape(17, 6, 8)
+            return attend(heads[:, :4], heads[:, 4:5], heads[:, 5:])
+
+        return jnp.sin(jax.vmap(one)(x)).mean()
+
+    w, x = random_like((np.empty((8, 48)), np.empty((4, 17, 8))), 0.5)
+    trainer = jd.distribute(loss_fn, synced(optax.sgd(1.0)), plan_of(fsdp=2, model=2), precision="bfloat16")
+    state, _ = trainer.step(trainer.init(w), x)
+    assert_close(w - state.params, jax.grad(loss_fn)(w, x, jax.nn.dot_product_attention), 2e-3)
+
+
+def test_what_would_be_misread_is_refused():
+    query, key, value = operands(4)
+    additive = np.where(np.tri(4), 0, -1e9)
+    with pytest.raises(ValueError, match=r"mask holds -1000000000.0.*bias="):
+        jd.attention(query, key, value, mask=additive)
+    assert np.isnan(jax.jit(jd.attention)(query, key, value, mask=additive)).all()
+    assert_close(jax.jit(jd.attention)(query, key, value, mask=np.tri(4)), unfused(query, key, value, is_causal=True))
+    with pytest.raises(ValueError, match=r"1 queries stand among the 4 keys.*mask="):
+        jd.attention(query[:, :1], key, value, is_causal=True)
+
+
+@pytest.mark.parametrize("hidden", [-np.inf, np.finfo(np.float32).min])
+def test_a_bias_that_hides_the_first_keys(hidden):
+    bias = np.where(np.arange(256) >= 140, 0, hidden).astype(np.float32)[None, None, None]
+    assert_like_unfused(jd.attention, operands(256), {"bias": bias, "is_causal": True})

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from jaxdist._cli.launch import Outcome, Place
+from jaxdist._cli.attempt import Outcome, Place
 from jaxdist._cli.main import main
 from jaxdist._cli.rendezvous import Decision, Limits, Rendezvous, review
 from tests.processes import jobs

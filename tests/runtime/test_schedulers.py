@@ -181,3 +181,30 @@ def test_tpus_that_have_found_each_other_without_a_job_may_not_save(monkeypatch,
     for use in jd.Checkpointer(tmp_path).save, jd.Checkpointer(tmp_path).resume:
         with pytest.raises(RuntimeError, match=r"only found each other. Call jaxdist.initialize\(\)"):
             use(None)
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        SRUN | {"CUDA_VISIBLE_DEVICES": "0,1,2,3", "SLURM_GPU_BIND": "verbose,per_task:4"},
+        SRUN | {"CUDA_VISIBLE_DEVICES": "0,1,2,3", "SLURM_TRES_BIND": "gres/gpu:per_task:4"},
+        SRUN | {"CUDA_VISIBLE_DEVICES": "0,1,2,3", "SLURM_GPUS_ON_NODE": "8"},
+        OPEN_MPI_4 | {"CUDA_VISIBLE_DEVICES": "6,7", "OMPI_COMM_WORLD_LOCAL_RANK": "3"},
+        OPEN_MPI_4 | {"CUDA_VISIBLE_DEVICES": "0,1", "OMPI_COMM_WORLD_LOCAL_SIZE": "4"},
+    ],
+)
+def test_a_process_that_is_shown_only_its_own_gpus_takes_them_all(join, variables):
+    assert join(variables)["local_device_ids"] == []
+
+
+def test_rank_0_of_several_machines_listens_beyond_loopback_though_it_is_told_localhost(join):
+    assert join(RANKS | {"RANK": "0", "MASTER_ADDR": "localhost"})["coordinator_bind_address"] is None
+
+
+def test_a_host_of_a_pod_that_jax_has_found_watches_under_its_own_rank(join, monkeypatch):
+    ranks = []
+    monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(jax, "process_index", lambda: 3)
+    monkeypatch.setattr(start.ending, "watch_peers", lambda rank, _: ranks.append(rank))
+    start._join(Job(0, None, {}, started_by="a TPU pod"))
+    assert ranks == [3]

@@ -1,7 +1,6 @@
 """`jd.attention` between tokens that `sequence` splits, against JAX's unfused attention on one device."""
 
 import functools
-import types
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +8,11 @@ import numpy as np
 import pytest
 
 import jaxdist as jd
-from jaxdist._kernels import attention, blockwise, cudnn, residuals, ring, splash
+from jaxdist._kernels import attention, blockwise, residuals, ring, splash
 from jaxdist._kernels.sequence import Method
 from tests.kernels.cases import assert_like_unfused, operands, random_mask, segments, unfused, with_gradients
+from tests.kernels.real_wrapper import cudnn_here
+from tests.kernels.test_back_ends import use_splash
 from tests.models import assert_close, plan_of, random_like
 
 CAUSAL = {"is_causal": True}
@@ -109,51 +110,14 @@ def test_the_work_is_balanced_and_what_is_wholly_masked_is_skipped(fresh_traces,
     assert computed.tolist() == scores
 
 
-def fused_like_cudnn(query, key, value, **keywords):
-    """As cuDNN does, it saves its result and logsumexp, and its backward pass trusts them."""
-    mask, window, scale = keywords.get("mask", True), keywords.get("local_window_size"), keywords["scale"]
-    distance = np.arange(query.shape[1])[:, None] - np.arange(key.shape[1])
-    seen = mask & ((distance >= 0) | (not keywords["is_causal"])) & (distance <= (window[0] if window else np.inf))
-    assert window is None or keywords["is_causal"]
-
-    def wide(x):
-        return jnp.repeat(x.astype(jnp.float32), query.shape[2] // x.shape[2], axis=2)
-
-    def scores(query, key, seen):
-        return scale * jnp.einsum("bqhf,bkhf->bhqk", wide(query), wide(key)) + jnp.where(seen, 0, -(2.0**41))
-
-    def forward(query, key, value, seen):
-        logits = scores(query, key, seen)
-        mixed = jnp.einsum("bhqk,bkhf->bqhf", jax.nn.softmax(logits), wide(value)).astype(query.dtype)
-        return mixed, (query, key, value, seen, jax.nn.logsumexp(logits, -1), mixed)
-
-    def backward(saved, cotangent):
-        query, key, value, seen, normalizer, mixed = saved
-
-        def surrogate(query, key, value):
-            weights = jnp.exp(scores(query, key, seen) - normalizer[..., None])
-            mean = jnp.einsum("bqhf,bqhf->bhq", wide(cotangent), wide(mixed))[..., None]
-            return (weights * (jnp.einsum("bqhf,bkhf->bhqk", wide(cotangent), wide(value)) - mean)).sum()
-
-        return *jax.grad(surrogate, (0, 1, 2))(query, key, value), None
-
-    kernel = jax.custom_vjp(lambda *arrays: forward(*arrays)[0])
-    kernel.defvjp(forward, backward)
-    return kernel(query, key, value, jnp.asarray(seen))
-
-
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "keywords", [CAUSAL | {"segment_ids": segments(96)}, exhaustive({"local_window_size": (20, 0)})]
 )
 def test_the_ring_around_cudnn(fresh_traces, monkeypatch, keywords):
-    if jax.default_backend() != "gpu":
-        monkeypatch.setattr(cudnn, "_fused", fused_like_cudnn)
-        monkeypatch.setattr(cudnn, "compute_capability", lambda: 9)
-        monkeypatch.setattr(ring, "platform", lambda: "gpu")
-        monkeypatch.setitem(attention._FUSED, jax.default_backend(), cudnn)
+    monkeypatch.setattr(ring, "platform", lambda: "gpu")
     halves = [jnp.asarray(x, jnp.bfloat16) for x in operands(96)]
-    with on(sequence=3):
+    with cudnn_here(), on(sequence=3):
         assert methods_of(halves, keywords)[1:] == ("with cuDNN",)
         assert_like_unfused(jd.attention, halves, keywords, tolerance=2**-4)
 
@@ -162,10 +126,7 @@ def test_the_ring_around_cudnn(fresh_traces, monkeypatch, keywords):
 @pytest.mark.parametrize("keywords", [CAUSAL | {"segment_ids": segments(530, 1)}, {"local_window_size": (150, 0)}])
 @pytest.mark.skipif(jax.default_backend() == "gpu", reason="A GPU rounds float32 products at the default precision.")
 def test_the_ring_around_splash_attention(fresh_traces, monkeypatch, keywords):
-    options = {"interpret": jax.default_backend() != "tpu"}
-    passes = {name: functools.partial(getattr(splash, name), **options) for name in ("attend_partly", "gradients")}
-    kernel = types.SimpleNamespace(NAME=splash.NAME, lacks_in_a_ring=splash.lacks_in_a_ring, **passes)
-    monkeypatch.setitem(attention._FUSED, jax.default_backend(), kernel)
+    use_splash(monkeypatch)
     arrays = operands(530, heads=2, key_heads=1, examples=1)
     with on(sequence=2):
         assert methods_of(arrays, keywords)[1:] == ("with splash attention",)

@@ -176,12 +176,10 @@ def test_a_jitted_chain_gets_the_weights_of_each_new_shape():
     assert_close(trained(tx, batches), one_device(optax.sgd(0.1), batches))
 
 
-def test_inside_multi_steps_replicas_count_equally_and_there_is_no_value():
-    halves = [jax.tree.map(lambda x, i=i: x[i : i + 4], batch) for batch in BATCHES[:2] for i in (0, 4)]
-    gradient = np.mean([loss_and_grad(PARAMS, half)[1] for half in halves], 0)
-    assert_close(trained(optax.MultiSteps(synced(optax.sgd(0.1)), 2), BATCHES[:2]), PARAMS - 0.1 * gradient)
-    with pytest.raises(ValueError, match=r"passes on no keywords.*use jaxdist.accumulate"):
-        trained(optax.MultiSteps(synced(polyak()), 2))
+def test_inside_multi_steps_each_batch_counts_as_on_one_device():
+    for optimizer in optax.sgd(0.1), optax.adam(0.1):
+        expected = one_device(optax.MultiSteps(optimizer, 2).gradient_transformation(), BATCHES[:2])
+        assert_close(trained(optax.MultiSteps(synced(optimizer), 2), BATCHES[:2]), expected)
 
 
 def test_after_a_sync_the_loss_is_global_even_if_rounds_follow():
