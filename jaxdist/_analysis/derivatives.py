@@ -184,6 +184,8 @@ class _BeforeSum(Interpreter[Any]):
         if communicates_over(eqn, self._axis):  # From here on, all workers have the same.
             self.found = self.found or (cause if self._scope in str(eqn.source_info.name_stack) else None)
             return [False] * len(eqn.outvars)
+        if eqn.primitive.name == "is_finite":  # Looking out for an overflow changes no finite gradient.
+            return [False]
         varying = {i for i, x in enumerate(operands) if x is True}
         is_affine = not varying or any(varying.issubset(positions) for positions in linear_operands(eqn))
         return (

@@ -29,7 +29,7 @@ class Checkpointer:
     it: from its first `save` or `resume` to the end of its `with` block, another that tries is refused.
 
     Args:
-        directory: Holds one folder per step. It is made by the first `save` or `resume`.
+        directory: Holds one folder per step. It is made at the first save.
         keep: How many of the latest steps stay on disk. None keeps all. If training has turned NaN, the last
             finite step stays too.
 
@@ -189,6 +189,8 @@ class Checkpointer:
         require_coordinator("Resuming")
         states.by_name(like)
         from_each(self.wait)
+        if not any(from_each(self._store.is_there)):
+            return like
         self._store.claim()
         steps, lost = from_first(lambda: (self._store.steps(), self._store.lost_steps()))
         damage = {step: f"The checkpoint of step {step} is incomplete." for step in lost}

@@ -151,6 +151,12 @@ class Store:
         found = numbered(self.directory)
         return [step for step, path in found.items() if is_marked(path) or self._counts_unmarked(step, path)]
 
+    def is_there(self) -> bool:
+        """Whether the directory exists. If not, it checks the file system on which the first save will make it."""
+        if not (is_found := exists(self.directory)) and not is_remote(self.directory):
+            _require_renames(epath.Path(next(filter(Path.exists, Path(self.directory).parents))))
+        return is_found
+
     def claim(self) -> None:
         """Makes this job the directory's one writer, and checks that all its processes see the same directory."""
 

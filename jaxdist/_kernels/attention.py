@@ -106,7 +106,7 @@ def attention(
         _refuse_additive(mask)
         mask = _with_one_leading_dim(_checked("mask", mask, scores), leading, 3)
         if mask.dtype != bool:  # A compiled program cannot raise.
-            query = jnp.where((mask < 0).any((1, 2, 3), keepdims=True), jnp.nan, query)
+            value = jnp.where((mask < 0).any((1, 2, 3), keepdims=True), jnp.nan, value)
         mask = mask.astype(bool)
     if segment_ids is not None:
         segment_ids = _segment_ids(jnp.asarray(segment_ids), leading, queries, key.shape[1])

@@ -18,7 +18,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jaxdist._kernels import blockwise
-from jaxdist._kernels.operands import Operands, Options, Partial, visible
+from jaxdist._kernels.operands import Operands, Options, Partial, on_shards, visible
 from jaxdist._kernels.residuals import Arrays
 
 _NO_WEIGHT = 1e30  # a normalizer under which every weight is 0
@@ -150,8 +150,10 @@ def _primitive(
     def lower(context: Any, *arrays: Any, call: _Call) -> Any:
         missing = _obstacle(context, call) if by_kernel else "a forward derivative"
         scope = in_blocks_for(call.kernel, missing) if missing else named(f"with {call.kernel.NAME}")
-        chosen = scope(functools.partial(_run, in_blocks if missing or not by_kernel else by_kernel, call))
-        return mlir.lower_fun(chosen, multiple_results=True)(context, *arrays)
+        chosen = functools.partial(_run, in_blocks if missing or not by_kernel else by_kernel, call)
+        return mlir.lower_fun(scope(chosen if missing else _with_all_axes_manual(chosen)), multiple_results=True)(
+            context, *arrays
+        )
 
     def as_more_examples(arrays: Sequence[Any], dims: Sequence[int | None], *, call: _Call) -> Any:
         size = next(x.shape[dim] for x, dim in zip(arrays, dims, strict=True) if dim is not None)
@@ -166,6 +168,19 @@ def _primitive(
     batching.primitive_batchers[primitive] = as_more_examples
     ad.primitive_jvps[primitive] = functools.partial(_by_blocks, in_blocks)
     return primitive
+
+
+def _with_all_axes_manual(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Only then does JAX's wrapper leave the partitioner out. Any axis that is not manual yet has one device."""
+
+    def run(*arrays: jax.Array) -> Any:
+        mesh = jax.sharding.get_abstract_mesh()
+        if mesh.are_all_axes_manual:
+            return fn(*arrays)
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1,), ("device",)) if mesh.empty else mesh):
+            return on_shards(fn, (jax.P(),) * len(arrays), jax.P())(*arrays)
+
+    return run
 
 
 def _obstacle(context: Any, call: _Call) -> str | None:

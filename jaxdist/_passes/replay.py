@@ -157,8 +157,8 @@ class Replay:
             positions = self._positions(fact, whole).astype(jnp.uint32)
             indices[fact.dim] = lax.broadcast_in_dim(positions, own_shape, [fact.dim])
             counter = sum(index * np.uint32(math.prod(shape[dim + 1 :])) for dim, index in enumerate(indices))
-            words = (lax.broadcast(word, own_shape) for word in (*jax.random.key_data(key), np.uint32(0)))
-            high, low = random.threefry2x32_p.bind(*words, counter)
+            # Both words of the counter must be batched alike under a `vmap`.
+            high, low = random.threefry2x32_p.bind(*jax.random.key_data(key), counter & 0, counter)
             return (high.astype(dtype) << 32) | low.astype(dtype) if width == 64 else (high ^ low).astype(dtype)
 
         for _ in range(key.ndim):

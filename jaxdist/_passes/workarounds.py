@@ -4,6 +4,7 @@ Each has a test in `tests/execution/test_workarounds.py` that fails once JAX no 
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -26,7 +27,7 @@ from jaxdist._plans.specs import without_data
 def workarounds(mesh: Mesh, replicas: int) -> list[Rule]:
     """For a function that the compiler splits, and that `vmap` maps if there are several `replicas`."""
     for_vmap = convolve_within_replicas, batch_ragged_products, inline_custom_partitioning
-    by_replicas = ungroup_kernel_gradients, keep_pallas_whole, constrain_within_replicas
+    by_replicas = ungroup_kernel_gradients, keep_pallas_whole, constrain_within_replicas, pad_lookups
     return [
         *(for_vmap if replicas > 1 else ()),
         *(functools.partial(rule, mesh, replicas) for rule in by_replicas),
@@ -161,6 +162,28 @@ def scatter_at_int32(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:
     target, indices, _ = eqn.invars
     is_int32 = getattr(indices.aval, "dtype", None) == jnp.int32
     return None if is_int32 or max(shape_of(target), default=0) >= 2**31 else wrapper
+
+
+def pad_lookups(mesh: Mesh, replicas: int, eqn: Any) -> Wrapper | None:
+    """Under jax 0.10, XLA pads indices that do not divide with 0, and adds what pads the updates to a table's row 0."""
+    if eqn.primitive.name != "scatter-add" or jax.__version_info__ >= (0, 11):
+        return None
+    numbers, (_, indices, updates) = eqn.params["dimension_numbers"], map(shape_of, eqn.invars)
+    tokens, rows = mesh.shape.get(SEQUENCE, 1), mesh.shape[DATA] * mesh.shape[FSDP] // replicas
+
+    def missing(dim: int, size: int) -> int:
+        devices = math.lcm(tokens, rows) if dim == 0 and (len(indices) == 2 or size % rows) else tokens if dim else 1
+        return 0 if size == 1 or dim in numbers.scatter_indices_batching_dims else -size % devices
+
+    widths = [(0, missing(dim, size)) for dim, size in enumerate(indices[:-1])]
+
+    def wrapper(bind: Bind, target: jax.Array, at: jax.Array, added: jax.Array, **params: Any) -> jax.Array:
+        supply = iter(widths)
+        own = [(0, 0) if dim in numbers.update_window_dims else next(supply) for dim in range(len(updates))]
+        promises = {"unique_indices": False, "indices_are_sorted": False}
+        return bind(target, jnp.pad(at, [*widths, (0, 0)]), jnp.pad(added, own), **params | promises)
+
+    return wrapper if any(after for _, after in widths) else None
 
 
 def with_own_vmap(fn: Callable[..., Any], *, batch_all: bool = False) -> Callable[..., Any]:

@@ -87,7 +87,7 @@ def test_a_file_system_that_cannot_rename_is_named_at_the_start(tmp_path, monkey
     monkeypatch.setattr(os, "rename", unsupported)
     with pytest.raises(OSError, match=r"cannot rename.*S3.*gs://"):
         jd.Checkpointer(tmp_path / "run").resume(state_of(np.float32(0)))
-    assert not list((tmp_path / "run").iterdir())
+    assert not list(tmp_path.iterdir())
 
 
 def test_metadata_comes_back_as_it_was_given(tmp_path):

@@ -271,3 +271,25 @@ def test_host_devices_deadlock_unless_all_trainers_share_one_queue():
     unthrottled = "if True:" + SWEEP.format(change="programs.throttle = lambda *args: None")
     with pytest.raises(subprocess.TimeoutExpired):
         subprocess.run([sys.executable, "-c", unthrottled], env=ENVIRONMENT, timeout=20, capture_output=True)
+
+
+def embedding_error(shape, **sizes):
+    def loss_fn(params, ids):
+        return jnp.sin(params["table"][ids] @ params["w"]).mean()
+
+    params = random_like({"table": np.empty((32, 16)), "w": np.empty((16, 32))}, 0.3)
+    ids = np.random.default_rng(0).integers(32, size=shape)
+    trainer, state = trainer_and_state(loss_fn, params, ids, **sizes)
+    gradient = params["table"] - trainer.step(state, ids)[0].params["table"]
+    return np.abs(gradient - jax.grad(loss_fn)(params, ids)["table"]).max()
+
+
+def test_an_embedding_of_tokens_or_rows_that_do_not_divide():
+    assert embedding_error((8, 63), sequence=2, model=2) < 1e-6
+    assert embedding_error((1, 63), fsdp=2, sequence=2, model=2) < 1e-6
+
+
+@on_jax_0_10
+def test_xla_adds_its_padding_to_row_0_of_an_embedding(without):
+    without("pad_lookups")
+    assert embedding_error((8, 63), sequence=2, model=2) > 1e-4

@@ -67,10 +67,11 @@ def test_all_of_one_devices_words_may_be_banned():
         assert_close(with_gradients(jd.cross_entropy, floats, labels), expected)
 
 
-def test_a_label_that_is_no_word_gives_nan_unless_it_is_masked():
+def test_a_label_that_is_negative_is_ignored_and_one_beyond_the_words_gives_nan():
     floats, _ = inputs((3,), 7)
     labels = np.array([-100, 2, 7])
-    assert np.isnan(jd.cross_entropy(labels=labels, **floats)).tolist() == [True, False, True]
+    ignored, _, beyond = jd.cross_entropy(labels=labels, **floats)
+    assert ignored == 0 and np.isnan(beyond)
     masked = jax.grad(lambda floats: jnp.where(labels == 2, jd.cross_entropy(labels=labels, **floats), 0).sum())
     assert_close(masked(floats), jax.grad(lambda floats: plain(labels=labels % 7, **floats)[1])(floats))
 

@@ -82,16 +82,3 @@ def test_a_drawn_model_has_the_loss_and_the_gradients_of_plain_jax(seed):
     np.testing.assert_allclose(metrics["loss"], loss, tolerance)
     for name, new in trainer.params(state, host=True).items():
         np.testing.assert_allclose(params[name] - new, grads[name], atol=tolerance * np.abs(grads[name]).max() + 2e-7)
-
-
-def test_an_embedding_over_tokens_that_do_not_divide():
-    def loss_fn(params, ids):
-        return jnp.sin(params["table"][ids] @ params["w"]).mean()
-
-    params = random_like({"table": np.empty((32, 16)), "w": np.empty((16, 32))}, 0.3)
-    ids = np.random.default_rng(0).integers(32, size=(8, 63))
-    trainer = jd.distribute(loss_fn, synced(optax.sgd(1.0)), plan_of(sequence=2, model=2))
-    state, _ = trainer.step(trainer.init(params, batch=ids), ids)
-    np.testing.assert_allclose(
-        params["table"] - state.params["table"], jax.grad(loss_fn)(params, ids)["table"], atol=1e-6
-    )

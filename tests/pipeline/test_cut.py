@@ -201,7 +201,8 @@ def test_models_with_dropout_from_the_libraries(name):
 def test_only_the_sources_of_what_layers_share_travel():
     cut = cut_loss(Case(layered.with_all_that_layers_share, LISTED, context={"frequency": 0.3})).cut
     key, segments, per_layer = (), (2, TOKENS), (DEPTH, 2)
-    assert travelling(cut) == [key, segments, X, per_layer, per_layer]
+    weights, total, means = (2, TOKENS), (), (DEPTH,)  # for the metrics that each layer has
+    assert travelling(cut) == [key, total, segments, weights, X, means, per_layer]
 
 
 def test_the_parts_do_not_grow_with_the_layers():

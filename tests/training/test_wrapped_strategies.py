@@ -15,7 +15,6 @@ from tests.models import assert_close, plan_of, synced, train
 SGD, CLIP = optax.sgd(0.5), optax.clip_by_global_norm(1.0)
 WRAPPERS = {
     "MultiSteps": lambda tx: optax.MultiSteps(tx, 2).gradient_transformation(),
-    "conditionally_transform": lambda tx: optax.conditionally_transform(tx, lambda step: step >= 0),
     "conditionally_mask": lambda tx: optax.conditionally_mask(tx, lambda step: step % 2 == 1),
     "masked": lambda tx: optax.masked(tx, True),
     "partition": lambda tx: optax.partition({"all": tx}, "all"),
@@ -37,6 +36,14 @@ def test_a_wrapper_around_the_sync_keeps_the_weights(name):
         update, opt_state = tx.update(2 * (w - np.average(batch["x"], weights=batch["weight"])), opt_state, w)
         w += update
     assert_close(state.params, w)
+
+
+@pytest.mark.parametrize(
+    "tx", [optax.conditionally_transform(synced(SGD), lambda step: step > 1), optax.apply_if_finite(synced(SGD), 3)]
+)
+def test_the_trainer_refuses_a_sync_that_may_not_run(tx):
+    with pytest.raises(ValueError, match=r"optax.chain\(jaxdist.all_reduce\(\), "):
+        jd.distribute(weighted, tx, plan_of(data=4)).init(0.0)
 
 
 def own_step(tx, **keywords):
