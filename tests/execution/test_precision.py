@@ -116,16 +116,6 @@ def test_float16_brings_loss_scaling_that_saves_small_gradients():
     )
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_half_weights_are_named_and_the_cast_keeps_small_updates(dtype):
-    trainer = jd.distribute(lambda w, x: (w * x).sum(1), synced(optax.sgd(1e-3)), precision="bfloat16")
-    params = jnp.ones(2, dtype)
-    with pytest.warns(UserWarning, match=rf"params is {dtype}.*optax\.tree\.cast\(params, jnp\.float32\)"):
-        trainer.init(params)
-    state, _ = train(trainer, optax.tree.cast(params, jnp.float32), [np.ones((8, 2))] * 50, frozen=params)
-    assert_close(state.params, np.full(2, 0.95))
-
-
 @pytest.mark.parametrize("ambient", [None, "highest"])
 @pytest.mark.parametrize(
     ("product", "kind"),

@@ -114,7 +114,8 @@ def test_tokens_of_16_bits_that_do_not_divide():
 def test_xla_aborts_if_it_pads_such_tokens_itself():
     code = (
         "import jaxdist as jd; jd.simulate_devices(2); from tests.execution import test_workarounds as tests; "
-        "tests.workarounds.scatter_at_int32 = lambda mesh, eqn: None; tests.train_on_short_tokens()"
+        "tests.workarounds.scatter_at_int32 = tests.workarounds.pad_lookups = lambda *_: None; "
+        "tests.train_on_short_tokens()"
     )
     done = subprocess.run(
         [sys.executable, "-c", code], env=ENVIRONMENT, timeout=TIMEOUT, capture_output=True, text=True

@@ -89,6 +89,7 @@ def share_held(tree):
     return sum(x.addressable_shards[0].data.nbytes for x in leaves) / sum(x.nbytes for x in leaves)
 
 
+@pytest.mark.filterwarnings("ignore:Compression and parameter averaging save")
 @pytest.mark.parametrize("shard", ["all", "optimizer"])
 def test_zero_holds_its_share_after_init_and_after_a_step(shard):
     tx = optax.chain(optax.adam(0.1), jd.average_parameters(jd.averaging.diloco(), every=2, fragments=2))
