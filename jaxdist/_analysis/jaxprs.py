@@ -218,3 +218,8 @@ def scan_operands(eqn: core.JaxprEqn, operands: list[Fact]) -> ScanOperands[Fact
     return ScanOperands(
         operands[: unscanned - carried], operands[unscanned - carried : unscanned], operands[unscanned:]
     )
+
+
+def variables_in(atoms: Sequence[Any]) -> list[core.Var]:
+    """Those that are no literals."""
+    return [atom for atom in atoms if isinstance(atom, core.Var)]

@@ -7,13 +7,16 @@ one mesh. The formula shows the analyses what is computed. The kernel itself is 
 import contextlib
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from jaxdist._analysis.jaxprs import shape_of
 from jaxdist._common.trees import PyTree
+
+T = TypeVar("T")
 
 # The named scopes around the formulas.
 ATTENTION, CROSS_ENTROPY = "jaxdist_attention", "jaxdist_cross_entropy"
@@ -31,6 +34,18 @@ def reading() -> contextlib.AbstractContextManager[Any]:
 
 def is_reading() -> bool:
     return _is_reading.value
+
+
+_is_fusing = jax.make_user_context(False)
+
+
+def fusing(*, is_on: bool) -> contextlib.AbstractContextManager[Any]:
+    """Within it, `cross_entropy` may be traced as its formula, since the fuse pass will find that."""
+    return _is_fusing(is_on)
+
+
+def is_fusing() -> bool:
+    return _is_fusing.value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,8 +86,25 @@ def kernel_of(eqn: core.JaxprEqn) -> str | None:
 
 
 def makes_logits(eqn: core.JaxprEqn) -> bool:
-    """Whether `eqn` is the product in the formula of `cross_entropy`. Its second operand is the table."""
-    return eqn.primitive.name == "dot_general" and kernel_of(eqn) == CROSS_ENTROPY
+    """Whether `eqn` is the product in the formula of `cross_entropy`, or in a head that the fuse pass takes."""
+    return eqn.primitive.name == "dot_general" and kernel_of(eqn) == CROSS_ENTROPY and has_table(eqn, table_side(eqn))
+
+
+def table_side(product: core.JaxprEqn) -> int:
+    return int(len(shape_of(product.invars[1])) == 2)
+
+
+def has_table(product: core.JaxprEqn, side: int) -> bool:
+    """Whether that operand is a matrix, of which one dim is summed over and the other is brought in."""
+    contracted, batch = product.params["dimension_numbers"]
+    return len(shape_of(product.invars[side])) == 2 and len(contracted[side]) == 1 and not batch[side]
+
+
+def words_and_features(product: core.JaxprEqn, operands: Sequence[Sequence[T]]) -> tuple[T, T]:
+    """Those two of the table's dims, given the dims of each operand of a product that `makes_logits`."""
+    side = table_side(product)
+    (features,) = product.params["dimension_numbers"][0][side]
+    return operands[side][1 - features], operands[side][features]
 
 
 def _bind(kernel: Callable[..., jax.Array], formula: Callable[..., jax.Array], leaves: Sequence[Any]) -> jax.Array:

@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +10,7 @@ from jax.extend import core
 
 from jaxdist._analysis.dim_rules import Dim, Dims
 from jaxdist._analysis.follow_dims import follow_dims, with_weights
-from jaxdist._analysis.jaxprs import Interpreter, Jaxpr, ScanOperands, shape_of, source_of
+from jaxdist._analysis.jaxprs import Interpreter, Jaxpr, ScanOperands, shape_of, source_of, users_line
 from jaxdist._analysis.kernel_calls import kernel_of
 from jaxdist._analysis.primitives import describe
 from jaxdist._common.trees import is_inexact
@@ -80,8 +80,8 @@ class _Role(enum.IntEnum):
     WEIGHTS = 2
 
 
-def find_unfused_attention(jaxpr: Jaxpr, weights: int) -> list[UnfusedAttention]:
-    """Each place once. The first `weights` arguments of `jaxpr` are the model's."""
+def find_unfused_attention(jaxpr: Jaxpr, weights: int, in_blocks: Collection[str]) -> list[UnfusedAttention]:
+    """Each place once. The first `weights` arguments of `jaxpr` are the model's, and `in_blocks` are fused lines."""
     roles: dict[tuple[Dim, ...], _Role] = {}  # Every array has dims of its own, by which it is known.
     found = []
 
@@ -95,7 +95,8 @@ def find_unfused_attention(jaxpr: Jaxpr, weights: int) -> list[UnfusedAttention]
             if has_no_weights and new is _Role.WEIGHTS:
                 index = list(map(role, operands)).index(new)
                 found.append(UnfusedAttention(_line_of(eqn), shape_of(eqn.invars[index])))
-            new = _Role.SCORES if has_no_weights and new is not _Role.WEIGHTS else _Role.OTHER
+            makes_scores = has_no_weights and new is not _Role.WEIGHTS and users_line(eqn) not in in_blocks
+            new = _Role.SCORES if makes_scores else _Role.OTHER
         elif eqn.primitive.name == "exp" and new is _Role.SCORES:
             new = _Role.WEIGHTS
         roles.update((x.dims, new) for x in results)
@@ -104,3 +105,18 @@ def find_unfused_attention(jaxpr: Jaxpr, weights: int) -> list[UnfusedAttention]
 
 def _line_of(eqn: core.JaxprEqn) -> str:
     return source_of(eqn) or "an unknown line"
+
+
+class Fusion(NamedTuple):
+    """What has become of one place in the loss.
+
+    Attributes:
+        kind: `"attention"` or `"logits"`.
+        how: `"kernel"`, `"blocks"` or `"whole"`.
+        reason: Why no better way takes it, if there is one.
+    """
+
+    source: str
+    kind: str
+    how: str
+    reason: str = ""

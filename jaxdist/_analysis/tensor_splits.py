@@ -14,7 +14,7 @@ from typing import NamedTuple
 from jaxdist._analysis.dim_rules import Dim, DimGroups, Dims, WeightUse, groups_of
 from jaxdist._analysis.follow_dims import follow_dims, with_weights
 from jaxdist._analysis.jaxprs import Jaxpr
-from jaxdist._analysis.kernel_calls import is_split_by_features, makes_logits
+from jaxdist._analysis.kernel_calls import is_split_by_features, makes_logits, table_side, words_and_features
 
 
 class TensorSplit(NamedTuple):
@@ -73,14 +73,14 @@ def read_splits(
 
 
 def _tables_to_store_by_features(groups: DimGroups) -> dict[int, Dim]:
-    """The group of features of each weight that `cross_entropy` takes in that form, and splits by words itself."""
-    tables = (op.operands[1] for op in groups.operations if makes_logits(op.eqn))
-    return {
-        weight: table.dims[1].group
-        for table in tables
-        if is_split_by_features(tuple(dim.size for dim in table.dims), groups.devices)
-        for weight in table.weights
-    }
+    """The group of features of each weight that a head takes in that form, and splits by words itself."""
+    found = {}
+    for eqn, operands, _ in groups.operations:
+        if makes_logits(eqn):
+            words, features = words_and_features(eqn, [x.dims for x in operands])
+            if is_split_by_features((words.size, features.size), groups.devices):
+                found |= dict.fromkeys(operands[table_side(eqn)].weights, features.group)
+    return found
 
 
 def _obstacles(groups: DimGroups, values: list[Dims], wanted: list[Dim]) -> dict[Dim, str]:

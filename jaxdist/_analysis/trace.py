@@ -15,7 +15,7 @@ from jaxdist._analysis import kernel_calls
 from jaxdist._analysis.divergence import depends_on, depends_on_collective, draws_apart_from, find_divergence
 from jaxdist._analysis.jaxprs import Jaxpr, as_function, equations, shape_of, with_axes
 from jaxdist._analysis.primitives import Kind, describe
-from jaxdist._analysis.products import UnfusedAttention, find_unfused_attention, training_flops
+from jaxdist._analysis.products import Fusion, UnfusedAttention, find_unfused_attention, training_flops
 from jaxdist._analysis.variables import Merge, lost_updates, merges_of
 from jaxdist._common import flax_support
 from jaxdist._common.loss import kinds_of
@@ -105,7 +105,7 @@ class Trace:
 
     Attributes:
         inputs, outputs: Their shapes.
-        jaxpr: Its forward pass.
+        jaxpr: Its forward pass, and `as_written` that before any `fusions`.
         kinds: For each of its results by name, whether it is a `Sum`, a `Max` or `Rows`. None is a mean.
     """
 
@@ -114,6 +114,14 @@ class Trace:
         self.fn, self.inputs, self.setting = fn, signature.fill(signature.shapes()), setting
         self.jaxpr, self.outputs = setting.run(lambda: traced(fn, self.inputs))
         self.kinds, self.arguments = kinds_of(self.outputs.results), self.inputs.arguments
+        self.as_written, self.fusions = self.jaxpr, tuple[Fusion, ...]()
+
+    def fused(self, jaxpr: Jaxpr, fusions: tuple[Fusion, ...]) -> "Trace":
+        """The same, with kernels in the place of some of the loss's own equations."""
+        new = object.__new__(Trace)
+        vars(new).update({name: x for name, x in vars(self).items() if name not in vars(Trace)})
+        new.jaxpr, new.fusions = jaxpr, fusions
+        return new
 
     def are(self, *fields: str) -> list[bool]:
         """For each argument of the jaxpr, whether it is in one of these fields of the inputs."""
@@ -138,8 +146,9 @@ class Trace:
 
     @functools.cached_property
     def output_tables(self) -> set[tuple[int, ...]]:
-        """The shapes of the tables that it gives to `cross_entropy`."""
-        return {shape_of(eqn.invars[1]) for eqn in self.equations if kernel_calls.makes_logits(eqn)}
+        """The words and features of the tables of its heads, if those never hold all their logits."""
+        heads = filter(kernel_calls.makes_logits, self.equations)
+        return {kernel_calls.words_and_features(eqn, list(map(shape_of, eqn.invars))) for eqn in heads}
 
     @functools.cached_property
     def is_random(self) -> bool:
@@ -205,12 +214,13 @@ class Trace:
     def lost_updates(self) -> list[str]:
         """The variables for which the loss computes a new value that it neither returns nor leaves in `variables`."""
         names = {i: name for i, (field, name) in enumerate(self.arguments) if field == "variables"}
-        lost = lost_updates(self.jaxpr, names) if names else set()
+        lost = lost_updates(self.as_written, names) if names else set()
         return sorted(lost - self.outputs.changes.keys() - flax_support.held_in("RngState", self.inputs.variables))
 
     @functools.cached_property
     def unfused_attention(self) -> list[UnfusedAttention]:
-        return find_unfused_attention(self.jaxpr, sum(self.are("params", "frozen")))
+        in_blocks = {x.source for x in self.fusions if x.how == "blocks"}
+        return find_unfused_attention(self.jaxpr, sum(self.are("params", "frozen")), in_blocks)
 
     @functools.cached_property
     def flops(self) -> int:

@@ -17,7 +17,6 @@ from jaxdist._execution.batch_cut import Microbatch
 from jaxdist._execution.mapping import Execution, map_over_plan
 from jaxdist._execution.replicas import PER_REPLICA, for_each_replica, rows_of_pipelines, sum_of_pipelines
 from jaxdist._execution.runner import Backward, Gradients, Model, Parts, StoredModel, Totals, add_scaled, zero_grads
-from jaxdist._passes.order import Forward
 from jaxdist._plans.mesh import DATA, FSDP
 
 
@@ -35,7 +34,9 @@ def replica_totals(execution: Execution, model: StoredModel, microbatches: Micro
 
     def replica(model: Model, microbatches: Microbatch) -> Totals:
         model = execution.runner.gather(model)
-        totals = lax.map(lambda group: execution.runner.evaluate(model, group, context), microbatches)
+        totals = lax.map(
+            execution.passes.fused(lambda group: execution.runner.evaluate(model, group, context)), microbatches
+        )
         return sum_of_pipelines(totals.summed(), execution.cut)
 
     return map_over_plan(execution, replica, model, microbatches, out_specs=PER_REPLICA)
@@ -46,7 +47,9 @@ def replica_predictions(execution: Execution, model: StoredModel, microbatches: 
 
     def replica(model: Model, microbatches: Microbatch) -> PyTree:
         model = execution.runner.gather(model)
-        rows = lax.map(lambda group: execution.runner.predict(model, group, context), microbatches)
+        rows = lax.map(
+            execution.passes.fused(lambda group: execution.runner.predict(model, group, context)), microbatches
+        )
         return rows_of_pipelines(rows, execution.cut)
 
     return map_over_plan(execution, replica, model, microbatches, out_specs=PER_REPLICA)
@@ -79,7 +82,7 @@ def replica_gradients(
     def replica(
         model: Model, microbatches: Microbatch, scale: jax.Array | None, is_present: jax.Array, unit: Any, given: Any
     ) -> ReplicaResults:
-        backward = Backward(scale, cut.parts, is_coupled, Forward(execution.precision), unit)
+        backward = Backward(scale, cut.parts, is_coupled, execution.passes, unit)
         if is_coupled and shares_params:
             backward = dataclasses.replace(
                 backward, is_present=is_present, weight=None if given is None else given / cut.per_replica

@@ -30,7 +30,8 @@ from jaxdist._execution.replicas import (
 )
 from jaxdist._execution.runner import Model, Parts, Runner, StoredModel
 from jaxdist._execution.split_loss import SplitLoss
-from jaxdist._passes.order import Constraints
+from jaxdist._passes.fuse import finds_all_heads
+from jaxdist._passes.order import Constraints, Forward
 from jaxdist._passes.precision import HalfPrecision, in_precision
 from jaxdist._passes.shard_maps import vmap_can_split
 from jaxdist._plans.mesh import DATA, FSDP, STAGE
@@ -56,11 +57,20 @@ class Execution:
     is_differentiated: bool
     tokens: Tokens
     way: str
+    fuses: bool
 
     @property
     def merges(self) -> Mapping[str, Merge]:
         """For each variable that the loss updates."""
         return self.trace.merges
+
+    @functools.cached_property
+    def passes(self) -> Forward:
+        """A split loss has its kernels already, from the trace."""
+        left = [x for x in self.trace.fusions if x.how == "blocks" or (x.how == "kernel" and self.split is None)]
+        return Forward(
+            self.precision, fuses=bool(left), opens_heads=self.fuses and finds_all_heads(self.trace.as_written)
+        )
 
     @property
     def is_coupled(self) -> bool:

@@ -17,6 +17,7 @@ from jaxdist._execution.batch_cut import BatchCut, Microbatch
 from jaxdist._execution.group_loss import GroupLoss, UnmaskableError
 from jaxdist._execution.runner import StoredModel
 from jaxdist._execution.split_loss import SplitLoss, SplitPass
+from jaxdist._passes.fuse import Fuser
 from jaxdist._passes.precision import HalfPrecision, in_precision
 from jaxdist._passes.rewrite import rewrite
 from jaxdist._passes.split import Goals, Split, split_trace
@@ -38,6 +39,7 @@ class Demands(NamedTuple):
     precision: str | None
     is_differentiated: bool
     is_independent: bool
+    fuses: bool
     is_local: bool = False
     is_compressed: bool = False
     weighted_by: str | None = None
@@ -152,8 +154,12 @@ def _trace(loss: GroupLoss, given: LossInputs, cut: BatchCut, demands: Demands, 
     inputs = _with_one(given, groups, stack_dims=1)
     trace = Trace(loss, inputs, setting)
     if cut.groups > 1 and trace.draws_without_its_key:
-        return Trace(dataclasses.replace(loss, has_own_draws=True), inputs, setting)
-    return trace
+        trace = Trace(dataclasses.replace(loss, has_own_draws=True), inputs, setting)
+    if not demands.fuses:
+        return trace
+    fuser = Fuser(builds_blocks=False, precision=demands.precision)
+    fused = setting.run(lambda: fuser(trace.jaxpr))
+    return trace.fused(fused, tuple(dict.fromkeys(fuser.fusions)))
 
 
 def _with_one(given: LossInputs, stack: PyTree, *, stack_dims: int) -> LossInputs:

@@ -19,6 +19,7 @@ from jaxdist._kernels.operands import (
     Operands,
     Options,
     asked_precision,
+    checked_cap,
     device_count,
     free_axes,
     half_type,
@@ -42,6 +43,8 @@ def attention(
     is_causal: bool = False,
     segment_ids: ArrayLike | None = None,
     local_window_size: int | tuple[int, int] | None = None,
+    soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
     dropout_rate: float = 0.0,
     dropout_rng: jax.Array | None = None,
     broadcast_dropout: bool = True,
@@ -56,7 +59,8 @@ def attention(
 
     It computes what `jax.nn.dot_product_attention` does, with cuDNN on a GPU, splash attention on a TPU, and otherwise
     in blocks of queries. In a loss, it runs in the trainer's `precision` and splits over the plan's devices. It also
-    serves as the `attention_fn` of Flax's attention layers. A query that sees no key gets the mean of the values.
+    serves as the `attention_fn` of Flax's attention layers. A query that sees no key gets the mean of the values,
+    or 0 with `sinks`.
 
     Args:
         query: `[..., queries, heads, features]`.
@@ -68,6 +72,8 @@ def attention(
         is_causal: Whether query `i` sees only the keys up to `i`. With a cache of more keys, give a mask.
         segment_ids: Integers, `[..., tokens]`. A token sees only those with its own id.
         local_window_size: How many tokens a query sees before and after its own: a pair, or one number for both.
+        soft_cap: Turns the scaled scores into `soft_cap * tanh(scores / soft_cap)`, before any bias or mask.
+        sinks: `[heads]`: one more logit for each head, which takes weight and gives no value. They have a gradient.
         dropout_rate, dropout_rng, broadcast_dropout, deterministic: Dropout of the weights, as in Flax.
         dtype: The type to compute in. By default that of the operands.
         precision: As for `jnp.matmul`. With one, the trainer's `precision` does not round this call.
@@ -110,6 +116,8 @@ def attention(
         mask = mask.astype(bool)
     if segment_ids is not None:
         segment_ids = _segment_ids(jnp.asarray(segment_ids), leading, queries, key.shape[1])
+    if sinks is not None:
+        sinks = _sinks(jnp.asarray(sinks), heads).astype(jnp.promote_types(working_type, jnp.float32))
     rate = 0.0 if deterministic else dropout_rate
     seeds = _seeds(rate, dropout_rng, (1, 1) if broadcast_dropout else (len(query), heads))
 
@@ -119,8 +127,8 @@ def attention(
             f"is_causal and local_window_size need to know where the {queries} queries stand among the {key.shape[1]} "
             "keys. With a cache, give mask=positions[:, None] >= jnp.arange(keys) in their place."
         )
-    options = Options(float(scale), before, 0 if is_causal else after, rate, precision)
-    query, key, value, *others = varying_alike((query, key, value, bias, mask, segment_ids, seeds))
+    options = Options(float(scale), before, 0 if is_causal else after, rate, precision, checked_cap(soft_cap))
+    query, key, value, *others = varying_alike((query, key, value, bias, mask, segment_ids, seeds, None, sinks))
     query, key, value = (x.astype(working_type) for x in (query, key, value))
     operands = Operands(query, key, value, *others)
     mixed = run_attention(operands, options)
@@ -177,6 +185,12 @@ def _segment_ids(ids: jax.Array, leading: list[int], queries: int, keys: int) ->
     return ids.reshape(-1, queries)
 
 
+def _sinks(sinks: jax.Array, heads: int) -> jax.Array:
+    if sinks.shape != (heads,):
+        raise ValueError(f"sinks has shape {sinks.shape}, but must have one logit for each of the {heads} heads.")
+    return sinks[None]
+
+
 def _seeds(rate: float, rng: jax.Array | None, shape: tuple[int, int]) -> jax.Array | None:
     """One for each example and head that drops weights of its own, so that the plan does not change which."""
     check_number("dropout_rate", rate, lambda x: 0 <= x < 1, "at least 0 and below 1")
@@ -219,7 +233,9 @@ def kernels_named_in(program: str) -> tuple[str, ...]:
 
 def _on_one_device(x: Operands, options: Options) -> jax.Array:
     kernel, scope = _back_end(x, options)
-    return fused.attend(kernel, x, options) if kernel else scope(blockwise.attend)(x, options)
+    if kernel or (x.query.shape[1] > blockwise.BLOCK and not _needs_jax(x)):
+        return scope(fused.attend)(kernel, x, options)
+    return scope(blockwise.attend)(x, options)
 
 
 def _for_a_tile(x: Operands, options: Options) -> PartialKernel:
@@ -234,18 +250,18 @@ def _back_end(x: Operands, options: Options) -> tuple[fused.Kernel | None, Any]:
     """The platform's kernel if it may take this call. If not, the scope that says why it runs in blocks."""
     if (kernel := _FUSED.get(platform())) is None:
         return None, fused.named("in blocks")
-    missing = _no_kernel_has(x, options) or kernel.lacks(jax.tree.map(jax.typeof, x), options)
-    return (None, fused.in_blocks_for(kernel, missing)) if missing else (kernel, None)
+    missing = _needs_jax(x) or (options.precision is not None and "a precision of its own")
+    missing = missing or kernel.lacks(jax.tree.map(jax.typeof, x), options)
+    return (None, fused.in_blocks_for(kernel, missing)) if missing else (kernel, lambda fn: fn)
 
 
-def _no_kernel_has(x: Operands, options: Options) -> str | None:
+def _needs_jax(x: Operands) -> str | None:
+    """What no pair of passes that is written out can take, so that JAX must derive the backward pass."""
     if x.bias is not None:  # cuDNN would round it, and under jax 0.10 gives most shapes of bias no gradient.
         return "a bias"
     if x.seeds is not None:
         return "dropout"
-    if compiler_axes():
-        return "arrays that the compiler splits"
-    return None if options.precision is None else "a precision of its own"
+    return "arrays that the compiler splits" if compiler_axes() else None
 
 
 def _formula(x: Operands, options: Options) -> jax.Array:

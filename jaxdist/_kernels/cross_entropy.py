@@ -1,6 +1,7 @@
 """`cross_entropy`, which holds the logits of only a chunk of the vocabulary at a time."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -9,9 +10,11 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxdist._analysis import kernel_calls
+from jaxdist._common.checks import check_number
 from jaxdist._kernels.operands import (
     asked_precision,
     can_split_by_hand,
+    checked_cap,
     device_count,
     free_axes,
     half_type,
@@ -27,8 +30,8 @@ from jaxdist._plans.mesh import BATCH_AXES, MODEL, SEQUENCE, STAGE
 
 # A pass holds about three arrays of a chunk's size, which keeps it under a quarter of the logits.
 _CHUNKS = 16
-_FEW_LOGITS = 2**18  # a MiB, which is not worth computing twice
-NEVER = -1e30  # the bias of a word that only pads; finite, since a device may have no other
+FEW_LOGITS = 2**18  # a MiB, which is not worth a loop
+NEVER = -1e30  # the logit of a word that only pads; finite, since a device may have no other
 
 
 class Head(NamedTuple):
@@ -36,12 +39,13 @@ class Head(NamedTuple):
 
     table: jax.Array  # [words, features]
     bias: jax.Array | None  # [words]
+    is_word: jax.Array | None = None  # [words]: false for one that only pads
 
     def padded(self, words: int) -> "Head":
         if words == len(self.table):
             return self
-        bias = jnp.zeros(len(self.table), wide_type(self.table)) if self.bias is None else self.bias
-        return Head(pad_to(self.table, 0, words), pad_to(bias, 0, words, NEVER))
+        is_word = jnp.ones(len(self.table), bool) if self.is_word is None else self.is_word
+        return jax.tree.map(lambda x: pad_to(x, 0, words), self._replace(is_word=is_word))
 
 
 _Operands = tuple[jax.Array, Head, jax.Array]  # the hidden states, the head and the labels
@@ -50,17 +54,21 @@ _Operands = tuple[jax.Array, Head, jax.Array]  # the hidden states, the head and
 class Arithmetic(NamedTuple):
     precision: Any  # what the products ask for, or None
     rounds_logits: bool  # whether the product has a half result, as all do under the trainer's `precision`
+    soft_cap: float | None
+    on_label: float  # the target distribution: this much on the label, and `on_each` more on every word
+    on_each: float
+    z_loss: float
 
 
 class Summary(NamedTuple):
     """For each token."""
 
     normalizer: jax.Array  # the logsumexp of the logits
-    target: jax.Array  # the label's logit, or 0 if the label is not among these words
+    target: jax.Array  # these words' share of the mean logit under the target distribution
 
-    @property
-    def losses(self) -> jax.Array:
-        return self.normalizer - self.target
+    def losses(self, z_loss: float) -> jax.Array:
+        losses = self.normalizer - self.target
+        return losses + z_loss * self.normalizer**2 if z_loss else losses
 
     def combined(self) -> "Summary":
         """The summary of several parts of the vocabulary, which are stacked on a first dim."""
@@ -69,7 +77,7 @@ class Summary(NamedTuple):
 
 def summarize(hidden: jax.Array, head: Head, labels: jax.Array, arithmetic: Arithmetic) -> Summary:
     words = len(head.table)
-    if labels.size * words <= _FEW_LOGITS:
+    if labels.size * words <= FEW_LOGITS:
         return at_once(hidden, head, labels, arithmetic)
     # Accelerators multiply in tiles of 128, where that costs little padding.
     width = round_up(words, _CHUNKS) // _CHUNKS
@@ -81,7 +89,7 @@ def summarize(hidden: jax.Array, head: Head, labels: jax.Array, arithmetic: Arit
 
 def at_once(hidden: jax.Array, head: Head, labels: jax.Array, arithmetic: Arithmetic) -> Summary:
     logits = _logits(hidden, head, arithmetic)
-    return Summary(jax.nn.logsumexp(logits, axis=-1), _at_labels(logits, labels))
+    return Summary(jax.nn.logsumexp(logits, axis=-1), _target(logits, head, labels, arithmetic))
 
 
 def _logits(hidden: jax.Array, head: Head, arithmetic: Arithmetic) -> jax.Array:
@@ -89,21 +97,31 @@ def _logits(hidden: jax.Array, head: Head, arithmetic: Arithmetic) -> jax.Array:
         logits = _product(hidden, head.table, arithmetic)
     else:
         logits = wide_product("...f,wf->...w", hidden, head.table, arithmetic.precision)
-    return _with_bias(logits, head.bias)
+    return _finished(logits, head.bias, head.is_word, arithmetic)
 
 
 def _product(hidden: jax.Array, table: jax.Array, arithmetic: Arithmetic) -> jax.Array:
     return jnp.inner(hidden, table, precision=arithmetic.precision).astype(wide_type(hidden))
 
 
-def _with_bias(logits: jax.Array, bias: jax.Array | None) -> jax.Array:
-    return logits if bias is None else logits + jnp.broadcast_to(bias, logits.shape)
+def _finished(
+    logits: jax.Array, bias: jax.Array | None, is_word: jax.Array | None, arithmetic: Arithmetic
+) -> jax.Array:
+    if bias is not None:
+        logits += jnp.broadcast_to(bias, logits.shape)
+    if cap := arithmetic.soft_cap:
+        logits = cap * jnp.tanh(logits / cap)
+    return logits if is_word is None else jnp.where(jnp.broadcast_to(is_word, logits.shape), logits, NEVER)
 
 
-def _at_labels(logits: jax.Array, labels: jax.Array) -> jax.Array:
+def _target(logits: jax.Array, head: Head, labels: jax.Array, arithmetic: Arithmetic) -> jax.Array:
     # A select fuses with its neighbours in both passes. The gradient of a gather would be a scatter, which does not.
     is_label = lax.broadcasted_iota(labels.dtype, logits.shape, labels.ndim) == labels[..., None]
-    return jnp.where(is_label, logits, 0).sum(-1)
+    at_label = jnp.where(is_label, logits, 0).sum(-1)
+    if not arithmetic.on_each:
+        return at_label
+    is_word = None if head.is_word is None else jnp.broadcast_to(head.is_word, logits.shape)
+    return arithmetic.on_label * at_label + arithmetic.on_each * logits.sum(-1, where=is_word)
 
 
 def _first_words(chunks: Head) -> jax.Array:
@@ -118,7 +136,8 @@ def _in_chunks(hidden: jax.Array, chunks: Head, labels: jax.Array, arithmetic: A
         logits = _logits(hidden, chunk, arithmetic)
         shift = jnp.maximum(so_far.normalizer, logits.max(-1))
         total = jnp.exp(so_far.normalizer - shift) + jnp.exp(logits - shift[..., None]).sum(-1)
-        return Summary(shift + jnp.log(total), so_far.target + _at_labels(logits, labels - first_word)), None
+        target = _target(logits, chunk, labels - first_word, arithmetic)
+        return Summary(shift + jnp.log(total), so_far.target + target), None
 
     zeros = jnp.zeros_like(labels, wide_type(hidden))
     return lax.scan(add, Summary(zeros + NEVER, zeros), (chunks, _first_words(chunks)))[0]
@@ -138,29 +157,41 @@ def _(arithmetic: Arithmetic, primals: tuple[Any, ...], tangents: tuple[Any, ...
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def one(chunk: Head, d_chunk: Head, first_word: jax.Array) -> Summary:
-        probabilities = jnp.exp(_logits(hidden, chunk, arithmetic) - summary.normalizer[..., None])
         product = functools.partial(_product, arithmetic=arithmetic)
         _, d_product = jax.jvp(product, (hidden, chunk.table), (wide_d_hidden.astype(hidden.dtype), d_chunk.table))
-        d_logits = _with_bias(d_product, d_chunk.bias)
-        return Summary((probabilities * d_logits).sum(-1), _at_labels(d_logits, labels - first_word))
+        finish = functools.partial(_finished, is_word=chunk.is_word, arithmetic=arithmetic)
+        raw = _logits(hidden, Head(chunk.table, None), arithmetic._replace(soft_cap=None))
+        logits, d_logits = jax.jvp(finish, (raw, chunk.bias), (d_product, d_chunk.bias))
+        probabilities = jnp.exp(logits - summary.normalizer[..., None])
+        return Summary((probabilities * d_logits).sum(-1), _target(d_logits, chunk, labels - first_word, arithmetic))
 
-    changes = lax.map(lambda operands: one(*operands), (chunks, d_chunks, _first_words(chunks)))
+    changes = lax.map(lambda operands: one(*operands), (chunks, d_chunks._replace(is_word=None), _first_words(chunks)))
     return summary, jax.tree.map(lambda x: x.sum(0), changes)
 
 
 def cross_entropy(
-    hidden: ArrayLike, table: ArrayLike, labels: ArrayLike, *, bias: ArrayLike | None = None
+    hidden: ArrayLike,
+    table: ArrayLike,
+    labels: ArrayLike,
+    *,
+    bias: ArrayLike | None = None,
+    soft_cap: float | None = None,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
 ) -> jax.Array:
     """For each token, the softmax cross-entropy of the logits `hidden @ table.T`, without holding all of them.
 
-    It takes a sixteenth of the vocabulary at a time, and computes the logits again in the backward pass. In a loss, it
-    runs in the trainer's `precision`, and the plan's `model` axis splits the vocabulary, whatever its size.
+    It takes a sixteenth of them at a time. In a loss, it runs in the trainer's `precision`, and the plan's `model` axis
+    splits the vocabulary, whatever its size.
 
     Args:
         hidden: `[..., features]`.
         table: `[words, features]`: an embedding table, or the transposed kernel of an output layer.
         labels: Integers, `[...]`. A negative one is ignored, with a loss of 0. That of one beyond the words is NaN.
         bias: `[words]`, which is added to the logits.
+        soft_cap: Turns the logits, with their bias, into `soft_cap * tanh(logits / soft_cap)`.
+        label_smoothing: The share of the target that is spread evenly over all words, as by `optax.smooth_labels`.
+        z_loss: Adds this times the squared logsumexp of the logits (Chowdhery et al., 2022, arxiv.org/abs/2204.02311).
 
     Returns:
         The losses in at least float32, in the shape of `labels`.
@@ -173,6 +204,8 @@ def cross_entropy(
     hidden, table, labels = map(jnp.asarray, (hidden, table, labels))
     bias = None if bias is None else jnp.asarray(bias)
     _check(hidden, table, labels, bias)
+    check_number("label_smoothing", label_smoothing, lambda x: 0 <= x <= 1, "between 0 and 1")
+    check_number("z_loss", z_loss, lambda x: 0 <= x < math.inf, "at least 0, such as 1e-4")
     hidden, table, labels, bias = varying_alike((hidden, table, labels, bias))
     precision = asked_precision()
     half = half_type(precision)
@@ -181,7 +214,9 @@ def cross_entropy(
     # If a bias of -inf banned all of one device's words, their logsumexp would have no gradient.
     head = Head(table, None if bias is None else jnp.maximum(bias.astype(wide_type(table)), NEVER))
     labels = labels.astype(jnp.int32)
-    losses = _losses((hidden, head, labels), Arithmetic(precision, rounds_logits=half is not None))
+    targets = 1 - float(label_smoothing), float(label_smoothing) / len(table)
+    arithmetic = Arithmetic(precision, half is not None, checked_cap(soft_cap), *targets, float(z_loss))
+    losses = _call((hidden, head, labels), arithmetic)
     return jnp.where(labels < 0, 0, jnp.where(labels < len(table), losses, jnp.nan))
 
 
@@ -200,18 +235,26 @@ def _check(hidden: jax.Array, table: jax.Array, labels: jax.Array, bias: jax.Arr
         raise ValueError(f"bias has shape {bias.shape}, but must have one entry for each of the {len(table)} words.")
 
 
+def _call(operands: _Operands, arithmetic: Arithmetic) -> jax.Array:
+    """The fuse pass takes the formula in three products, where the kernel needs four. Only this splits the words."""
+    is_plain_product = arithmetic.rounds_logits or operands[0].dtype == wide_type(operands[0])
+    is_left_to_pass = kernel_calls.is_fusing() and is_plain_product and not free_axes(MODEL, STAGE)
+    return _formula(operands, arithmetic) if is_left_to_pass else _losses(operands, arithmetic)
+
+
 @functools.partial(jax.jit, static_argnums=1)
 def _losses(operands: _Operands, arithmetic: Arithmetic) -> jax.Array:
     if kernel_calls.is_reading():
-        return kernel_calls.kernel_call(kernel_calls.CROSS_ENTROPY, _losses, _formula, operands, arithmetic)
-    _, _, labels = operands
-    return in_any_mesh(
-        lambda x: _on_all_devices(x[0], x[1], x[2], arithmetic).losses, operands, result_dims=labels.ndim
-    )
+        return kernel_calls.kernel_call(kernel_calls.CROSS_ENTROPY, _call, _formula, operands, arithmetic)
+
+    def on_all_devices(x: _Operands) -> jax.Array:
+        return _on_all_devices(*x, arithmetic).losses(arithmetic.z_loss)
+
+    return in_any_mesh(on_all_devices, operands, result_dims=operands[2].ndim)
 
 
 def _formula(operands: _Operands, arithmetic: Arithmetic) -> jax.Array:
-    return at_once(*operands, arithmetic._replace(rounds_logits=True)).losses
+    return at_once(*operands, arithmetic._replace(rounds_logits=True)).losses(arithmetic.z_loss)
 
 
 def _on_all_devices(hidden: jax.Array, head: Head, labels: jax.Array, arithmetic: Arithmetic) -> Summary:
@@ -238,7 +281,7 @@ def _on_all_devices(hidden: jax.Array, head: Head, labels: jax.Array, arithmetic
         first_word = lax.axis_index(word_axes) * len(head.table) if word_axes else 0
         return jax.tree.map(lambda x: x[None], summarize(hidden, head, labels - first_word, arithmetic))
 
-    head_specs = Head._make([table_spec, None if head.bias is None else jax.P(word_axes)])
+    head_specs = jax.tree.map(lambda _: jax.P(word_axes), head)._replace(table=table_spec)
     in_specs = jax.P(*by_token), head_specs, jax.P(*by_token)
     summary = on_shards(on_device, in_specs, jax.P(word_axes, *by_token))(hidden, head, labels).combined()
     return jax.tree.map(lambda x: x[real], summary) if free_axes(SEQUENCE) else summary

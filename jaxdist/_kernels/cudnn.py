@@ -23,6 +23,8 @@ def lacks(x: Operands, options: Options) -> str | None:
         return "this GPU"
     if x.query.dtype not in (jnp.bfloat16, jnp.float16):
         return f"{x.query.dtype} operands"
+    if options.soft_cap is not None:
+        return "a soft cap"
     if features % 8 or features > (256 if capability == 9 else 128) or features != x.value.shape[-1]:
         return f"heads of size {features}"
     if min(x.lengths) < _SHORTEST:

@@ -18,7 +18,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jaxdist._kernels import blockwise
-from jaxdist._kernels.operands import Operands, Options, Partial, on_shards, visible
+from jaxdist._kernels.operands import UNSEEN, Operands, Options, Partial, on_shards, sees_nothing, wide_type
 from jaxdist._kernels.residuals import Arrays
 
 _NO_WEIGHT = 1e30  # a normalizer under which every weight is 0
@@ -46,7 +46,8 @@ def in_blocks_for(kernel: Kernel, missing: str) -> Any:
     return named(f"in blocks, as {kernel.NAME} is not for {missing}")
 
 
-def attend(kernel: Kernel, x: Operands, options: Options) -> jax.Array:
+def attend(kernel: Kernel | None, x: Operands, options: Options) -> jax.Array:
+    """Without a `kernel`, by the two passes of the blocks."""
     leaves, structure = jax.tree.flatten(x)
     return _forward_p.bind(*leaves, call=_Call(kernel, structure, options, has_all_keys=True))[0]
 
@@ -67,7 +68,7 @@ def gradients(kernel: Kernel, x: Operands, options: Options, whole: Partial, cot
 class _Call:
     """The constants of a call. A primitive's operands are the leaves of its `Operands`, and then its own."""
 
-    kernel: Kernel
+    kernel: Kernel | None
     structure: Any
     options: Options
     has_all_keys: bool  # or only some, as in a ring
@@ -81,46 +82,41 @@ class _Call:
 
     def blind(self, x: Operands) -> jax.Array | None:
         """`[examples, queries, heads]`: the queries that see no key, if there can be any. No kernel takes those."""
-        queries, keys = x.lengths
-        may_be = self.has_all_keys and (x.mask is not None or queries != keys)
-        seen = visible(x, self.options, jnp.arange(queries), jnp.arange(keys)) if may_be else None
-        return None if seen is None else ~seen.any(-1).swapaxes(1, 2)
+        is_banded = (self.options.before, self.options.after) != (None, None)
+        may_be = x.mask is not None or (is_banded and x.query.shape[1] != x.key.shape[1])
+        return sees_nothing(x, self.options) if may_be and self.has_all_keys else None
 
 
-def _forward_in_blocks(call: _Call, x: Operands) -> Sequence[jax.Array]:
-    if call.has_all_keys:  # Its backward pass is then in blocks too, and needs no normalizer.
-        return blockwise.attend(x, call.options), jnp.zeros_like(x.query[..., 0], jnp.float32)
-    mixed, normalizer = blockwise.attend_partly(x, call.options)
-    return mixed.astype(x.query.dtype), normalizer
+def _forward(back_end: Any, call: _Call, x: Operands) -> Sequence[jax.Array]:
+    found, is_blind = back_end.attend_partly(x, call.options), call.blind(x)
+    if is_blind is not None:
+        mean_value = jnp.repeat(x.value.mean(1, keepdims=True), x.query.shape[2] // x.value.shape[2], axis=2)
+        mixed = jnp.where(is_blind[..., None], mean_value, found.mixed)
+        found = Partial(mixed, jnp.where(is_blind, UNSEEN, found.normalizer))
+    if x.sinks is not None:
+        found = found.merged(Partial.of_no_keys(x))
+    return found.mixed.astype(x.query.dtype), found.normalizer
 
 
-def _forward_by_kernel(call: _Call, x: Operands) -> Sequence[jax.Array]:
-    mixed, normalizer = call.kernel.attend_partly(x, call.options)
-    if (is_blind := call.blind(x)) is None:
-        return mixed, normalizer
-    mean_value = jnp.repeat(x.value.mean(1, keepdims=True), x.query.shape[2] // x.value.shape[2], axis=2)
-    return jnp.where(is_blind[..., None], mean_value, mixed), jnp.where(is_blind, _NO_WEIGHT, normalizer)
-
-
-def _backward_in_blocks(call: _Call, x: Operands, *others: jax.Array) -> Sequence[jax.Array]:
-    mixed, normalizer, cotangent = others
-    if call.has_all_keys:
-        return jax.vjp(call.in_blocks(x), *x[:3])[1](cotangent)
-    return [
-        d.astype(x.query.dtype) for d in blockwise.gradients(x, call.options, Partial(mixed, normalizer), cotangent)
-    ]
-
-
-def _backward_by_kernel(call: _Call, x: Operands, *others: jax.Array) -> Sequence[jax.Array]:
-    mixed, normalizer, cotangent = others
-    d_query, d_key, d_value = call.kernel.gradients(x, call.options, Partial(mixed, normalizer), cotangent)
-    if (is_blind := call.blind(x)) is not None:
+def _backward(back_end: Any, call: _Call, x: Operands, *others: jax.Array) -> Sequence[jax.Array]:
+    (mixed, normalizer, cotangent), is_blind = others, call.blind(x)
+    if is_blind is not None:
+        normalizer = jnp.where(is_blind, _NO_WEIGHT, normalizer)
+    d_query, d_key, d_value = back_end.gradients(x, call.options, Partial(mixed, normalizer), cotangent)
+    if is_blind is not None and x.sinks is None:
         examples, keys, key_heads, features = x.value.shape
-        of_mean = jnp.where(is_blind[..., None], cotangent, 0).reshape(
-            examples, len(cotangent[0]), key_heads, -1, features
-        )
-        d_value += (of_mean.sum((1, 3), jnp.float32)[:, None] / keys).astype(d_value.dtype)
-    return d_query, d_key, d_value
+        of_mean = jnp.where(is_blind[..., None], cotangent, 0).sum(1, wide_type(cotangent)) / keys
+        d_value += of_mean.reshape(examples, 1, key_heads, -1, features).sum(3).astype(d_value.dtype)
+    return [gradient.astype(x.query.dtype) for gradient in (d_query, d_key, d_value)]
+
+
+def _backward_by_jax(call: _Call, x: Operands, *others: jax.Array) -> Sequence[jax.Array]:
+    """To be differentiated again. With all the keys, it does not lean on a normalizer that has no tangent."""
+    return (
+        jax.vjp(call.in_blocks(x), *x[:3])[1](others[-1])
+        if call.has_all_keys
+        else _backward(blockwise, call, x, *others)
+    )
 
 
 def _tangent_in_blocks(call: _Call, x: Operands, *others: jax.Array) -> Sequence[jax.Array]:
@@ -141,19 +137,22 @@ def _by_blocks(in_blocks: Callable[..., Any], primals: Sequence[Any], tangents: 
 def _primitive(
     name: str,
     result_types: Callable[[Operands], Sequence[Any]],
-    in_blocks: Callable[..., Sequence[jax.Array]],
-    by_kernel: Callable[..., Sequence[jax.Array]] | None = None,
+    by_jax: Callable[..., Sequence[jax.Array]],
+    by_back_end: Callable[..., Sequence[jax.Array]] | None = None,
 ) -> core.Primitive:
+    """`by_jax` is the same pass in a form that JAX can differentiate."""
     primitive = core.Primitive(f"jaxdist_attention_{name}")
     primitive.multiple_results = True
 
     def lower(context: Any, *arrays: Any, call: _Call) -> Any:
-        missing = _obstacle(context, call) if by_kernel else "a forward derivative"
-        scope = in_blocks_for(call.kernel, missing) if missing else named(f"with {call.kernel.NAME}")
-        chosen = functools.partial(_run, in_blocks if missing or not by_kernel else by_kernel, call)
-        return mlir.lower_fun(scope(chosen if missing else _with_all_axes_manual(chosen)), multiple_results=True)(
-            context, *arrays
-        )
+        run = functools.partial(_run, functools.partial(by_back_end, blockwise) if by_back_end else by_jax, call)
+        if call.kernel and by_back_end and not _obstacle(context, call.kernel, call):
+            on_device = functools.partial(_run, functools.partial(by_back_end, call.kernel), call)
+            run = named(f"with {call.kernel.NAME}")(_with_all_axes_manual(on_device))
+        elif call.kernel:
+            missing = _obstacle(context, call.kernel, call) if by_back_end else None
+            run = in_blocks_for(call.kernel, missing or "a forward derivative")(run)
+        return mlir.lower_fun(run, multiple_results=True)(context, *arrays)
 
     def as_more_examples(arrays: Sequence[Any], dims: Sequence[int | None], *, call: _Call) -> Any:
         size = next(x.shape[dim] for x, dim in zip(arrays, dims, strict=True) if dim is not None)
@@ -166,7 +165,7 @@ def _primitive(
     primitive.def_impl(lambda *arrays, call: jax.jit(functools.partial(primitive.bind, call=call))(*arrays))
     mlir.register_lowering(primitive, lower)
     batching.primitive_batchers[primitive] = as_more_examples
-    ad.primitive_jvps[primitive] = functools.partial(_by_blocks, in_blocks)
+    ad.primitive_jvps[primitive] = functools.partial(_by_blocks, by_jax)
     return primitive
 
 
@@ -183,39 +182,40 @@ def _with_all_axes_manual(fn: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _obstacle(context: Any, call: _Call) -> str | None:
+def _obstacle(context: Any, kernel: Kernel, call: _Call) -> str | None:
     """Why the kernel cannot take the call that is being lowered."""
     axes = context.module_context.axis_context
     sizes = getattr(getattr(axes, "mesh", None), "shape", {})
     may_be_split = getattr(axes, "num_devices", 1) > 1 or any(
         sizes[axis] > 1 for axis in sizes if axis not in axes.manual_axes
     )
-    if tuple(context.platforms or context.module_context.platforms) != (call.kernel.PLATFORM,):
+    if tuple(context.platforms or context.module_context.platforms) != (kernel.PLATFORM,):
         return "arrays on the host"
-    return (
-        "arrays that the compiler splits"
-        if may_be_split
-        else call.kernel.lacks(call.parted(context.avals_in)[0], call.options)
-    )
+    if may_be_split:
+        return "arrays that the compiler splits"
+    return kernel.lacks(call.parted(context.avals_in)[0], call.options)
 
 
 def _result_types(x: Any) -> list[Any]:
     rows, unsharded = x.query.shape[:3], x.query.sharding.update(spec=jax.P())
-    normalizer = x.query.update(shape=rows, dtype=jnp.dtype(jnp.float32), sharding=unsharded)
+    normalizer = x.query.update(shape=rows, dtype=wide_type(x.query), sharding=unsharded)
     return [x.query.update(shape=(*rows, x.value.shape[-1])), normalizer]
 
 
-_forward_p = _primitive("forward", _result_types, _forward_in_blocks, _forward_by_kernel)
-_backward_p = _primitive("backward", lambda x: list(x[:3]), _backward_in_blocks, _backward_by_kernel)
+_forward_p = _primitive("forward", _result_types, functools.partial(_forward, blockwise), _forward)
+_backward_p = _primitive("backward", lambda x: list(x[:3]), _backward_by_jax, _backward)
 # It is linear in the tangents of the query, the key and the value, and its transpose is the backward pass.
 _tangent_p = _primitive("tangent", lambda x: _result_types(x)[:1], _tangent_in_blocks)
 
 
 def _differentiate_forward(primals: Sequence[Any], tangents: Sequence[Any], *, call: _Call) -> Any:
     if not call.has_all_keys:  # Only a second derivative comes here, and it needs that of the normalizer too.
-        return _by_blocks(_forward_in_blocks, primals, tangents, call=call)
+        return _by_blocks(functools.partial(_forward, blockwise), primals, tangents, call=call)
     mixed, normalizer = _forward_p.bind(*primals, call=call)
     (tangent,) = _tangent_p.bind(*primals, mixed, normalizer, *map(ad.instantiate_zeros, tangents[:3]), call=call)
+    (x, _), (d_x, _) = call.parted(primals), call.parted(tangents)
+    if x.sinks is not None and d_x.sinks is not None and not isinstance(d_x.sinks, ad.Zero):
+        tangent += Partial(mixed, normalizer).change_with(x.sinks, d_x.sinks)
     return [mixed, normalizer], [tangent, ad.Zero(jax.typeof(normalizer))]
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from jaxdist._collectives.axes import checked, compiler_axes, mapped_axes, vary, varying
+from jaxdist._common.checks import check_number
 from jaxdist._common.trees import PyTree
 from jaxdist._plans.mesh import AXES
 
@@ -130,7 +131,7 @@ UNSEEN = -0.7 * np.finfo(np.float32).max
 
 
 class Operands(NamedTuple):
-    """The arrays. Any dim of `bias`, `mask` and `seeds` but the seeds' last may be 1, and is then broadcast."""
+    """The arrays. A dim of `bias`, `mask`, `sinks` or `seeds` may be 1, and is then broadcast."""
 
     query: jax.Array  # [examples, queries, heads, features]
     key: jax.Array  # [examples, keys, key heads, features]
@@ -140,6 +141,7 @@ class Operands(NamedTuple):
     segment_ids: jax.Array | None  # [examples, tokens]
     seeds: jax.Array | None  # [examples, heads, 2], for dropout
     key_segment_ids: jax.Array | None = None  # [examples, keys], where the keys are other tokens than the queries
+    sinks: jax.Array | None = None  # [examples, heads], in at least float32
 
     @property
     def lengths(self) -> tuple[int, int]:
@@ -163,6 +165,7 @@ class Options(NamedTuple):
     after: int | None
     dropout_rate: float
     precision: Any
+    soft_cap: float | None = None
 
 
 class Partial(NamedTuple):
@@ -170,6 +173,28 @@ class Partial(NamedTuple):
 
     mixed: jax.Array  # [examples, queries, heads, features]
     normalizer: jax.Array  # [examples, queries, heads]: the logsumexp of the scores, in at least float32
+
+    @classmethod
+    def of_no_keys(cls, x: Operands) -> "Partial":
+        """Only the sinks take weight, and they give no value."""
+        rows, wide = x.query.shape[:3], wide_type(x.query)
+        normalizer = jnp.full(rows, UNSEEN, wide) if x.sinks is None else jnp.broadcast_to(x.sinks[:, None], rows)
+        return cls(jnp.zeros((*rows, x.value.shape[-1]), wide), normalizer)
+
+    def merged(self, other: "Partial") -> "Partial":
+        normalizer = jnp.logaddexp(self.normalizer, other.normalizer)
+
+        def weighted(part: Partial) -> jax.Array:
+            share = jnp.exp(part.normalizer - normalizer)[..., None]
+            # A kernel may give anything for a query that sees none of its keys.
+            return jnp.where(share == 0, 0, share * part.mixed.astype(share.dtype))
+
+        return Partial(weighted(self) + weighted(other), normalizer)
+
+    def change_with(self, sinks: jax.Array, d_sinks: jax.Array) -> jax.Array:
+        """The tangent of `mixed`. What a sink gains, all the keys lose in proportion."""
+        shares = jnp.exp(sinks[:, None] - self.normalizer)
+        return (-(shares * d_sinks[:, None])[..., None] * self.mixed).astype(self.mixed.dtype)
 
 
 def visible(x: Operands, options: Options, queries: jax.Array, keys: jax.Array) -> jax.Array | None:
@@ -189,3 +214,15 @@ def visible(x: Operands, options: Options, queries: jax.Array, keys: jax.Array) 
         own, others = jnp.take(x.segment_ids, queries, axis=1, mode="clip"), jnp.take(x.key_ids, keys, 1, mode="clip")
         conditions.append(own[:, None, :, None] == others[:, None, None, :])
     return jax.tree.reduce(jnp.logical_and, conditions) if conditions else None
+
+
+def checked_cap(soft_cap: Any) -> float | None:
+    if soft_cap is not None:
+        check_number("soft_cap", soft_cap, lambda x: 0 < x < math.inf, "above 0, such as 50.0, or None")
+    return None if soft_cap is None else float(soft_cap)
+
+
+def sees_nothing(x: Operands, options: Options) -> jax.Array:
+    """`[examples, queries, heads]`, with dims of 1: the queries from which every key is hidden."""
+    seen = visible(x, options, *map(jnp.arange, x.lengths))
+    return jnp.zeros((1, 1, 1), bool) if seen is None else ~seen.any(-1).swapaxes(1, 2)

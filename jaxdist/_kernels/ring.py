@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdist._common.trees import PyTree, is_inexact, with_leaves
-from jaxdist._kernels.operands import UNSEEN, Operands, Options, Partial, platform, wide_type
+from jaxdist._kernels.operands import Operands, Options, Partial, platform, wide_type
 from jaxdist._kernels.residuals import Arrays
 from jaxdist._plans.mesh import SEQUENCE
 
@@ -207,7 +207,8 @@ KernelFor: TypeAlias = Callable[[Operands, Options], PartialKernel]
 
 def attend(kernel_for: KernelFor, x: Operands, options: Options) -> jax.Array:
     if is_zigzag(options):
-        return from_zigzag(_attend(kernel_for, options, jax.tree.map(to_zigzag, x)))
+        dealt = jax.tree.map(to_zigzag, x._replace(sinks=None))._replace(sinks=x.sinks)
+        return from_zigzag(_attend(kernel_for, options, dealt))
     return _attend(kernel_for, options, x)
 
 
@@ -219,13 +220,14 @@ def _attend(kernel_for: KernelFor, options: Options, x: Operands) -> jax.Array:
 def _forward(kernel_for: KernelFor, options: Options, x: Operands) -> tuple[jax.Array, tuple[Operands, Partial]]:
     def add(sums: Sums, own: Operands, tile: Tile) -> Sums:
         new = kernel_for(own, tile.options).attend(own, tile.options)
-        return Sums(tile.queries.set(sums.by_query, _merged(tile.queries.of(sums.by_query), new)), ())
+        return Sums(tile.queries.set(sums.by_query, tile.queries.of(sums.by_query).merged(new)), ())
 
-    rows, wide = x.query.shape[:3], wide_type(x.query)
-    nothing = Partial(jnp.zeros((*rows, x.value.shape[-1]), wide), jnp.full(rows, UNSEEN, wide))
     # In a scan over layers, JAX would move the masks of all tiles out of the loop and store them, but not from here.
-    over_tiles = jax.checkpoint(lambda x: _over_tiles(add, Sums(nothing, ()), x, options), prevent_cse=False)
-    mixed, normalizer = over_tiles(x).by_query
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def over_tiles(x: Operands) -> Partial:
+        return _over_tiles(add, Sums(Partial.of_no_keys(x), ()), x, options).by_query
+
+    mixed, normalizer = over_tiles(x)
     mixed = mixed.astype(x.value.dtype)
     return mixed, (x, Partial(mixed, normalizer))
 
@@ -244,7 +246,10 @@ def _backward(
     d_query, *d_keys = (jnp.zeros(array.shape, wide_type(array)) for array in (x.query, x.key, x.value))
     d_query, d_keys = _over_tiles(add, Sums(d_query, d_keys), x, options)
     d_query, d_key, d_value = (array.astype(x.query.dtype) for array in (d_query, *d_keys))
-    return (Operands(d_query, d_key, d_value, None, None, None, None),)
+    d_sinks = None
+    if x.sinks is not None:
+        (d_sinks,) = jax.linear_transpose(functools.partial(whole.change_with, x.sinks), x.sinks)(cotangent)
+    return (Operands(d_query, d_key, d_value, None, None, None, None, sinks=d_sinks),)
 
 
 _attend.defvjp(_forward, _backward)
@@ -264,17 +269,6 @@ def _over_tiles(add: Callable[[Sums, Operands, Tile], Sums], start: Sums, x: Ope
         return lax.cond(jnp.all(jnp.stack(conditions)), lambda sums: add(sums, own, tile), lambda sums: sums, sums)
 
     return travel(meet, start, (x.key, x.value, x.key_ids), x.lengths, options)
-
-
-def _merged(first: Partial, second: Partial) -> Partial:
-    normalizer = jnp.logaddexp(first.normalizer, second.normalizer)
-
-    def weighted(part: Partial) -> jax.Array:
-        share = jnp.exp(part.normalizer - normalizer)[..., None]
-        # A kernel may give anything for a query that sees none of its keys.
-        return jnp.where(share == 0, 0, share * part.mixed.astype(share.dtype))
-
-    return Partial(weighted(first) + weighted(second), normalizer)
 
 
 def _may_share_a_segment(query_ids: jax.Array, key_ids: jax.Array) -> jax.Array:

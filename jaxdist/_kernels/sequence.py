@@ -60,7 +60,8 @@ def split_over_devices(
     by_token = jax.P(example_axes, token_axis, head_axes)
     bias, mask = (spec(array, example_axes, head_axes, *tokens) for array in (x.bias, x.mask))
     ids, key_ids = (None if ids is None else jax.P(example_axes, *tokens) for ids in (x.segment_ids, x.key_segment_ids))
-    specs = by_token, by_token, by_token, bias, mask, ids, spec(x.seeds, example_axes, head_axes), key_ids
+    seeds, sinks = (spec(array, example_axes, head_axes) for array in (x.seeds, x.sinks))
+    specs = by_token, by_token, by_token, bias, mask, ids, seeds, key_ids, sinks
     return on_shards(attend, (Operands._make(specs),), by_token)(x)[:, :, :heads]
 
 
@@ -74,10 +75,10 @@ def with_divisible_heads(x: Operands, devices: int) -> Operands:
 
     padded = round_up(heads, devices)
     query, key, value = (pad_to(array, 2, padded) for array in (x.query, key, value))
-    bias, mask, seeds = jax.tree.map(
-        lambda array: array if array.shape[1] == 1 else pad_to(array, 1, padded), (x.bias, x.mask, x.seeds)
+    bias, mask, seeds, sinks = jax.tree.map(
+        lambda array: array if array.shape[1] == 1 else pad_to(array, 1, padded), (x.bias, x.mask, x.seeds, x.sinks)
     )
-    return x._replace(query=query, key=key, value=value, bias=bias, mask=mask, seeds=seeds)
+    return x._replace(query=query, key=key, value=value, bias=bias, mask=mask, seeds=seeds, sinks=sinks)
 
 
 Attend: TypeAlias = Callable[[Operands, Options], jax.Array]
@@ -174,7 +175,7 @@ def _padded(x: Operands, multiple: int) -> Operands:
         return pad_to(array, dim, round_up(array.shape[dim], multiple)) if array is not None and is_split else array
 
     query, key, value, ids = (pad(array, 1) for array in (x.query, x.key, x.value, x.segment_ids))
-    return Operands._make([query, key, value, pad(x.bias, 2), pad(x.mask, 2), ids, x.seeds, None])
+    return Operands._make([query, key, value, pad(x.bias, 2), pad(x.mask, 2), ids, x.seeds, None, x.sinks])
 
 
 def _padded_for_ring(x: Operands, options: Options, multiple: int) -> Operands:
@@ -217,6 +218,7 @@ def _by_heads(attend: Attend, options: Options, lengths: tuple[int, int], x: Ope
         for_scores(x.mask),
         None if x.segment_ids is None else _gathered(x.segment_ids, 1, keys),
         None if x.seeds is None else own_heads(x.seeds),
+        sinks=None if x.sinks is None else own_heads(x.sinks),
     )
     mixed = pad_to(attend(whole, options), 1, devices * own_queries)
     return lax.all_to_all(mixed, SEQUENCE, 1, 2, tiled=True)[:, :, :heads]
@@ -228,7 +230,7 @@ def _with_all_keys(attend: Attend, options: Options, lengths: tuple[int, int], x
     ids = None if x.segment_ids is None else _gathered(x.segment_ids, 1, keys)
     positions = lax.axis_index(SEQUENCE) * own_queries + jnp.arange(own_queries)
     seen = visible(x._replace(segment_ids=ids), options, positions, jnp.arange(keys))
-    whole = Operands(x.query, _gathered(x.key, 1, keys), _gathered(x.value, 1, keys), x.bias, seen, None, None)
+    whole = x._replace(key=_gathered(x.key, 1, keys), value=_gathered(x.value, 1, keys), mask=seen, segment_ids=None)
     return attend(whole, options._replace(before=None, after=None))
 
 

@@ -66,7 +66,9 @@ def _kernel(x: Operands, options: Options, interpret: bool) -> Callable[..., jax
         block_kv_dq=key_block,
     )
     masks = splash.MultiHeadMask([mask] * x.query.shape[2])
-    kernel = splash.make_splash_mha_single_device(masks, block_sizes=sizes, interpret=interpret)
+    kernel = splash.make_splash_mha_single_device(
+        masks, block_sizes=sizes, attn_logits_soft_cap=options.soft_cap, interpret=interpret
+    )
     ids = _segment_ids(x, options, queries, keys)
     return lambda *operands: jax.vmap(kernel)(*operands, ids and splash.SegmentIds(*ids))
 

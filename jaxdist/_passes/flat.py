@@ -20,6 +20,7 @@ from jaxdist._analysis.jaxprs import (
     scan_operands,
     shape_of,
     source_of,
+    variables_in,
     without_constants,
 )
 
@@ -105,6 +106,41 @@ class Flat:
         jaxpr, is_taken = dce_jaxpr(self._jaxpr(takes, eqns, results), [True] * len(results))
         return Piece(jaxpr, list(itertools.compress(takes, is_taken)))
 
+    def closed(self) -> Jaxpr:
+        jaxpr = self._jaxpr(self.arguments, self.eqns, self.results)
+        with_constants = core.Jaxpr(
+            list(self.constants), jaxpr.invars, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, self.debug_info
+        )
+        return core.ClosedJaxpr(with_constants, list(self.constants.values()))
+
+    def results_of(self, eqns: Sequence[Any]) -> list[core.Var]:
+        """What these equations give to all the others."""
+        own = set(map(id, eqns))
+        used = set(variables_in([*self.results, *(x for eqn in self.eqns if id(eqn) not in own for x in eqn.invars)]))
+        return [var for eqn in eqns for var in eqn.outvars if var in used]
+
+    def can_replace(self, eqns: Sequence[Any]) -> bool:
+        """Whether they are all here, and can run as one: no other equation comes both after and before them."""
+        before, after = self._around(eqns)
+        made_after = {var for eqn in after for var in eqn.outvars}
+        is_whole = len(before) + len(after) + len(eqns) == len(self.eqns)
+        return is_whole and made_after.isdisjoint(variables_in([x for eqn in eqns for x in eqn.invars]))
+
+    def replace(self, eqns: Sequence[Any], new: Any) -> None:
+        before, after = self._around(eqns)
+        self.eqns = [*before, new, *after]
+
+    def _around(self, eqns: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """The other equations, as those that can run before these and those that cannot. Few change their order."""
+        own, follows = set(map(id, eqns)), {var for eqn in eqns for var in eqn.outvars}
+        last = max((i for i, eqn in enumerate(self.eqns) if id(eqn) in own), default=0)
+        before, after = [], []
+        for eqn in (eqn for eqn in self.eqns[:last] if id(eqn) not in own):
+            is_after = not follows.isdisjoint(variables_in(eqn.invars))
+            (after if is_after else before).append(eqn)
+            follows.update(eqn.outvars if is_after else ())
+        return before, after + self.eqns[last + 1 :]
+
     def effects(self) -> list[Any]:
         """The equations that are there for what they do, as a print is, and not for their results."""
         used = set(variables_in([*self.results, *(atom for eqn in self.eqns for atom in eqn.invars)]))
@@ -134,11 +170,6 @@ class Flat:
     def _jaxpr(self, arguments: Sequence[core.Var], eqns: Sequence[Any], results: Sequence[Any]) -> core.Jaxpr:
         effects = frozenset().union(*(eqn.effects for eqn in eqns))
         return core.Jaxpr((), list(arguments), list(results), list(eqns), effects, self.debug_info)
-
-
-def variables_in(atoms: Sequence[Any]) -> list[core.Var]:
-    """Those that are no literals."""
-    return [atom for atom in atoms if isinstance(atom, core.Var)]
 
 
 def _renamed(atoms: Sequence[Any], names: Mapping[core.Var, Any]) -> list[Any]:

@@ -1,7 +1,7 @@
 """The passes in their order: fuse, precision, recompute, differentiate, constrain.
 
-The first three change the forward pass. The library's kernels are in it already, from `replay` or from their own calls.
-The last changes the whole program, since the backward pass has products and activations of its own.
+The first three change the forward pass. The last changes the whole program, since the backward pass has products and
+activations of its own.
 """
 
 import functools
@@ -13,11 +13,13 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.sharding import Mesh
 
+from jaxdist._analysis import kernel_calls
 from jaxdist._analysis.jaxprs import Jaxpr, as_function
 from jaxdist._analysis.kernel_calls import is_split_by_features
 from jaxdist._analysis.token_dims import Tokens
 from jaxdist._common.trees import PyTree, with_leaves
 from jaxdist._passes.activation_sharding import lookups_by_features, split_by_examples, split_by_tokens
+from jaxdist._passes.fuse import Fuser
 from jaxdist._passes.precision import HalfPrecision, round_products
 from jaxdist._passes.recomputation import recompute_cheap_operations
 from jaxdist._passes.rewrite import Rule, map_jaxprs, rewrite
@@ -25,34 +27,57 @@ from jaxdist._passes.shard_maps import shard_map_rule
 from jaxdist._passes.workarounds import workarounds
 from jaxdist._plans.mesh import MODEL, SEQUENCE, devices_on
 
-Pass = Callable[[core.Jaxpr], core.Jaxpr]
+Pass = Callable[[Jaxpr], Jaxpr]
+
+
+def _on_open(fn: Callable[[core.Jaxpr], core.Jaxpr]) -> Pass:
+    return lambda jaxpr: map_jaxprs(jaxpr, fn)
 
 
 class Forward(NamedTuple):
     """The settings of the passes that come before differentiation.
 
     Attributes:
+        fuses: Whether the loss has attention or logits of its own to fuse.
+        opens_heads: Whether `cross_entropy` is to give the pass its formula, which then takes a product less.
         precision: The trainer's.
         waits: Whether the residuals wait in a pipeline's buffer, so that even in float32 few should be saved.
     """
 
     precision: str | None
+    fuses: bool = False
+    opens_heads: bool = False
     waits: bool = False
 
-    def passes(self) -> list[Pass]:
+    def passes(self, differentiated: Collection[int] = ()) -> list[Pass]:
+        """`differentiated` has the positions of those results that are."""
         passes: list[Pass] = []
+        if self.fuses or self.opens_heads:
+            passes.append(functools.partial(Fuser(True, self.precision), differentiated=differentiated))
         if self.precision:
-            passes.append(functools.partial(round_products, dtype=jnp.dtype(self.precision)))
+            passes.append(_on_open(functools.partial(round_products, dtype=jnp.dtype(self.precision))))
         if self.precision or self.waits:
-            passes.append(functools.partial(recompute_cheap_operations, in_loop=self.waits))
+            passes.append(_on_open(functools.partial(recompute_cheap_operations, in_loop=self.waits)))
         return passes
+
+    def fused(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """`fn` for a pass that is not differentiated, which needs only the first."""
+
+        def run(*args: PyTree) -> PyTree:
+            jaxpr, out = jax.make_jaxpr(fn, return_shape=True)(*args)
+            return with_leaves(out, as_function(self.passes()[0](jaxpr))(*jax.tree.leaves(args)))
+
+        return run if self.fuses else fn
 
     def vjp(self, fn: Callable[..., Any], *primals: PyTree, **options: Any) -> Any:
         """`jax.vjp` of `fn` as those passes leave it."""
-        if not (passes := self.passes()):
+        if not self.passes():
             return jax.vjp(fn, *primals, **options)
-        jaxpr, out = jax.make_jaxpr(fn, return_shape=True)(*primals)
-        run = as_function(functools.reduce(map_jaxprs, passes, jaxpr))
+        with kernel_calls.fusing(is_on=self.opens_heads):
+            jaxpr, out = jax.make_jaxpr(fn, return_shape=True)(*primals)
+        for one_pass in self.passes(range(len(jax.tree.leaves(out[0] if options.get("has_aux") else out)))):
+            jaxpr = one_pass(jaxpr)
+        run = as_function(jaxpr)
         return jax.vjp(lambda *args: with_leaves(out, run(*jax.tree.leaves(args))), *primals, **options)
 
 

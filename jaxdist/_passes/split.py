@@ -26,9 +26,9 @@ from jaxdist._analysis.examples import (
     narrowed,
     scans_rows,
 )
-from jaxdist._analysis.jaxprs import Jaxpr, shape_of
+from jaxdist._analysis.jaxprs import Jaxpr, shape_of, variables_in
 from jaxdist._analysis.row_rules import ROWS, SHARED, Fact, Role
-from jaxdist._passes.flat import Flat, Piece, gather_by_row, unrolled, variables_in
+from jaxdist._passes.flat import Flat, Piece, gather_by_row, unrolled
 from jaxdist._passes.replay import row_axes
 
 _ADDS_UP = Role.SHARED, Role.SUM

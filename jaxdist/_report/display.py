@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxdist._analysis.products import UnfusedAttention
+from jaxdist._analysis.products import Fusion, UnfusedAttention
 from jaxdist._analysis.token_dims import Gather
 from jaxdist._kernels.sequence import Method
 from jaxdist._pipeline.choices import CutSummary
@@ -244,6 +244,8 @@ class Figures:
         tokens: How many tokens of an example `sequence` splits, or 0 without that axis.
         gathers: The `source` line and the `reason` of each place in the loss that needs all those tokens at once.
         way: How the step takes the batch, and why: whole, in parts in one pass or two, or each replica on its own.
+        fusions: For the model's own attention and logits: the `source` line, the `kind`, `how` it runs (`"kernel"`,
+            `"blocks"` or `"whole"`), and the `reason` why no better way takes it.
     """
 
     plan: Plan
@@ -259,6 +261,7 @@ class Figures:
     tokens: int = 0
     gathers: tuple[Gather, ...] = ()
     way: str = ""
+    fusions: tuple[Fusion, ...] = ()
 
     @property
     def memory_bytes(self) -> int:
@@ -306,6 +309,11 @@ def _notes(report: Figures) -> list[str]:
     notes += report.unread[:MOST_UNREAD]
     if rest := report.unread[MOST_UNREAD:]:
         notes.append(f"{len(rest)} more notes are in .unread.")
+    ways = {"kernel": "replaced by jaxdist.attention", "blocks": "run in blocks", "whole": "held whole"}
+    notes += [
+        f"{kind.capitalize()} at {source}: {ways[how]}{f', as {why}' if why else ''}."
+        for source, kind, how, why in report.fusions
+    ]
     notes += [f"jaxdist.attention runs {how}." for how in report.attention]
     notes += [
         f"The attention at {source} is not fused: it holds all {_dims(scores)} scores. jaxdist.attention does not."

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import jax
 from jax.stages import Compiled
 
-from jaxdist._analysis.products import UnfusedAttention
+from jaxdist._analysis.products import Fusion, UnfusedAttention
 from jaxdist._analysis.token_dims import Tokens
 from jaxdist._common.trees import PyTree, named_leaves
 from jaxdist._kernels.attention import kernels_named_in
@@ -44,13 +44,14 @@ def read_report(
     unfused_attention: Sequence[UnfusedAttention],
     tokens: Tokens,
     way: str,
+    fusions: Sequence[Fusion],
 ) -> Report:
     """The report on a compiled step.
 
     Args:
         state, inputs: The shapes of its arguments, with their shardings.
         reasons: For the weights in the state, by path, why each is split as it is.
-        model_flops, unfused_attention, tokens, way: What the loss's trace has shown.
+        model_flops, unfused_attention, tokens, way, fusions: What the loss's trace has shown.
     """
     text, stats = compiled.as_text(), compiled.memory_analysis()
     if text is None or stats is None:
@@ -81,6 +82,7 @@ def read_report(
         tokens.length,
         tokens.gathers,
         way,
+        tuple(fusions),
     )
 
 

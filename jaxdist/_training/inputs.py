@@ -28,6 +28,7 @@ class Recipe:
     accumulate: int
     precision: str | None
     independent_microbatches: bool = False
+    fuse: bool = True
 
 
 UpdateKeywords: TypeAlias = dict[str, Any]  # for `tx.update`

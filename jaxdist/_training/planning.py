@@ -62,14 +62,23 @@ class Planner:
 
     def execution(self, state: TrainState, inputs: Inputs, forward: LossFn | None = None) -> Execution:
         """For the loss to train, or else for `forward`."""
-        plan, training = self._recipe.plan, forward is None
+        recipe, plan, training = self._recipe, self._recipe.plan, forward is None
         way, in_stages = self._choose(state, inputs, forward)
         runner: Runner = WholeLoss(way.loss, way.trace.merges)
         if in_stages is not None:
             runner = pipeline_for(in_stages, plan, way.cut)
         tokens = tokens_of(way.trace, plan, training=training)
         execution = Execution(
-            plan.mesh, way.cut, runner, way.trace, way.split, self._recipe.precision, training, tokens, way.reason
+            plan.mesh,
+            way.cut,
+            runner,
+            way.trace,
+            way.split,
+            recipe.precision,
+            training,
+            tokens,
+            way.reason,
+            recipe.fuse,
         )
         warnings = {"gathering": gathering(tokens)}
         if training:
@@ -93,7 +102,7 @@ class Planner:
 
     def _demands(self, model: TrainState, inputs: Inputs, *, training: bool) -> Demands:
         recipe = self._recipe
-        demands = Demands(recipe.plan.mesh, recipe.precision, training, recipe.independent_microbatches)
+        demands = Demands(recipe.plan.mesh, recipe.precision, training, recipe.independent_microbatches, recipe.fuse)
         if not training or recipe.plan.mesh.shape[DATA] == 1:
             return demands
         keywords = [name for name in ("participating", "batch_weight") if name in inputs.per_replica]

@@ -198,6 +198,7 @@ def compile_and_report(programs: Programs, state: TrainState, call: Call) -> tup
         unfused_attention=trace.unfused_attention,
         tokens=step.execution.tokens,
         way=step.execution.way,
+        fusions=trace.fusions,
     )
 
 

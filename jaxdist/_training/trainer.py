@@ -234,6 +234,7 @@ def distribute(
     accumulate: int = 1,
     precision: str | None = None,
     independent_microbatches: bool = False,
+    fuse: bool = True,
 ) -> Trainer:
     """A trainer that runs your one-device loss on all the devices of a plan.
 
@@ -248,6 +249,8 @@ def distribute(
         precision: `"bfloat16"` or `"float16"` for matrix products and convolutions. Float16 brings loss scaling.
         independent_microbatches: Makes each microbatch of each replica a batch of its own to the loss, and averages
             their results by weight, as in ghost batch norm or PyTorch's DDP. The results then depend on the plan.
+        fuse: Keeps the model's own attention scores and logits from being held whole: by the library's kernel where
+            that is proved to compute the same, and otherwise in blocks.
 
     Returns:
         A `Trainer`. Nothing is traced or compiled until it is used.
@@ -269,6 +272,7 @@ def distribute(
         precision = jnp.dtype(precision).name
     check_choice("precision", precision, (None, "bfloat16", "float16"))
     check_instance("independent_microbatches", independent_microbatches, bool, "True")
+    check_instance("fuse", fuse, bool, "False")
     plan = data_parallel() if plan is None else plan
     check_instance("plan", plan, Plan, "jaxdist.fully_sharded()")
-    return Trainer(loss_fn, tx, plan, eval_fn, accumulate, precision, independent_microbatches)
+    return Trainer(loss_fn, tx, plan, eval_fn, accumulate, precision, independent_microbatches, fuse)

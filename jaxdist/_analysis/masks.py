@@ -1,0 +1,265 @@
+"""What a mask means: a band of positions, equal segments, or something that only its array can say.
+
+The dims of an array are known by **labels**, which stay with them through transposes, broadcasts and reshapes. A layout
+has the labels of each dim: several if it merges them, and none if it has a single entry.
+"""
+
+import dataclasses
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from jaxdist._analysis.examples import PLAIN_CALLS, body_of
+from jaxdist._analysis.jaxprs import Jaxpr, shape_of, without_constants
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Label:
+    size: int
+
+
+Layout: TypeAlias = tuple[tuple[Label, ...], ...]
+
+
+class Scope:
+    """A jaxpr, and where its variables come from. `outside` has the operand and the scope of some of its arguments."""
+
+    def __init__(self, closed: Jaxpr, outside: Mapping[core.Var, tuple[Any, "Scope"]] | None = None) -> None:
+        self.jaxpr, constants = without_constants(closed)
+        self.constants = dict(zip(self.jaxpr.constvars, constants, strict=False))
+        self.makers = {var: eqn for eqn in self.jaxpr.eqns for var in eqn.outvars}
+        self.outside = outside or {}
+
+    def inside(self, body: Jaxpr, operands: Sequence[Any]) -> "Scope":
+        """That of a body, whose first arguments are these operands."""
+        return Scope(
+            body, {var: (x, self) for var, x in zip(without_constants(body)[0].invars, operands, strict=False)}
+        )
+
+
+class Band(NamedTuple):
+    """Holds where the query's position less the key's is within these bounds."""
+
+    least: float
+    most: float
+
+
+class Source(NamedTuple):
+    """An array that the program has at hand."""
+
+    var: core.Var
+    layout: Layout
+
+
+class SameSegment(NamedTuple):
+    ids: Source  # with the queries' label
+
+
+class Flags(NamedTuple):
+    source: Source
+    is_negated: bool = False
+
+
+class Choice(NamedTuple):
+    """An array that is `yes` where all the conditions hold, and `no` elsewhere. Without any, it is a constant."""
+
+    conditions: tuple[Band | SameSegment | Flags, ...]
+    yes: Any
+    no: Any
+
+    def negated(self) -> "Choice | None":
+        """The same array, by the opposite condition."""
+        match self.conditions:
+            case [Band(least, math.inf)]:
+                return Choice((Band(-math.inf, least - 1),), self.no, self.yes)
+            case [Band(least, most)] if least == -math.inf:
+                return Choice((Band(most + 1, math.inf),), self.no, self.yes)
+            case [Flags(source, is_negated)]:
+                return Choice((Flags(source, not is_negated),), self.no, self.yes)
+        return None
+
+
+class _Position(NamedTuple):
+    """`query * its position + key * its position + offset`."""
+
+    query: int
+    key: int
+    offset: int
+
+
+_COMPARISONS = {name: getattr(operator, name) for name in ("ge", "gt", "le", "lt", "eq", "ne")}
+_ARITHMETIC: dict[str, Callable[..., Any]] = _COMPARISONS | {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": lambda x, y: x / y if x.dtype.kind == "f" else np.trunc(x / y),
+    "neg": operator.neg,
+    "and": operator.and_,
+    "or": operator.or_,
+    "not": np.invert,
+    "max": np.maximum,
+    "min": np.minimum,
+    "pow": np.power,
+    "sqrt": np.sqrt,
+    "rsqrt": lambda x: x**-0.5,
+    "select_n": lambda which, *cases: cases[int(which)],
+    **dict.fromkeys(("convert_element_type", "copy", "stop_gradient", "stage", "name"), lambda x: x),
+}
+MOVES = "broadcast_in_dim", "reshape", "squeeze", "transpose"
+
+
+def moved(eqn: Any, layout: Layout, *, backward: bool = False) -> Layout | None:
+    """The layout of the result of one of the `MOVES`, or with `backward` of its operand. None if it parts a label."""
+    before, after = shape_of(eqn.invars[0]), shape_of(eqn.outvars[0])
+    if eqn.primitive.name == "transpose":
+        order = eqn.params["permutation"]
+        return tuple(layout[dim] for dim in (np.argsort(order) if backward else order))
+    if eqn.primitive.name == "broadcast_in_dim":
+        dims = eqn.params["broadcast_dimensions"]
+        if backward:
+            return tuple(layout[dim] if size > 1 else () for dim, size in zip(dims, before, strict=True))
+        kept = dict(zip(dims, layout, strict=True))
+        return tuple(kept.get(dim) or ((Label(size),) if size > 1 else ()) for dim, size in enumerate(after))
+    labels, new = [label for dim in layout for label in dim], []
+    for size in before if backward else after:
+        dim: list[Label] = []
+        while labels and math.prod(label.size for label in dim) < size:
+            dim.append(labels.pop(0))
+        if math.prod(label.size for label in dim) != size or (eqn.params.get("new_sizes") and eqn.params["dimensions"]):
+            return None
+        new.append(tuple(dim))
+    return tuple(new)
+
+
+class Masks(NamedTuple):
+    """Reads the arrays that meet the scores of these queries and keys. Those of `home` are at hand."""
+
+    home: Scope
+    query: Label
+    key: Label
+
+    def choice(self, atom: Any, scope: Scope, layout: Layout) -> Choice | None:
+        """`atom` as a choice between two numbers, if it is one. `layout` is that of what it is broadcast to."""
+        found = self._read(atom, scope, layout)
+        return found if isinstance(found, Choice) else None
+
+    def _read(self, atom: Any, scope: Scope, layout: Layout) -> Choice | _Position | Source | None:
+        shape = shape_of(atom)
+        layout = tuple(dim if size > 1 else () for dim, size in zip(layout, shape, strict=False))
+        if isinstance(atom, core.Literal) or atom in scope.constants:
+            found = self._constant(atom.val if isinstance(atom, core.Literal) else scope.constants[atom], atom, layout)
+        elif atom in scope.outside:
+            found = self._read(*scope.outside[atom], layout)
+        else:
+            found = self._result(scope.makers[atom], atom, scope, layout) if atom in scope.makers else None
+        if found is not None or scope is not self.home or isinstance(atom, core.Literal):
+            return found
+        source = Source(atom, layout)
+        return Choice((Flags(source),), np.True_, np.False_) if atom.aval.dtype == bool else source
+
+    def _constant(self, value: Any, atom: Any, layout: Layout) -> Choice | _Position | None:
+        if isinstance(value, jax.core.Tracer) or not getattr(value, "is_fully_addressable", True):
+            return None
+        array = np.asarray(value, atom.aval.dtype)
+        if (array == array.flat[0]).all():
+            return Choice((), array.flat[0], array.flat[0])
+        labels, array = [dim for dim in layout if dim], array.squeeze()
+        if labels in ([(self.query,)], [(self.key,)]) and (array - array[0] == np.arange(len(array))).all():
+            return _Position(int(labels == [(self.query,)]), int(labels == [(self.key,)]), int(array[0]))
+        if labels != [(self.query,), (self.key,)] or not np.array_equal(array[1:, 1:], array[:-1, :-1]):
+            return None
+        by_distance = np.concatenate([array[0, :0:-1], array[:, 0]])
+        changes = np.flatnonzero(by_distance[1:] != by_distance[:-1]) + 2 - array.shape[1]
+        if len(changes) > 2 or (len(changes) == 2 and by_distance[0] != by_distance[-1]):
+            return None
+        band = Band(int(changes[0]), int(changes[1]) - 1 if len(changes) == 2 else math.inf)
+        return Choice((band,), by_distance[changes[0] + array.shape[1] - 1], by_distance[0])
+
+    def _result(self, eqn: Any, atom: Any, scope: Scope, layout: Layout) -> Choice | _Position | Source | None:
+        name = eqn.primitive.name
+        if name in PLAIN_CALLS:
+            inside = scope.inside(body_of(eqn), eqn.invars)
+            return self._read(inside.jaxpr.outvars[eqn.outvars.index(atom)], inside, layout)
+        if name in MOVES:
+            before = moved(eqn, layout, backward=True)
+            return None if before is None else self._read(eqn.invars[0], scope, before)
+        if name == "iota":
+            along = layout[eqn.params["dimension"]]
+            is_exact = atom.aval.dtype.itemsize >= 4 and along in ((self.query,), (self.key,))
+            return _Position(int(along == (self.query,)), int(along == (self.key,)), 0) if is_exact else None
+        if name in ("slice", "dynamic_slice"):
+            return self._corner(eqn, scope, layout)
+        if name not in _ARITHMETIC:
+            return None
+        operands: list[Any] = [self._read(x, scope, layout) for x in eqn.invars]
+        if all(isinstance(x, Choice) for x in operands):
+            return _of_choices(name, operands, atom.aval.dtype)
+        if name == "eq" and all(isinstance(x, Source) for x in operands):
+            return self._same_segment(*operands)
+        return _of_positions(name, operands, atom.aval.dtype)
+
+    def _corner(self, eqn: Any, scope: Scope, layout: Layout) -> Choice | _Position | None:
+        """The start of a table for all positions, which is a band if the table is."""
+        starts = eqn.params.get("start_indices") or [self.choice(x, scope, ()) for x in eqn.invars[1:]]
+        at_zero = all(x == 0 or (isinstance(x, Choice) and not x.conditions and x.yes == 0) for x in starts)
+        found = self._read(eqn.invars[0], scope, layout) if at_zero and not eqn.params.get("strides") else None
+        is_band = isinstance(found, Choice) and all(isinstance(x, Band) for x in found.conditions)
+        return found if isinstance(found, _Position) or (is_band and isinstance(found, Choice)) else None
+
+    def _same_segment(self, first: Source, second: Source) -> Choice | None:
+        ids, others = sorted((first, second), key=lambda source: (self.key,) in source.layout)
+        as_keys = tuple((self.key,) if dim == (self.query,) else dim for dim in ids.layout)
+        is_pair = ids.var is others.var and as_keys == others.layout != ids.layout
+        is_whole_numbers = np.issubdtype(ids.var.aval.dtype, np.integer)  # type: ignore[attr-defined]
+        return Choice((SameSegment(ids),), np.True_, np.False_) if is_pair and is_whole_numbers else None
+
+
+def _of_choices(name: str, operands: Sequence[Choice], dtype: Any) -> Choice | None:
+    """It stays a choice if all ways to fail the conditions give one number, as under `and`."""
+    varying = [i for i, x in enumerate(operands) if x.conditions]
+
+    def value(failing: Sequence[int]) -> Any:
+        with np.errstate(all="ignore"):
+            numbers = (x.no if i in failing else x.yes for i, x in enumerate(operands))
+            return np.asarray(_ARITHMETIC[name](*numbers)).astype(dtype)[()]
+
+    if len(varying) < 2:
+        return Choice(operands[varying[0]].conditions if varying else (), value([]), value(varying))
+    if len(varying) > 2:
+        return None
+    first, second = varying
+    for flips in [], [first], [second], varying:
+        turned = [x.negated() if i in flips else x for i, x in enumerate(operands)]
+        outcomes = [
+            value([i for i in varying if (i in failing) != (i in flips)])
+            for failing in ([], [first], [second], varying)
+        ]
+        if all(turned) and outcomes[1] == outcomes[2] == outcomes[3]:
+            return Choice(tuple(c for x in turned if x for c in x.conditions), outcomes[0], outcomes[1])
+    return None
+
+
+def _of_positions(name: str, operands: Sequence[Any], dtype: Any) -> Choice | _Position | None:
+    def position(x: Any) -> _Position | None:
+        is_whole_number = isinstance(x, Choice) and not x.conditions and np.isfinite(x.yes) and x.yes == int(x.yes)
+        return x if isinstance(x, _Position) else _Position(0, 0, int(x.yes)) if is_whole_number else None
+
+    positions = [x for x in map(position, operands) if x is not None]
+    if len(positions) < len(operands) or np.dtype(dtype).kind == "u":
+        return None
+    if name in ("convert_element_type", "copy", "stop_gradient"):
+        return positions[0] if dtype.itemsize >= 4 else None
+    if name in ("add", "sub"):
+        return _Position(*map(_ARITHMETIC[name], *positions))
+    if name not in ("ge", "gt", "le", "lt"):
+        return None
+    larger, smaller = positions if name in ("ge", "gt") else positions[::-1]
+    query, key, offset = map(operator.sub, larger, smaller)
+    offset -= name in ("gt", "lt")
+    bands = {(1, -1): Band(-offset, math.inf), (-1, 1): Band(-math.inf, offset)}
+    return Choice((bands[query, key],), np.True_, np.False_) if (query, key) in bands else None

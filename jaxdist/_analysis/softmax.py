@@ -1,0 +1,279 @@
+"""Proves that some equations compute attention: a product, a scale, masks, a softmax along the keys, and a product."""
+
+import enum
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from jaxdist._analysis.examples import PLAIN_CALLS, body_of
+from jaxdist._analysis.jaxprs import shape_of
+from jaxdist._analysis.masks import MOVES, Band, Choice, Flags, Label, Layout, Masks, SameSegment, Scope, Source, moved
+
+_HIDES = -1e4  # A score this low has no weight in float32, beside any that is not hidden.
+_SWALLOWS = -1e30  # Added to a score, it leaves nothing of that.
+_JAX = Path(jax.__file__).parent
+
+
+class NoKernelError(Exception):
+    """The equations are not proved to be what a kernel computes. The message says what is in the way."""
+
+
+class Blind(enum.Enum):
+    """What a query gets that sees no key."""
+
+    MEAN = enum.auto()  # of the values, as from a kernel
+    MEAN_WITH_SLOPE = enum.auto()  # the same, but the mask was added, so the gradient still reaches the scores
+    NAN = enum.auto()
+
+
+class Attention(NamedTuple):
+    """Attention, in the labels of its own arrays.
+
+    Attributes:
+        batch: The labels that the queries share with the keys and the values.
+        groups: Those that only the queries have, besides their positions.
+        conditions: A query sees a key where all hold.
+    """
+
+    query: Source
+    key: Source
+    value: Source
+    result: Layout
+    batch: list[Label]
+    groups: list[Label]
+    queries: Label
+    keys: Label
+    features: list[Label]
+    value_features: list[Label]
+    scale: float
+    conditions: tuple[Band | SameSegment | Flags, ...]
+    soft_cap: float | None
+    blind: Blind
+
+
+class _Stage(enum.Enum):
+    SCORES = enum.auto()
+    SHIFT = enum.auto()  # one number for each query, which the softmax ignores
+    EXPONENTIALS = enum.auto()
+    TOTAL = enum.auto()
+    WEIGHTS = enum.auto()
+
+
+class _State(NamedTuple):
+    """One array on the way from the scores to the weights.
+
+    Attributes:
+        before_tanh: The scale under a soft cap's `tanh`. `scale` is then the one after it.
+        fills: For each mask, what a hidden score becomes, and whether that is added to it.
+        origin: The equation that has made the exponentials, which their total must share.
+    """
+
+    stage: _Stage
+    layout: Layout
+    scale: float = 1.0
+    conditions: tuple[Band | SameSegment | Flags, ...] = ()
+    before_tanh: float | None = None
+    fills: tuple[tuple[float, bool], ...] = ()
+    is_shifted: bool = False
+    origin: Any = None
+
+
+def read_attention(scope: Scope, eqns: Sequence[Any]) -> Attention:
+    """`eqns` start with the product that makes the scores, and end with the one that takes the weights."""
+    first, *middle, last = eqns
+    if last.primitive.name != "dot_general":
+        raise NoKernelError(f"it ends in a {last.primitive.name}")
+    layouts, batch, features, free = _labelled(first)
+    errors = []
+    for side in (1, 0):  # The softmax says which operand has the keys.
+        if len(free[side]) != 1 or not free[1 - side]:
+            continue
+        keys, as_long = free[side][0], [x for x in free[1 - side] if x.size == free[side][0].size]
+        for queries in as_long or [max(free[1 - side], key=lambda label: label.size)]:
+            try:
+                states = {first.outvars[0]: _State(_Stage.SCORES, _product_layout(first, layouts))}
+                _Softmax(Masks(scope, queries, keys)).run(middle, scope, states)
+                weights, value, value_features, result = _mixing(last, states, batch, keys)
+                blind = _blind(weights, queries, keys)
+            except NoKernelError as error:
+                errors.append(error)
+                continue
+            query, key = (Source(first.invars[i], layouts[i]) for i in (1 - side, side))
+            groups = [label for label in free[1 - side] if label is not queries]
+            labels = batch, groups, queries, keys, features, value_features
+            scale, cap = weights.scale * (weights.before_tanh or 1), weights.before_tanh and weights.scale
+            return Attention(query, key, value, result, *labels, scale, weights.conditions, cap, blind)
+    raise errors[0] if errors else NoKernelError("its scores do not have one dim of keys")
+
+
+def _labelled(product: Any) -> tuple[list[Layout], list[Label], list[Label], list[list[Label]]]:
+    """The layouts of a product's operands, the labels that they share and sum over, and those of each alone."""
+    contracted, batch = product.params["dimension_numbers"]
+    left, right = ([(Label(size),) * (size > 1) for size in shape_of(var)] for var in product.invars)
+    for mine, theirs in zip((*contracted[0], *batch[0]), (*contracted[1], *batch[1]), strict=True):
+        right[theirs] = left[mine]
+    shared, summed = ([label for dim in dims[0] for label in left[dim]] for dims in (batch, contracted))
+    free = [[label for dim in layout for label in dim if label not in shared + summed] for layout in (left, right)]
+    return [tuple(left), tuple(right)], shared, summed, free
+
+
+def _product_layout(product: Any, layouts: Sequence[Layout]) -> Layout:
+    contracted, batch = product.params["dimension_numbers"]
+    free = (x for side in (0, 1) for dim, x in enumerate(layouts[side]) if dim not in (*contracted[side], *batch[side]))
+    return (*(layouts[0][dim] for dim in batch[0]), *free)
+
+
+def _mixing(
+    product: Any, states: dict[Any, _State], batch: list[Label], keys: Label
+) -> tuple[_State, Source, list[Label], Layout]:
+    """The weights and the values of the last product, the labels of the values' features, and its result's layout."""
+    found = [states.get(var) if isinstance(var, core.Var) else None for var in product.invars]
+    side = int(found[0] is None)
+    weights, (contracted, shared) = found[side], product.params["dimension_numbers"]
+    if (
+        weights is None
+        or weights.stage is not _Stage.WEIGHTS
+        or found[1 - side]
+        or isinstance(product.invars[1 - side], core.Literal)
+    ):
+        raise NoKernelError("what mixes the values is no softmax of the scores")
+    summed, kept = ({label for dim in dims[side] for label in weights.layout[dim]} for dims in (contracted, shared))
+    if summed != {keys} or kept != set(batch):
+        raise NoKernelError("its values are not laid out as its keys are")
+    pairs = dict(zip((*contracted[1 - side], *shared[1 - side]), (*contracted[side], *shared[side]), strict=True))
+    sizes = enumerate(shape_of(product.invars[1 - side]))
+    layout = tuple(weights.layout[pairs[dim]] if dim in pairs else (Label(size),) * (size > 1) for dim, size in sizes)
+    features = [label for dim, labels in enumerate(layout) if dim not in pairs for label in labels]
+    layouts = [layout, weights.layout] if side else [weights.layout, layout]
+    return weights, Source(product.invars[1 - side], layout), features, _product_layout(product, layouts)
+
+
+def _blind(weights: _State, queries: Label, keys: Label) -> Blind:
+    bands = [x for x in weights.conditions if isinstance(x, Band)]
+    if any(not band.least <= 0 <= band.most for band in bands) or (bands and queries.size != keys.size):
+        raise NoKernelError("its mask is a band off the diagonal")
+    if not any(isinstance(x, Flags) for x in weights.conditions):
+        return Blind.MEAN  # Every query sees itself.
+    (fill, is_added), *others = weights.fills
+    if all(other == -math.inf for other, _ in weights.fills):
+        return Blind.NAN
+    if not is_added and set(others) <= {(fill, False)}:
+        return Blind.MEAN
+    if is_added and fill <= _SWALLOWS and not others and weights.before_tanh is None:
+        return Blind.MEAN_WITH_SLOPE
+    raise NoKernelError("its mask may hide every key from a query, which then does not get the mean of the values")
+
+
+class _Softmax(NamedTuple):
+    masks: Masks
+
+    def run(self, eqns: Sequence[Any], scope: Scope, states: dict[Any, _State]) -> None:
+        """Adds to `states` those of the results of `eqns`."""
+        for eqn in eqns:
+            operands = [states.get(var) if isinstance(var, core.Var) else None for var in eqn.invars]
+            if not any(operands):
+                continue
+            if eqn.primitive.name in PLAIN_CALLS or _is_jaxs_own(eqn):
+                inside = scope.inside(body_of(eqn), eqn.invars)
+                found = {var: x for var, x in zip(inside.jaxpr.invars, operands, strict=True) if x}
+                self.run(inside.jaxpr.eqns, inside, found)
+                pairs = zip(eqn.outvars, inside.jaxpr.outvars, strict=True)
+                states |= {var: found[own] for var, own in pairs if isinstance(own, core.Var) and own in found}
+            elif state := self._step(eqn, scope, operands):
+                states[eqn.outvars[0]] = state
+            else:
+                raise NoKernelError(f"no kernel has its {eqn.primitive.name}")
+
+    def _step(self, eqn: Any, scope: Scope, operands: list[_State | None]) -> _State | None:
+        name, (x, *others), along_keys = eqn.primitive.name, [x for x in operands if x], (self.masks.key,)
+        if name in MOVES:
+            layout = moved(eqn, x.layout)
+            is_spread = eqn.outvars[0].aval.size > eqn.invars[0].aval.size
+            if layout and is_spread and x.stage in (_Stage.SHIFT, _Stage.TOTAL):
+                known = {label for dim in x.layout for label in dim}
+                return x._replace(layout=tuple(along_keys if dim and known.isdisjoint(dim) else dim for dim in layout))
+            return x._replace(layout=layout) if layout is not None and not is_spread else None
+        if name == "convert_element_type":
+            dtype = eqn.outvars[0].aval.dtype
+            return x if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize >= 2 else None
+        if name in ("copy", "name", "sharding_constraint") or (x.stage is _Stage.SHIFT and name == "stop_gradient"):
+            return x
+        if name in ("reduce_max", "reduce_sum"):
+            is_along_keys = [x.layout[dim] for dim in eqn.params["axes"] if x.layout[dim]] == [along_keys]
+            stage = {("reduce_max", _Stage.SCORES): _Stage.SHIFT, ("reduce_sum", _Stage.EXPONENTIALS): _Stage.TOTAL}
+            layout = tuple(labels for dim, labels in enumerate(x.layout) if dim not in eqn.params["axes"])
+            return (
+                x._replace(stage=stage[name, x.stage], layout=layout)
+                if is_along_keys and (name, x.stage) in stage
+                else None
+            )
+        if others:
+            return _of_two(name, x, others[0], along_keys) if len(operands) == 2 else None
+        if name == "tanh":
+            is_plain = x.stage is _Stage.SCORES and not (x.conditions or x.before_tanh or x.is_shifted)
+            return x._replace(scale=1.0, before_tanh=x.scale) if is_plain else None
+        if name == "exp":
+            return x._replace(stage=_Stage.EXPONENTIALS, origin=eqn) if x.stage is _Stage.SCORES else None
+        given = [
+            None if state else self.masks.choice(var, scope, x.layout)
+            for var, state in zip(eqn.invars, operands, strict=True)
+        ]
+        if given.count(None) > 1 or eqn.outvars[0].aval.shape != eqn.invars[given.index(None)].aval.shape:
+            return None
+        if x.stage is _Stage.SHIFT:
+            return x if name == "max" else None
+        return _with_constants(name, x, given) if x.stage is _Stage.SCORES else None
+
+
+def _of_two(name: str, x: _State, y: _State, along_keys: tuple[Label]) -> _State | None:
+    """The scores less their maximum, or the exponentials over their total."""
+    if len(x.layout) != len(y.layout) or any(
+        a != b and (a != along_keys or b) for a, b in zip(x.layout, y.layout, strict=True)
+    ):
+        return None
+    if (name, x.stage, y.stage) == ("sub", _Stage.SCORES, _Stage.SHIFT):
+        return x._replace(is_shifted=True)
+    is_normalised = (name, x.stage, y.stage) == ("div", _Stage.EXPONENTIALS, _Stage.TOTAL) and x.origin is y.origin
+    return x._replace(stage=_Stage.WEIGHTS) if is_normalised else None
+
+
+def _with_constants(name: str, x: _State, given: list[Any]) -> _State | None:
+    """The scores scaled or masked. `given` has None for them, and the other operands as choices."""
+    position, (first, *_) = given.index(None), [choice for choice in given if choice is not None] or [None]
+    if first is None:
+        return None
+    if name in ("mul", "div") and not first.conditions and not x.conditions and (name == "mul" or position == 0):
+        factor = float(first.yes) if name == "mul" else 1 / float(first.yes)
+        return x._replace(scale=x.scale * factor) if 0 < factor < math.inf else None
+    if name == "add" or (name == "sub" and position == 0):
+        added = first if name == "add" else Choice(first.conditions, -first.yes, -first.no)
+        return _masked(x, _holding(added, 0), added=True)
+    if name == "select_n" and len(given) == 3 and position and not given[3 - position].conditions:
+        seen = _holding(first, position - 1)
+        return _masked(x, seen and seen._replace(no=given[3 - position].yes), added=False)
+    return None
+
+
+def _holding(choice: Choice, value: float) -> Choice | None:
+    """`choice`, with the conditions under which it is `value`."""
+    found = choice if choice.yes == value else choice.negated()
+    return found if found and found.yes == value and (found.no != value or not found.conditions) else None
+
+
+def _masked(x: _State, seen: Choice | None, *, added: bool) -> _State | None:
+    if seen is None or not seen.conditions:
+        return seen and x
+    if not float(seen.no) <= _HIDES or x.is_shifted:
+        return None
+    return x._replace(conditions=x.conditions + seen.conditions, fills=(*x.fills, (float(seen.no), added)))
+
+
+def _is_jaxs_own(eqn: Any) -> bool:
+    """Whether it is JAX's softmax, whose custom derivative is the true one. Anyone else's need not be."""
+    rule = eqn.params["jvp_jaxpr_fun"].debug_info if eqn.primitive.name == "custom_jvp_call" else None
+    return bool(rule and rule.func_name == "_softmax_jvp" and Path(rule.func_filename).is_relative_to(_JAX))

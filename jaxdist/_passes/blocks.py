@@ -1,0 +1,157 @@
+"""Runs some of a model's own equations for a block of queries or tokens at a time, where each stands alone."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxdist._analysis.examples import Reading
+from jaxdist._analysis.row_rules import Fact, Role
+from jaxdist._common.trees import is_inexact, upcast
+from jaxdist._passes.replay import Arrays, Part, Replay
+
+# A block's result from its part, its own rows of the operands that have rows, and the other operands.
+Run = Callable[[Part, Arrays, Arrays], Arrays]
+
+
+class Blocks(NamedTuple):
+    """A program whose rows are cut into `count` blocks. The last is filled up with copies of its last row."""
+
+    reading: Reading
+    count: int  # type: ignore[assignment]
+
+    @property
+    def size(self) -> int:
+        return math.ceil(self.reading.rows / self.count)
+
+    def parts(self) -> Part:
+        slots, rows = np.arange(self.count * self.size).reshape(self.count, -1), self.reading.rows
+        is_real = None if slots.size == rows else slots < rows
+        shares = np.full(self.count, 1 / self.count, np.float32)
+        return jax.tree.map(
+            jnp.asarray, Part(np.minimum(slots, rows - 1).astype(np.int32), is_real, shares, slots[:, 0] == 0)
+        )
+
+    def cut(self, operands: Sequence[jax.Array]) -> tuple[Arrays, Arrays]:
+        """The operands that have rows, stacked by block, and the others."""
+        pairs = list(zip(operands, self.reading.arguments, strict=True))
+        return [self._stacked(*pair) for pair in pairs if _has_rows(pair[1])], [
+            x for x, fact in pairs if not _has_rows(fact)
+        ]
+
+    def run(self, part: Part, rows: Arrays, shared: Arrays) -> Arrays:
+        own, others = iter(rows), iter(shared)
+        operands = [next(own if _has_rows(fact) else others) for fact in self.reading.arguments]
+        return Replay(part).run(self.reading, operands)
+
+    def joined(self, stacks: Sequence[jax.Array]) -> Arrays:
+        def whole(x: jax.Array, fact: Fact) -> jax.Array:
+            if _has_rows(fact):
+                before, after = x.shape[1 : fact.dim + 1], x.shape[fact.dim + 2 :]
+                x = jnp.moveaxis(
+                    x.reshape(self.count, *before, fact.outer, self.size, fact.inner, *after), 0, fact.dim + 1
+                )
+                x = lax.slice_in_dim(
+                    lax.collapse(x, fact.dim + 1, fact.dim + 3), 0, self.reading.rows, axis=fact.dim + 1
+                )
+                return lax.collapse(x, fact.dim, fact.dim + 3)
+            if fact.role is Role.SUM:
+                return (upcast(x).mean(0) if is_inexact(x) else x.sum(0)).astype(x.dtype)
+            return x.max(0) if fact.role is Role.MAX else x.min(0) if fact.role is Role.MIN else x[0]
+
+        return list(map(whole, stacks, self.reading.results))
+
+    def _stacked(self, x: jax.Array, fact: Fact) -> jax.Array:
+        before, after, rows = x.shape[: fact.dim], x.shape[fact.dim + 1 :], self.reading.rows
+        x = x.reshape(*before, fact.outer, rows, fact.inner, *after)
+        if self.count * self.size > rows:
+            x = jnp.take(x, np.arange(self.count * self.size), fact.dim + 1, mode="clip")
+        x = jnp.moveaxis(x.reshape(*before, fact.outer, self.count, self.size * fact.inner, *after), fact.dim + 1, 0)
+        return lax.collapse(x, fact.dim + 1, fact.dim + 3)
+
+
+def _has_rows(fact: Fact) -> bool:
+    return fact.role is Role.ROWS
+
+
+def side_by_side(blocks: Blocks, run: Run, axis: str, *operands: jax.Array) -> Arrays:
+    """A block for each device along `axis`. Each then adds up gradients of its own, which are reduced only once."""
+    stacks = jax.vmap(run, (0, 0, None), axis_name=axis, spmd_axis_name=axis)(blocks.parts(), *blocks.cut(operands))
+    return blocks.joined(stacks)
+
+
+def one_after_another(blocks: Blocks, *operands: jax.Array) -> Arrays:
+    """The backward pass computes each block again."""
+    rows, shared = blocks.cut(operands)
+    # Every block adds to the gradients of what they share, and a sum in a half type would stall.
+    wide = [upcast(x) if is_inexact(x) else x for x in shared]
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def block(part_and_rows: tuple[Part, Arrays]) -> Arrays:
+        return blocks.run(
+            *part_and_rows, [x.astype(y.dtype) if is_inexact(x) else x for x, y in zip(wide, shared, strict=True)]
+        )
+
+    return blocks.joined(lax.map(block, (blocks.parts(), rows)))
+
+
+def with_gradient_at_once(blocks: Blocks, loss: int, *operands: jax.Array) -> Arrays:
+    """For a program of which only the scalar result `loss` is differentiated, so that nothing is computed twice.
+
+    Its gradient is known up to one factor as soon as a block is. The forward pass takes it, and the backward pass
+    only multiplies.
+    """
+
+    @jax.custom_vjp
+    def run(rows: Arrays, shared: Arrays) -> Arrays:
+        return lax.map(lambda own: blocks.run(*own, shared), (blocks.parts(), rows))
+
+    def forward(*arguments: Any) -> tuple[Arrays, Any]:
+        given, structure = jax.tree.flatten(arguments, is_leaf=lambda x: hasattr(x, "perturbed"))
+        (rows, shared), (wants_rows, wants_shared) = (
+            structure.unflatten([getattr(x, name) for x in given]) for name in ("value", "perturbed")
+        )
+
+        def block(totals: Arrays, own: tuple[Part, Arrays]) -> tuple[Arrays, Any]:
+            def result(some_rows: Arrays, some_shared: Arrays) -> tuple[jax.Array, Arrays]:
+                results = blocks.run(
+                    own[0], _with(own[1], wants_rows, some_rows), _with(shared, wants_shared, some_shared)
+                )
+                return results[loss] / blocks.count, results
+
+            (by_row, terms), results = jax.grad(result, (0, 1), has_aux=True)(
+                _some(own[1], wants_rows), _some(shared, wants_shared)
+            )
+            return [total + upcast(x) for total, x in zip(totals, terms, strict=True)], (by_row, results)
+
+        zeros = [jnp.zeros_like(upcast(x)) for x in _some(shared, wants_shared)]
+        totals, (by_row, results) = lax.scan(block, zeros, (blocks.parts(), rows))
+        totals = [total.astype(x.dtype) for total, x in zip(totals, _some(shared, wants_shared), strict=True)]
+        return results, (
+            _with([None] * len(rows), wants_rows, by_row),
+            _with([None] * len(shared), wants_shared, totals),
+        )
+
+    def backward(gradients: Any, cotangents: Arrays) -> Any:
+        # The blocks' results are only ever averaged, so their cotangents are equal.
+        factor = 0 if isinstance(cotangents[loss], jax.custom_derivatives.SymbolicZero) else cotangents[loss].sum()
+        return jax.tree.map(lambda x: (factor * upcast(x)).astype(x.dtype), gradients)
+
+    run.defvjp(forward, backward, symbolic_zeros=True)
+    results = blocks.joined(run(*blocks.cut(operands)))
+    return [x if position == loss else lax.stop_gradient(x) for position, x in enumerate(results)]
+
+
+def _some(arrays: Sequence[Any], flags: Sequence[bool]) -> Arrays:
+    return list(itertools.compress(arrays, flags))
+
+
+def _with(arrays: Sequence[Any], flags: Sequence[bool], new: Sequence[Any]) -> list[Any]:
+    supply = iter(new)
+    return [next(supply) if flag else x for x, flag in zip(arrays, flags, strict=True)]

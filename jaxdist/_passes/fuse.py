@@ -1,0 +1,184 @@
+"""Finds a model's own attention, and its logits with their loss, and keeps them from being held whole.
+
+Where a region is proved to be the library's attention, that is called. Otherwise its own equations run in blocks, if
+each of its queries or tokens stands alone. Anything else is left as it is.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from jaxdist._analysis import kernel_calls
+from jaxdist._analysis.examples import PLAIN_CALLS, body_of
+from jaxdist._analysis.jaxprs import (
+    Jaxpr,
+    equations,
+    scan_operands,
+    shape_of,
+    users_line,
+)
+from jaxdist._analysis.kernel_calls import KERNEL_CALLS
+from jaxdist._analysis.masks import Scope
+from jaxdist._analysis.primitives import Kind, describe
+from jaxdist._analysis.products import Fusion
+from jaxdist._analysis.regions import SHORTEST, Region, region_of, users_of
+from jaxdist._analysis.softmax import NoKernelError, read_attention
+from jaxdist._common.trees import is_inexact
+from jaxdist._kernels.blockwise import BLOCK
+from jaxdist._kernels.cross_entropy import FEW_LOGITS
+from jaxdist._passes import to_attention, to_blocks
+from jaxdist._passes.flat import Flat
+from jaxdist._passes.rewrite import equation_for
+
+
+@dataclasses.dataclass
+class Fuser:
+    """One run of the pass.
+
+    Attributes:
+        builds_blocks: False for a trace that is yet to be cut. Loops would hide its examples, so they are only noted.
+        precision: The trainer's.
+    """
+
+    builds_blocks: bool
+    precision: str | None
+    fusions: list[Fusion] = dataclasses.field(default_factory=list)
+    _bodies: dict[Any, Jaxpr] = dataclasses.field(default_factory=dict)
+
+    def __call__(
+        self, closed: Jaxpr, differentiated: Collection[int] | None = None, scope: Scope | None = None
+    ) -> Jaxpr:
+        """`closed`, of whose results only some may be `differentiated`. If nothing changes, it is the same object."""
+        if not any(eqn.primitive.name == "exp" for eqn in equations(closed)):
+            return closed
+        flat, outside = Flat.of(closed), (scope.outside if scope else {})
+        flat.open({id(eqn): body_of(eqn) for eqn in flat.eqns if _wraps_a_product(eqn)})
+        scope, before = Scope(flat.closed(), outside), list(flat.eqns)
+        flat.eqns = [self._within(eqn, scope) for eqn in flat.eqns]
+        goals = [x for i, x in enumerate(flat.results) if differentiated is None or i in differentiated]
+        has_changed = any(new is not old for new, old in zip(flat.eqns, before, strict=True))
+        users = users_of(flat.eqns)
+        for product in [eqn for eqn in flat.eqns if eqn.primitive.name == "dot_general"]:
+            region = region_of(product, users)
+            if region and self._fuse(flat, region, scope, goals):
+                has_changed, users = True, users_of(flat.eqns)
+        if not has_changed:
+            return closed
+        new = Flat.of(flat.closed()).closed()
+        return new if hasattr(closed, "consts") or flat.constants else new.jaxpr
+
+    def _within(self, eqn: Any, scope: Scope) -> Any:
+        """`eqn`, with the pass run on what it holds. A mask that it is given is still seen for what it is."""
+        if not _is_open(eqn):
+            return eqn
+        kind = describe(eqn).kind
+        operands = scan_operands(eqn, eqn.invars).constants if kind is Kind.SCAN else eqn.invars[kind is Kind.COND :]
+
+        def fused(body: Jaxpr) -> Jaxpr:
+            maybe_masks = tuple(id(x) for x in operands if len(set(shape_of(x))) < len(shape_of(x)))
+            if (key := (id(body), maybe_masks)) not in self._bodies:
+                new = self(body, None, scope.inside(body, operands))
+                # The body of a checkpoint cannot capture arrays, as one that has been opened up may have.
+                self._bodies[key] = body, body if eqn.primitive.name == "remat2" and getattr(new, "consts", ()) else new
+            return self._bodies[key][1]
+
+        name = next(name for name in ("jaxpr", "call_jaxpr", "branches") if name in eqn.params)
+        old = eqn.params[name]
+        new = tuple(map(fused, old)) if name == "branches" else fused(old)
+        is_same = all(x is y for x, y in zip(new, old, strict=True)) if name == "branches" else new is old
+        return eqn if is_same else eqn.replace(params=eqn.params | {name: new})
+
+    def _fuse(self, flat: Flat, region: Region, scope: Scope, goals: Sequence[Any]) -> bool:
+        """Whether the program has changed."""
+        kind, how, reason = "attention" if region.is_attention else "logits", "whole", ""
+        results = flat.results_of(region.core)
+        if not flat.can_replace(region.core):
+            return False
+        if not region.wide.isdisjoint(results):
+            reason = f"its {'scores' if region.is_attention else 'logits'} are used elsewhere too"
+        elif region.is_attention and not (reason := _by_kernel(flat, region, results, scope)):
+            how = "kernel"
+        elif _is_large(region):
+            found = to_blocks.find_cut(flat, region)
+            how, reason = ("whole", found) if isinstance(found, str) else ("blocks", reason)
+            if self.builds_blocks and not isinstance(found, str):
+                self._replace_by_blocks(flat, region, found, goals)
+            elif not (isinstance(found, str) or region.is_attention):
+                _mark_head(flat, region.product, found)
+        if how != "whole" or _is_large(region):
+            self.fusions.append(Fusion(users_line(region.product), kind, how, reason))
+        return how == "kernel" or (how == "blocks" and (self.builds_blocks or not region.is_attention))
+
+    def _replace_by_blocks(self, flat: Flat, region: Region, found: to_blocks.Cuttable, goals: Sequence[Any]) -> None:
+        needed = flat.needed_for(goals)
+        with_gradient = [i for i, var in enumerate(found.results) if var in needed and is_inexact(var.aval)]
+        again = functools.partial(Fuser(self.builds_blocks, self.precision), differentiated=with_gradient)
+        run = functools.partial(to_blocks.run_in_blocks, found, with_gradient, self.precision, again)
+        flat.replace(found.eqns, _equation(run, found.piece.takes, found.results, region.product))
+
+
+def _is_open(eqn: Any) -> bool:
+    is_call = eqn.primitive.name in PLAIN_CALLS[:-1] and eqn.params.get("name") not in KERNEL_CALLS
+    return is_call or describe(eqn).kind in (Kind.SCAN, Kind.COND)
+
+
+def _wraps_a_product(eqn: Any) -> bool:
+    """A small `jit` around a product, as a library's `einsum` is, would hide where a region starts or ends."""
+    inner = body_of(eqn).eqns if eqn.primitive.name == "jit" and _is_open(eqn) else ()
+    return len(inner) <= 8 and any(describe(x).is_product for x in inner)
+
+
+def _is_large(region: Region) -> bool:
+    _, (batch, _) = region.product.params["dimension_numbers"]
+    result = region.product.outvars[0].aval
+    return sorted(result.shape[len(batch) :])[-2] > BLOCK if region.is_attention else result.size > FEW_LOGITS
+
+
+def _equation(fn: Callable[..., Any], operands: Sequence[Any], results: Sequence[core.Var], beside: Any) -> Any:
+    def fused(*arrays: jax.Array) -> Any:
+        return [jax.lax.convert_element_type(x, var.aval.dtype) for x, var in zip(fn(*arrays), results, strict=True)]  # type: ignore[attr-defined]
+
+    return equation_for(jax.jit(fused), operands, beside).replace(outvars=list(results))
+
+
+def _by_kernel(flat: Flat, region: Region, results: Sequence[core.Var], scope: Scope) -> str:
+    """Replaces the region by a call of `attention`, or says why not."""
+    try:
+        if list(results) != region.core[-1].outvars:
+            raise NoKernelError("more than its result is used")
+        found = read_attention(scope, region.core)
+        if min(found.queries.size, found.keys.size) < SHORTEST:
+            raise NoKernelError(f"it has fewer than {SHORTEST} tokens")
+    except NoKernelError as error:
+        return str(error)
+    precision = region.product.params["precision"]
+    examples = to_attention.examples_of(found, scope)
+    call = functools.partial(to_attention.attend, found, examples, precision and precision[0], region.core[-1])
+    flat.replace(region.core, _equation(call, to_attention.operands_of(found), results, region.core[-1]))
+    return ""
+
+
+def _mark_head(flat: Flat, product: Any, found: to_blocks.Cuttable) -> None:
+    """Its table is then stored and looked up as that of `cross_entropy` is."""
+    side = int(product.invars[0] is found.piece.takes[found.operand])
+    if kernel_calls.has_table(product, side) and kernel_calls.table_side(product) == side:
+        scopes = product.source_info.name_stack.extend(kernel_calls.CROSS_ENTROPY)
+        flat.replace([product], product.replace(source_info=product.source_info.replace(name_stack=scopes)))
+
+
+def finds_all_heads(jaxpr: Jaxpr) -> bool:
+    """Whether a trace calls `cross_entropy` on logits worth a loop, and only where the pass would find its formula."""
+
+    def heads(jaxpr: Jaxpr, *, is_open: bool) -> Iterator[bool]:
+        for eqn in jaxpr.eqns:
+            if kernel_calls.makes_logits(eqn):
+                yield is_open and eqn.outvars[0].aval.size > FEW_LOGITS
+            for inner in core.jaxprs_in_params(eqn.params):
+                is_call = eqn.primitive.name in (*PLAIN_CALLS[:-1], "jaxdist_kernel")
+                yield from heads(inner, is_open=is_open and (is_call or _is_open(eqn)))
+
+    return set(heads(jaxpr, is_open=True)) == {True}

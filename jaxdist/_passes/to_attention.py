@@ -1,0 +1,113 @@
+"""Calls `attention` for what has been proved to be attention, from whichever layout the model has chosen."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+from jaxdist._analysis.jaxprs import shape_of
+from jaxdist._analysis.masks import Band, Flags, Label, Layout, SameSegment, Scope, moved
+from jaxdist._analysis.softmax import Attention, Blind
+from jaxdist._kernels.attention import attention
+from jaxdist._kernels.operands import Operands, Options, sees_nothing
+
+
+def operands_of(found: Attention) -> list[core.Var]:
+    masks = [x.ids if isinstance(x, SameSegment) else x.source for x in found.conditions if not isinstance(x, Band)]
+    return [source.var for source in (found.query, found.key, found.value, *masks)]
+
+
+def examples_of(found: Attention, scope: Scope) -> list[Label]:
+    """The labels that the kernel is to take for examples, and not for heads. That only decides how it is split."""
+    var, layout = found.query
+    while (eqn := scope.makers.get(var)) and eqn.primitive.name in ("transpose", "convert_element_type", "mul", "div"):
+        before = moved(eqn, layout, backward=True) if eqn.primitive.name == "transpose" else layout
+        if before is None or not isinstance(eqn.invars[0], core.Var) or len(shape_of(eqn.invars[0])) != len(layout):
+            break
+        var, layout = eqn.invars[0], before
+    labels = [label for dim in layout for label in dim]
+    leading = [label for label in labels[: labels.index(found.queries)] if label in found.batch]
+    return leading[:1] if len(leading) == len(found.batch) else leading
+
+
+def attend(
+    found: Attention, examples: list[Label], precision: Any, product: Any, *arrays: jax.Array
+) -> list[jax.Array]:
+    """The result of the last `product`, from the arrays of `operands_of(found)`."""
+    key_heads = [label for label in found.batch if label not in examples]
+    heads, queries, keys = key_heads + found.groups, [found.queries], [found.keys]
+    query = _arranged(arrays[0], found.query.layout, [examples, queries, heads, found.features])
+    key = _arranged(arrays[1], found.key.layout, [examples, keys, key_heads, found.features])
+    value = _arranged(arrays[2], found.value.layout, [examples, keys, key_heads, found.value_features])
+
+    masks, ids, supply = [], None, iter(arrays[3:])
+    before = after = math.inf
+    for condition in found.conditions:
+        if isinstance(condition, Band):
+            before, after = min(before, condition.most), min(after, -condition.least)
+        elif isinstance(condition, Flags):
+            flags = _arranged(next(supply), condition.source.layout, [examples, heads, queries, keys])
+            masks.append(~flags if condition.is_negated else flags)
+        else:
+            own = _arranged(next(supply), condition.ids.layout, [examples, heads, queries])
+            if ids is None and own.shape[1] == 1:
+                ids = jnp.broadcast_to(own[:, 0], query.shape[:2])
+            else:
+                masks.append(own[..., None] == own[..., None, :])
+    last = found.keys.size - 1
+    has_window = before < last or 0 < after < last
+    mask = functools.reduce(jnp.logical_and, masks) if masks else None
+    mixed = attention(
+        query,
+        key,
+        value,
+        mask=mask,
+        scale=found.scale,
+        is_causal=after == 0,
+        segment_ids=ids,
+        local_window_size=(int(min(before, last)), int(min(after, last))) if has_window else None,
+        soft_cap=found.soft_cap,
+        precision=precision,
+    )
+    if found.blind is not Blind.MEAN:
+        x = Operands(query, key, value, None, mask, ids, None)
+        band = Options(
+            found.scale,
+            int(min(before, last)) if before < last else None,
+            int(after) if after < last else None,
+            0,
+            None,
+        )
+        for_blind = jnp.nan if found.blind is Blind.NAN else _slope_of_the_mean(x, found.scale).astype(mixed.dtype)
+        mixed += jnp.where(sees_nothing(x, band)[..., None], for_blind, 0)
+    layout = tuple(map(tuple, (examples, queries, heads, found.value_features)))
+    return [_arranged(mixed, layout, found.result).reshape(shape_of(product.outvars[0]))]
+
+
+def _arranged(x: jax.Array, layout: Layout, wanted: Sequence[Sequence[Label]]) -> jax.Array:
+    """`x` with a dim for each entry of `wanted`. One of whose labels it has none has a single entry."""
+    own, order = [label for dim in layout for label in dim], [label for dim in wanted for label in dim]
+    x = x.reshape([label.size for label in own]).transpose([own.index(label) for label in order if label in own])
+    sizes = [[label.size if not set(own).isdisjoint(dim) else 1 for label in dim] for dim in wanted]
+    spread = lax.broadcast_in_dim(
+        x, [n for dim in sizes for n in dim], [i for i, label in enumerate(order) if label in own]
+    )
+    return spread.reshape(list(map(math.prod, sizes)))
+
+
+def _slope_of_the_mean(x: Operands, scale: float) -> jax.Array:
+    """Zeros, with the derivative that attention has by the queries and keys where all its weights are equal."""
+    examples, keys, key_heads, features = x.key.shape
+    centered = lax.stop_gradient(x.value - x.value.mean(1, keepdims=True))
+    covariance = jnp.einsum("bskf,bskv->bkfv", x.key, centered * (scale / keys))
+    change = jnp.einsum(
+        "bqkgf,bkfv->bqkgv",
+        x.query.reshape(examples, -1, key_heads, x.query.shape[2] // key_heads, features),
+        covariance,
+    )
+    return (change - lax.stop_gradient(change)).reshape(*x.query.shape[:3], -1)

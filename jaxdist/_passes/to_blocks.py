@@ -1,0 +1,203 @@
+"""Finds along which dim a region can be cut into blocks, and runs it so on the devices at hand."""
+
+import collections
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+from jaxdist._analysis.examples import Examples, Reading, facts_of, narrowed
+from jaxdist._analysis.jaxprs import Jaxpr, as_function, has_effects, shape_of, source_of, variables_in
+from jaxdist._analysis.kernel_calls import has_table
+from jaxdist._analysis.regions import Region, multiplies_matrices
+from jaxdist._analysis.row_rules import SHARED, Fact, Role
+from jaxdist._collectives.axes import compiler_axes
+from jaxdist._kernels.blockwise import BLOCK
+from jaxdist._kernels.operands import can_split_by_hand, device_count, free_axes, pad_to, round_up
+from jaxdist._passes import blocks
+from jaxdist._passes.flat import Flat, Piece
+from jaxdist._passes.precision import half_params, round_products, runs_in_half
+from jaxdist._passes.replay import Arrays, bind
+from jaxdist._passes.rewrite import equation_for
+from jaxdist._plans.mesh import BATCH_AXES, MODEL, SEQUENCE, STAGE
+
+_HEAD_BLOCKS = 16  # A pass holds about three arrays of a block's size, which keeps it under a quarter of the logits.
+
+
+class Cuttable(NamedTuple):
+    """Equations in which the rows of one operand of the first stay apart.
+
+    Attributes:
+        piece: They, with those that make their masks and other wide operands.
+        operand, dim: That operand among the piece's, and its dim of queries or tokens.
+        tokens: How many rows the product has in all.
+    """
+
+    eqns: list[Any]
+    results: list[core.Var]
+    piece: Piece
+    operand: int
+    dim: int
+    tokens: int
+    is_attention: bool
+
+    def along(self, dim: int) -> Reading | None:
+        """The piece as it runs on some of the rows along `dim`, unless they meet."""
+        reading = _reading(self.piece, self.operand, dim)
+        return (
+            None
+            if reading is None or reading.cause
+            else narrowed(reading, reading.results, [True] * len(self.piece.takes))
+        )
+
+
+def _reading(piece: Piece, operand: int, dim: int) -> Reading | None:
+    rows, facts = shape_of(piece.takes[operand])[dim], [SHARED] * len(piece.takes)
+    facts[operand] = Fact(Role.ROWS, dim)
+    return Examples(rows, is_differentiated=True).read(piece.jaxpr, facts) if rows > 1 else None
+
+
+def find_cut(flat: Flat, region: Region) -> Cuttable | str:
+    """How the region can be cut, or why it cannot."""
+    product = region.product
+    contracted, batch = product.params["dimension_numbers"]
+    free = [
+        (i, d) for i in (0, 1) for d in range(len(shape_of(product.invars[i]))) if d not in (*contracted[i], *batch[i])
+    ]
+    widest = sorted(shape_of(product.invars[i])[d] for i, d in free)[-2:]
+    cheap = (eqn for eqn in flat.eqns if eqn.outvars and _spans(eqn, widest) and not has_effects(eqn))
+    made_here = {var for eqn in cheap if not multiplies_matrices(eqn) for var in eqn.outvars}
+
+    def piece_of(eqns: list[Any]) -> tuple[list[core.Var], Piece]:
+        results, own = flat.results_of(eqns), {var for eqn in eqns for var in eqn.outvars}
+        given = {var for eqn in flat.eqns for var in eqn.outvars if var not in own and var not in made_here}
+        return results, flat.piece(results, given | set(variables_in(product.invars)))
+
+    cause, (results, piece) = product, piece_of(region.core)
+    for side, dim in sorted(free, key=lambda pair: -shape_of(product.invars[pair[0]])[pair[1]]):
+        var = product.invars[side]
+        reading = _reading(piece, piece.takes.index(var), dim) if var in piece.takes else None
+        if (
+            reading is None
+            or reading.cause
+            or (region.is_attention and {x.role for x in reading.results} != {Role.ROWS})
+        ):
+            cause = reading.cause if reading and reading.cause else cause
+            continue
+        eqns = (
+            region.core
+            if region.is_attention
+            else _up_to_the_loss(region, dict(zip(results, reading.results, strict=True)), reading.rows)
+        )
+        eqns = eqns if flat.can_replace(eqns) else region.core
+        results, piece = piece_of(eqns)
+        tokens = math.prod(shape_of(var)) // math.prod(shape_of(var)[d] for d in contracted[side])
+        return Cuttable(eqns, results, piece, piece.takes.index(var), dim, tokens, region.is_attention)
+    return f"its {'queries' if region.is_attention else 'tokens'} meet at {source_of(cause)}"
+
+
+def _spans(eqn: Any, widest: Sequence[int]) -> bool:
+    """Whether its result has both of the product's long dims, as a mask or one-hot labels do."""
+    return not collections.Counter(widest) - collections.Counter(shape_of(eqn.outvars[0]))
+
+
+def _up_to_the_loss(region: Region, facts: dict[core.Var, Fact], rows: int) -> list[Any]:
+    """The region with all that follows token by token, up to their sums."""
+    examples, eqns = Examples(rows, is_differentiated=True), list(region.core)
+    outside: set[core.Var] = set()
+    for eqn in region.later:
+        use = examples.use(eqn, facts_of(eqn.invars, facts))
+        is_apart = all(fact.role in (Role.ROWS, Role.SUM) for fact in use.results) and not has_effects(eqn)
+        if (
+            is_apart
+            and outside.isdisjoint(variables_in(eqn.invars))
+            and not facts.keys().isdisjoint(variables_in(eqn.invars))
+        ):
+            eqns.append(eqn)
+            facts.update(zip(eqn.outvars, use.results, strict=True))
+        else:
+            outside.update(eqn.outvars)
+    return eqns
+
+
+def _head_blocks(rows: int, tokens: int) -> int:
+    """A number that divides the rows, if one is near. Products of fewer than 128 tokens are slow."""
+    most = max(2, min(_HEAD_BLOCKS, rows, tokens // 128))
+    return next((count for count in range(most, max(most // 2, 1), -1) if rows % count == 0), most)
+
+
+def run_in_blocks(
+    found: Cuttable, with_gradient: list[int], precision: str | None, fuse: Callable[[Jaxpr], Jaxpr], *operands: Any
+) -> Arrays:
+    """The results of `found`, of which some are differentiated. `fuse` runs the pass on one device's share."""
+    # Devices must not share a loop over what they split, so each first gets its own rows.
+    for axis in free_axes(*BATCH_AXES, SEQUENCE):
+        reading = found.along(found.dim if axis == SEQUENCE else 0)
+        if reading and (reading.rows % compiler_axes()[axis] == 0 or axis == SEQUENCE):
+            shards = blocks.Blocks(reading, compiler_axes()[axis])
+            return blocks.side_by_side(shards, functools.partial(_fused, fuse, shards.run), axis, *operands)
+
+    if not found.is_attention:
+        found, operands = _with_table_ready(found, list(operands), precision)
+    if precision:  # The later pass does not reach into a custom derivative.
+        found = found._replace(
+            piece=found.piece._replace(jaxpr=round_products(found.piece.jaxpr, jnp.dtype(precision)))
+        )
+    reading = found.along(found.dim)
+    assert reading is not None
+    count = math.ceil(reading.rows / BLOCK) if found.is_attention else _head_blocks(reading.rows, found.tokens)
+    is_one_loss = [(reading.results[i].role, shape_of(found.results[i])) for i in with_gradient] == [(Role.SUM, ())]
+    # In float16, a gradient that is taken before the loss scale is known would underflow.
+    dtypes = {getattr(var.aval, "dtype", None) for eqn in found.piece.jaxpr.eqns for var in eqn.outvars}
+    if is_one_loss and jnp.dtype(jnp.float16) not in dtypes:
+        return blocks.with_gradient_at_once(blocks.Blocks(reading, count), with_gradient[0], *operands)
+    return blocks.one_after_another(blocks.Blocks(reading, count), *operands)
+
+
+def _fused(fuse: Callable[[Jaxpr], Jaxpr], fn: Callable[..., Arrays], *arguments: Any) -> Arrays:
+    return as_function(fuse(jax.make_jaxpr(fn)(*arguments)))(*jax.tree.leaves(arguments))
+
+
+def _with_table_ready(found: Cuttable, operands: Any, precision: str | None) -> tuple[Cuttable, Any]:
+    """Rounds, gathers and splits the head's table once, where each block would do so again.
+
+    Words that the devices do not divide are padded for the product alone, so the model never sees the padding.
+    """
+    jaxpr, piece = found.piece.jaxpr, found.piece
+    hidden = jaxpr.invars[found.operand]
+    product = next(
+        (x for x in jaxpr.eqns if x.primitive.name == "dot_general" and hidden in variables_in(x.invars)), None
+    )
+    if product is None or not has_table(product, side := int(product.invars[0] is hidden)):
+        return found, operands
+    var, uses = product.invars[side], variables_in([*jaxpr.outvars, *(x for eqn in jaxpr.eqns for x in eqn.invars)])
+    if not isinstance(var, core.Var) or var not in jaxpr.invars or uses.count(var) > 1:
+        return found, operands
+
+    at, dim = jaxpr.invars.index(var), 1 - product.params["dimension_numbers"][0][side][0]
+    table, words = operands[at], shape_of(var)[dim]
+    axes = free_axes(MODEL, STAGE) if can_split_by_hand() else ()
+    half = half_params(precision) if precision and runs_in_half(product, jnp.dtype(precision)) else {}
+    table = pad_to(table.astype(precision) if half else table, dim, round_up(words, device_count(axes)))
+    if compiler_axes() and can_split_by_hand():
+        table = lax.with_sharding_constraint(table, jax.P(*[None] * dim, axes))
+
+    @jax.jit
+    def logits(*arrays: jax.Array) -> jax.Array:
+        (result,) = bind(product, [x.astype(precision) if half else x for x in arrays], **half)
+        along = result.ndim - 1 if side else 0
+        if axes:
+            spec = jax.P(*(axes if d == along else jax.P.UNCONSTRAINED for d in range(result.ndim)))
+            result = lax.slice_in_dim(lax.with_sharding_constraint(result, spec), 0, words, axis=along)
+        return result.astype(product.outvars[0].aval.dtype)
+
+    ready = core.Var(jax.typeof(table))
+    new = equation_for(logits, [ready if x is var else x for x in product.invars], product)
+    eqns = [new.replace(outvars=product.outvars) if eqn is product else eqn for eqn in jaxpr.eqns]
+    jaxpr = jaxpr.replace(invars=[ready if x is var else x for x in jaxpr.invars], eqns=eqns)
+    return found._replace(piece=piece._replace(jaxpr=jaxpr)), [*operands[:at], table, *operands[at + 1 :]]

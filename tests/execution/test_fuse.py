@@ -1,0 +1,205 @@
+"""A model's own attention and logits are fused by what they mean, and a near miss keeps its numbers."""
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+
+import jaxdist as jd
+from tests.execution.test_exact import TX, assert_exact
+from tests.kernels.real_wrapper import cudnn_here
+from tests.models import plan_of, random_like
+
+TOKENS, WIDTH, HEADS, WORDS = 136, 16, 2, 600
+LOWEST = np.finfo(np.float32).min
+PARAMS = random_like({"qkv": np.empty((3, WIDTH, WIDTH)), "table": np.empty((WORDS, WIDTH))}, 0.4)
+IDS = np.random.default_rng(0).integers(WORDS, size=(4, TOKENS + 1))
+BATCH = {"ids": IDS, "real": np.arange(TOKENS) >= np.arange(4)[:, None] * 9, "segments": np.cumsum(IDS[:, 1:] < 20, 1)}
+CAUSAL = np.tri(TOKENS, dtype=bool)
+
+
+def by_hand(change=lambda s, b: s, normalise=jax.nn.softmax):
+    def attend(q, k, v, b):
+        q, k, v = (x.transpose(0, 2, 1, 3) for x in (q, k, v))
+        return (normalise(change(q @ k.swapaxes(-1, -2) / jnp.sqrt(q.shape[-1]), b)) @ v).transpose(0, 2, 1, 3)
+
+    return attend
+
+
+def distance():
+    return jnp.arange(TOKENS)[:, None] - jnp.arange(TOKENS)
+
+
+def keys_of(b):
+    return b["real"][:, None, None]
+
+
+def own_softmax(s):
+    e = jnp.exp(s - s.max(-1, keepdims=True))
+    return e / e.sum(-1, keepdims=True)
+
+
+def flax_mask(b):
+    return nn.combine_masks(
+        nn.make_causal_mask(b["real"]), nn.make_attention_mask(b["segments"], b["segments"], jnp.equal)
+    )
+
+
+def like_equinox(q, k, v, b):
+    one_head = lambda *x: eqx.nn._attention.dot_product_attention(*x, mask=CAUSAL)  # noqa: E731
+    return jax.vmap(jax.vmap(one_head, 1, 1))(q, k, v)
+
+
+def with_sink(s):
+    return jax.nn.softmax(jnp.concatenate([s, jnp.ones_like(s[..., :1])], -1))[..., :-1]
+
+
+KERNEL = {
+    "jax": lambda q, k, v, b: jax.nn.dot_product_attention(q, k, v, is_causal=True),
+    "jax, grouped, window": lambda q, k, v, b: jax.nn.dot_product_attention(
+        q, k[:, :, :1], v[:, :, :1], local_window_size=(7, 2)
+    ),
+    "flax": lambda q, k, v, b: nn.dot_product_attention(q, k, v, mask=flax_mask(b)),
+    "equinox": like_equinox,
+    "no mask, fewer keys": lambda q, k, v, b: by_hand(normalise=own_softmax)(q, k[:, :40], v[:, :40], b),
+    "tril": by_hand(lambda s, b: jnp.where(jnp.tril(jnp.ones((TOKENS, TOKENS))) == 0, -jnp.inf, s)),
+    "table": by_hand(lambda s, b: jnp.where(jnp.asarray(np.tri(200, dtype=bool))[:TOKENS, :TOKENS], s, -1e9)),
+    "additive": by_hand(lambda s, b: s + (1.0 - (distance() >= 0)) * -1e9),
+    "left padding": by_hand(lambda s, b: jnp.where(keys_of(b) & (distance() >= 0), s, LOWEST)),
+    "additive padding": by_hand(lambda s, b: s + jnp.where(keys_of(b) & CAUSAL, 0, LOWEST)),
+    "padding by -inf": by_hand(lambda s, b: jnp.where(keys_of(b), s, -jnp.inf)),
+    "soft cap": by_hand(lambda s, b: jnp.where(CAUSAL, 2 * jnp.tanh(s / 3), -1e9)),
+}
+BLOCKS = {
+    "added twice": by_hand(lambda s, b: s + jnp.where(keys_of(b), 0, LOWEST / 4) + jnp.where(CAUSAL, 0, LOWEST / 4)),
+    "weak mask": by_hand(lambda s, b: jnp.where(CAUSAL, s, -3.0)),
+    "strictly earlier": by_hand(lambda s, b: jnp.where(distance() > 0, s, -1e9)),
+    "alibi": by_hand(lambda s, b: s - 0.1 * jnp.abs(distance())),
+    "cap after the mask": by_hand(lambda s, b: 2 * jnp.tanh(jnp.where(CAUSAL, s, -1e9) / 2)),
+    "sink": by_hand(normalise=with_sink),
+    "dropout": by_hand(normalise=lambda s: jax.nn.softmax(s) * jax.random.bernoulli(jax.random.key(0), 0.5, s.shape)),
+    "stopped gradient": by_hand(lambda s, b: lax.stop_gradient(s)),
+    "plus one": by_hand(normalise=lambda s: jnp.exp(s) / (1 + jnp.exp(s).sum(-1, keepdims=True))),
+}
+WHOLE = {"both ways": by_hand(normalise=lambda s: jax.nn.softmax(s, -1) * jax.nn.softmax(s, -2))}
+
+
+def optax_loss(logits, labels, b):
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+
+def with_accuracy(logits, labels, b):
+    losses = -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[..., None], -1)[..., 0]
+    return jd.Loss(
+        losses.mean(where=b["real"]), metrics={"accuracy": (logits.argmax(-1) == labels).mean(), "mean": logits.mean()}
+    )
+
+
+def smoothed(logits, labels, b):
+    logits = 3 * jnp.tanh(logits / 3)
+    losses = optax.softmax_cross_entropy(logits, optax.smooth_labels(jax.nn.one_hot(labels, WORDS), 0.1))
+    return losses.mean() + 0.1 * (jax.nn.logsumexp(logits, -1) ** 2).mean()
+
+
+HEADS_BY_NAME = {
+    "optax": optax_loss,
+    "accuracy": with_accuracy,
+    "cap, smoothing and z-loss": smoothed,
+    "flattened": lambda logits, labels, b: optax_loss(logits.reshape(-1, WORDS), labels.ravel(), b),
+    "preference": lambda z, y, b: jnp.tanh(optax.softmax_cross_entropy_with_integer_labels(z, y).mean(1) - 7).prod(),
+}
+
+
+def model(attend=KERNEL["jax"], head=lambda logits, labels, b: logits[..., 0].mean(), wrap=lambda layer: layer):
+    def loss_fn(params, b):
+        def layer(x, qkv):
+            return x + attend(*((x @ w).reshape(*x.shape[:2], HEADS, -1) for w in qkv), b).reshape(x.shape)
+
+        x = wrap(layer)(params["table"][b["ids"][:, :-1]], params["qkv"])
+        return head(jnp.sin(x) @ params["table"].T, b["ids"][:, 1:], b)
+
+    return loss_fn
+
+
+def fusions(trainer, params=PARAMS, batch=BATCH):
+    call = jd._training.inputs.checked_call(trainer.plan.mesh, batch)
+    trace = trainer._programs.step_for(trainer.init(jax.eval_shape(lambda: params)), call).execution.trace
+    return [(x.kind, x.how) for x in trace.fusions]
+
+
+@pytest.mark.parametrize(
+    ("name", "how"),
+    [(name, how) for how, table in {"kernel": KERNEL, "blocks": BLOCKS, "whole": WHOLE}.items() for name in table],
+)
+def test_attention(name, how):
+    trainer = jd.distribute(model((KERNEL | BLOCKS | WHOLE)[name]), TX, plan_of(data=2))
+    assert fusions(trainer) == [("attention", how)]
+    assert_exact(trainer, PARAMS, BATCH, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("name", HEADS_BY_NAME)
+def test_logits(name):
+    trainer = jd.distribute(model(lambda q, k, v, b: q, HEADS_BY_NAME[name]), TX, plan_of())
+    assert fusions(trainer) == [("logits", "blocks")]
+    assert_exact(trainer, PARAMS, BATCH, tolerance=1e-4)
+    assert f"[4,{TOKENS},{WORDS}]" not in trainer.lower(trainer.init(PARAMS), BATCH).as_text("hlo")
+
+
+def scanned(layer):
+    return lambda x, qkv: lax.scan(lambda x, scale: (jax.checkpoint(layer)(x, scale * qkv), None), x, jnp.ones(2))[0]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "attend", "wrap"),
+    [
+        ({"fsdp": 2, "model": 2}, KERNEL["flax"], scanned),
+        ({"data": 2, "fsdp": 2}, BLOCKS["alibi"], jax.jit),
+        ({"sequence": 2, "model": 2}, KERNEL["tril"], jax.checkpoint),
+    ],
+    ids=["fsdp and model", "data and fsdp", "sequence"],
+)
+def test_under_plans_and_inside_transformations(sizes, attend, wrap):
+    trainer, batch = (
+        jd.distribute(model(attend, with_accuracy, wrap), TX, plan_of(**sizes)),
+        jax.tree.map(lambda x: np.tile(x, (4, 1)), BATCH),
+    )
+    assert "whole" not in dict(fusions(trainer, batch=batch)).values()
+    assert_exact(trainer, PARAMS, batch, tolerance=1e-4)
+
+
+def test_in_a_pipeline():
+    def loss_fn(params, b):
+        def layer(x, qkv):
+            return x + KERNEL["jax"](*((x @ w).reshape(*x.shape[:2], HEADS, -1) for w in qkv), b).reshape(x.shape), None
+
+        x, _ = lax.scan(layer, params["table"][b["ids"][:, :-1]], params["qkv"])
+        return optax_loss(jnp.sin(x) @ params["table"].T, b["ids"][:, 1:], b)
+
+    params, batch = PARAMS | {"qkv": np.stack([PARAMS["qkv"], -PARAMS["qkv"]])}, {"ids": np.tile(IDS, (2, 1))}
+    trainer = jd.distribute(loss_fn, TX, plan_of(stage=2, microbatches=2))
+    assert fusions(trainer, params, batch) == [("attention", "kernel"), ("logits", "blocks")]
+    assert_exact(trainer, params, batch, tolerance=1e-4)
+
+
+def test_a_models_own_attention_gets_cudnn_and_the_report_says_so():
+    with cudnn_here():
+        trainer = jd.distribute(model(head=optax_loss), TX, plan_of(), precision="bfloat16")
+        report = trainer.report(trainer.init(PARAMS), BATCH)
+        assert_exact(trainer, PARAMS, BATCH, tolerance=2**-4)
+    assert (report.attention, report.unfused_attention) == (("with cuDNN",), ())
+    assert "replaced by jaxdist.attention" in repr(report) and "test_fuse.py" in report.fusions[1].source
+
+
+@pytest.mark.optimized
+def test_memory_is_linear_in_the_length_and_a_fraction_of_the_logits():
+    def temporaries(tokens, words, **options):
+        params = {"qkv": PARAMS["qkv"], "table": jax.ShapeDtypeStruct((words, WIDTH), "float32")}
+        trainer = jd.distribute(model(head=optax_loss), TX, plan_of(), **options)
+        return trainer.report(trainer.init(params), {"ids": np.zeros((2, tokens + 1), int)}).memory["temporaries"]
+
+    assert temporaries(4096, 64) < 4.5 * temporaries(1024, 64) < temporaries(1024, 64, fuse=False) * 4.5 / 2
+    assert temporaries(1024, 16384) < 0.3 * 2 * 1024 * 16384 * 4
