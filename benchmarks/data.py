@@ -1,4 +1,4 @@
-"""The two workloads as NumPy arrays, which JAX and PyTorch both start from."""
+"""The workloads as NumPy arrays, which JAX and PyTorch both start from."""
 
 import numpy as np
 
@@ -48,7 +48,7 @@ def text(file: str) -> tuple[list[Tree], Tree]:
         return [shifted(rows) for rows in saved["training"]], shifted(saved["held_out"])
 
 
-WORKLOADS = {"mlp": mlp, "gpt": gpt}
+WORKLOADS = {"mlp": mlp, "gpt": gpt, "long": lambda: gpt(rows=4, length=1024, vocab=16_384)}
 
 # The steps between two averages, for the contenders that train in rounds.
 PERIODS = {"local": 16, "local_64": 64, "local_2_bits": 18, "diloco_4_bits": 16, "diloco_2_bits": 18}

@@ -42,11 +42,12 @@ def block_with(attention: Callable[..., jax.Array], layer: Tree, x: jax.Array) -
 
 
 def block(layer: Tree, x: jax.Array) -> jax.Array:
-    return block_with(jd.attention, layer, x)
+    return block_with(jax.nn.dot_product_attention, layer, x)
 
 
 def head(params: Tree, x: jax.Array, batch: Tree) -> jax.Array:
-    return jd.cross_entropy(layer_norm(params["norm"], x), params["words"], batch["labels"]).mean()
+    logits = layer_norm(params["norm"], x) @ params["words"].T
+    return optax.softmax_cross_entropy_with_integer_labels(logits, batch["labels"]).mean()
 
 
 def float32_loss(params: Tree, batch: Tree) -> jax.Array:

@@ -105,7 +105,7 @@ def plans() -> None:
 if __name__ == "__main__":
     jd.simulate_devices(8)
     parts = sys.argv[1:] or ["data", "plans"]
-    for workload in data.WORKLOADS if "data" in parts else ():
+    for workload in ("mlp", "gpt") if "data" in parts else ():
         data_parallel(workload)
     if "plans" in parts:
         plans()

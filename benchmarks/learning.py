@@ -32,7 +32,7 @@ def loss_fn(params: Tree, rows: jax.Array) -> jax.Array:
     x = params["bytes"][rows[:, :-1]] + params["positions"]
     for block in params["blocks"]:
         q, k, v = jnp.unstack((jax.nn.standardize(x) @ block["qkv"]).reshape(*x.shape[:2], 3, HEADS, -1), axis=2)
-        x += jd.attention(q, k, v, is_causal=True).reshape(x.shape) @ block["out"]
+        x += jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape) @ block["out"]
         x += jax.nn.relu(jax.nn.standardize(x) @ block["up"]) @ block["down"]
     return optax.softmax_cross_entropy_with_integer_labels(jax.nn.standardize(x) @ params["head"], rows[:, 1:]).mean()
 

@@ -43,7 +43,8 @@ def rotate(x: jax.Array) -> jax.Array:
 def block(x: jax.Array, layer: Tree) -> tuple[jax.Array, None]:
     normed = norm(x, layer["norm1"])
     query, key, value = ((normed @ layer[name]).reshape(*x.shape[:2], -1, FEATURES) for name in "qkv")
-    x += jd.attention(rotate(query), rotate(key), value, is_causal=True).reshape(x.shape) @ layer["o"]
+    mixed = jax.nn.dot_product_attention(rotate(query), rotate(key), value, is_causal=True)
+    x += mixed.reshape(x.shape) @ layer["o"]
     normed = norm(x, layer["norm2"])
     return x + (jax.nn.silu(normed @ layer["gate"]) * (normed @ layer["up"])) @ layer["down"], None
 
@@ -52,7 +53,8 @@ def loss_fn(params: Tree, tokens: jax.Array, *, recompute: bool = False) -> jax.
     x, _ = jax.lax.scan(
         jax.checkpoint(block) if recompute else block, params["table"][tokens[:, :-1]], params["blocks"]
     )
-    return jd.cross_entropy(norm(x, params["norm"]), params["table"], tokens[:, 1:]).mean()
+    logits = norm(x, params["norm"]) @ params["table"].T
+    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
 
 def trainer_for(devices: Sequence[jax.Device], precision: str | None = None, recompute: bool = False) -> jd.Trainer:

@@ -1,4 +1,4 @@
-"""The two workloads in JAX, written for one device."""
+"""The workloads in JAX, written for one device. They call nothing of jaxdist's."""
 
 import jax
 import jax.numpy as jnp
@@ -34,13 +34,13 @@ def embed(params: Tree, batch: Tree) -> jax.Array:
 def block(layer: Tree, x: jax.Array) -> jax.Array:
     rows, length, _ = x.shape
     q, k, v = dense(layer["qkv"], norm(layer["norm1"], x)).reshape(rows, length, HEADS, 3, -1).transpose(3, 0, 1, 2, 4)
-    x += dense(layer["out"], jd.attention(q, k, v, is_causal=True).reshape(x.shape))
+    x += dense(layer["out"], jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape))
     return x + dense(layer["down"], jax.nn.gelu(dense(layer["up"], norm(layer["norm2"], x))))
 
 
 def head(params: Tree, x: jax.Array, batch: Tree) -> jax.Array:
-    table, bias = params["head"]["weight"].T, params["head"]["bias"]
-    return jd.cross_entropy(norm(params["norm"], x), table, batch["y"], bias=bias).mean()
+    logits = dense(params["head"], norm(params["norm"], x))
+    return optax.softmax_cross_entropy_with_integer_labels(logits, batch["y"]).mean()
 
 
 def gpt(params: Tree, batch: Tree) -> jax.Array:
@@ -59,5 +59,5 @@ def stacked(params: Tree) -> Tree:
     return params | {"blocks": jax.tree.map(lambda *layers: np.stack(layers), *params["blocks"])}
 
 
-LOSSES = {"mlp": mlp, "gpt": gpt}
+LOSSES = {"mlp": mlp, "gpt": gpt, "long": gpt}
 staged_gpt = jd.staged_loss(embed, block, head)

@@ -5,23 +5,19 @@ With `--h200`, XLA's compiler for that card builds them. That needs `jax[cuda12]
 
 import argparse
 import math
-import mmap
-import os
-import sysconfig
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import gpu_jax
 import jax
 import jax.numpy as jnp
 import optax
-from jax.experimental import topologies
 
 import jaxdist as jd
 
 import gpt2
+from absent_gpu import h200s
 from data import Tree
 from timing import print_table
 
@@ -59,19 +55,6 @@ def loss_fn(params: Tree, batch: Tree) -> jax.Array:
     return gpu_jax.head(params, x, batch)
 
 
-def absent_h200s(count: int) -> Sequence[Any]:
-    """Devices to compile for. The card's description is a text within JAX's CUDA plugin."""
-    jax.config.update("jax_platforms", "cpu")
-    os.environ["XLA_FLAGS"] = "--xla_gpu_mock_custom_calls --xla_gpu_autotune_level=0"
-    plugin = next(Path(sysconfig.get_path("purelib")).glob("jax_plugins/*/xla_cuda_plugin.so"), None)
-    if plugin is None:
-        raise SystemExit('--h200 needs the compiler in JAX\'s CUDA plugin. Run pip install "jax[cuda12]".')
-    with plugin.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
-        name = contents.find(b'device_description_str: "NVIDIA H200')
-        text = contents[contents.rfind(b"gpu_device_info {", 0, name) : contents.find(b"\0", name)].decode()
-    return topologies.get_topology_desc(platform="cuda", target_config=text, topology=f"1x1x{count}").devices
-
-
 def main(devices: Sequence[Any]) -> None:
     warnings.filterwarnings("ignore", "The layers' weights move")
     tx = optax.chain(jd.all_reduce(), gpu_jax.OPTIMIZER)
@@ -92,7 +75,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--h200", action="store_true")
     if parser.parse_args().h200:
-        main(absent_h200s(8))
+        main(h200s())
     else:
         jd.simulate_devices(8)
         main(jax.devices())

@@ -23,6 +23,7 @@ from timing import alternate, print_table, ratio, require_agreement, spread
 RACES = {
     "mlp": ("mlp", ["torch ddp", "torch ddp_plain", "jaxdist data", "jaxdist no_sync"]),
     "gpt": ("gpt", ["torch ddp", "torch ddp_plain", "jaxdist data", "jaxdist no_sync"]),
+    "long": ("long", ["torch ddp", "jaxdist data", "jaxdist unfused"]),
     "feed": ("gpt", ["jaxdist data", "jaxdist feed"]),
     "fsdp": ("gpt", ["torch fsdp2", "jaxdist fsdp", "jaxdist no_sync"]),
     "pipeline": ("gpt", ["torch 1f1b", "jaxdist 1f1b_keeping", "jaxdist 1f1b"]),
@@ -40,6 +41,7 @@ EXACT = {
     "ddp",
     "ddp_plain",
     "data",
+    "unfused",
     "feed",
     "fsdp2",
     "fsdp",
@@ -103,7 +105,7 @@ def race(title: str, torch_python: str, rounds: int) -> None:
             contenders[name](4)
         losses = {name: one.loss for name, one in contenders.items()}
         require_agreement({name: loss for name, loss in losses.items() if contenders[name].kind in EXACT})
-        times = alternate(contenders, *((max(3, rounds // 5), 2) if title == "slow" else (rounds, 10)))
+        times = alternate(contenders, *((max(5, rounds // 3), 2) if title in ("slow", "long") else (rounds, 10)))
     rows = [
         (
             name,

@@ -68,7 +68,7 @@ def main(workload: str, kind: str, address: str, rank: str, text_file: str | Non
         warnings.filterwarnings("ignore", "The layers' weights move")  # as they do under the defaults
         loss_fn, params = models.scanned_gpt, models.stacked(params)
         plan = jd.pipeline_parallel(microbatches=4, **PIPELINES[kind])
-    trainer = jd.distribute(loss_fn, chain(kind, TEXT_ADAMW if text_file else ADAMW), plan)
+    trainer = jd.distribute(loss_fn, chain(kind, TEXT_ADAMW if text_file else ADAMW), plan, fuse=kind != "unfused")
     state, metrics = trainer.init(params, batch=batch), {}
     own_rows = jax.tree.map(lambda x: np.split(x, 2)[int(rank)], batch)
     batches = trainer.feed(itertools.repeat(own_rows)) if kind == "feed" else itertools.repeat(plan.shard_batch(batch))

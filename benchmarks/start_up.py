@@ -37,7 +37,7 @@ if __name__ == "__main__":
         print(start_up(*sys.argv[2:]))
         sys.exit()
     rows = []
-    for workload in sys.argv[1:] or data.WORKLOADS:
+    for workload in sys.argv[1:] or ("mlp", "gpt"):
         theirs, ours = np.array([[in_a_fresh_process(who, workload) for who in CONTENDERS] for _ in range(TURNS)]).T
         rows.append((workload, f"{np.median(theirs):.1f}", f"{np.median(ours):.1f}", ratio(ours, theirs)))
     print_table(f"start-up, jax {jax.__version__}", ["", "by hand, s", "jaxdist, s", "ratio"], rows)

@@ -4,9 +4,8 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import nnx
-
-import jaxdist as jd
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +37,7 @@ class Cache:
         store = jax.vmap(lambda stored, new, where: stored.at[where].set(new))
         self.keys, self.values = store(self.keys, key, positions), store(self.values, value, positions)
         visible = jnp.arange(self.keys.shape[1]) <= positions[:, None, :, None]
-        return jd.attention(query, self.keys, self.values, mask=visible)
+        return jax.nn.dot_product_attention(query, self.keys, self.values, mask=visible)
 
 
 def linear(config: Config, inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Linear:
@@ -73,7 +72,8 @@ class Attention(nnx.Module):
         key = rotate(self.k_proj(x).reshape(in_heads), positions, self.config.rope_base)
         value = self.v_proj(x).reshape(in_heads)
         if cache is None:
-            mixed = jd.attention(query, key, value, is_causal=True, segment_ids=segment_ids)
+            together = None if segment_ids is None else segment_ids[:, None, :, None] == segment_ids[:, None, None, :]
+            mixed = jax.nn.dot_product_attention(query, key, value, mask=together, is_causal=True)
         else:
             mixed = cache.attend(query, key, value, positions)
         return self.o_proj(mixed.reshape(rows, tokens, -1))
@@ -126,7 +126,7 @@ class Llama(nnx.Module):
         return x
 
     def losses(self, x: jax.Array, labels: jax.Array) -> jax.Array:
-        return jd.cross_entropy(self.norm(x), self.embed_tokens.embedding[...], labels)
+        return optax.softmax_cross_entropy_with_integer_labels(self.logits(x), labels)
 
     def logits(self, x: jax.Array) -> jax.Array:
         return self.norm(x) @ self.embed_tokens.embedding[...].T

@@ -26,7 +26,7 @@ LAYERS = [
     "_checkpoints _verify _search",
     "_config",
     "__init__",
-    "_demo",
+    "_demo _check",
     "_cli",
     "__main__",
 ]

@@ -29,14 +29,14 @@ def run(args: argparse.Namespace) -> int:
 
     check_count("--steps", args.steps)
     config = DistributedTrainingConfig.from_file(args.config) if args.config else DistributedTrainingConfig()
-    _offer_host_devices(config.num_workers or HOST_DEVICES)
+    offer_host_devices(config.num_workers or HOST_DEVICES)
     initialize(config)
     strategy = DistributedStrategy(args.strategy or config.strategy)
     train(dataclasses.replace(config, **_settings(strategy, config)), args.steps, args.text, args.checkpoint)
     return 0
 
 
-def _offer_host_devices(count: int) -> None:
+def offer_host_devices(count: int) -> None:
     """Unlike `simulate_devices`, this leaves accelerators the default, and yields to a number that is already set."""
     if jax.config.values["jax_num_cpu_devices"] < 0 and "host_platform_device" not in os.environ.get("XLA_FLAGS", ""):
         job = current_job()

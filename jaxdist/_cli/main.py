@@ -5,9 +5,9 @@ import importlib.metadata
 import sys
 from collections.abc import Sequence
 
-from jaxdist._cli import demo, launch
+from jaxdist._cli import check, demo, launch
 
-COMMANDS = {"demo": demo, "launch": launch}
+COMMANDS = {"check": check, "demo": demo, "launch": launch}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

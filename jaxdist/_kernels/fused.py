@@ -48,6 +48,8 @@ def in_blocks_for(kernel: Kernel, missing: str) -> Any:
 
 def attend(kernel: Kernel | None, x: Operands, options: Options) -> jax.Array:
     """Without a `kernel`, by the two passes of the blocks."""
+    if x.sinks is not None:  # A `vmap` adds to the examples of every operand, and so of every gradient.
+        x = x._replace(sinks=jnp.broadcast_to(x.sinks, (len(x.query), x.sinks.shape[1])))
     leaves, structure = jax.tree.flatten(x)
     return _forward_p.bind(*leaves, call=_Call(kernel, structure, options, has_all_keys=True))[0]
 
@@ -78,13 +80,19 @@ class _Call:
         return self.structure.unflatten(arrays[:count]), arrays[count:]
 
     def in_blocks(self, x: Operands) -> Callable[..., jax.Array]:
-        return lambda query, key, value: blockwise.attend(x._replace(query=query, key=key, value=value), self.options)
+        """Attention as a function of `_differentiable(x)`."""
+        names = "query", "key", "value", "sinks"
+        return lambda *arrays: blockwise.attend(x._replace(**dict(zip(names, arrays, strict=False))), self.options)
 
     def blind(self, x: Operands) -> jax.Array | None:
         """`[examples, queries, heads]`: the queries that see no key, if there can be any. No kernel takes those."""
         is_banded = (self.options.before, self.options.after) != (None, None)
         may_be = x.mask is not None or (is_banded and x.query.shape[1] != x.key.shape[1])
         return sees_nothing(x, self.options) if may_be and self.has_all_keys else None
+
+
+def _differentiable(x: Operands) -> tuple[Any, ...]:
+    return x[:3] if x.sinks is None else (*x[:3], x.sinks)
 
 
 def _forward(back_end: Any, call: _Call, x: Operands) -> Sequence[jax.Array]:
@@ -100,6 +108,7 @@ def _forward(back_end: Any, call: _Call, x: Operands) -> Sequence[jax.Array]:
 
 def _backward(back_end: Any, call: _Call, x: Operands, *others: jax.Array) -> Sequence[jax.Array]:
     (mixed, normalizer, cotangent), is_blind = others, call.blind(x)
+    d_sinks = [] if x.sinks is None else [Partial(mixed, normalizer).gradient_of(x.sinks, cotangent)]
     if is_blind is not None:
         normalizer = jnp.where(is_blind, _NO_WEIGHT, normalizer)
     d_query, d_key, d_value = back_end.gradients(x, call.options, Partial(mixed, normalizer), cotangent)
@@ -107,13 +116,13 @@ def _backward(back_end: Any, call: _Call, x: Operands, *others: jax.Array) -> Se
         examples, keys, key_heads, features = x.value.shape
         of_mean = jnp.where(is_blind[..., None], cotangent, 0).sum(1, wide_type(cotangent)) / keys
         d_value += of_mean.reshape(examples, 1, key_heads, -1, features).sum(3).astype(d_value.dtype)
-    return [gradient.astype(x.query.dtype) for gradient in (d_query, d_key, d_value)]
+    return [gradient.astype(x.query.dtype) for gradient in (d_query, d_key, d_value)] + d_sinks
 
 
 def _backward_by_jax(call: _Call, x: Operands, *others: jax.Array) -> Sequence[jax.Array]:
     """To be differentiated again. With all the keys, it does not lean on a normalizer that has no tangent."""
     return (
-        jax.vjp(call.in_blocks(x), *x[:3])[1](others[-1])
+        jax.vjp(call.in_blocks(x), *_differentiable(x))[1](others[-1])
         if call.has_all_keys
         else _backward(blockwise, call, x, *others)
     )
@@ -121,7 +130,7 @@ def _backward_by_jax(call: _Call, x: Operands, *others: jax.Array) -> Sequence[j
 
 def _tangent_in_blocks(call: _Call, x: Operands, *others: jax.Array) -> Sequence[jax.Array]:
     _, _, *tangents = others
-    return [jax.jvp(call.in_blocks(x), x[:3], tuple(tangents))[1]]
+    return [jax.jvp(call.in_blocks(x), _differentiable(x), tuple(tangents))[1]]
 
 
 def _run(fn: Callable[..., Sequence[jax.Array]], call: _Call, *arrays: jax.Array) -> list[jax.Array]:
@@ -203,8 +212,8 @@ def _result_types(x: Any) -> list[Any]:
 
 
 _forward_p = _primitive("forward", _result_types, functools.partial(_forward, blockwise), _forward)
-_backward_p = _primitive("backward", lambda x: list(x[:3]), _backward_by_jax, _backward)
-# It is linear in the tangents of the query, the key and the value, and its transpose is the backward pass.
+_backward_p = _primitive("backward", lambda x: list(_differentiable(x)), _backward_by_jax, _backward)
+# It is linear in the tangents of what is `_differentiable`, and its transpose is the backward pass.
 _tangent_p = _primitive("tangent", lambda x: _result_types(x)[:1], _tangent_in_blocks)
 
 
@@ -212,15 +221,14 @@ def _differentiate_forward(primals: Sequence[Any], tangents: Sequence[Any], *, c
     if not call.has_all_keys:  # Only a second derivative comes here, and it needs that of the normalizer too.
         return _by_blocks(functools.partial(_forward, blockwise), primals, tangents, call=call)
     mixed, normalizer = _forward_p.bind(*primals, call=call)
-    (tangent,) = _tangent_p.bind(*primals, mixed, normalizer, *map(ad.instantiate_zeros, tangents[:3]), call=call)
-    (x, _), (d_x, _) = call.parted(primals), call.parted(tangents)
-    if x.sinks is not None and d_x.sinks is not None and not isinstance(d_x.sinks, ad.Zero):
-        tangent += Partial(mixed, normalizer).change_with(x.sinks, d_x.sinks)
+    changes = map(ad.instantiate_zeros, _differentiable(call.parted(tangents)[0]))
+    (tangent,) = _tangent_p.bind(*primals, mixed, normalizer, *changes, call=call)
     return [mixed, normalizer], [tangent, ad.Zero(jax.typeof(normalizer))]
 
 
 def _transpose_tangent(cotangents: Sequence[Any], *arrays: Any, call: _Call) -> list[Any]:
-    fixed, tangents = arrays[:-3], arrays[-3:]
+    count = call.structure.num_leaves + 2  # with the result and the normalizer
+    fixed, tangents = arrays[:count], arrays[count:]
     results = _backward_p.bind(*fixed, ad.instantiate_zeros(cotangents[0]), call=call)
     return [None] * len(fixed) + [
         d if ad.is_undefined_primal(x) else None for d, x in zip(results, tangents, strict=True)

@@ -191,10 +191,11 @@ class Partial(NamedTuple):
 
         return Partial(weighted(self) + weighted(other), normalizer)
 
-    def change_with(self, sinks: jax.Array, d_sinks: jax.Array) -> jax.Array:
-        """The tangent of `mixed`. What a sink gains, all the keys lose in proportion."""
-        shares = jnp.exp(sinks[:, None] - self.normalizer)
-        return (-(shares * d_sinks[:, None])[..., None] * self.mixed).astype(self.mixed.dtype)
+    def gradient_of(self, sinks: jax.Array, cotangent: jax.Array) -> jax.Array:
+        """What a sink gains, all the keys lose in proportion."""
+        along_result = (cotangent.astype(sinks.dtype) * self.mixed).sum(-1)
+        by_example = -(jnp.exp(sinks[:, None] - self.normalizer) * along_result).sum(1)
+        return by_example if len(sinks) > 1 else by_example.sum(0, keepdims=True)
 
 
 def visible(x: Operands, options: Options, queries: jax.Array, keys: jax.Array) -> jax.Array | None:

@@ -246,9 +246,7 @@ def _backward(
     d_query, *d_keys = (jnp.zeros(array.shape, wide_type(array)) for array in (x.query, x.key, x.value))
     d_query, d_keys = _over_tiles(add, Sums(d_query, d_keys), x, options)
     d_query, d_key, d_value = (array.astype(x.query.dtype) for array in (d_query, *d_keys))
-    d_sinks = None
-    if x.sinks is not None:
-        (d_sinks,) = jax.linear_transpose(functools.partial(whole.change_with, x.sinks), x.sinks)(cotangent)
+    d_sinks = None if x.sinks is None else whole.gradient_of(x.sinks, cotangent)
     return (Operands(d_query, d_key, d_value, None, None, None, None, sinks=d_sinks),)
 
 

@@ -10,7 +10,9 @@ import pytest
 from jax import lax
 
 import jaxdist as jd
+from jaxdist._report.work import read_work
 from tests.execution.test_exact import TX, assert_exact
+from tests.kernels.cases import plain_cross_entropy
 from tests.kernels.real_wrapper import cudnn_here
 from tests.models import plan_of, random_like
 
@@ -203,3 +205,36 @@ def test_memory_is_linear_in_the_length_and_a_fraction_of_the_logits():
 
     assert temporaries(4096, 64) < 4.5 * temporaries(1024, 64) < temporaries(1024, 64, fuse=False) * 4.5 / 2
     assert temporaries(1024, 16384) < 0.3 * 2 * 1024 * 16384 * 4
+
+
+def flops_of(trainer, params, batch):
+    return read_work(trainer.lower(trainer.init(params, batch=batch), batch).compile().as_text()).flops
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize("is_own", [True, False])
+def test_the_head_takes_three_products(is_own):
+    def loss_fn(table, b):
+        x, labels = table[b["ids"][:, :-1]], b["ids"][:, 1:]
+        losses = (plain_cross_entropy if is_own else jd.cross_entropy)(x, table, labels)
+        return losses.mean(where=b["real"])
+
+    trainer = jd.distribute(loss_fn, TX, plan_of(data=2), accumulate=is_own + 1)
+    table, batch = np.tile(PARAMS["table"], (4, 1)), BATCH
+    assert flops_of(trainer, table, batch) == 3 * 2 * 2 * TOKENS * table.size
+    assert_exact(trainer, table, batch, tolerance=1e-4)
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize("words", [4096, 4099])
+def test_a_models_own_head_splits_any_vocabulary(words):
+    loss_fn, params = (
+        model(lambda q, k, v, b: q, with_accuracy),
+        PARAMS | {"table": random_like(np.empty((words, WIDTH)))},
+    )
+    trainer = jd.distribute(loss_fn, TX, plan_of(data=2, model=4))
+    report = trainer.report(trainer.init(params, batch=BATCH), BATCH)
+    assert report.leaves["params/table"].bytes == params["table"].nbytes / 4
+    assert flops_of(trainer, params, BATCH) < 1.1 * report.model_flops / 8
+    assert sum(c.bytes_per_step for c in report.collectives if "model" in c.axes) < params["table"].nbytes
+    assert_exact(trainer, params, BATCH, tolerance=1e-4)

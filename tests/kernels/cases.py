@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from tests.models import assert_close
 
@@ -24,11 +25,24 @@ def random_mask(*shape):
     return mask & (np.arange(shape[-2]) != 1)[:, None]
 
 
-def unfused(query, key, value, bias=None, mask=None, segment_ids=None, **keywords):
+def unfused(query, key, value, bias=None, mask=None, segment_ids=None, soft_cap=None, sinks=None, **keywords):
     if segment_ids is not None:
         same = segment_ids[:, None, :, None] == segment_ids[:, None, None, :]
         mask = same if mask is None else same & mask
-    return jax.nn.dot_product_attention(query, key, value, bias, mask, **keywords)
+    if soft_cap is None and sinks is None:
+        return jax.nn.dot_product_attention(query, key, value, bias, mask, **keywords)
+
+    key, value = (jnp.repeat(x, query.shape[2] // x.shape[2], 2) for x in (key, value))
+    scores = jnp.einsum("bqhf,bkhf->bhqk", query, key) * keywords.get("scale", query.shape[-1] ** -0.5)
+    scores = (soft_cap * jnp.tanh(scores / soft_cap) if soft_cap else scores) + (0 if bias is None else bias)
+    distance, (before, after) = (
+        np.subtract.outer(*map(np.arange, scores.shape[2:])),
+        keywords.get("local_window_size", (np.inf,) * 2),
+    )
+    seen = (distance <= before) & (-distance <= (0 if keywords.get("is_causal") else after))
+    scores = jnp.where(seen if mask is None else seen & mask, scores, -0.7 * np.finfo("float32").max)
+    sinks = jnp.broadcast_to(-jnp.inf if sinks is None else sinks[:, None, None], (*scores.shape[:3], 1))
+    return jnp.einsum("bhqk,bkhf->bqhf", jax.nn.softmax(jnp.concatenate([scores, sinks], -1))[..., :-1], value)
 
 
 def with_gradients(attend, arrays):
@@ -43,3 +57,14 @@ def assert_like_unfused(attend, arrays, keywords, tolerance=1e-5):
     actual = with_gradients(lambda *x: attend(*x, **keywords), arrays)
     expected = with_gradients(lambda *x: unfused(*x, **keywords), [np.asarray(x, np.float32) for x in arrays])
     assert_close(actual, expected, tolerance)
+
+
+def plain_cross_entropy(hidden, table, labels, bias=0, soft_cap=None, label_smoothing=0, z_loss=0):
+    logits = hidden @ table.T + bias
+    logits = soft_cap * jnp.tanh(logits / soft_cap) if soft_cap else logits
+    if label_smoothing:
+        targets = optax.smooth_labels(jax.nn.one_hot(labels, len(table)), label_smoothing)
+        losses = optax.softmax_cross_entropy(logits, targets)
+    else:
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(labels, 0))
+    return jnp.where(labels >= 0, losses + z_loss * jax.nn.logsumexp(logits, -1) ** 2, 0)

@@ -153,3 +153,17 @@ def test_any_number_of_heads_is_split_exactly(heads, key_heads, examples):
 def test_bad_arguments_are_named(keywords, message):
     with pytest.raises(ValueError, match=message):
         jd.attention(**dict(zip(("query", "key", "value"), operands(5), strict=True)) | keywords)
+
+
+@pytest.mark.parametrize("tokens", [9, 300])
+def test_a_soft_cap_and_sinks_with_their_first_and_second_derivatives(tokens):
+    keywords = {"soft_cap": 1.5, "is_causal": True, "mask": random_mask(tokens, tokens)}
+
+    def derivatives(attend):
+        def loss(*arrays):
+            return jnp.sin(attend(*arrays[:3], sinks=arrays[3], **keywords)).sum()
+
+        arrays = *operands(tokens, examples=1), np.linspace(-1, 2, 4, dtype=np.float32)
+        return jax.jit(lambda *x: jax.jvp(jax.value_and_grad(loss, range(4)), x, x))(*arrays)
+
+    assert_close(derivatives(jd.attention), derivatives(unfused), 1e-4)

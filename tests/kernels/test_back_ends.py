@@ -52,6 +52,7 @@ def test_what_cudnn_is_given(cudnn_calls, lengths, keywords):
         (halves(operands(1, 32)), {}, "fewer than 16 tokens"),
         (halves(operands(32)), {"bias": random_like(np.empty((32, 32)))}, "a bias"),
         (halves(operands(32)), {"dropout_rate": 0.1, "dropout_rng": np.zeros(2, np.uint32)}, "dropout"),
+        (halves(operands(32)), {"soft_cap": 30}, "a soft cap"),
         (operands(32), {"precision": "highest"}, "a precision of its own"),
         (halves(operands(2**14)), {"local_window_size": 3}, "a mask, segments or a window of this size"),
     ],
@@ -67,7 +68,7 @@ def test_what_cudnn_lacks_runs_in_blocks_and_says_why(cudnn_calls, arrays, keywo
 @pytest.mark.parametrize(
     ("lengths", "keywords"),
     [
-        ((200, 200), {"is_causal": True, "scale": 0.2}),
+        ((200, 200), {"is_causal": True, "scale": 0.2, "soft_cap": 1.0, "sinks": np.arange(4.0)}),
         ((200, 200), {"local_window_size": (20, 3), "segment_ids": segments(200)}),
         ((130, 140), {}),
     ],

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,6 +8,7 @@ import pytest
 
 import jaxdist as jd
 from jaxdist._report.work import read_work
+from tests.kernels.cases import plain_cross_entropy as plain
 from tests.models import assert_close, plan_of, random_like
 
 
@@ -14,10 +17,6 @@ def inputs(tokens, words, features=8):
     labels = np.random.default_rng(0).integers(words, size=tokens)
     labels.flat[0], labels.flat[-1] = 0, words - 1
     return random_like(floats), labels
-
-
-def plain(hidden, table, labels, bias=0):
-    return optax.softmax_cross_entropy_with_integer_labels(hidden @ table.T + bias, labels)
 
 
 def with_gradients(fn, floats, labels):
@@ -40,6 +39,15 @@ def test_any_vocabulary_is_split_exactly(words, features):
     expected = with_gradients(plain, floats, labels)
     with jax.set_mesh(plan_of(data=2, model=4).mesh):
         assert_close(with_gradients(jd.cross_entropy, floats, labels), expected)
+
+
+@pytest.mark.parametrize("devices", [1, 4])
+def test_a_soft_cap_smoothing_and_a_z_loss_leave_out_the_words_that_pad(devices):
+    (floats, labels), options = inputs((4, 160), 4099), {"soft_cap": 3.0, "label_smoothing": 0.2, "z_loss": 0.1}
+    labels[1] = -100
+    expected = with_gradients(functools.partial(plain, **options), floats, labels)
+    with jax.set_mesh(plan_of(model=devices).mesh):
+        assert_close(with_gradients(functools.partial(jd.cross_entropy, **options), floats, labels), expected)
 
 
 def test_half_operands_give_float32_losses_of_unrounded_logits():
@@ -130,6 +138,8 @@ def test_the_logits_are_computed_twice_and_a_frozen_table_gets_no_gradient(train
         ({"labels": np.zeros(4, int)}, r"must be integers of shape \(3,\)"),
         ({"labels": np.zeros(3)}, "labels is float32"),
         ({"bias": np.zeros(8)}, "each of the 7 words"),
+        ({"soft_cap": 0}, "soft_cap=0 must be above 0"),
+        ({"label_smoothing": 10}, "between 0 and 1"),
     ],
 )
 def test_bad_arguments_are_named(keywords, message):

@@ -1,0 +1,42 @@
+"""H200s that are not there. Programs can be compiled for them, from shapes, but not run. It needs `jax[cuda12]`."""
+
+import functools
+import mmap
+import os
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental import topologies
+
+
+@functools.cache
+def h200s() -> Sequence[Any]:
+    """Eight of them. Call it before JAX starts. The card's description is a text within JAX's CUDA plugin."""
+    jax.config.update("jax_platforms", "cpu")
+    os.environ["XLA_FLAGS"] = "--xla_gpu_mock_custom_calls --xla_gpu_autotune_level=0"
+    plugin = next(Path(sysconfig.get_path("purelib")).glob("jax_plugins/*/xla_cuda_plugin.so"), None)
+    if plugin is None:
+        raise SystemExit('This needs the compiler in JAX\'s CUDA plugin. Run pip install "jax[cuda12]".')
+    with plugin.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+        name = contents.find(b'device_description_str: "NVIDIA H200')
+        text = contents[contents.rfind(b"gpu_device_info {", 0, name) : contents.find(b"\0", name)].decode()
+    _leave_cudnn_opaque()
+    return topologies.get_topology_desc(platform="cuda", target_config=text, topology="1x1x8").devices
+
+
+def _leave_cudnn_opaque() -> None:
+    """cuDNN builds its kernels only beside a card. Under another name they stay calls, without their workspace."""
+    from jax._src.cudnn import fused_attention_stablehlo as wrapper
+
+    from jaxdist._kernels import cudnn
+
+    vars(wrapper).update(
+        check_cudnn_version=lambda: 91200,
+        check_compute_capability=lambda least: float(least) <= 9,
+        is_cuda_compute_capability_equal="9.0".__eq__,
+        get_custom_call_name=lambda _bias, _dropout, is_backward, *_, **__: f"opaque_attention_{int(is_backward)}",
+    )
+    cudnn.compute_capability = lambda: 9
