@@ -13,7 +13,6 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jaxdist._analysis.jaxprs import shape_of
 from jaxdist._common.trees import PyTree
 
 T = TypeVar("T")
@@ -90,14 +89,14 @@ def makes_logits(eqn: core.JaxprEqn) -> bool:
     return eqn.primitive.name == "dot_general" and kernel_of(eqn) == CROSS_ENTROPY and has_table(eqn, table_side(eqn))
 
 
-def table_side(product: core.JaxprEqn) -> int:
-    return int(len(shape_of(product.invars[1])) == 2)
+def table_side(product: Any) -> int:
+    return int(product.invars[1].aval.ndim == 2)
 
 
-def has_table(product: core.JaxprEqn, side: int) -> bool:
+def has_table(product: Any, side: int) -> bool:
     """Whether that operand is a matrix, of which one dim is summed over and the other is brought in."""
     contracted, batch = product.params["dimension_numbers"]
-    return len(shape_of(product.invars[side])) == 2 and len(contracted[side]) == 1 and not batch[side]
+    return product.invars[side].aval.ndim == 2 and len(contracted[side]) == 1 and not batch[side]
 
 
 def words_and_features(product: core.JaxprEqn, operands: Sequence[Sequence[T]]) -> tuple[T, T]:

@@ -84,3 +84,14 @@ def multiplies_matrices(eqn: Any) -> bool:
         return all(len(shape_of(x.invars[i])) > len(contracted[i]) + len(batch[i]) for i in (0, 1))
 
     return any(map(is_of_matrices, _with_inner(eqn)))
+
+
+def candidates(eqns: Sequence[Any]) -> list[Any]:
+    """The products whose results reach an exponential before any other product. Only they can begin a region."""
+    found, leads_to_one = [], set()
+    for eqn in reversed(eqns):
+        if multiplies_matrices(eqn):
+            found += [eqn] * (eqn.primitive.name == "dot_general" and eqn.outvars[0] in leads_to_one)
+        elif not leads_to_one.isdisjoint(eqn.outvars) or any(x.primitive.name == "exp" for x in _with_inner(eqn)):
+            leads_to_one.update(variables_in(eqn.invars))
+    return found[::-1]

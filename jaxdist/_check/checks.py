@@ -198,6 +198,7 @@ def _loss(params: PyTree, tokens: jax.Array) -> jax.Array:
 
 
 _DISTINCT_ROWS = 8
+_RATE = 1e3  # so large that the gradient can be read from the step without rounding
 
 
 @functools.cache
@@ -218,8 +219,8 @@ def _step(sizes: dict[str, int]) -> str:
     batch = np.resize(rows, (math.lcm(_DISTINCT_ROWS, 2 * jax.device_count()), rows.shape[1]))
     dtype = "float32" if _is_on_host() else "bfloat16"
     plan: Any = sizes
-    tx = optax.chain(jd.all_reduce(), optax.sgd(1.0))
+    tx = optax.chain(jd.all_reduce(), optax.sgd(_RATE))
     trainer = jd.distribute(_loss, tx, jd.hybrid_parallel(**plan), precision=None if _is_on_host() else dtype)
     state, metrics = trainer.step(trainer.init(params, batch=batch), batch)
-    gradient = jax.tree.map(np.subtract, params, trainer.params(state, host=True))
+    gradient = jax.tree.map(lambda old, new: (old - new) / _RATE, params, trainer.params(state, host=True))
     return f"{_compared((metrics['loss'], gradient), expected, dtype)} in {dtype}"

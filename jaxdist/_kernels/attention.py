@@ -14,7 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxdist._analysis import kernel_calls
 from jaxdist._collectives.axes import compiler_axes
 from jaxdist._common.checks import check_count, check_number
-from jaxdist._kernels import blockwise, cudnn, fused, sequence, splash
+from jaxdist._kernels import blockwise, cudnn, fused, sequence, splash, tiles
 from jaxdist._kernels.operands import (
     Operands,
     Options,
@@ -243,7 +243,7 @@ def _for_a_tile(x: Operands, options: Options) -> PartialKernel:
     kernel, scope = _back_end(x, options)
     if kernel:
         return PartialKernel(functools.partial(fused.attend_partly, kernel), functools.partial(fused.gradients, kernel))
-    return PartialKernel(scope(blockwise.attend_partly), scope(blockwise.gradients))
+    return PartialKernel(scope(tiles.attend_partly), scope(tiles.gradients))
 
 
 def _back_end(x: Operands, options: Options) -> tuple[fused.Kernel | None, Any]:

@@ -17,7 +17,7 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jaxdist._kernels import blockwise
+from jaxdist._kernels import blockwise, tiles
 from jaxdist._kernels.operands import UNSEEN, Operands, Options, Partial, on_shards, sees_nothing, wide_type
 from jaxdist._kernels.residuals import Arrays
 
@@ -47,7 +47,7 @@ def in_blocks_for(kernel: Kernel, missing: str) -> Any:
 
 
 def attend(kernel: Kernel | None, x: Operands, options: Options) -> jax.Array:
-    """Without a `kernel`, by the two passes of the blocks."""
+    """Without a `kernel`, by the two passes in tiles."""
     if x.sinks is not None:  # A `vmap` adds to the examples of every operand, and so of every gradient.
         x = x._replace(sinks=jnp.broadcast_to(x.sinks, (len(x.query), x.sinks.shape[1])))
     leaves, structure = jax.tree.flatten(x)
@@ -124,7 +124,7 @@ def _backward_by_jax(call: _Call, x: Operands, *others: jax.Array) -> Sequence[j
     return (
         jax.vjp(call.in_blocks(x), *_differentiable(x))[1](others[-1])
         if call.has_all_keys
-        else _backward(blockwise, call, x, *others)
+        else _backward(tiles, call, x, *others)
     )
 
 
@@ -154,7 +154,7 @@ def _primitive(
     primitive.multiple_results = True
 
     def lower(context: Any, *arrays: Any, call: _Call) -> Any:
-        run = functools.partial(_run, functools.partial(by_back_end, blockwise) if by_back_end else by_jax, call)
+        run = functools.partial(_run, functools.partial(by_back_end, tiles) if by_back_end else by_jax, call)
         if call.kernel and by_back_end and not _obstacle(context, call.kernel, call):
             on_device = functools.partial(_run, functools.partial(by_back_end, call.kernel), call)
             run = named(f"with {call.kernel.NAME}")(_with_all_axes_manual(on_device))
@@ -211,7 +211,7 @@ def _result_types(x: Any) -> list[Any]:
     return [x.query.update(shape=(*rows, x.value.shape[-1])), normalizer]
 
 
-_forward_p = _primitive("forward", _result_types, functools.partial(_forward, blockwise), _forward)
+_forward_p = _primitive("forward", _result_types, functools.partial(_forward, tiles), _forward)
 _backward_p = _primitive("backward", lambda x: list(_differentiable(x)), _backward_by_jax, _backward)
 # It is linear in the tangents of what is `_differentiable`, and its transpose is the backward pass.
 _tangent_p = _primitive("tangent", lambda x: _result_types(x)[:1], _tangent_in_blocks)
@@ -219,7 +219,7 @@ _tangent_p = _primitive("tangent", lambda x: _result_types(x)[:1], _tangent_in_b
 
 def _differentiate_forward(primals: Sequence[Any], tangents: Sequence[Any], *, call: _Call) -> Any:
     if not call.has_all_keys:  # Only a second derivative comes here, and it needs that of the normalizer too.
-        return _by_blocks(functools.partial(_forward, blockwise), primals, tangents, call=call)
+        return _by_blocks(functools.partial(_forward, tiles), primals, tangents, call=call)
     mixed, normalizer = _forward_p.bind(*primals, call=call)
     changes = map(ad.instantiate_zeros, _differentiable(call.parted(tangents)[0]))
     (tangent,) = _tangent_p.bind(*primals, mixed, normalizer, *changes, call=call)

@@ -25,7 +25,7 @@ from jaxdist._analysis.kernel_calls import KERNEL_CALLS
 from jaxdist._analysis.masks import Scope
 from jaxdist._analysis.primitives import Kind, describe
 from jaxdist._analysis.products import Fusion
-from jaxdist._analysis.regions import SHORTEST, Region, region_of, users_of
+from jaxdist._analysis.regions import SHORTEST, Region, candidates, region_of, users_of
 from jaxdist._analysis.softmax import NoKernelError, read_attention
 from jaxdist._common.trees import is_inexact
 from jaxdist._kernels.blockwise import BLOCK
@@ -62,7 +62,7 @@ class Fuser:
         goals = [x for i, x in enumerate(flat.results) if differentiated is None or i in differentiated]
         has_changed = any(new is not old for new, old in zip(flat.eqns, before, strict=True))
         users = users_of(flat.eqns)
-        for product in [eqn for eqn in flat.eqns if eqn.primitive.name == "dot_general"]:
+        for product in candidates(flat.eqns):
             region = region_of(product, users)
             if region and self._fuse(flat, region, scope, goals):
                 has_changed, users = True, users_of(flat.eqns)

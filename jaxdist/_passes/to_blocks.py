@@ -13,7 +13,7 @@ from jax.extend import core
 
 from jaxdist._analysis.examples import Examples, Reading, facts_of, narrowed
 from jaxdist._analysis.jaxprs import Jaxpr, as_function, has_effects, shape_of, source_of, variables_in
-from jaxdist._analysis.kernel_calls import has_table
+from jaxdist._analysis.kernel_calls import has_table, is_split_by_features
 from jaxdist._analysis.regions import Region, multiplies_matrices
 from jaxdist._analysis.row_rules import SHARED, Fact, Role
 from jaxdist._collectives.axes import compiler_axes
@@ -179,17 +179,19 @@ def _with_table_ready(found: Cuttable, operands: Any, precision: str | None) -> 
     if not isinstance(var, core.Var) or var not in jaxpr.invars or uses.count(var) > 1:
         return found, operands
 
-    at, dim = jaxpr.invars.index(var), 1 - product.params["dimension_numbers"][0][side][0]
-    table, words = operands[at], shape_of(var)[dim]
-    axes = free_axes(MODEL, STAGE) if can_split_by_hand() else ()
+    at, (contracted, batch) = jaxpr.invars.index(var), product.params["dimension_numbers"]
     half = half_params(precision) if precision and runs_in_half(product, jnp.dtype(precision)) else {}
-    table = pad_to(table.astype(precision) if half else table, dim, round_up(words, device_count(axes)))
-    if compiler_axes() and can_split_by_hand():
-        table = lax.with_sharding_constraint(table, jax.P(*[None] * dim, axes))
+    # With the words first, a block's gradient comes out of its product as it is added up.
+    table = operands[at] if contracted[side] == (1,) else operands[at].T
+    numbers = tuple((1,) if i == side else dims for i, dims in enumerate(contracted)), batch
+    words, axes = len(table), free_axes(MODEL, STAGE) if can_split_by_hand() else ()
+    table = _split_by_words(table.astype(precision) if half else table, axes)
 
     @jax.jit
     def logits(*arrays: jax.Array) -> jax.Array:
-        (result,) = bind(product, [x.astype(precision) if half else x for x in arrays], **half)
+        (result,) = bind(
+            product, [x.astype(precision) if half else x for x in arrays], **half, dimension_numbers=numbers
+        )
         along = result.ndim - 1 if side else 0
         if axes:
             spec = jax.P(*(axes if d == along else jax.P.UNCONSTRAINED for d in range(result.ndim)))
@@ -201,3 +203,14 @@ def _with_table_ready(found: Cuttable, operands: Any, precision: str | None) -> 
     eqns = [new.replace(outvars=product.outvars) if eqn is product else eqn for eqn in jaxpr.eqns]
     jaxpr = jaxpr.replace(invars=[ready if x is var else x for x in jaxpr.invars], eqns=eqns)
     return found._replace(piece=piece._replace(jaxpr=jaxpr)), [*operands[:at], table, *operands[at + 1 :]]
+
+
+def _split_by_words(table: jax.Array, axes: tuple[str, ...]) -> jax.Array:
+    if not (compiler_axes() and can_split_by_hand()):
+        return table
+    padded = round_up(len(table), device_count(axes))
+    if is_split_by_features(table.shape, device_count(axes)):
+        # So it is stored. Told nothing, the compiler would gather it where the devices need only trade pieces.
+        table = pad_to(lax.with_sharding_constraint(table, jax.P(None, axes)), 0, padded)
+        table = lax.with_sharding_constraint(table, jax.P(None, axes))
+    return lax.with_sharding_constraint(pad_to(table, 0, padded), jax.P(axes))

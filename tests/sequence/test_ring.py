@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxdist as jd
-from jaxdist._kernels import attention, blockwise, residuals, ring, splash
+from jaxdist._kernels import attention, residuals, ring, splash, tiles
 from jaxdist._kernels.sequence import Method
 from tests.kernels.cases import assert_like_unfused, operands, random_mask, segments, unfused, with_gradients
 from tests.kernels.real_wrapper import cudnn_here
@@ -94,14 +94,14 @@ def test_a_mask_for_each_query_gets_a_warning():
 )
 def test_the_work_is_balanced_and_what_is_wholly_masked_is_skipped(fresh_traces, monkeypatch, keywords, scores):
     """The `vmap` stands for the trainer's over its replicas, which must not turn a branch into a select."""
-    computed, attend = np.zeros(4, int), blockwise.attend_partly
+    computed, attend = np.zeros(4, int), tiles.attend_partly
 
     def counted(x, options):
         size = x.query.shape[1] * x.key.shape[1]
         jax.debug.callback(lambda device: np.add.at(computed, int(device), size), jax.lax.axis_index("sequence"))
         return attend(x, options)
 
-    monkeypatch.setattr(blockwise, "attend_partly", counted)
+    monkeypatch.setattr(tiles, "attend_partly", counted)
     arrays = {name: x for name, x in keywords.items() if name == "segment_ids"}
     with on(sequence=4):
         mapped = jax.vmap(lambda given, arrays: jd.attention(*given, **keywords | arrays))
