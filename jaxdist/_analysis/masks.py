@@ -151,6 +151,7 @@ class Masks(NamedTuple):
     def _read(self, atom: Any, scope: Scope, layout: Layout) -> Choice | _Position | Source | None:
         shape = shape_of(atom)
         layout = tuple(dim if size > 1 else () for dim, size in zip(layout, shape, strict=False))
+        found: Choice | _Position | Source | None
         if isinstance(atom, core.Literal) or atom in scope.constants:
             found = self._constant(atom.val if isinstance(atom, core.Literal) else scope.constants[atom], atom, layout)
         elif atom in scope.outside:

@@ -43,7 +43,7 @@ def region_of(product: Any, users: dict[core.Var, list[tuple[int, Any]]]) -> Reg
     sizes = sorted(shape_of(result)[len(batch) :])
     if len(sizes) < 2 or sizes[-2] < 2 or sizes[-1] < SHORTEST or not is_inexact(result.aval):
         return None
-    wide, reached, pending = {result}, {}, [result]
+    wide, reached, pending = {result}, dict[int, Any](), [result]
     while pending:
         for position, eqn in users[pending.pop()]:
             if position not in reached and len(reached) < 200:
@@ -56,7 +56,7 @@ def region_of(product: Any, users: dict[core.Var, list[tuple[int, Any]]]) -> Reg
         )
         wide.update(var for var in eqn.outvars if is_wide and 2 * math.prod(shape_of(var)) > result.aval.size)
 
-    core_eqns, needed = [], set()
+    core_eqns, needed = [], set[core.Var]()
     for eqn in reversed(eqns):
         if not wide.isdisjoint(variables_in(eqn.invars)) or not needed.isdisjoint(eqn.outvars):
             core_eqns.append(eqn)
@@ -88,7 +88,7 @@ def multiplies_matrices(eqn: Any) -> bool:
 
 def candidates(eqns: Sequence[Any]) -> list[Any]:
     """The products whose results reach an exponential before any other product. Only they can begin a region."""
-    found, leads_to_one = [], set()
+    found, leads_to_one = [], set[core.Var]()
     for eqn in reversed(eqns):
         if multiplies_matrices(eqn):
             found += [eqn] * (eqn.primitive.name == "dot_general" and eqn.outvars[0] in leads_to_one)

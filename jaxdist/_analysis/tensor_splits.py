@@ -74,7 +74,7 @@ def read_splits(
 
 def _tables_to_store_by_features(groups: DimGroups) -> dict[int, Dim]:
     """The group of features of each weight that a head takes in that form, and splits by words itself."""
-    found = {}
+    found: dict[int, Dim] = {}
     for eqn, operands, _ in groups.operations:
         if makes_logits(eqn):
             words, features = words_and_features(eqn, [x.dims for x in operands])

@@ -141,7 +141,7 @@ def _gathers(groups: DimGroups, tokens: Collection[Dim]) -> Iterator[Gather]:
 def _why_gathered(op: Operation, tokens: Collection[Dim]) -> str | None:
     primitive, name, x, result = describe(op.eqn), op.eqn.primitive.name, op.operands[0], op.results[0]
     if primitive.is_product and len(_token_dims(result, tokens)) > 1:
-        return "a product of tokens with tokens, as in attention that is not jaxdist.attention"
+        return "a product of tokens with tokens, as in attention that no kernel takes"
     # One number for each token, such as a position or a loss, costs nothing to gather.
     is_wide = sum(dim.size > 1 for dim in x.dims[1:]) > 1
     if not (x.is_activation and is_wide and _token_dims(x, tokens)):

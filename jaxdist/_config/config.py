@@ -62,7 +62,7 @@ class DistributedTrainingConfig(Settings):
         backend: "auto", "threaded" (host devices in one process), "gloo", "mpi", "nccl" or "tpu".
         mixed_precision: False, "bfloat16" (or True) or "float16".
         gradient_accumulation_steps: microbatches in each step.
-        independent_microbatches: as for `distribute`.
+        independent_microbatches, fuse: as for `distribute`.
         gradient_strategy: how replicas agree on gradients, unless they average their parameters.
         averaging: one of `jaxdist.averaging`: the strategy, its name, or a table of its name and options.
         lr_scaling: a rule that counts `data` x `fsdp` devices, or a factor.

@@ -35,6 +35,7 @@ class Settings:
     mixed_precision: bool | str = False
     gradient_accumulation_steps: int = 1
     independent_microbatches: bool = False
+    fuse: bool = True
     gradient_strategy: GradientStrategy | str = GradientStrategy.ALL_REDUCE
     averaging: Strategy | str | Mapping[str, Any] | None = None
     lr_scaling: LearningRateScaling | str | float = LearningRateScaling.NONE
@@ -166,7 +167,7 @@ def build(
         plan = hybrid_parallel(**options, devices=devices)
     sizes = plan.mesh.shape
     check_replicas(config, sizes[DATA])
-    step["independent_microbatches"] = config.independent_microbatches
+    step |= {"independent_microbatches": config.independent_microbatches, "fuse": config.fuse}
     return distribute(loss_fn, _chain(config, optimizer, devices_on(BATCH_AXES, sizes)), plan, eval_fn=eval_fn, **step)
 
 

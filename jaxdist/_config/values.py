@@ -244,6 +244,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "recompute": _flag,
     "pad_layers": _flag,
     "independent_microbatches": _flag,
+    "fuse": _flag,
     "token_dim": _whole,
     "compression": lambda value: _recipe(
         value, compression, compression.Compressor, _COMPRESSION, {"bf16": "bfloat16"}

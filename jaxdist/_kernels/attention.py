@@ -26,6 +26,7 @@ from jaxdist._kernels.operands import (
     in_any_mesh,
     platform,
     varying_alike,
+    wide_type,
 )
 from jaxdist._kernels.ring import PartialKernel
 from jaxdist._kernels.sequence import split_over_devices, warn_of_gathering
@@ -250,7 +251,7 @@ def _back_end(x: Operands, options: Options) -> tuple[fused.Kernel | None, Any]:
     """The platform's kernel if it may take this call. If not, the scope that says why it runs in blocks."""
     if (kernel := _FUSED.get(platform())) is None:
         return None, fused.named("in blocks")
-    missing = _needs_jax(x) or (options.precision is not None and "a precision of its own")
+    missing = _needs_jax(x) or (None if options.precision is None else "a precision of its own")
     missing = missing or kernel.lacks(jax.tree.map(jax.typeof, x), options)
     return (None, fused.in_blocks_for(kernel, missing)) if missing else (kernel, lambda fn: fn)
 
@@ -270,4 +271,6 @@ def _formula(x: Operands, options: Options) -> jax.Array:
         # Keys and values must stay whole. Looked up, they leave the queries' heads free to be split all the same.
         owners = np.arange(heads) // (heads // key_heads)
         x = x._replace(key=jnp.take(x.key, owners, axis=2), value=jnp.take(x.value, owners, axis=2))
-    return blockwise.at_once(x, options)
+    # Half products have a derivative of their own, in whose body the analyses would not see the formula's scope.
+    query, key = (array.astype(wide_type(array)) for array in (x.query, x.key))
+    return blockwise.at_once(x._replace(query=query, key=key), options)

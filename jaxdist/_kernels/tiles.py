@@ -40,7 +40,8 @@ def attend_partly(x: Operands, options: Options) -> Partial:
         return _with_entry(sums, row, (mixed, kept * total + weights.sum(-1, keepdims=True), new_largest))
 
     zeros = jnp.zeros_like(queries[..., :1], wide)
-    mixed, total, largest = grid.fold(add, (zeros.repeat(x.value.shape[-1], -1), zeros, zeros + UNSEEN))
+    start: Arrays = zeros.repeat(x.value.shape[-1], -1), zeros, zeros + UNSEEN
+    mixed, total, largest = grid.fold(add, start)
     return Partial(grid.by_token(mixed / total), grid.by_token(largest + jnp.log(total))[..., 0])
 
 

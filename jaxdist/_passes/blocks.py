@@ -34,9 +34,8 @@ class Blocks(NamedTuple):
         slots, rows = np.arange(self.count * self.size).reshape(self.count, -1), self.reading.rows
         is_real = None if slots.size == rows else slots < rows
         shares = np.full(self.count, 1 / self.count, np.float32)
-        return jax.tree.map(
-            jnp.asarray, Part(np.minimum(slots, rows - 1).astype(np.int32), is_real, shares, slots[:, 0] == 0)
-        )
+        arrays = np.minimum(slots, rows - 1).astype(np.int32), is_real, shares, slots[:, 0] == 0
+        return Part(*jax.tree.map(jnp.asarray, arrays))
 
     def cut(self, operands: Sequence[jax.Array]) -> tuple[Arrays, Arrays]:
         """The operands that have rows, stacked by block, and the others."""
@@ -110,12 +109,12 @@ def with_gradient_at_once(blocks: Blocks, loss: int, *operands: jax.Array) -> Ar
 
     @jax.custom_vjp
     def run(rows: Arrays, shared: Arrays) -> Arrays:
-        return lax.map(lambda own: blocks.run(*own, shared), (blocks.parts(), rows))
+        return lax.map(lambda own: blocks.run(own[0], own[1], shared), (blocks.parts(), rows))
 
     def forward(*arguments: Any) -> tuple[Arrays, Any]:
         given, structure = jax.tree.flatten(arguments, is_leaf=lambda x: hasattr(x, "perturbed"))
         (rows, shared), (wants_rows, wants_shared) = (
-            structure.unflatten([getattr(x, name) for x in given]) for name in ("value", "perturbed")
+            jax.tree.unflatten(structure, [getattr(x, name) for x in given]) for name in ("value", "perturbed")
         )
 
         def block(totals: Arrays, own: tuple[Part, Arrays]) -> tuple[Arrays, Any]:

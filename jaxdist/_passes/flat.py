@@ -134,7 +134,7 @@ class Flat:
         """The other equations, as those that can run before these and those that cannot. Few change their order."""
         own, follows = set(map(id, eqns)), {var for eqn in eqns for var in eqn.outvars}
         last = max((i for i, eqn in enumerate(self.eqns) if id(eqn) in own), default=0)
-        before, after = [], []
+        before, after = list[Any](), list[Any]()
         for eqn in (eqn for eqn in self.eqns[:last] if id(eqn) not in own):
             is_after = not follows.isdisjoint(variables_in(eqn.invars))
             (after if is_after else before).append(eqn)

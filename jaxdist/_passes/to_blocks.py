@@ -213,4 +213,16 @@ def _split_by_words(table: jax.Array, axes: tuple[str, ...]) -> jax.Array:
         # So it is stored. Told nothing, the compiler would gather it where the devices need only trade pieces.
         table = pad_to(lax.with_sharding_constraint(table, jax.P(None, axes)), 0, padded)
         table = lax.with_sharding_constraint(table, jax.P(None, axes))
-    return lax.with_sharding_constraint(pad_to(table, 0, padded), jax.P(axes))
+    return _gathered(pad_to(table, 0, padded), axes)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=[1])
+def _gathered(table: jax.Array, axes: tuple[str, ...]) -> jax.Array:
+    """Whole but for `axes`. Its gradient is otherwise left free, so that it can be scattered as it is reduced."""
+    return lax.with_sharding_constraint(table, jax.P(axes))
+
+
+@_gathered.defjvp
+def _(axes: tuple[str, ...], primals: Arrays, tangents: Arrays) -> tuple[jax.Array, jax.Array]:
+    by_words = jax.P(axes or jax.P.UNCONSTRAINED, jax.P.UNCONSTRAINED)
+    return _gathered(primals[0], axes), lax.with_sharding_constraint(tangents[0], by_words)

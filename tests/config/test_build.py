@@ -94,7 +94,7 @@ def test_mixed_precision_rounds_products(given, product):
 
 
 def test_accumulation_cuts_the_batch_and_eval_fn_evaluates():
-    config = Config(num_workers=1, gradient_accumulation_steps=2, independent_microbatches=True)
+    config = Config(num_workers=1, gradient_accumulation_steps=2, independent_microbatches=True, fuse=False)
     trainer = config.build(lambda w, x: w * x.max(), optax.sgd(1.0), eval_fn=lambda w, x: w * 0 + 7)
     state, _ = trainer.step(trainer.init(jnp.zeros(())), np.float32([0, 0, 0, 4]))
     assert (state.params, trainer.evaluate(state, X)["loss"]) == (-2, 7)
