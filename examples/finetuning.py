@@ -1,4 +1,4 @@
-"""What the GPT-2 and Llama examples share: the flags, the plans, fetching a model, and a loop that resumes."""
+"""What the GPT-2 and Llama examples share: the flags, the plans, and a loop that resumes."""
 
 import argparse
 import contextlib
@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import grain
-import huggingface_hub
 import jax
 from chex import ArrayTree
 
@@ -21,8 +20,6 @@ PLANS = {
     "sequence": functools.partial(jd.hybrid_parallel, sequence=-1),  # for rows that are too long for one device
     "hybrid": functools.partial(jd.hybrid_parallel, stage=2, model=2),  # the other devices become replicas
 }
-# All of a model's folder that is needed apart from the weights: its config and its tokenizer.
-SETTINGS_FILES = ["config.json", "generation_config.json", "tokenizer*", "special_tokens_map.json", "chat_template*"]
 
 
 def flags(description: str, *, model: str) -> argparse.ArgumentParser:
@@ -35,6 +32,7 @@ def flags(description: str, *, model: str) -> argparse.ArgumentParser:
     parser.add_argument("--precision", choices=["bfloat16", "float16"], help="of the products; float32 by default")
     parser.add_argument("--steps", type=count, default=100, help="in all, with those before a resume")
     parser.add_argument("--batch", type=count, default=12, help="rows in a step, over all devices")
+    parser.add_argument("--accumulate", type=count, default=1, help="microbatches in a step")
     parser.add_argument("--length", type=count, default=64, help="tokens in a row")
     parser.add_argument("--learning-rate", type=float, default=5e-5)
     parser.add_argument("--checkpoints", type=Path, help="a folder to save to and to resume from")
@@ -72,12 +70,6 @@ def say(message: object) -> None:
         print(message, flush=True)
 
 
-def fetch(model: str) -> Path:
-    if Path(model).is_dir():
-        return Path(model)
-    return Path(huggingface_hub.snapshot_download(model, allow_patterns=["model.safetensors", *SETTINGS_FILES]))
-
-
 def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
@@ -100,8 +92,8 @@ def train(
     trainer: jd.Trainer,
     rows: Sequence[ArrayTree],
     args: argparse.Namespace,
-    params: ArrayTree | Callable[[], ArrayTree],
-    frozen: ArrayTree = None,
+    params: jd.Pretrained | Callable[[], ArrayTree],
+    frozen: jd.Pretrained | ArrayTree = None,
 ) -> jd.TrainState:
     """Trains on shuffled `rows` up to step `args.steps`, from the latest checkpoint. SIGTERM makes it save and exit."""
     example = jax.tree.map(lambda x: jax.ShapeDtypeStruct((args.batch, *x.shape), x.dtype), rows[0])

@@ -25,13 +25,13 @@ def read_rows(text: Path, folder: Path, length: int) -> np.ndarray:
 
 
 def main(args: argparse.Namespace) -> None:
-    plan, folder = finetuning.make_plan(args), finetuning.fetch(args.model)
-    model, params = gpt2_model.load(folder)
-    finetuning.check_length(args.length, longest=len(params["wpe"]["weight"]))
-    rows = read_rows(args.text, folder, args.length)
+    plan = finetuning.make_plan(args)
+    model, params = gpt2_model.load(args.model)
+    finetuning.check_length(args.length, longest=params.shapes["wpe"]["weight"].shape[0])
+    rows = read_rows(args.text, params.folder, args.length)
 
     tx = optax.chain(jd.all_reduce(), optax.clip_by_global_norm(1.0), optax.adamw(args.learning_rate))
-    trainer = jd.distribute(model.loss, tx, plan, precision=args.precision)
+    trainer = jd.distribute(model.loss, tx, plan, accumulate=args.accumulate, precision=args.precision)
     finetuning.train(trainer, rows, args, params)
 
 

@@ -2,15 +2,14 @@
 
 import dataclasses
 import json
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from flax.traverse_util import unflatten_dict
-from safetensors.numpy import load_file
+
+import jaxdist as jd
 
 Params = dict[str, Any]
 
@@ -44,17 +43,21 @@ def dense(params: Params, x: jax.Array) -> jax.Array:
     return x @ params["weight"] + params["bias"]
 
 
-def load(folder: Path) -> tuple[GPT2, Params]:
+def load(source: str) -> tuple[GPT2, jd.Pretrained]:
     """The model and its weights, with the layers stacked under `"h"`."""
-    config = json.loads((folder / "config.json").read_text())
+    folder = jd.Pretrained(source).folder
+    config = json.loads((folder / "config.json").read_bytes())
     if (kind := config.get("model_type")) != "gpt2":
         raise ValueError(f"{folder} holds a {kind!r} model, but this needs 'gpt2'. Try distilbert/distilgpt2.")
-    weights = {
-        name.removeprefix("transformer."): array
-        for name, array in load_file(folder / "model.safetensors").items()
-        if not name.endswith((".attn.bias", ".attn.masked_bias"))  # causal masks, which must not train
-    }
-    params = unflatten_dict(weights, sep=".")
-    layers = [params["h"][str(index)] for index in range(config["n_layer"])]
-    params["h"] = jax.tree.map(lambda *arrays: np.stack(arrays), *layers)
-    return GPT2(config["n_head"], config["layer_norm_epsilon"]), params
+
+    def convert(tensors: dict[str, jax.Array]) -> Params:
+        weights = {
+            name.removeprefix("transformer."): array
+            for name, array in tensors.items()
+            if not name.endswith((".attn.bias", ".attn.masked_bias"))  # causal masks, which must not train
+        }
+        params = unflatten_dict(weights, sep=".")
+        layers = [params["h"][str(index)] for index in range(config["n_layer"])]
+        return params | {"h": jax.tree.map(lambda *arrays: jnp.stack(arrays), *layers)}
+
+    return GPT2(config["n_head"], config["layer_norm_epsilon"]), jd.Pretrained(folder, convert)

@@ -5,6 +5,7 @@ jaxdist launch -n 2 examples/llama.py notes.txt --lora 8 --checkpoints run --ste
 """
 
 import argparse
+import functools
 from pathlib import Path
 
 import finetuning
@@ -25,7 +26,7 @@ Batch = dict[str, jax.Array]
 
 
 def main(args: argparse.Namespace) -> None:
-    plan, folder = finetuning.make_plan(args), finetuning.fetch(args.model)
+    plan, folder = finetuning.make_plan(args), jd.Pretrained(args.model).folder
     config, tokenizer = llama_files.read_config(folder, args.lora), llama_text.read_tokenizer(folder)
 
     # All input is read first, so that a mistake in it does not show only after the training.
@@ -34,17 +35,15 @@ def main(args: argparse.Namespace) -> None:
     held_out = args.held_out and llama_text.packed_rows(args.held_out, tokenizer, config.end_tokens[0], args.length)
     prompts = args.prompt and llama_generation.encode(args.prompt, tokenizer, config, args.new_tokens)
 
-    # The weights stay on the host, from where the trainer gives each device only its own shard.
+    # Each device is given only its own shard, straight from the files. Frozen weights keep their type.
     model = outline(config)
-    graphdef, pretrained = nnx.graphdef(model), llama_files.read_weights(folder, model)
+    graphdef = nnx.graphdef(model)
+    pretrained = jd.Pretrained(folder, functools.partial(llama_files.convert, model, None if args.lora else "float32"))
 
     def new_adapters() -> nnx.State:
         return nnx.state(Llama(config, nnx.Rngs(0)), nnx.LoRAParam)
 
-    if args.lora:
-        params, frozen = new_adapters, pretrained
-    else:
-        params, frozen = jax.tree.map(lambda x: x.astype(np.float32), pretrained), nnx.State({})
+    params, frozen = (new_adapters, pretrained) if args.lora else (pretrained, nnx.State({}))
 
     def loss_fn(params: nnx.State, batch: Batch, frozen: nnx.State) -> jd.Loss:
         """The mean over the tokens that are not padding, however unevenly the devices share them."""
@@ -62,7 +61,7 @@ def main(args: argparse.Namespace) -> None:
         optax.clip_by_global_norm(1.0),
         optax.adamw(args.learning_rate),
     )
-    trainer = jd.distribute(loss_fn, tx, plan, precision=args.precision)
+    trainer = jd.distribute(loss_fn, tx, plan, accumulate=args.accumulate, precision=args.precision)
     state = finetuning.train(trainer, rows, args, params, frozen)
 
     if held_out:
@@ -74,9 +73,8 @@ def main(args: argparse.Namespace) -> None:
         for prompt, row in zip(args.prompt, generated, strict=True):
             say(f"{prompt!r} -> {llama_generation.decode(row, tokenizer, config)!r}")
     if args.export:
-        trained = trainer.params(state, host=True)  # All processes must take part in the gathering.
-        if jax.process_index() == 0:
-            llama_files.export(nnx.merge(graphdef, trained, frozen), folder, args.export)
+        trained = jax.jit(functools.partial(llama_files.merged, graphdef))(trainer.params(state), state.frozen)
+        pretrained.save(trained, args.export, dtype="float32")  # Bfloat16 would round away much of a short fine-tuning.
         say(f"Exported to {args.export}")
 
 

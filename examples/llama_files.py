@@ -1,14 +1,12 @@
-"""Reads and writes a Llama in Hugging Face's format. All of it happens in NumPy, so no device is involved."""
+"""What Hugging Face's files mean for this Llama: its settings, and which tensor is which weight."""
 
 import json
-import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
-from finetuning import SETTINGS_FILES
 from flax import nnx
 from llama_model import Config, Llama
-from safetensors.numpy import load_file, save_file
 
 
 def read_config(folder: Path, lora_rank: int | None = None) -> Config:
@@ -51,51 +49,28 @@ def stored_name(path: tuple[str | int, ...]) -> str:
     return ".".join(["model", *map(str, path[:-1]), "weight"])
 
 
-def read_weights(folder: Path, model: Llama) -> nnx.State:
-    """The pretrained weights in the type that they have on disk. Of `model`, the shapes will do."""
-    stored = load_file(folder / "model.safetensors")
+def convert(model: Llama, dtype: str | None, stored: dict[str, jax.Array]) -> nnx.State:
+    """For `jaxdist.Pretrained`: the weights apart from any adapters. Of `model`, the shapes will do."""
 
-    def read(path: tuple[str | int, ...], variable: nnx.Variable) -> nnx.Variable:
+    def one(path: tuple[str | int, ...], variable: nnx.Variable) -> nnx.Variable:
         name = stored_name(path)
-        if name not in stored:
-            raise ValueError(f"The weights in {folder} lack {name}, which config.json implies. Use matching files.")
         # PyTorch stores a matrix as [outputs, inputs].
         weight = stored.pop(name).T if path[-1] == "kernel" else stored.pop(name)
         if weight.shape != variable.shape:
-            raise ValueError(
-                f"{name} in {folder} gives shape {weight.shape}, but config.json implies {variable.shape}. "
-                "Use matching files."
-            )
-        return variable.replace(weight)
+            raise ValueError(f"{name} gives shape {weight.shape}, but config.json implies {variable.shape}.")
+        return variable.replace(weight.astype(dtype or weight.dtype))
 
-    weights = nnx.map_state(read, nnx.state(model, nnx.Not(nnx.LoRAParam)))
+    weights = nnx.map_state(one, nnx.state(model, nnx.Not(nnx.LoRAParam)))
     stored.pop("lm_head.weight", None)  # Some files hold the tied table twice.
     if stored:
-        raise ValueError(f"The weights in {folder} hold {min(stored)}, which config.json lacks. Use matching files.")
+        raise ValueError(f"The weights hold {min(stored)}, which config.json lacks. Use matching files.")
     return weights
 
 
-def export(model: Llama, source: Path, target: Path) -> None:
-    """Writes a model of NumPy arrays to `target`, with its adapters merged, and the config and tokenizer of `source`.
-
-    The weights are written in float32, since bfloat16 would round away much of a short fine-tuning.
-    """
-    weights = {}
-    for path, variable in nnx.to_flat_state(nnx.state(model, nnx.Not(nnx.LoRAParam))):
-        weight = np.asarray(variable.get_value(), np.float32)
-        weights[stored_name(path)] = weight.T if path[-1] == "kernel" else weight
-    for path, module in nnx.iter_modules(model):
-        if isinstance(module, nnx.LoRA):
-            update = module.lora_a.get_value() @ module.lora_b.get_value()
-            weights[stored_name(path)] = weights[stored_name(path)] + update.T
-
-    target.mkdir(parents=True, exist_ok=True)
-    # Safetensors writes an array's memory as it lies, so a transposed view must be copied first.
-    contiguous = {name: np.ascontiguousarray(weight) for name, weight in weights.items()}
-    save_file(contiguous, target / "model.safetensors", metadata={"format": "pt"})
-    for pattern in SETTINGS_FILES:
-        for file in source.glob(pattern):
-            shutil.copyfile(file, target / file.name)
-    config = json.loads((source / "config.json").read_text(encoding="utf-8"))
-    config |= {"dtype": "float32", "torch_dtype": "float32"}  # Version 4 of transformers reads the second name.
-    (target / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
+def merged(graphdef: nnx.GraphDef, params: nnx.State, frozen: nnx.State) -> nnx.State:
+    """The weights as `convert` gives them, with any adapters added in."""
+    model = nnx.merge(graphdef, params, frozen, copy=True)
+    for _, module in nnx.iter_modules(model):
+        if isinstance(module, nnx.LoRALinear):
+            module.kernel.set_value(module.kernel[...] + module.lora.lora_a[...] @ module.lora.lora_b[...])
+    return nnx.state(model, nnx.Not(nnx.LoRAParam))

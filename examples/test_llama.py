@@ -1,6 +1,7 @@
 """The Llama example on a tiny random model, against a Llama in NumPy that reads one document at a time."""
 
 import ast
+import functools
 import json
 import re
 import shutil
@@ -147,7 +148,7 @@ def check_against_export(output, export):
 @pytest.mark.parametrize(
     ("lora", "legs"),
     [
-        (False, [("model", 1, 2)]),
+        (False, [("data", 1, 2), ("model", 1, 2)]),
         (True, [("fsdp", 1, 2), ("pipeline", 2, 1)]),
         (False, [("sequence", 1, 2)]),
     ],
@@ -160,7 +161,7 @@ def test_resumed_under_each_plan_in_turn_follows_one_device(run, run_here, folde
 
     printed = ""
     for leg, (plan, processes, devices) in enumerate(legs, start=1):
-        own = ["--plan", plan, "--devices", devices, "--steps", STEPS * leg // len(legs)]
+        own = ["--plan", plan, "--accumulate", 2, "--devices", devices, "--steps", STEPS * leg // len(legs)]
         closing = closing_flags(folder, tmp_path / "resumed") if leg == len(legs) else []
         output = run("llama.py", *flags, *own, "--checkpoints", tmp_path / "run", *closing, processes=processes)
         printed += output.text
@@ -192,8 +193,8 @@ def test_no_device_holds_the_whole_model_while_it_loads(run, folder):
     weights = sum(x.size for x in load_file(folder / "model.safetensors").values())
     output = run("loading_memory.py", *training_flags(folder, lora=False), "--plan", "fsdp", "--devices", 8)
     (peak,) = output.numbers("peak")
-    # The weights, AdamW's two moments and the arrays that they are made from are four eighths of the float32 model.
-    assert 3 / 8 < peak / (4 * weights) < 5 / 8
+    # The weights and AdamW's two moments are three eighths of the float32 model.
+    assert 3 / 8 <= peak / (4 * weights) < 4 / 8
 
 
 def test_packing_keeps_documents_apart(folder, tmp_path):
@@ -216,7 +217,7 @@ def test_packing_keeps_documents_apart(folder, tmp_path):
         ({"tie_word_embeddings": False}, "tie_word_embeddings=False"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "rope_type='llama3'"),
         ({"num_hidden_layers": 1}, "hold model.layers.1.input_layernorm.weight"),
-        ({"num_hidden_layers": 3}, "lack model.layers.2.input_layernorm.weight"),
+        ({"num_hidden_layers": 3}, "asks for .model.layers.2.input_layernorm.weight"),
         ({"num_key_value_heads": 1}, r"k_proj.weight .* gives shape \(72, 24\)"),
     ],
 )
@@ -224,7 +225,8 @@ def test_refuses_a_model_that_it_would_misread(folder, tmp_path, change, message
     shutil.copy(folder / "model.safetensors", tmp_path)
     (tmp_path / "config.json").write_text(json.dumps(CONFIG | change))
     with pytest.raises(ValueError, match=message):
-        llama_files.read_weights(tmp_path, outline(llama_files.read_config(tmp_path)))
+        convert = functools.partial(llama_files.convert, outline(llama_files.read_config(tmp_path)), None)
+        assert jd.Pretrained(tmp_path, convert).shapes
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,6 @@ import re
 import shutil
 from pydoc_data.topics import topics
 
-import finetuning
 import jax
 import llama_files
 import llama_text
@@ -20,6 +19,7 @@ import torch
 import transformers
 from flax import nnx
 from llama_model import outline
+from safetensors.numpy import load_file
 
 import jaxdist as jd
 
@@ -42,7 +42,7 @@ def folder(tmp_path_factory):
     (folder / "text.txt").write_text("\n\n".join(TRAINING), encoding="utf-8")
     (folder / "held_out.txt").write_text("\n\n".join(HELD_OUT), encoding="utf-8")
     # The text is one batch long, so the shuffle cannot matter.
-    tokenizer = llama_text.read_tokenizer(finetuning.fetch(MODEL))
+    tokenizer = llama_text.read_tokenizer(jd.Pretrained(MODEL).folder)
     assert len(llama_text.packed_rows(folder / "text.txt", tokenizer, 0, LENGTH)) == BATCH
     return folder
 
@@ -74,10 +74,10 @@ def pretrained():
 
 def checkpoint_logits(checkpoints, rank, tokens):
     """The logits of the example's own model, from a checkpoint, with the adapters not merged."""
-    source = finetuning.fetch(MODEL)
+    source = jd.Pretrained(MODEL).folder
     model = outline(llama_files.read_config(source, rank))
     trained = jd.Checkpointer(checkpoints).restore_params(nnx.state(model, nnx.LoRAParam if rank else nnx.Param))
-    nnx.update(model, llama_files.read_weights(source, model), trained)
+    nnx.update(model, llama_files.convert(model, None, load_file(source / "model.safetensors")), trained)
     return jax.jit(lambda model: model.logits(model(tokens, np.arange(tokens.shape[1])[None])))(model)
 
 

@@ -10,6 +10,7 @@ from jaxdist._kernels.cross_entropy import cross_entropy
 from jaxdist._pipeline.schedule import Schedule
 from jaxdist._pipeline.staged import staged_loss
 from jaxdist._plans.plan import Plan, data_parallel, fully_sharded, hybrid_parallel, model_parallel, pipeline_parallel
+from jaxdist._pretrained.pretrained import Pretrained
 from jaxdist._runtime import initialize, simulate_devices
 from jaxdist._runtime.stopping import stop_requested
 from jaxdist._search.auto import auto_plan
@@ -31,6 +32,7 @@ __all__ = [
     "Loss",
     "Max",
     "Plan",
+    "Pretrained",
     "Schedule",
     "Sum",
     "TrainState",

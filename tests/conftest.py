@@ -13,7 +13,7 @@ import os
 import jax
 import pytest
 
-collect_ignore = ["clusters", "gpu", "tpu"]  # Those need programs or compilers of their own. .ci/run has them.
+collect_ignore = ["clusters", "gpu", "tpu", "zoo"]  # Those need programs or libraries of their own. .ci/run has them.
 
 FULL_SET = 8
 PLATFORMS = (os.environ.setdefault("JAX_PLATFORMS", "cpu") or "cpu").split(",")

@@ -19,7 +19,7 @@ LAYERS = [
     "_plans",
     "_kernels",
     "_passes",
-    "_execution",
+    "_execution _pretrained",
     "_pipeline",
     "_report",
     "_training",
@@ -74,7 +74,7 @@ def test_only_the_transformations_know_their_states():
 
 def test_what_is_imported_is_declared_and_public():
     requirements = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["project"]["dependencies"]
-    import_names = {"orbax-checkpoint": "orbax", "pyyaml": "yaml"}
+    import_names = {"huggingface-hub": "huggingface_hub", "orbax-checkpoint": "orbax", "pyyaml": "yaml"}
     declared = {import_names.get(name, name) for name in (re.match(r"[\w-]+", line)[0] for line in requirements)}
     assert {name.partition(".")[0] for _, name in IMPORTS} - sys.stdlib_module_names - {"jaxdist"} == declared
     assert [name for _, name in IMPORTS if "._src" in name] == []

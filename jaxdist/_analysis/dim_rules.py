@@ -79,10 +79,11 @@ class DimGroups:
         products: The products that use weights.
         lookups: The lookups in tables of weights.
         summed: Dims that an operation sums along. If such a dim is split, the sum needs an all-reduce.
-        fused: Dims that hold several things end to end, such as queries, keys and values.
+        fused: Dims that hold several things end to end, such as queries, keys and values, with the size of one.
         scanned: Dims that count layers.
         scans: Each scan, with only the operands that it scans over and the results that it stacks.
         split_by_kernels: Dims that a `shard_map` in the program splits, with the mesh axis that splits each.
+        spanning: Dims that are split together with a shorter one before them, with the size of that.
         obstacles: Dims that cannot be split, with the reason.
     """
 
@@ -91,10 +92,11 @@ class DimGroups:
     products: list[WeightUse] = dataclasses.field(default_factory=list)
     lookups: list[WeightUse] = dataclasses.field(default_factory=list)
     summed: list[Dim] = dataclasses.field(default_factory=list)
-    fused: list[Dim] = dataclasses.field(default_factory=list)
+    fused: list[tuple[Dim, int]] = dataclasses.field(default_factory=list)
     scanned: list[Dim] = dataclasses.field(default_factory=list)
     scans: list[Operation] = dataclasses.field(default_factory=list)
     split_by_kernels: list[tuple[Dim, str]] = dataclasses.field(default_factory=list)
+    spanning: list[tuple[Dim, int]] = dataclasses.field(default_factory=list)
     obstacles: list[tuple[Dim, str]] = dataclasses.field(default_factory=list)
 
     def forbid(self, dims: Iterable[Dim], reason: str) -> None:
@@ -159,13 +161,25 @@ def reshape(groups: DimGroups, op: Operation) -> None:
     (x,), (result,) = op.operands, op.results
     if any(dim.size == 0 for dim in x.dims):
         return
-    for old, new in _matching_runs(x.dims, result.dims):
+    for old, new in matching_runs(x.dims, result.dims):
         unpacks_qkv = x.is_activation and len(old) == 1 and len(new) > 2 and new[0].size == 3
         if unpacks_qkv:  # The new dims are (3, heads, features), of which the heads are the one to split.
-            groups.fused.append(old[0])
+            groups.fused.append((old[0], old[0].size // 3))
             new = [new[1], new[0], *new[2:]]
+        old, new = _with_carrier_first(groups, x, old), _with_carrier_first(groups, result, new)
         old[0].join(new[0])
         groups.forbid(old[1:] + new[1:], "interleaved with another dim by a reshape")
+
+
+def _with_carrier_first(groups: DimGroups, x: Dims, run: list[Dim]) -> list[Dim]:
+    """Two key heads with four query heads each can be split over four devices, and the split is then the queries'."""
+    if not x.is_activation or len(run) < 2 or run[1] is x.dims[-1]:
+        return run
+    outer, inner, *others = run
+    if outer.size >= groups.devices or groups.devices % outer.size or (outer.size * inner.size) % groups.devices:
+        return run
+    groups.spanning.append((inner, outer.size))
+    return [inner, outer, *others]
 
 
 def dot(groups: DimGroups, op: Operation) -> None:
@@ -180,6 +194,25 @@ def dot(groups: DimGroups, op: Operation) -> None:
     groups.products += [WeightUse(x.weights, summed[i], free[i]) for i, x in enumerate(op.operands) if x.weights]
     if all(x.is_activation for x in op.operands):  # Attention scores are too large to all-reduce.
         groups.forbid(summed[0], "summed in a product of activations")
+
+
+def ragged_dot(groups: DimGroups, op: Operation) -> None:
+    """Each group of rows has a matrix of its own. The features can be split as in any product."""
+    numbers = op.eqn.params["ragged_dot_dimension_numbers"]
+    if (
+        [len(x.dims) for x in op.operands] != [2, 3, 1]
+        or len(op.results[0].dims) != 2
+        or any(numbers.dot_dimension_numbers[1])
+    ):
+        return unknown(groups, op)
+    (rows, features), matrices, (sizes,) = (x.dims for x in op.operands)
+    (contracted,), (group,) = numbers.dot_dimension_numbers[0][1], numbers.rhs_group_dimensions
+    reads, (writes,) = matrices[contracted], _without(op.operands[1], [contracted, group])
+    _join([rows, features, writes], [op.results[0].dims[0], reads, op.results[0].dims[1]])
+    groups.forbid([rows, matrices[group], sizes], "ragged")
+    groups.summed.append(reads)
+    if weights := op.operands[1].weights:
+        groups.products.append(WeightUse(weights, [reads], [writes]))
 
 
 def convolution(groups: DimGroups, op: Operation) -> None:
@@ -280,11 +313,11 @@ def _carry_over(groups: DimGroups, x: Dims, before: Dim, after: Dim) -> None:
         elif x.weights:
             groups.forbid([before], "cut up before it is used")
         else:
-            groups.fused.append(before)
+            groups.fused.append((before, after.size))
     before.join(after)
 
 
-def _matching_runs(before: Sequence[Dim], after: Sequence[Dim]) -> Iterator[tuple[list[Dim], list[Dim]]]:
+def matching_runs(before: Sequence[Dim], after: Sequence[Dim]) -> Iterator[tuple[list[Dim], list[Dim]]]:
     """The shortest runs of dims that hold the same elements before and after a reshape."""
     olds, news = ([dim for dim in dims if dim.size > 1] for dims in (before, after))
     while olds and news:

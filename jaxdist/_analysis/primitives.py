@@ -134,9 +134,8 @@ def _contracted(eqn: Any) -> Iterable[int]:
     return contracted
 
 
-def _ragged_contracted(eqn: Any) -> Iterable[int]:
-    (contracted, _), _ = eqn.params["ragged_dot_dimension_numbers"].dot_dimension_numbers
-    return contracted
+def _every_dim(eqn: Any) -> Iterable[int]:
+    return range(eqn.invars[0].aval.ndim)
 
 
 def _convolved(eqn: Any) -> Iterable[int]:
@@ -192,7 +191,7 @@ _ROWS = {
     "select_n": Primitive(Kind.SELECT),
     # Products.
     "dot_general": Primitive(Kind.MULTIPLY, dim_rules.dot, _contracted, _dot_flops),
-    "ragged_dot_general": Primitive(Kind.MULTIPLY, dim_rules.unknown, _ragged_contracted, _ragged_dot_flops),
+    "ragged_dot_general": Primitive(Kind.MULTIPLY, dim_rules.ragged_dot, _every_dim, _ragged_dot_flops),
     "conv_general_dilated": Primitive(Kind.MULTIPLY, dim_rules.convolution, _convolved, _convolution_flops),
     # Changes of shape.
     "broadcast_in_dim": Primitive(Kind.COPY, dim_rules.broadcast),

@@ -59,7 +59,11 @@ def rows_through(eqn: Any, position: int, fact: Fact, rows: int) -> list[Fact] |
     """
     primitive, name = describe(eqn), eqn.primitive.name
     shapes = [shape_of(var) for var in (*eqn.invars, *eqn.outvars)]
-    if primitive.kind is Kind.UNKNOWN or primitive.dim_rule is dim_rules.unknown or any(0 in shape for shape in shapes):
+    if (
+        primitive.kind is Kind.UNKNOWN
+        or primitive.dim_rule in (dim_rules.unknown, dim_rules.ragged_dot)
+        or any(0 in shape for shape in shapes)
+    ):
         return None
     if primitive.dim_rule is dim_rules.reshape:
         return None if name == "reshape" and eqn.params["dimensions"] else _reshaped(shapes, position, fact)

@@ -28,6 +28,7 @@ class Blind(enum.Enum):
 
     MEAN = enum.auto()  # of the values, as from a kernel
     MEAN_WITH_SLOPE = enum.auto()  # the same, but the mask was added, so the gradient still reaches the scores
+    ZERO = enum.auto()
     NAN = enum.auto()
 
 
@@ -80,6 +81,7 @@ class _State(NamedTuple):
     before_tanh: float | None = None
     fills: tuple[tuple[float, bool], ...] = ()
     is_shifted: bool = False
+    is_masked_again: bool = False  # after the softmax, with zeros
     origin: Any = None
 
 
@@ -160,6 +162,10 @@ def _blind(weights: _State, queries: Label, keys: Label) -> Blind:
     if not any(isinstance(x, Flags) for x in weights.conditions):
         return Blind.MEAN  # Every query sees itself.
     (fill, is_added), *others = weights.fills
+    if weights.is_masked_again and all(other > -math.inf for other, _ in weights.fills) and not others:
+        return Blind.ZERO
+    if weights.is_masked_again:
+        raise NoKernelError("it masks its weights too")
     if all(other == -math.inf for other, _ in weights.fills):
         return Blind.NAN
     if not is_added and set(others) <= {(fill, False)}:
@@ -227,6 +233,8 @@ class _Softmax(NamedTuple):
             return None
         if x.stage is _Stage.SHIFT:
             return x if name == "max" else None
+        if x.stage is _Stage.WEIGHTS:
+            return _masked_again(x, given) if name == "select_n" else None
         return _with_constants(name, x, given) if x.stage is _Stage.SCORES else None
 
 
@@ -257,6 +265,14 @@ def _with_constants(name: str, x: _State, given: list[Any]) -> _State | None:
         seen = _holding(first, position - 1)
         return _masked(x, seen and seen._replace(no=given[3 - position].yes), added=False)
     return None
+
+
+def _masked_again(x: _State, given: list[Any]) -> _State | None:
+    """The weights with zeros for the keys that were hidden, which matters only to a query that sees none."""
+    position = given.index(None)
+    seen = _holding(given[0], position - 1) if len(given) == 3 and position else None
+    is_zero = seen and not given[3 - position].conditions and given[3 - position].yes == 0
+    return x._replace(is_masked_again=True) if seen and is_zero and seen.conditions == x.conditions else None
 
 
 def _holding(choice: Choice, value: float) -> Choice | None:

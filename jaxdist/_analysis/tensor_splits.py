@@ -51,8 +51,11 @@ def read_splits(
         groups.forbid(set(groups_of(leaves[i].dims)) - set(wanted), "pairs with a weight that a rule keeps whole")
 
     obstacles = _obstacles(groups, values, wanted)
+    # The compiler deals out the parts of such a projection anew in any case, so no part holds its two matrices back.
+    mixed = _of_unlike_parts(groups).intersection(obstacles)
+    obstacles = {group: reason for group, reason in obstacles.items() if group not in mixed}
     split = _choose(values, [group for group in _cheapest_first(groups, wanted) if group not in obstacles])
-    scanned, fused = {dim.group for dim in groups.scanned}, set(groups_of(groups.fused))
+    scanned, fused = {dim.group for dim in groups.scanned}, set(groups_of(dim for dim, _ in groups.fused))
     by_features = _tables_to_store_by_features(groups)
 
     def read(i: int, leaf: Dims) -> TensorSplit:
@@ -60,7 +63,8 @@ def read_splits(
         if i in pinned:
             return TensorSplit(pinned[i], layers, "by rule")
         for position, dim in enumerate(leaf.dims):
-            if dim.group in split:
+            is_matrix = bool(uses[i]) and dim.size % devices == 0
+            if dim.group in split and (is_matrix or dim.group not in mixed):
                 role = _role(dim.group, uses[i])
                 is_fused = dim.group in fused and role == "column"
                 return TensorSplit(position, layers, "column, fused" if is_fused else role)
@@ -86,14 +90,26 @@ def _tables_to_store_by_features(groups: DimGroups) -> dict[int, Dim]:
 def _obstacles(groups: DimGroups, values: list[Dims], wanted: list[Dim]) -> dict[Dim, str]:
     """The groups that cannot be split, with the reason. What the user asks for is refused only if it is impossible."""
     reasons = {dim.group: reason for dim, reason in groups.obstacles if dim.group not in wanted}
+    beside = {dim.group: size for dim, size in groups.spanning}
     for value in values:
         own = groups_of(value.dims)
         for dim in value.dims:
+            size = dim.size if value.weights else dim.size * beside.get(dim.group, 1)
             if own.count(dim.group) > 1:
                 reasons[dim.group] = "its rows and columns would have to be split alike"
-            elif dim.size % groups.devices and (value.weights or dim.group not in wanted):
+            elif size % groups.devices and (value.weights or dim.group not in wanted):
                 reasons[dim.group] = f"{dim.size} does not divide by {groups.devices}"
     return reasons
+
+
+def _of_unlike_parts(groups: DimGroups) -> set[Dim]:
+    """The groups of projections that are cut into parts of unequal sizes, as in a state-space layer."""
+    widths = {(dim.group, dim.size) for product in groups.products for dim in product.writes}
+    parts = collections.defaultdict(set)
+    for dim, size in groups.fused:
+        if size and (dim.group, dim.size) in widths:
+            parts[dim].add(size)
+    return {dim.group for dim, sizes in parts.items() if len(sizes) > 1}
 
 
 def _cheapest_first(groups: DimGroups, wanted: list[Dim]) -> list[Dim]:

@@ -13,7 +13,7 @@ from jax.sharding import AbstractMesh
 
 from jaxdist._analysis import kernel_calls
 from jaxdist._analysis.divergence import depends_on, depends_on_collective, draws_apart_from, find_divergence
-from jaxdist._analysis.jaxprs import Jaxpr, as_function, equations, shape_of, with_axes
+from jaxdist._analysis.jaxprs import Jaxpr, as_function, equations, shape_of, users_line, variables_in, with_axes
 from jaxdist._analysis.primitives import Kind, describe
 from jaxdist._analysis.products import Fusion, UnfusedAttention, find_unfused_attention, training_flops
 from jaxdist._analysis.variables import Merge, lost_updates, merges_of
@@ -100,6 +100,13 @@ def traced(fn: MicrobatchLoss, inputs: LossInputs) -> tuple[Jaxpr, LossOutputs]:
     return jax.make_jaxpr(lambda *arrays: fn(signature.fill(arrays)), return_shape=True)(*signature.shapes())
 
 
+class Captured(NamedTuple):
+    """An array that a loss has closed over, and the line that first uses it."""
+
+    value: Any
+    source: str
+
+
 class Trace:
     """One loss on inputs of one shape. Each fact is worked out when it is first asked for.
 
@@ -139,6 +146,16 @@ class Trace:
     @functools.cached_property
     def equations(self) -> list[core.JaxprEqn]:
         return list(equations(self.jaxpr))
+
+    @functools.cached_property
+    def captured(self) -> list[Captured]:
+        inner = (x for eqn in self.equations for x in eqn.params.values() if hasattr(x, "consts"))
+        found = {}
+        for closed in self.jaxpr, *inner:
+            values = dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
+            for eqn in reversed(closed.eqns) if values else ():
+                found |= {id(values[var]): (values[var], eqn) for var in variables_in(eqn.invars) if var in values}
+        return [Captured(value, users_line(eqn)) for value, eqn in found.values()]
 
     @functools.cached_property
     def shard_maps(self) -> list[core.JaxprEqn]:

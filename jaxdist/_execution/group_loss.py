@@ -1,6 +1,7 @@
 """The user's loss in the form that the trainer runs: a function of `LossInputs`, whose means are scalars."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -14,8 +15,10 @@ from jaxdist._analysis.row_rules import ROWS, SHARED, Role
 from jaxdist._analysis.trace import LossInputs, LossOutputs, traced
 from jaxdist._analysis.variables import Merge, merges_of
 from jaxdist._collectives.mean import checked_weight, safe_divide, scaled
+from jaxdist._common.flax_support import LogicalRules
 from jaxdist._common.loss import Keywords, LossFn, Max, Rows, Sum, call, is_wrapped, kinds_of, named_results
 from jaxdist._common.trees import is_inexact, lowest, named_leaves, upcast, weight_dtype, with_leaves
+from jaxdist._passes.own_axes import with_own_axes
 from jaxdist._passes.replay import Part, Replay, masked, run_with_own_draws
 from jaxdist._plans.mesh import DATA
 
@@ -53,6 +56,7 @@ class GroupLoss:
     binds_axis: bool = False
     has_own_draws: bool = False
     is_trusted: bool = False
+    logical_rules: LogicalRules = ()
 
     def __call__(self, inputs: LossInputs) -> LossOutputs:
         group: Group = inputs.meta
@@ -72,9 +76,10 @@ class GroupLoss:
         return with_leaves(outputs, run_with_own_draws(jaxpr, inputs, inputs.meta.number, DATA))
 
     def _with_axis(self, inputs: LossInputs) -> LossOutputs:
+        run = functools.partial(with_own_axes, self._call, inputs, self.logical_rules)
         if not self.binds_axis:
-            return self._call(inputs)
-        return jax.tree.map(lambda x: x[0], jax.vmap(lambda: self._call(inputs), axis_name=DATA, axis_size=1)())
+            return run()
+        return jax.tree.map(lambda x: x[0], jax.vmap(run, axis_name=DATA, axis_size=1)())
 
     def _call(self, inputs: LossInputs) -> LossOutputs:
         keywords = Keywords(inputs.meta.key, inputs.variables, inputs.frozen, inputs.context)

@@ -11,6 +11,7 @@ from jaxdist._analysis.examples import Examples
 from jaxdist._analysis.jaxprs import shape_of, users_line
 from jaxdist._analysis.row_rules import ROWS, SHARED
 from jaxdist._analysis.trace import LossInputs, MicrobatchLoss, Setting, Trace, traced
+from jaxdist._common.flax_support import LogicalRules
 from jaxdist._common.loss import LossFn, Rows
 from jaxdist._common.trees import PyTree
 from jaxdist._execution.batch_cut import BatchCut, Microbatch
@@ -40,6 +41,7 @@ class Demands(NamedTuple):
     is_differentiated: bool
     is_independent: bool
     fuses: bool
+    logical_rules: LogicalRules
     is_local: bool = False
     is_compressed: bool = False
     weighted_by: str | None = None
@@ -83,7 +85,7 @@ class Way(NamedTuple):
 
 def choose_way(fn: LossFn, given: LossInputs, cut: BatchCut, demands: Demands) -> Way:
     """The way for `fn`. `given` has the whole batch and the key, and `cut` is the one that the settings ask for."""
-    loss = GroupLoss(fn, is_trusted=demands.is_independent)
+    loss = GroupLoss(fn, is_trusted=demands.is_independent, logical_rules=demands.logical_rules)
     if demands.is_independent or (cut.examples == 1 and _forcing(cut, demands)):
         cut = dataclasses.replace(cut, groups=cut.parts)
     elif demands.is_local:

@@ -20,8 +20,6 @@ from jaxdist._kernels.operands import (
     Options,
     asked_precision,
     checked_cap,
-    device_count,
-    free_axes,
     half_type,
     in_any_mesh,
     platform,
@@ -30,7 +28,7 @@ from jaxdist._kernels.operands import (
 )
 from jaxdist._kernels.ring import PartialKernel
 from jaxdist._kernels.sequence import split_over_devices, warn_of_gathering
-from jaxdist._plans.mesh import MODEL
+from jaxdist._plans.mesh import STAGE
 
 
 def attention(
@@ -99,7 +97,8 @@ def attention(
     result_type, precision = dtype or jnp.result_type(query, key, value, float), asked_precision(precision)
 
     scale = features**-0.5 if scale is None else scale
-    if not isinstance(scale, numbers.Real):  # The kernels take only a constant.
+    # The kernels take only a constant. In a pipeline one call serves all the layers, whose scales may differ.
+    if not isinstance(scale, numbers.Real) or jax.sharding.get_abstract_mesh().shape.get(STAGE, 1) > 1:
         query, scale = query * _checked("scale", scale, ()), 1.0
     working_type = jnp.dtype(half_type(precision) or result_type)
     if working_type.itemsize < 4:  # Products of half operands are as precise as they can be.
@@ -266,11 +265,6 @@ def _needs_jax(x: Operands) -> str | None:
 
 
 def _formula(x: Operands, options: Options) -> jax.Array:
-    heads, key_heads = x.query.shape[2], x.key.shape[2]
-    if heads > key_heads and key_heads % device_count(free_axes(MODEL)):
-        # Keys and values must stay whole. Looked up, they leave the queries' heads free to be split all the same.
-        owners = np.arange(heads) // (heads // key_heads)
-        x = x._replace(key=jnp.take(x.key, owners, axis=2), value=jnp.take(x.value, owners, axis=2))
     # Half products have a derivative of their own, in whose body the analyses would not see the formula's scope.
     query, key = (array.astype(wide_type(array)) for array in (x.query, x.key))
     return blockwise.at_once(x._replace(query=query, key=key), options)

@@ -96,7 +96,9 @@ class Replay:
                 return self._shard_map(use, operands)
             case "custom_jvp_call" | "custom_vjp_call" if len(use.bodies) > 1:
                 has_rows = any(fact.role is Role.ROWS for fact in use.operands + use.results)
-                return _with_custom_derivative(use)(Part(self.part.positions) if has_rows else None, operands)
+                return _with_custom_derivative(use, self.for_part)(
+                    Part(self.part.positions) if has_rows else None, operands
+                )
         return body(operands)
 
     def _converted(self, x: Any, wanted: Fact, whole: int) -> Any:
@@ -294,27 +296,29 @@ def _resized_params(use: Use, whole: int, rows: int) -> dict[str, Any]:
     return {}
 
 
-def _with_custom_derivative(use: Use) -> Callable[[Part | None, Arrays], Arrays]:
+def _with_custom_derivative(
+    use: Use, replay: Callable[[Part | None], Replay]
+) -> Callable[[Part | None, Arrays], Arrays]:
     """The rules run when JAX differentiates, long after this trace, so they get the part as an operand."""
     (function, rule, *others), (inputs, outputs), count = use.bodies, differentiable(use.eqn), len(use.results)
 
     def call(part: Part | None, operands: Arrays) -> Arrays:
-        return Replay(part).run(function, operands)
+        return replay(part).run(function, operands)
 
     def jvp(primals: tuple[Any, Arrays], tangents: tuple[Any, Arrays]) -> tuple[Arrays, list[Any]]:
         (part, operands), (_, given) = primals, tangents
-        results = Replay(part).run(rule, operands + [given[i] for i in inputs])
+        results = replay(part).run(rule, operands + [given[i] for i in inputs])
         new = dict(zip(outputs, results[count:], strict=True))
         no_tangent = functools.partial(np.zeros, dtype=jax.dtypes.float0)
         return results[:count], [new[i] if i in new else no_tangent(x.shape) for i, x in enumerate(results[:count])]
 
     def forward(part: Part | None, operands: Arrays) -> tuple[Arrays, Any]:
-        results = Replay(part).run(rule, operands)
+        results = replay(part).run(rule, operands)
         return results[:count], (part, results[count:])
 
     def backward(saved: Any, cotangents: Arrays) -> tuple[None, list[Any]]:
         part, residuals = saved
-        new = dict(zip(inputs, Replay(part).run(others[0], residuals + [cotangents[i] for i in outputs]), strict=True))
+        new = dict(zip(inputs, replay(part).run(others[0], residuals + [cotangents[i] for i in outputs]), strict=True))
         return None, [new.get(i) for i in range(len(use.operands))]
 
     if not others:

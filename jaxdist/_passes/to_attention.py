@@ -83,8 +83,11 @@ def attend(
             0,
             None,
         )
-        for_blind = jnp.nan if found.blind is Blind.NAN else _slope_of_the_mean(x, found.scale).astype(mixed.dtype)
-        mixed += jnp.where(sees_nothing(x, band)[..., None], for_blind, 0)
+        if found.blind is Blind.MEAN_WITH_SLOPE:
+            for_blind = mixed + _slope_of_the_mean(x, found.scale).astype(mixed.dtype)
+        else:
+            for_blind = jnp.full_like(mixed, 0 if found.blind is Blind.ZERO else jnp.nan)
+        mixed = jnp.where(sees_nothing(x, band)[..., None], for_blind, mixed)
     layout = tuple(map(tuple, (examples, queries, heads, found.value_features)))
     return [_arranged(mixed, layout, found.result).reshape(shape_of(product.outvars[0]))]
 

@@ -1,6 +1,5 @@
 """What a pipeline decides before it is traced, and what a user hears of its cut."""
 
-import collections
 import dataclasses
 import math
 from collections.abc import Iterator
@@ -23,7 +22,7 @@ from jaxdist._pipeline.ends import Ends, read_end_uses
 from jaxdist._pipeline.layers.flatten import Weight
 from jaxdist._pipeline.layers.graph import WEIGHT_FIELDS, NoCutError
 from jaxdist._pipeline.layers.parts import Activation, Cut
-from jaxdist._pipeline.layers.weights import name_of, pattern_of
+from jaxdist._pipeline.layers.weights import Layers, layer_names, other_layers
 from jaxdist._pipeline.run import LayerPlacement, Pipeline
 from jaxdist._pipeline.schedule import Schedule
 from jaxdist._pipeline.stages import Stages
@@ -71,7 +70,7 @@ def warnings_of(execution: Execution, plan: Plan) -> dict[str, str | None]:
         return {}
     is_gathered_first = execution.cut.pipelines > 1 and not execution.manual_axes
     axes = (STAGE, MODEL) if is_gathered_first or plan.zero_stage < 3 else (STAGE, FSDP, MODEL)
-    costs = () if pipeline.loss.is_by_hand else costs_of(pipeline.loss.cut, plan.mesh.shape[STAGE])
+    costs = () if pipeline.loss.is_by_hand else costs_of(pipeline.loss.cut)
     return {message: message for message in costs} | {
         "idle stages": _idle_stages(execution.cut, plan),
         "moving layers": pipeline.placement.warning(execution.trace.inputs, devices_on(axes, plan.mesh.shape)),
@@ -119,6 +118,7 @@ class CutSummary(NamedTuple):
         layer_bytes: The weights of one layer.
         shared_bytes: The weights outside the layers, which the first and the last part share.
         activations: The type, the origin and the bytes of each array that a microbatch takes from stage to stage.
+        unspread: A sentence for each other run of like layers, which one stage runs alone.
     """
 
     layers: tuple[str, ...]
@@ -126,6 +126,7 @@ class CutSummary(NamedTuple):
     layer_bytes: int
     shared_bytes: int
     activations: tuple[tuple[str, str, int], ...]
+    unspread: tuple[str, ...] = ()
 
 
 def summarize(cut: Cut, layer_table: np.ndarray) -> CutSummary:
@@ -144,25 +145,31 @@ def summarize(cut: Cut, layer_table: np.ndarray) -> CutSummary:
         sum(cut.trace.weights[weight].nbytes for weight in cut.layers[0]),
         sum(cut.trace.weights[weight].nbytes for weight in _outside(cut)),
         tuple(sorted(map(described, cut.activations), key=lambda entry: -entry[2])),
+        tuple(_unspread(cut, least=_bytes_of(cut, cut.layers[:1]) // 4)),
     )
 
 
-def costs_of(cut: Cut, stages: int) -> Iterator[str]:
+def _bytes_of(cut: Cut, layers: Layers) -> int:
+    return sum(cut.trace.weights[weight].nbytes for layer in layers for weight in layer)
+
+
+def _unspread(cut: Cut, least: int) -> list[str]:
+    """Of the layers that have at least so many bytes together."""
+    others = [layers for layers in other_layers(cut.trace, cut.layers) if _bytes_of(cut, layers) >= least]
+    return [
+        f"Only {cut.layer_names[0]} to {cut.layer_names[-1]} are spread over the stages. {names[0]} to {names[-1]} are "
+        f"layers too, but not like those, and all stages must run the same operations. So one stage runs them all, "
+        f"with their {_bytes_of(cut, layers):,} bytes of weights."
+        for layers, names in ((layers, layer_names(cut.trace, layers)) for layers in others)
+    ]
+
+
+def costs_of(cut: Cut) -> Iterator[str]:
     """A warning for each way in which the cut, though right, defeats the purpose of a pipeline."""
-    trace, span = cut.trace, f"{cut.layer_names[0]} to {cut.layer_names[-1]}"
-    in_layers = sum(trace.weights[weight].nbytes for layer in cut.layers for weight in layer)
-    inside = {weight.argument for layer in cut.layers for weight in layer}
-    others = [weight for weight in trace.weights if weight.argument not in inside]
-    repeats = collections.Counter(pattern_of(trace, weight) for weight in others + cut.layers[0])
-    left_out = [weight for weight in others if repeats[pattern_of(trace, weight)] > 1]
-    size = sum(trace.weights[weight].nbytes for weight in left_out)
+    span = f"{cut.layer_names[0]} to {cut.layer_names[-1]}"
     # A layer at each end is often special, as those of an MLP's input and output are.
-    if len(left_out) > 2 * len(cut.layers[0]) and size > in_layers / stages:
-        yield (
-            f"Only {span} are spread over the stages. {name_of(trace, left_out[0])} and {len(left_out) - 1} more "
-            f"weights look like layers too, but are not like those, so their {size:,} bytes are copied to every stage, "
-            "and one stage runs them all. The results are right. Make the layers alike, or use fsdp in place of stage."
-        )
+    if left_out := _unspread(cut, least=_bytes_of(cut, cut.layers[:1])):
+        yield f"{left_out[0]} The results are right. To spread their work too, use fsdp in place of stage."
     for activation in cut.activations:
         value = activation.from_first
         is_weights = activation.from_block is value and "params" in value.fields and value.fields <= WEIGHT_FIELDS

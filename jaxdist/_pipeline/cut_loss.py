@@ -40,17 +40,33 @@ class CutLoss:
             )
         self.trace, self.is_by_hand = trace, by_hand is not None
         self._arguments, self._signature = trace.arguments, Signature.of(trace.inputs)
-        flat = self._flattened(trace.jaxpr)
-        self.cut = cut_at(flat, _layers_at(by_hand, trace.inputs, flat)) if by_hand else find_cut(flat)
+        self.cut, self._opens_all = self._best_cut(by_hand)
         self._columns: list[tuple[Weight, ...]] = list(zip(*self.cut.layers, strict=True))
         self._in_layers = {weight.argument for column in self._columns for weight in column}
         self._cuts: dict[int, tuple[Any, Cut]] = {}
         self._outlines: dict[bool, Any] = {}
         self._whole_loss = lambda *arrays: trace.fn(self._signature.fill(arrays))
 
-    def _flattened(self, jaxpr: Jaxpr) -> FlatTrace:
+    def _best_cut(self, by_hand: StagedLoss | None) -> tuple[Cut, bool]:
+        """And whether it has to look into every call. That is slower, so it comes second, and only if it can help."""
+        cuts, errors = [], []
+        for opens_all in False, True:
+            try:
+                flat = self._flattened(self.trace.jaxpr, opens_all)
+                cut = cut_at(flat, _layers_at(by_hand, self.trace.inputs, flat)) if by_hand else find_cut(flat)
+            except NoCutError as error:
+                errors.append(error)
+                continue
+            cuts.append((cut, opens_all))
+            if by_hand or cut.is_first_choice:
+                break
+        if not cuts:
+            raise errors[0]
+        return max(cuts, key=lambda pair: len(pair[0].layers))
+
+    def _flattened(self, jaxpr: Jaxpr, opens_all: bool) -> FlatTrace:
         """With the loss before all its results."""
-        flat = flatten(jaxpr, self._arguments)
+        flat = flatten(jaxpr, self._arguments, opens_all=opens_all)
         return flat._replace(results=[flat.results[self.trace.position("loss")], *flat.results])
 
     @property
@@ -109,7 +125,7 @@ class CutLoss:
         jaxpr, out = jax.make_jaxpr(self._whole_loss, return_shape=True)(*self._signature.shapes())
         body = jaxpr.jaxpr  # JAX remembers a trace for each context, and gives the same object again.
         if id(body) not in self._cuts:
-            cut = cut_at(self._flattened(jaxpr), self.cut.layers)
+            cut = cut_at(self._flattened(jaxpr, self._opens_all), self.cut.layers)
             # Only the parts that run must fit together. Those that are read may lack a kernel's casts.
             if self._outlines.setdefault(kernel_calls.is_reading(), _outline(cut)) != _outline(cut):
                 raise ValueError(

@@ -197,7 +197,8 @@ def hybrid_parallel(
         sequence: Splits the tokens of each example, for those too long for one device (context parallelism).
         model: Splits weight matrices (tensor parallelism).
         rules: `(regex, PartitionSpec)` pairs, searched in each leaf's `/`-joined path. The first match wins.
-        logical_rules: `(name, axis)` pairs for Flax's logical axis names. By default, those of Flax's own context.
+        logical_rules: `(name, axis)` pairs for the axis names of a model's own: in Flax's annotations, in collectives,
+            in constraints and in `out_sharding=`. For annotations, the default is Flax's own context.
         shard: What `fsdp` splits besides the batch: `"all"` (ZeRO-3), `"optimizer"` (ZeRO-1) or `"none"`. Under all
             three, the loss sees a replica's whole batch, as it does under plain `jit`.
         microbatches: How many pass through the pipeline together. By default, up to four per stage.
@@ -246,11 +247,11 @@ def check_schedule(schedule: str, chunks: int | None) -> int:
     return chunks
 
 
-def data_parallel(*, devices: Sequence[Any] | None = None) -> Plan:
+def data_parallel(*, logical_rules: LogicalRules | None = None, devices: Sequence[Any] | None = None) -> Plan:
     """Every device is a replica, with the whole model and a part of the batch.
 
     Args:
-        devices: By default, all of them.
+        logical_rules, devices: As for `hybrid_parallel`.
 
     Returns:
         A plan with all devices on `data`.
@@ -259,7 +260,7 @@ def data_parallel(*, devices: Sequence[Any] | None = None) -> Plan:
         >>> jd.data_parallel()
         Plan(data=8)
     """
-    return hybrid_parallel(devices=devices)
+    return hybrid_parallel(logical_rules=logical_rules, devices=devices)
 
 
 def fully_sharded(
@@ -309,12 +310,13 @@ def pipeline_parallel(
     chunks: int | None = None,
     recompute: bool = True,
     pad_layers: bool = False,
+    logical_rules: LogicalRules | None = None,
     devices: Sequence[Any] | None = None,
 ) -> Plan:
     """Every device is a stage, which runs some of the model's layers (Huang et al., 2019).
 
     Args:
-        microbatches, schedule, chunks, recompute, pad_layers, devices: As for `hybrid_parallel`.
+        microbatches, schedule, chunks, recompute, pad_layers, logical_rules, devices: As for `hybrid_parallel`.
 
     Returns:
         A plan with all devices on `stage`.
@@ -330,5 +332,6 @@ def pipeline_parallel(
         chunks=chunks,
         recompute=recompute,
         pad_layers=pad_layers,
+        logical_rules=logical_rules,
         devices=devices,
     )

@@ -307,5 +307,14 @@ def warn_of_whole_leaves(sharding: ShardingRules, placements: Sequence[Placement
         warn(
             f"{leaf.name} of shape {leaf.shape} stays whole under {mesh}: "
             f"{leaf.reason if only_model else 'no dim divides'}.{others} The results are right, but each device holds "
-            "a full copy. To save that memory, add a rule, use fsdp, or pad a dim so that it divides."
+            f"a full copy. To save that memory, {_remedy(leaf, axes)}."
         )
+
+
+def _remedy(leaf: Placement, axes: Mapping[str, int]) -> str:
+    dims = _add(MODEL, [() for _ in leaf.shape], leaf.shape, {MODEL: axes.get(MODEL, 1)}, list(range(len(leaf.shape))))
+    if not any(dims):
+        return f"pad a dim to a multiple of {min(axes.values())}"
+    pattern = re.sub(r"\d+", r"\\d+", re.escape(leaf.name))  # for all the layers
+    entries = ", ".join(repr(entry) for entry in spec_of(dims))
+    return f"use fsdp, or give the plan rules=[(r'^{pattern}$', jax.P({entries}))]"

@@ -230,8 +230,9 @@ class Figures:
     Attributes:
         plan: The trainer's plan.
         schedule: The pipeline's schedule for this batch, or None without stages.
-        memory: Bytes of `"params"`, `"opt_state"`, `"variables"`, `"frozen"`, `"inputs"` and `"temporaries"`, and
-            the `"padding"` with which a TPU fills the tiles of the first five.
+        memory: Bytes of `"params"`, `"opt_state"`, `"variables"`, `"frozen"`, `"inputs"` and `"temporaries"`, of
+            the `"constants"` that the loss closes over, and the `"padding"` with which
+            a TPU fills the tiles of the first five.
         leaves: The arrays of the state by path, such as `"params/dense/kernel"`.
         collectives: The instructions that communicate, in program order.
         unread: A sentence for each part of the program whose traffic is left out or guessed. Usually there is none.
@@ -304,7 +305,7 @@ def _headline(report: Figures) -> str:
 
 def _notes(report: Figures) -> list[str]:
     unknown = any(collective.trips is None for collective in report.collectives)
-    notes = [f"The step takes {report.way}."]
+    notes = [f"The step takes {report.way}.", *(report.cut.unspread if report.cut else ())]
     notes += ["A + marks a loop whose length is known only at run time. It is counted once."] * unknown
     notes += report.unread[:MOST_UNREAD]
     if rest := report.unread[MOST_UNREAD:]:

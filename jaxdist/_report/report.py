@@ -45,13 +45,14 @@ def read_report(
     tokens: Tokens,
     way: str,
     fusions: Sequence[Fusion],
+    constants: int,
 ) -> Report:
     """The report on a compiled step.
 
     Args:
         state, inputs: The shapes of its arguments, with their shardings.
         reasons: For the weights in the state, by path, why each is split as it is.
-        model_flops, unfused_attention, tokens, way, fusions: What the loss's trace has shown.
+        model_flops, unfused_attention, tokens, way, fusions, constants: What the loss's trace has shown.
     """
     text, stats = compiled.as_text(), compiled.memory_analysis()
     if text is None or stats is None:
@@ -63,6 +64,7 @@ def read_report(
         field = name.partition("/")[0]
         memory[field if field in memory else "inputs"] += leaf.bytes
     memory["inputs"] += sum(_leaf(x, "").bytes for x in inputs)
+    memory["constants"] = constants
     memory["padding"] = max(stats.argument_size_in_bytes - sum(memory.values()), 0)
     # The new state takes the place of the donated one, so only the other outputs need room.
     memory["temporaries"] = stats.temp_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes

@@ -39,6 +39,7 @@ from jaxdist._plans.layers import Padding
 from jaxdist._plans.mesh import DATA, MODEL, STAGE
 from jaxdist._plans.plan import sharding_rules_of
 from jaxdist._plans.specs import Placement, place, place_state, warn_of_unused_rules, warn_of_whole_leaves
+from jaxdist._pretrained.pretrained import read_to_devices, with_shapes
 from jaxdist._training.chain import REPLICA_LOSS, chain_for, leaves_that_differ
 from jaxdist._training.inputs import Inputs, Recipe
 from jaxdist._training.planning import Planner
@@ -178,10 +179,11 @@ def _needs_context(fn: LossFn) -> bool:
 def first_state(
     recipe: Recipe, layouts: Layouts, inputs: Inputs, key: Any, **sources: PyTree | Callable[[], PyTree]
 ) -> TrainState:
-    """`sources` are `params`, `variables` and `frozen`: each a pytree, or a function that makes one."""
+    """`sources` are `params`, `variables` and `frozen`: each a pytree, a function that makes one, or `Pretrained`."""
     mesh = recipe.plan.mesh
     makers = {name: source for name, source in sources.items() if _is_function(source)}
-    given = {name: hide_statics(source) for name, source in sources.items() if name not in makers}
+    given, readers = with_shapes({name: source for name, source in sources.items() if name not in makers})
+    given = {name: hide_statics(source) for name, source in given.items()}
     if key is None:  # Made within the state's program, it needs no program of its own.
         makers["key"] = lambda: jax.random.key(0)
     else:
@@ -205,19 +207,32 @@ def first_state(
     shapes = shapes_of(jax.eval_shape(build, jax.tree.map(lambda x: x.update(sharding=whole), shapes_of(given))))
     shardings = layouts(shapes, inputs, at_init=True).shardings
     stored = jax.tree.map(_placed, stored_like(shapes, shardings), shardings)
-    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(given)):
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) and id(leaf) not in readers for leaf in jax.tree.leaves(given)):
         return stored
     if mesh.is_multi_process:
         _require_agreement(given, makers)
 
-    def build_for_replicas(given: dict[str, PyTree]) -> TrainState:
-        return copied_to_replicas(build(given), shardings.per_replica, mesh.shape[DATA])
-
     # The state is made in the user's shapes, and any padding is added to one leaf after another.
     as_built = jax.tree.map(lambda x: x.sharding, handed_out(stored))
     stored_once = with_per_replica(as_built, frozenset(), lambda s: s.update(spec=jax.P(*s.spec[1:])))
-    given = {name: jax.tree.map(to_devices, tree, getattr(stored_once, name)) for name, tree in given.items()}
-    return taken_back(jax.jit(build_for_replicas, out_shardings=as_built)(given), stored)
+
+    def on_devices(x: Any, shape: jax.ShapeDtypeStruct, sharding: NamedSharding) -> jax.Array:
+        return (
+            read_to_devices(readers[id(x)], _placed(shape, sharding)) if id(x) in readers else to_devices(x, sharding)
+        )
+
+    def build_for_replicas(*leaves: jax.Array) -> TrainState:
+        return copied_to_replicas(build(with_leaves(given, leaves)), shardings.per_replica, mesh.shape[DATA])
+
+    # What has been read is nobody else's, so the state takes its place, unless it needs a copy for each replica.
+    is_own = not any(name.startswith(tuple(given)) for name in shardings.per_replica)
+    donated = [i for i, x in enumerate(jax.tree.leaves(given)) if is_own and id(x) in readers]
+    arrays = {
+        name: jax.tree.map(on_devices, tree, getattr(shapes, name), getattr(stored_once, name))
+        for name, tree in given.items()
+    }
+    make = jax.jit(build_for_replicas, out_shardings=as_built, donate_argnums=donated)
+    return taken_back(make(*jax.tree.leaves(arrays)), stored)
 
 
 def _placed(x: jax.ShapeDtypeStruct, sharding: jax.NamedSharding) -> jax.ShapeDtypeStruct:
@@ -258,7 +273,7 @@ def _require_agreement(given: dict[str, PyTree], makers: dict[str, Callable[[], 
     """Each process fills its own devices, so processes that seed differently would start from different models."""
     sums = {}
     for name, leaf in named_leaves(given):
-        if getattr(leaf, "is_fully_addressable", True):
+        if getattr(leaf, "is_fully_addressable", True) and not isinstance(leaf, jax.ShapeDtypeStruct):
             sums[name] = zlib.crc32(np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf).tobytes())
     with flax_support.deferred_sharding():
         sums |= {

@@ -1,9 +1,11 @@
 """Decides how a loss runs on a batch, before the step is traced."""
 
+import inspect
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxdist._analysis.token_dims import Tokens, find_tokens
 from jaxdist._analysis.trace import LossInputs, Trace
@@ -11,7 +13,7 @@ from jaxdist._common.checks import warn
 from jaxdist._common.loss import LossFn
 from jaxdist._common.signatures import Signature
 from jaxdist._common.traits import replicas_may_differ, traits_in
-from jaxdist._common.trees import named_leaves, shapes_of
+from jaxdist._common.trees import is_inexact, named_leaves, nbytes, shapes_of
 from jaxdist._execution.batch_cut import cut_batch
 from jaxdist._execution.mapping import Execution
 from jaxdist._execution.runner import Runner, WholeLoss
@@ -22,7 +24,7 @@ from jaxdist._pipeline.cut_loss import CutLoss
 from jaxdist._pipeline.layers.graph import NoCutError
 from jaxdist._pipeline.staged import StagedLoss
 from jaxdist._plans.layers import LayerNames, guess_stacks, stacks_at
-from jaxdist._plans.mesh import DATA, SEQUENCE, STAGE
+from jaxdist._plans.mesh import DATA, SEQUENCE, STAGE, WEIGHT_AXES, devices_on
 from jaxdist._plans.plan import Plan
 from jaxdist._training.inputs import Inputs, Recipe
 from jaxdist._training.state import TrainState, replica_shapes
@@ -82,7 +84,11 @@ class Planner:
         )
         warnings = {"gathering": gathering(tokens)}
         if training:
-            warnings |= {"lost updates": _lost_updates(way.trace.lost_updates), **warnings_of(execution, plan)}
+            warnings |= {
+                "lost updates": _lost_updates(way.trace.lost_updates),
+                "captured": _captured(way.trace, recipe),
+                **warnings_of(execution, plan),
+            }
         for topic, message in warnings.items():
             if message and topic not in self._warned_of:
                 warn(message)
@@ -102,7 +108,10 @@ class Planner:
 
     def _demands(self, model: TrainState, inputs: Inputs, *, training: bool) -> Demands:
         recipe = self._recipe
-        demands = Demands(recipe.plan.mesh, recipe.precision, training, recipe.independent_microbatches, recipe.fuse)
+        rules = tuple((name, tuple(jax.tree.leaves(axes))) for name, axes in recipe.plan.logical_rules or ())
+        demands = Demands(
+            recipe.plan.mesh, recipe.precision, training, recipe.independent_microbatches, recipe.fuse, rules
+        )
         if not training or recipe.plan.mesh.shape[DATA] == 1:
             return demands
         keywords = [name for name in ("participating", "batch_weight") if name in inputs.per_replica]
@@ -153,6 +162,32 @@ def _lost_updates(names: list[str]) -> str | None:
         "changes. jax.jit, jax.checkpoint and nnx.merge(copy=True) update a copy of the model. Return the new values "
         "as jaxdist.Loss(..., variables=...), which under NNX are nnx.state(model, nnx.Not(nnx.Param))."
     )
+
+
+_LARGE_CONSTANT = 2**22  # bytes
+
+
+def _captured(trace: Trace, recipe: Recipe) -> str | None:
+    """The warning of a large array of floats that the loss closes over, where the plan would have split it."""
+    large = [x for x in trace.captured if is_inexact(x.value) and nbytes(x.value) >= _LARGE_CONSTANT]
+    if not large or devices_on(WEIGHT_AXES, recipe.plan.mesh.shape) == 1:
+        return None
+    value, source = max(large, key=lambda x: nbytes(x.value))
+    arrays = [
+        (name, x) for name, x in named_leaves(_closure_of(recipe.loss_fn)) if isinstance(x, np.ndarray | jax.Array)
+    ]
+    names = (name for name, x in arrays if x.shape == value.shape)
+    others = f" So are {len(large) - 1} more." if large[1:] else ""
+    return (
+        f"The loss closes over {next(names, 'an array')}, {value.dtype}{list(value.shape)} of "
+        f"{nbytes(value) / 2**20:.0f} MiB, which is used at {source}. It is copied whole to every device.{others} "
+        "To have the plan split it, give it to trainer.init(frozen=...), and declare frozen in the loss."
+    )
+
+
+def _closure_of(fn: LossFn) -> dict[str, Any]:
+    found = inspect.getclosurevars(fn) if inspect.isfunction(fn) else None
+    return {**found.globals, **found.nonlocals} if found else {}
 
 
 _MOST_PLACES = 4

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 from jax.stages import Compiled
 
 from jaxdist._common.signatures import Signature, hide_statics
-from jaxdist._common.trees import PyTree, shapes_of
+from jaxdist._common.trees import PyTree, nbytes, shapes_of
 from jaxdist._execution.mapping import Execution
 from jaxdist._execution.runner import Runner, Totals
 from jaxdist._pipeline.choices import CutSummary, summarize
@@ -199,6 +199,7 @@ def compile_and_report(programs: Programs, state: TrainState, call: Call) -> tup
         tokens=step.execution.tokens,
         way=step.execution.way,
         fusions=trace.fusions,
+        constants=sum(nbytes(x.value) for x in trace.captured),
     )
 
 

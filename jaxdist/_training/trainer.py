@@ -43,8 +43,8 @@ class Trainer(Recipe):
         """The first state. The caller's arrays stay valid.
 
         Args:
-            params: A pytree, or a function of no arguments that builds one, which is then born sharded. From
-                `ShapeDtypeStruct`s comes a state of shapes, which serves `lower` and `report`.
+            params: A pytree, `Pretrained` weights, or a function of no arguments that builds a pytree, which is then
+                born sharded. From `ShapeDtypeStruct`s comes a state of shapes, for `lower` and `report`.
             key: The root of the keys that the loss gets; `jax.random.key(0)` by default.
             variables: What the model updates itself, such as batch statistics. Given like `params`.
             frozen: Weights that are sharded but do not train. Given like `params`.

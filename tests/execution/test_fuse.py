@@ -73,6 +73,10 @@ KERNEL = {
     "additive": by_hand(lambda s, b: s + (1.0 - (distance() >= 0)) * -1e9),
     "left padding": by_hand(lambda s, b: jnp.where(keys_of(b) & (distance() >= 0), s, LOWEST)),
     "additive padding": by_hand(lambda s, b: s + jnp.where(keys_of(b) & CAUSAL, 0, LOWEST)),
+    "zeros after the softmax": lambda q, k, v, b: by_hand(
+        lambda s, b: jnp.where(keys_of(b) & CAUSAL, s, -1e9),
+        lambda s: jnp.where(keys_of(b) & CAUSAL, jax.nn.softmax(s), 0),
+    )(q, k, v, b),
     "padding by -inf": by_hand(lambda s, b: jnp.where(keys_of(b), s, -jnp.inf)),
     "soft cap": by_hand(lambda s, b: jnp.where(CAUSAL, 2 * jnp.tanh(s / 3), -1e9)),
 }

@@ -153,6 +153,24 @@ def scale_gradient(factor, x):
 scale_gradient.defvjp(lambda factor, x: (x, None), lambda factor, _, cotangent: (factor * cotangent,))
 
 STACKED, LISTED, HALVED = stacked_params(), listed_params(), jax.tree.map(lambda x: x / 2, listed_params())
+NAMES = ["owl", "k7", "z", "a1", "m", "b22", "tin", "c", "9x", "q", "e0", "hat"]
+FIELDS = "up", "down", "gain"
+FLAT = {"table": LISTED["table"]} | dict(
+    zip(NAMES, (own[name] for own in LISTED["blocks"] for name in FIELDS), strict=True)
+)
+
+
+def by_random_names(params, batch):
+    blocks = [{field: params[NAMES[3 * i + j]] for j, field in enumerate(FIELDS)} for i in range(DEPTH)]
+    return listed({"table": params["table"], "blocks": blocks}, batch)
+
+
+def with_own_numbers(index, own, x):
+    x = lax.cond(x.sum() > 0, lambda y: y / (2.0 + index), lambda y: y, layer(own, x))
+    x, _ = lax.scan(lambda x, _: (jnp.sin(x + 0.1 * index), None), x, length=2)
+    return jax.jit(lambda x: x * (1.5 + index))(x)
+
+
 ALL_ROWS, ALL_ENTRIES = ["params/blocks[0]", "params/blocks[3]"], ["params/blocks/0", "params/blocks/3"]
 # For each way to write a model: its first and last layer, and the shapes of what travels.
 WAYS = {
@@ -170,6 +188,18 @@ WAYS = {
     "bare last": (Case(over(with_roots_between), LISTED), ALL_ENTRIES, [X]),
     "unused penalty": (Case(with_unused_penalty, LISTED), ALL_ENTRIES, [X, (DEPTH - 1, 2)]),
     "custom_vjp": (Case(looping(lambda i, own, x: scale_gradient(0.5, layer(own, x))), LISTED), ALL_ENTRIES, [X]),
+    "frozen weights below": (
+        Case(looping(lambda i, own, x: layer(lax.stop_gradient(own) if i < 2 else own, x)), LISTED),
+        ALL_ENTRIES,
+        [X],
+    ),
+    "stopped in the middle": (
+        Case(looping(lambda i, own, x: layer(own, lax.stop_gradient(x) if i == 2 else x)), LISTED),
+        ALL_ENTRIES,
+        [X],
+    ),
+    "numbers in branches, loops and calls": (Case(looping(with_own_numbers), LISTED), ALL_ENTRIES, [X]),
+    "random names": (Case(by_random_names, FLAT), ["params/" + NAMES[0], "params/" + NAMES[-3]], [X]),
 }
 
 
@@ -263,11 +293,6 @@ REFUSED = {
     ),
     "shape": (listed, wider_in_the_middle(), r"blocks/0/up is float32\[8, 16\], but .*blocks/2/up is float32\[8, 3\]"),
     "derivative": (looping(lambda i, own, x: scale_gradient(0.5**i, layer(own, x))), FIVE, "blocks/1 hands on custom"),
-    "literal in a branch": (
-        looping(lambda i, own, x: lax.cond(x.sum() > 0, lambda y: y * (2.0 + i), lambda y: y, layer(own, x))),
-        FIVE,
-        "blocks/1 hands on cond",
-    ),
     "long skips": (over(with_long_skips), FIVE, "layers are not alike"),
     "used twice": (lambda p, batch: listed(p | {"blocks": p["blocks"] * 2}, batch), FIVE, "blocks/0/up is used again"),
     "whole stack": (lambda p, batch: scanned(p, batch) + p["blocks"]["up"].max(), STACKED, "blocks/up are also used"),
@@ -292,6 +317,6 @@ def test_a_cut_that_is_right_but_costly_says_so():
 
     mix = np.empty((2**15, WIDTH), np.float32)
     cut = cut_loss(Case(encoded_first, listed_params(5) | {"encoder": LISTED["blocks"], "mix": mix})).cut
-    unspread, travels = costs_of(cut, stages=2)
+    unspread, travels = costs_of(cut)
     assert "Only params/blocks/0 to params/blocks/4 are spread" in unspread and "params/encoder/0" in unspread
     assert "use params/mix, so its 1,048,576 bytes travel" in travels

@@ -24,9 +24,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxdist._pipeline.layers.alignment import Alignment, Column, operands_of, producers_of, results_of
 from jaxdist._pipeline.layers.flatten import stack, take_row
 from jaxdist._pipeline.layers.graph import Call, Graph, NoCutError, Node, Value
-from jaxdist._pipeline.layers.weights import Alignment, Column, operands_of, producers_of, results_of
 
 _LONGEST_ENDING = 64  # operations in a row that the last layer may lack, such as those of an activation function
 
@@ -84,6 +84,7 @@ class Carries:
         types = [(result.shape, result.dtype) for result in nodes[-1].results]
         node = self._graph.add(nodes[-1].operation, operands, types, nodes[-1].checkpoints)[0].node
         assert node is not None
+        node.stops = nodes[-1].stops
         alignment.admit(node)
         self.note((*nodes, node))
         return self._by_start[start]
@@ -193,17 +194,23 @@ class Block:
         operands = list(map(self.value, operands_of(peers)))
         has_gradient = np.array([any(x in self._differentiated for x in node.results) for node in peers])
         is_trained = np.array([any("params" in x.fields for x in node.operands) for node in peers])
-        is_stopped = is_trained & ~has_gradient
-        if not (is_stopped.any() and has_gradient.any()):
-            return operands
-        flag, own = self.by_layer(is_stopped), self._operations[peers]
+        is_idle, own = is_trained & ~has_gradient & has_gradient.any(), self._operations[peers]
 
-        def stopped(x: Value) -> Value:
+        def stopped(position: int, x: Value) -> Value:
+            is_stopped = is_idle | [position in node.stops for node in peers]
+            if (
+                position in own.stops
+                or not is_stopped.any()
+                or x.constant is not None
+                or not jnp.issubdtype(x.dtype, jnp.inexact)
+            ):
+                return x
+            flag = self.by_layer(is_stopped)
             stop = Node(Call(_stop_gradient_if), [flag, x], [x.like()], own.position, checkpoints=own.checkpoints)
             self._gradient_stops.append(stop)
             return stop.results[0]
 
-        return [stopped(x) if jnp.issubdtype(x.dtype, jnp.inexact) and x.constant is None else x for x in operands]
+        return [stopped(*pair) for pair in enumerate(operands)]
 
     def _new_value(self, column: Column) -> Value:
         levels, nodes = list(map(self._alignment.level, column)), producers_of(column)
@@ -228,7 +235,9 @@ class Block:
     def _operation(self, nodes: tuple[Node, ...]) -> Node:
         if nodes not in self._operations:
             results = [result.like() for result in nodes[0].results]
-            self._operations[nodes] = dataclasses.replace(nodes[0], operands=(), results=results)
+            self._operations[nodes] = dataclasses.replace(
+                nodes[0], operands=(), results=results, stops=frozenset.intersection(*(node.stops for node in nodes))
+            )
             self._carries.note(nodes)
             self._without_operands.append(nodes)
         return self._operations[nodes]

@@ -19,6 +19,7 @@ from jaxdist._analysis.fingerprints import Fingerprints
 from jaxdist._analysis.jaxprs import Jaxpr, equations, scan_operands, shape_of, source_of, without_constants
 from jaxdist._analysis.kernel_calls import KERNEL_CALLS
 from jaxdist._analysis.primitives import Kind, describe
+from jaxdist._pipeline.layers.constants import with_numbers_outside
 from jaxdist._pipeline.layers.graph import WEIGHT_FIELDS, Call, Checkpoint, Graph, NoCutError, Node, Value
 
 # What a loss may do to whole stacks before it scans them: cast, dequantise, or merge an adapter.
@@ -69,9 +70,9 @@ class Rows:
     def _take(self, value: Value, dim: int, row: int) -> Value:
         node, shape = value.node, value.shape[:dim] + value.shape[dim + 1 :]
         if node and _stacked_dim(node) == dim:
-            return node.operands[row]
+            return node.as_given[row]
         if node and node.is_primitive("sharding_constraint") and is_of_weights(value):  # The plan places the layers.
-            return self.take(node.operands[0], dim, row)
+            return self.take(node.as_given[0], dim, row)
         if node and node.is_primitive("iota") and not shape and jnp.issubdtype(value.dtype, jnp.integer):
             return self._graph.constant(np.asarray(row, value.dtype))
         if self._operand_dims(value, dim) is not None:
@@ -88,7 +89,7 @@ class Rows:
             return self._call(Call(lax.expand_dims, ((dim,),)), [self.take(value, dim, row)], shape)
         assert value.node and isinstance(value.node.operation, core.JaxprEqn)
         eqn = value.node.operation
-        operands = [x if d is None else self._slab(x, d, row) for x, d in zip(value.node.operands, dims, strict=True)]
+        operands = [x if d is None else self._slab(x, d, row) for x, d in zip(value.node.as_given, dims, strict=True)]
         for param in {"shape", "new_sizes"} & eqn.params.keys():
             eqn = eqn.replace(params=eqn.params | {param: shape})
         return self._graph.add(eqn, operands, [(shape, value.dtype)])[0]
@@ -141,27 +142,30 @@ class FlatTrace(NamedTuple):
     weights: dict[Weight, Value]  # the arguments that are weights, and the rows that are taken of them
 
 
-def flatten(jaxpr: Jaxpr, arguments: Sequence[tuple[str, str]]) -> FlatTrace:
-    """`arguments` has the field and the path of each argument of `jaxpr`, such as `("params", "blocks/w")`."""
+def flatten(jaxpr: Jaxpr, arguments: Sequence[tuple[str, str]], *, opens_all: bool) -> FlatTrace:
+    """`arguments` has the field and the path of each argument of `jaxpr`, such as `("params", "blocks/w")`.
+
+    With `opens_all`, every `jit` is inlined, and the numbers within branches and scans become their operands.
+    """
     values = [
         Value(aval.shape, aval.dtype, frozenset([field]), name=f"{field}/{path}".rstrip("/"))
         for (field, path), aval in zip(arguments, jaxpr.in_avals, strict=True)
     ]
-    writer = _Writer(values, stacks=set())
+    writer = _Writer(values, set(), opens_all)
     results = writer.inline(jaxpr, values, ())
     # Only now is it known which weights are stacks, and so which sums run over the layers.
     stacks = {(weight.argument, weight.dim) for weight in writer.rows.of_weights}
     sums = (node for node in writer.graph.nodes if node.is_primitive("reduce_sum") and node.operands[0].shape)
     if any(writer.rows.come_from(node.operands[0], 0, stacks) for node in sums):
-        writer = _Writer(values, stacks)
+        writer = _Writer(values, stacks, opens_all)
         results = writer.inline(jaxpr, values, ())
     whole = {Weight(position): value for position, value in enumerate(values) if value.fields <= WEIGHT_FIELDS}
     return FlatTrace(writer.graph, values, results, whole | writer.rows.of_weights)
 
 
 class _Writer:
-    def __init__(self, arguments: list[Value], stacks: set[tuple[int, int]]) -> None:
-        self.graph, self._stacks = Graph(Fingerprints()), stacks
+    def __init__(self, arguments: list[Value], stacks: set[tuple[int, int]], opens_all: bool) -> None:
+        self.graph, self._stacks, self._opens_all = Graph(Fingerprints()), stacks, opens_all
         self.rows = Rows(self.graph, arguments)
 
     def inline(self, closed: Jaxpr, operands: Sequence[Value], around: tuple[Checkpoint, ...]) -> list[Value]:
@@ -185,10 +189,15 @@ class _Writer:
             checkpoint = Checkpoint(params["policy"], bool(np.any(params["prevent_cse"])))
             return self.inline(params["jaxpr"], operands, (*around, checkpoint))
         takes_weights = any("batch" not in x.fields and not x.fields.isdisjoint(WEIGHT_FIELDS) for x in operands)
-        if name == "jit" and takes_weights and params["name"] not in KERNEL_CALLS:
+        if name == "jit" and (takes_weights or self._opens_all) and params["name"] not in KERNEL_CALLS:
             return self.inline(params["jaxpr"], operands, around)
         if describe(eqn).kind is Kind.SCAN and _loops_over_weights(eqn, operands):
             return self._unroll(eqn, operands, around)
+        if self._opens_all and name in ("cond", "scan") and (opened := with_numbers_outside(eqn)):
+            numbers = [self.graph.constant(x.val, x.aval.dtype) for x in opened[1]]  # type: ignore[attr-defined]
+            self._opens_all = False
+            results, self._opens_all = self.inline(opened[0], operands + numbers, around), True
+            return results
         if name == "unstack" and "batch" not in operands[0].fields:
             return [self.rows.take(operands[0], params["axis"], row) for row in range(len(eqn.outvars))]
         if name == "squeeze" and (indexed := _indexed(operands[0], params["dimensions"])):
@@ -241,7 +250,7 @@ def _indexed(sliced: Value, squeezed: Sequence[int]) -> tuple[Value, int, int] |
         start = int(node.operands[1 + dim].constant)
     else:
         return None
-    whole = node.operands[0]
+    whole = node.as_given[0]
     keeps_other_dims = sliced.shape == (*whole.shape[:dim], 1, *whole.shape[dim + 1 :])
     return (whole, dim, start) if keeps_other_dims and 0 <= start < whole.shape[dim] else None
 

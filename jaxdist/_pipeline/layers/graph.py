@@ -8,6 +8,7 @@ from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax import lax
 from jax.extend import core, source_info_util
 
 from jaxdist._analysis.fingerprints import Fingerprints
@@ -68,6 +69,8 @@ class Node:
         position: Its place in the order of the program.
         fingerprint: Equal for operations that compute the same function of their operands, derivatives included.
         checkpoints: Those around it, from the outside in.
+        stops: The positions of the operands to which it gives no gradient.
+        as_given: The operands with the `stop_gradient`s that those stand for.
     """
 
     operation: core.JaxprEqn | Call
@@ -76,6 +79,8 @@ class Node:
     position: int = -1
     fingerprint: Hashable = None
     checkpoints: tuple[Checkpoint, ...] = ()
+    stops: frozenset[int] = frozenset()
+    as_given: Sequence[Value] = ()
 
     @property
     def name(self) -> str:
@@ -119,7 +124,10 @@ class Graph:
     ) -> Sequence[Value]:
         """Appends an operation whose results have these shapes and dtypes, and returns them."""
         fields = frozenset().union(*(operand.fields for operand in operands))
-        node = Node(operation, operands, (), len(self.nodes), checkpoints=checkpoints)
+        # A stopped gradient is noted where the value is used, so layers that differ only in one are still alike.
+        sources = [x.node.operands[0] if x.node and x.node.is_primitive("stop_gradient") else x for x in operands]
+        stops = frozenset(i for i, (x, source) in enumerate(zip(operands, sources, strict=True)) if x is not source)
+        node = Node(operation, sources, (), len(self.nodes), checkpoints=checkpoints, stops=stops, as_given=operands)
         node.results = [Value(tuple(shape), dtype, fields, node) for shape, dtype in types]
         computes = operation if isinstance(operation, Call) else self._fingerprints.of_equation(operation)
         node.fingerprint = self._fingerprints.short((computes, *((x.shape, x.dtype) for x in operands)))
@@ -150,7 +158,10 @@ def run(nodes: Sequence[Node], given: dict[Value, Any], wanted: Sequence[Value],
         inside = list(group)
         if not checkpoints:
             for node in inside:
-                known.update(zip(node.results, _apply(node.operation, list(map(read, node.operands))), strict=True))
+                arrays = [
+                    lax.stop_gradient(read(x)) if i in node.stops else read(x) for i, x in enumerate(node.operands)
+                ]
+                known.update(zip(node.results, _apply(node.operation, arrays), strict=True))
             continue
         made = {value for node in inside for value in node.results}
         operands = [value for node in inside for value in node.operands if value.constant is None]

@@ -14,10 +14,11 @@ from jax.extend import core
 
 from jaxdist._analysis.jaxprs import equations
 from jaxdist._analysis.primitives import Kind, describe
+from jaxdist._pipeline.layers.alignment import Alignment, Column
 from jaxdist._pipeline.layers.block import Block, Carry
 from jaxdist._pipeline.layers.flatten import FlatTrace, is_of_weights, take_row
 from jaxdist._pipeline.layers.graph import Call, Graph, NoCutError, Node, Value, needed_for
-from jaxdist._pipeline.layers.weights import Alignment, Column, Layers, proposals
+from jaxdist._pipeline.layers.weights import Layers, proposals
 
 _COSTLY = Kind.UNKNOWN, Kind.COND, Kind.WHILE, Kind.SCAN, Kind.SHARD_MAP, Kind.PALLAS, Kind.SORT
 
@@ -76,7 +77,7 @@ def differentiated(loss: Value) -> set[Value]:
         if value not in found and "params" in value.fields and jnp.issubdtype(value.dtype, jnp.inexact):
             found.add(value)
             if value.node and not value.node.is_primitive("stop_gradient"):
-                pending += value.node.operands
+                pending += [x for i, x in enumerate(value.node.operands) if i not in value.node.stops]
     return found
 
 
@@ -156,6 +157,7 @@ class Cut:
     Attributes:
         index, weights: What a block is given besides the activations: its layer's number, and its weights.
         differentiated: The values of the trace through which the loss has a gradient.
+        is_first_choice: False if the likeliest layers have proved to be unlike.
     """
 
     trace: FlatTrace
@@ -168,17 +170,18 @@ class Cut:
     index: Value
     weights: list[Value]
     differentiated: set[Value]
+    is_first_choice: bool = True
 
 
 def find_cut(trace: FlatTrace) -> Cut:
     """The cut at the likeliest layers that prove to be alike. If none do, the error is that of the likeliest."""
-    errors = []
+    errors: list[NoCutError] = []
     for layers, with_other_towers in proposals(trace):
         if with_other_towers:
             with contextlib.suppress(NoCutError):
                 return cut_at(trace, with_other_towers)
         try:
-            return cut_at(trace, layers)
+            return dataclasses.replace(cut_at(trace, layers), is_first_choice=not errors)
         except NoCutError as error:
             errors.append(error)
     raise errors[0]

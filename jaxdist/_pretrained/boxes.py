@@ -1,0 +1,126 @@
+"""Computes a box of one result of a program, from only those boxes of its arguments that it needs.
+
+That is exact for operations that move numbers. Any other takes its operands whole.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from jaxdist._analysis.dim_rules import Dims, matching_runs
+from jaxdist._analysis.examples import body_of
+from jaxdist._analysis.jaxprs import Jaxpr, bind_primitive, shape_of
+from jaxdist._passes.flat import Flat
+from jaxdist._pretrained.files import Box, whole
+
+Reader = Callable[[Box], np.ndarray]
+
+
+def without_calls(jaxpr: Jaxpr) -> Flat:
+    flat = Flat.of(jaxpr)
+    while calls := {id(eqn): body_of(eqn) for eqn in flat.eqns if eqn.primitive.name == "jit"}:
+        flat.open(calls)
+    return flat
+
+
+class Boxes:
+    """A program, with a reader for each of its arguments. It computes in NumPy."""
+
+    def __init__(self, program: Flat, arguments: Sequence[Reader]) -> None:
+        self._program, self._readers = program, dict(zip(program.arguments, arguments, strict=True))
+        self._makers = {var: eqn for eqn in program.eqns for var in eqn.outvars}
+
+    def result(self, position: int, box: Box) -> np.ndarray:
+        return self._read(self._program.results[position], box)
+
+    def _read(self, atom: Any, box: Box) -> np.ndarray:
+        if any(part.start >= part.stop for part in box):
+            return np.zeros(_shape(box), atom.aval.dtype)
+        if isinstance(atom, core.Literal) or atom in self._program.constants:
+            value = atom.val if isinstance(atom, core.Literal) else self._program.constants[atom]
+            return np.asarray(np.asarray(value, atom.aval.dtype)[box])
+        if atom in self._readers:
+            return self._readers[atom](box)
+        eqn = self._makers[atom]
+        first, params, position = next(iter(eqn.invars), None), eqn.params, eqn.outvars.index(atom)
+        match eqn.primitive.name:
+            case "convert_element_type":
+                return self._read(first, box).astype(atom.aval.dtype, copy=False)
+            case "transpose":
+                order = params["permutation"]
+                return self._read(first, tuple(box[dim] for dim in np.argsort(order))).transpose(order)
+            case "slice" if not any(stride != 1 for stride in params["strides"] or ()):
+                return self._read(first, tuple(map(_shifted, box, params["start_indices"])))
+            case "split":
+                dim = params["axis"]
+                return self._read(first, _with(box, dim, _shifted(box[dim], sum(params["sizes"][:position]))))
+            case "unstack":
+                dim = params["axis"]
+                return self._read(first, (*box[:dim], slice(position, position + 1), *box[dim:])).squeeze(dim)
+            case "concatenate" | "stack":
+                return self._joined(eqn, box)
+            case "reshape" | "squeeze" | "broadcast_in_dim" | "copy" if is_reshape(eqn):
+                return self._reshaped(first, shape_of(atom), box)
+            case "add_any":
+                return np.add(*(self._read(x, box) for x in eqn.invars))
+        with jax.set_mesh(None):
+            operands = [self._read(x, whole(shape_of(x))).astype(x.aval.dtype) for x in eqn.invars]
+            results = bind_primitive(eqn.primitive, *operands, **params)  # type: ignore[arg-type]
+        return np.asarray(np.asarray(results[position] if eqn.primitive.multiple_results else results)[box])
+
+    def _joined(self, eqn: Any, box: Box) -> np.ndarray:
+        is_stack = eqn.primitive.name == "stack"
+        dim = eqn.params["axis" if is_stack else "dimension"]
+        bounds = itertools.pairwise(
+            itertools.accumulate((1 if is_stack else shape_of(x)[dim] for x in eqn.invars), initial=0)
+        )
+        joined = None
+        for operand, (start, stop) in zip(eqn.invars, bounds, strict=True):
+            shared = slice(max(start, box[dim].start), min(stop, box[dim].stop))
+            if shared.start < shared.stop:
+                own = box[:dim] + box[dim + 1 :] if is_stack else _with(box, dim, _shifted(shared, -start))
+                part = np.expand_dims(self._read(operand, own), dim if is_stack else ())
+                joined = (
+                    np.empty(_shape(box), part.dtype)
+                    if joined is None
+                    else joined.astype(np.result_type(joined, part), copy=False)
+                )
+                joined[_with(whole(joined.shape), dim, _shifted(shared, -box[dim].start))] = part
+        assert joined is not None
+        return joined
+
+    def _reshaped(self, operand: Any, shape: tuple[int, ...], box: Box) -> np.ndarray:
+        """Of dims that are merged or parted, only a range of the outermost is contiguous. The rest are read whole."""
+        before, after = Dims.of(operand.aval).dims, Dims.of(jax.ShapeDtypeStruct(shape, bool)).dims
+        source, kept, lengths, trims = whole(shape_of(operand)), whole(shape), [], []
+        for old, new in matching_runs(before, after):
+            old_row, new_row = (math.prod(dim.size for dim in run[1:]) for run in (old, new))
+            wanted = box[after.index(new[0])]
+            rows = slice(wanted.start * new_row // old_row, -(-wanted.stop * new_row // old_row))
+            source, kept = _with(source, before.index(old[0]), rows), _with(kept, after.index(new[0]), wanted)
+            lengths.append((rows.stop - rows.start) * old_row)
+            trims.append(_shifted(slice(wanted.start * new_row, wanted.stop * new_row), -rows.start * old_row))
+        found = np.reshape(self._read(operand, source).reshape(lengths)[tuple(trims)], _shape(kept))
+        return np.asarray(found[tuple(_shifted(part, -read.start) for part, read in zip(box, kept, strict=True))])
+
+
+def is_reshape(eqn: Any) -> bool:
+    is_reordered = eqn.primitive.name == "reshape" and eqn.params["dimensions"] is not None
+    return eqn.invars[0].aval.size == eqn.outvars[0].aval.size and not is_reordered
+
+
+def _shape(box: Box) -> tuple[int, ...]:
+    return tuple(part.stop - part.start for part in box)
+
+
+def _shifted(part: slice, by: int) -> slice:
+    return slice(int(part.start + by), int(part.stop + by))
+
+
+def _with(box: Box, dim: int, part: slice) -> Box:
+    return (*box[:dim], part, *box[dim + 1 :])

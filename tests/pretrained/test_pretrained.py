@@ -1,0 +1,210 @@
+"""Weights that are read shard by shard equal NumPy's conversion, and are written back as they came."""
+
+import json
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import jaxdist as jd
+from jaxdist._pretrained import files, inverse
+from tests.models import plan_of, random_like, synced
+from tests.processes.jobs import ENVIRONMENT, TIMEOUT
+
+LAYERS, WIDTH, WORDS = 4, 8, 12
+SHAPES = {"table": (WORDS, WIDTH), "unused": (3,), "scale": ()}
+SHAPES |= {f"{name}.{i}": (rows, WIDTH) for i in range(LAYERS) for name, rows in [("qkv", 24), ("out", 8), ("gate", 8)]}
+TENSORS = jax.tree.map(
+    lambda x: np.asarray(x, jnp.bfloat16), random_like({name: np.empty(x) for name, x in SHAPES.items()})
+)
+TENSORS |= {"head": TENSORS["table"].copy(), "positions": np.arange(6), "scale": np.array(0.5, np.float32)}
+BATCH = np.random.default_rng(0).integers(10, size=(8, 4))
+
+
+def convert(t, xp=jnp):
+    qkv = xp.stack([t[f"qkv.{i}"].T for i in range(LAYERS)]).reshape(LAYERS, WIDTH, 3, 2, 4)
+    joined = xp.stack([xp.concatenate([t[f"out.{i}"], t[f"gate.{i}"][::-1]]) for i in range(LAYERS)])
+    blocks = {"q": qkv[:, :, 0].reshape(LAYERS, WIDTH, WIDTH), "kv": xp.split(qkv, [1], 2)[1], "joined": joined}
+    tree = {"table": t["table"][:10], "blocks": blocks, "scale": t["scale"]}
+    return jax.tree.map(lambda x: x.astype("float32"), tree)
+
+
+def loss_fn(params, tokens):
+    def layer(x, w):
+        return x + jnp.tanh(x @ w["q"] + (x @ w["kv"].reshape(WIDTH, -1)) @ w["joined"]), None
+
+    x, _ = jax.lax.scan(layer, params["table"][tokens], params["blocks"])
+    return params["scale"] * (x**2).mean()
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A model in two files with an index."""
+    folder, names = tmp_path / "source", list(TENSORS)
+    folder.mkdir()
+    shards = {"model-00001-of-00002.safetensors": names[::2], "model-00002-of-00002.safetensors": names[1::2]}
+    for file, own in shards.items():
+        save_file({name: TENSORS[name] for name in own}, folder / file, metadata={"format": "pt"})
+    (folder / files.INDEX).write_text(json.dumps({"weight_map": {x: file for file in shards for x in shards[file]}}))
+    (folder / "config.json").write_text('{"torch_dtype": "bfloat16"}')
+    (folder / "pytorch_model.bin").write_bytes(b"stale")
+    return folder
+
+
+def tensors_in(folder):
+    return {name: x for file in folder.glob("*.safetensors") for name, x in load_file(file).items()}
+
+
+@pytest.mark.parametrize("sizes", [{"data": 2}, {"fsdp": 4, "model": 2}, {"stage": 3, "pad_layers": True}], ids=str)
+def test_it_is_read_trained_and_saved_under_any_plan(source, tmp_path, sizes):
+    pretrained, trainer = (
+        jd.Pretrained(source, convert),
+        jd.distribute(loss_fn, synced(optax.sgd(0.1)), plan_of(**sizes)),
+    )
+    state = trainer.init(pretrained, batch=BATCH)
+    jax.tree.map(np.testing.assert_array_equal, trainer.params(state, host=True), convert(TENSORS, np))
+
+    trained = trainer.params(trainer.step(state, BATCH)[0])
+    pretrained.save(trained, tmp_path / "out", dtype="float32")
+    saved = tensors_in(tmp_path / "out")
+    jax.tree.map(np.testing.assert_array_equal, convert(saved, np), trained)
+    assert (saved["head"] == saved["table"]).all() and (saved["table"][:10] != TENSORS["table"][:10]).any()
+    assert (saved["table"][10:] == TENSORS["table"][10:]).all() and (saved["unused"] == TENSORS["unused"]).all()
+    assert json.loads((tmp_path / "out/config.json").read_text())["torch_dtype"] == "float32"
+
+
+def test_what_has_not_changed_is_saved_as_it_came_also_over_an_earlier_save(source, tmp_path):
+    pretrained, out = jd.Pretrained(source, convert), tmp_path / "out"
+    for params in optax.tree.zeros_like(pretrained.shapes), convert(TENSORS, np):
+        pretrained.save(params, out)
+    assert {file.name for file in out.iterdir()} == {file.name for file in source.iterdir()} - {"pytorch_model.bin"}
+    assert {n: (x.dtype, x.tobytes()) for n, x in tensors_in(out).items()} == {
+        n: (x.dtype, x.tobytes()) for n, x in TENSORS.items()
+    }
+
+
+def test_a_file_is_a_dict_that_may_be_frozen_or_a_part_of_the_parameters(tmp_path):
+    save_file({"w": TENSORS["table"], "ids": np.arange(3)}, tmp_path / "w.safetensors")
+    trainer = jd.distribute(lambda w, x: x.sum(), synced(optax.sgd(1.0)), plan_of(fsdp=2), precision="bfloat16")
+    pretrained = jd.Pretrained(tmp_path / "w.safetensors")
+    state = trainer.init({"base": pretrained, "head": np.ones(2)}, frozen=pretrained)
+    assert (state.params["base"]["w"].dtype, state.frozen["w"].dtype) == (jnp.float32, jnp.bfloat16)
+    assert (state.frozen["w"] == TENSORS["table"]).all() and state.frozen["ids"].tolist() == [0, 1, 2]
+    pretrained.save(state.frozen, tmp_path / "out")
+    assert tensors_in(tmp_path / "out")["ids"].dtype == np.int64
+
+
+def test_each_shard_is_read_once_and_alone(source, monkeypatch):
+    sizes, read = [], files.Tensor.read
+    monkeypatch.setattr(
+        files.Tensor, "read", lambda tensor, box: sizes.append(read(tensor, box).size) or read(tensor, box)
+    )
+    stack = jd.Pretrained(source, lambda t: jnp.stack([t[f"qkv.{i}"].T for i in range(LAYERS)]))
+    jd.distribute(loss_fn, synced(optax.sgd(1.0)), plan_of(data=2, fsdp=4)).init(stack)
+    assert sizes == [24 * WIDTH / 4] * LAYERS * 4
+
+
+def truncate(folder):
+    file = next(folder.glob("*.safetensors"))
+    file.write_bytes(file.read_bytes()[:-5])
+
+
+def pointing_to(place):
+    return lambda folder: (folder / files.INDEX).write_text(json.dumps({"weight_map": {"table": place}}))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (truncate, r"of-00002.safetensors is truncated.*again"),
+        (lambda folder: next(folder.glob("*.safetensors")).unlink(), r"of-00002.safetensors is missing"),
+        (lambda folder: (folder / files.INDEX).unlink(), "but no model.safetensors.index.json"),
+        (
+            lambda folder: [file.unlink() for file in folder.glob("model*")],
+            r"pytorch_model.bin is a pickle.*safetensors",
+        ),
+        (pointing_to("../other.safetensors"), r"\.\./other.safetensors, which is outside its folder"),
+        (pointing_to("/other.safetensors"), "outside its folder"),
+        (pointing_to("model-00001-of-00002.safetensors"), "puts table in .*, which lacks it"),
+    ],
+)
+def test_bad_files_are_named(source, damage, message):
+    damage(source)
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        jd.Pretrained(source)
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        (lambda t: t["tabel"], r"asks for 'tabel'.*nearest are \['table'"),
+        (lambda t: t["qkv.0"].T.reshape(5, 5), r"qkv.0 is \(24, 8\)"),
+        (lambda t: jnp.stack([t["out.0"], t["table"]]), r"head is \(12, 8\)"),
+        (lambda t: np.stack([t["out.0"]]), "cannot call NumPy"),
+        (lambda t: 1 + t["table"], r"cannot be undone.*add of table, at .*test_pretrained.py"),
+        (lambda t: [t["table"], t["table"].T], "uses table twice"),
+    ],
+)
+def test_a_convert_that_does_not_fit_or_cannot_be_undone_names_the_tensor(source, tmp_path, bad, message):
+    pretrained = jd.Pretrained(source, bad)
+    with pytest.raises((ValueError, TypeError), match=message):
+        pretrained.save(random_like(pretrained.shapes), tmp_path / "out")
+    assert not list(tmp_path.glob("out/*"))
+
+
+def test_a_save_spares_its_source_and_leaves_nothing_if_it_is_interrupted(source, tmp_path, monkeypatch):
+    pretrained, params = jd.Pretrained(source, convert), convert(TENSORS, np)
+    (tmp_path / "link").symlink_to(source)
+    with pytest.raises(ValueError, match="write over the pretrained model"):
+        pretrained.save(params, tmp_path / "link")
+    with pytest.raises(ValueError, match=r"At table, params has shape \(3,\), but convert gives shape \(10, 8\)"):
+        pretrained.save(params | {"table": np.ones(3)}, tmp_path / "out")
+
+    def interrupted(self, position):
+        assert not list(tmp_path.glob("out/**/*.safetensors*"))  # as a killed process would leave it
+        if position == 9:
+            raise KeyboardInterrupt
+        return tensor(self, position)
+
+    tensor = inverse.Inverse.tensor
+    monkeypatch.setattr(inverse.Inverse, "tensor", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        pretrained.save(params, tmp_path / "out")
+    assert not list(tmp_path.glob("out/*"))
+
+
+def test_a_name_is_downloaded_at_its_revision(source, monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        "huggingface_hub.snapshot_download", lambda name, revision, **_: asked.append((name, revision)) or source
+    )
+    assert jd.Pretrained("someone/model", revision="v2").folder == source and asked == [("someone/model", "v2")]
+    with pytest.raises(FileNotFoundError, match="does not exist"):
+        jd.Pretrained("./no/such/folder")
+
+
+@pytest.mark.cpu_only
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads the peak memory from /proc.")
+def test_two_processes_hold_their_own_shards_and_about_one_tensor_more(tmp_path):
+    (tmp_path / "source").mkdir()
+    tensors = {f"w{i}": np.full((4096, 4096), i, np.float32) + np.arange(4096, dtype=np.float32) for i in range(8)}
+    save_file(tensors, tmp_path / "source/model.safetensors")
+    launch = [sys.executable, "-m", "jaxdist", "launch", "-n", "2", "--devices-per-process", "1"]
+    done = subprocess.run(
+        [*launch, "-m", "tests.pretrained.job", tmp_path],
+        env=ENVIRONMENT,
+        timeout=TIMEOUT,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    for rank in 0, 1:
+        reading, saving = json.loads((tmp_path / f"{rank}.json").read_text())
+        print(f"Beyond its shards, in tensors: {reading / 2**26 - 4:.1f} to read, and {saving / 2**26:.1f} to save.")
+        assert reading < (4 + 2) * 2**26 and saving < 3 * 2**26
+    assert all(np.array_equal(x, tensors.pop(name)) for name, x in tensors_in(tmp_path / "out").items()) and not tensors
