@@ -24,7 +24,29 @@ def h200s() -> Sequence[Any]:
         name = contents.find(b'device_description_str: "NVIDIA H200')
         text = contents[contents.rfind(b"gpu_device_info {", 0, name) : contents.find(b"\0", name)].decode()
     _leave_cudnn_opaque()
+    _pretend_host_memory()
     return topologies.get_topology_desc(platform="cuda", target_config=text, topology="1x1x8").devices
+
+
+def _pretend_host_memory() -> None:
+    """An absent card lists no memories, so JAX would forget that an array is on the host, and then miss it there."""
+    from jax._src.interpreters import pxla
+
+    class OnHost(jax.NamedSharding):
+        memory_kind = "pinned_host"
+
+        def __eq__(self, other: Any) -> bool:
+            return isinstance(other, OnHost) and (self.mesh, self.spec) == (other.mesh, other.spec)
+
+        def __hash__(self) -> int:
+            return hash((self.mesh, self.spec, self.memory_kind))
+
+    def unless_on_host(check: Any, executable: Any, shardings: Any, *others: Any) -> Any:
+        return shardings if any(isinstance(x, OnHost) for x in shardings) else check(executable, shardings, *others)
+
+    jax.NamedSharding.with_memory_kind = lambda self, kind: OnHost(self.mesh, self.spec)
+    for name in "_maybe_get_and_check_in_shardings", "_maybe_get_and_check_out_shardings":
+        setattr(pxla, name, functools.partial(unless_on_host, getattr(pxla, name)))
 
 
 def _leave_cudnn_opaque() -> None:

@@ -15,12 +15,16 @@ from jax import lax
 from jax.sharding import Mesh, Sharding
 
 from jaxdist._checkpoints.manifest import Leaf, Manifest
+from jaxdist._common.trees import is_offloaded, on_device
 from jaxdist._runtime.exchange import DamagedError, exchange
 
 
 def checksums(arrays: Mapping[int, jax.Array]) -> dict[int, int]:
     with jax.set_mesh(None):
-        sums = jax.device_get(jax.jit(_checksums)(dict(arrays)))
+        sums = jax.jit(_checksums)({index: x for index, x in arrays.items() if not is_offloaded(x)})
+        for index in sorted(arrays.keys() - sums.keys()):  # These may not all fit on the device at once.
+            sums[index] = jax.jit(_checksum)(on_device(arrays[index])).block_until_ready()
+        sums = jax.device_get(sums)
     return {index: int(checksum) for index, checksum in sums.items()}
 
 

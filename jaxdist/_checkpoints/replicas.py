@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jaxdist._checkpoints import arrays
 from jaxdist._checkpoints.manifest import Leaf, Manifest, describe, replica_count
 from jaxdist._common.traits import replicas_may_differ
+from jaxdist._common.trees import on_device
 from jaxdist._plans.mesh import DATA
 from jaxdist._training.state import TrainState, mean_of_replicas
 
@@ -74,7 +75,7 @@ def load(store: "Store", manifest: Manifest, targets: Mapping[int, Target], repl
         resize_all = jax.jit(
             lambda saved: {i: resize(i, saved) for i in group}, out_shardings={i: final[i] for i in group}
         )
-        return resize_all(arrays.read(store, manifest, shardings))
+        return resize_all(jax.tree.map(on_device, arrays.read(store, manifest, shardings)))
 
     with jax.set_mesh(None):  # The caller's mesh need not be that of the targets.
         loaded = arrays.read(store, manifest, {i: final[i] for i, to in targets.items() if not to.merged})

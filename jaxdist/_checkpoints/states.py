@@ -11,7 +11,7 @@ import numpy as np
 from jaxdist._checkpoints import arrays, replicas
 from jaxdist._checkpoints.manifest import Manifest, describe, nest, replica_count
 from jaxdist._common.traits import traits_of, walk
-from jaxdist._common.trees import PyTree, all_finite, cast_like, floats, path_name, shapes_of
+from jaxdist._common.trees import PyTree, all_finite, cast_like, floats, is_offloaded, on_device, path_name, shapes_of
 from jaxdist._training.state import TrainState, handed_out, taken_back
 from jaxdist._transforms.loss_scaling import FIRST_SCALING, scaling_around, split_scaling
 
@@ -193,9 +193,11 @@ def _copy_or(x: Any, value: np.generic) -> jax.Array:
 def is_finite(state: TrainState) -> bool:
     """Whether training can go on from it. An optimizer or a variable may be infinite on purpose, as a best loss."""
     with jax.set_mesh(None):
-        return bool(_is_finite(state.params, (state.opt_state, state.variables)))
+        others = floats((state.opt_state, state.variables))
+        offloaded = (_is_finite((), [on_device(x)]) for x in others if is_offloaded(x))  # one at a time
+        return bool(_is_finite(state.params, [x for x in others if not is_offloaded(x)])) and all(offloaded)
 
 
 @jax.jit
-def _is_finite(params: PyTree, others: PyTree) -> jax.Array:
-    return all_finite(params) & ~jnp.array([jnp.isnan(x).any() for x in floats(others)], bool).any()
+def _is_finite(params: PyTree, others: list[jax.Array]) -> jax.Array:
+    return all_finite(params) & ~jnp.array([jnp.isnan(x).any() for x in others], bool).any()

@@ -55,3 +55,8 @@ def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
 def check_instance(name: str, value: Any, kind: Any, example: str) -> None:
     if not isinstance(value, kind):
         raise TypeError(f"{name}={value!r} must be a {kind.__name__}, such as {example}.")
+
+
+def check_memory_limit(memory_limit: Any) -> None:
+    if memory_limit is not None:
+        check_number("memory_limit", memory_limit, lambda x: x > 0, "a positive number of bytes, such as 16 * 2**30")

@@ -99,3 +99,12 @@ def lowest(dtype: Any) -> np.ndarray:
     if jnp.issubdtype(dtype, jnp.bool):
         return np.asarray(False)
     return np.asarray(jnp.iinfo(dtype).min if jnp.issubdtype(dtype, jnp.integer) else -np.inf, dtype)
+
+
+def is_offloaded(x: Any) -> bool:
+    return isinstance(x, jax.Array) and jax.typeof(x).memory_space == jax.memory.Space.Host
+
+
+def on_device(x: Any) -> Any:
+    """`x` where it can be computed with, also if it has been offloaded to the host."""
+    return jax.device_put(x, jax.memory.Space.Device) if is_offloaded(x) else x

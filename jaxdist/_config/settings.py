@@ -36,6 +36,8 @@ class Settings:
     gradient_accumulation_steps: int = 1
     independent_microbatches: bool = False
     fuse: bool = True
+    memory_limit: float | str | None = None
+    offload: bool = False
     gradient_strategy: GradientStrategy | str = GradientStrategy.ALL_REDUCE
     averaging: Strategy | str | Mapping[str, Any] | None = None
     lr_scaling: LearningRateScaling | str | float = LearningRateScaling.NONE
@@ -45,7 +47,7 @@ class Settings:
     microbatches: int | None = None
     schedule: str = "1f1b"
     chunks: int | None = None
-    recompute: bool = True
+    recompute: bool | None = None
     pad_layers: bool = False
     token_dim: int | None = None
     compression: Compressor | str | Mapping[str, Any] | None = None
@@ -152,7 +154,9 @@ def build(
 ) -> Trainer:
     devices = _devices(config.num_workers)
     precision = "bfloat16" if config.mixed_precision is True else config.mixed_precision or None
-    step: dict[str, Any] = {"accumulate": config.gradient_accumulation_steps, "precision": precision}
+    accumulate = None if config.gradient_accumulation_steps == 1 else config.gradient_accumulation_steps
+    step: dict[str, Any] = {"accumulate": accumulate, "precision": precision}
+    step |= {"memory_limit": config.memory_limit, "offload": config.offload}
     if config.strategy == DistributedStrategy.AUTO:
         if params is None or batch is None:
             raise ValueError(

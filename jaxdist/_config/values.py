@@ -156,6 +156,15 @@ def _whole(value: Any, least: int = 1) -> int:
     return int(number)
 
 
+def _bytes(value: Any) -> int:
+    size, unit = value, 1
+    if isinstance(value, str) and (match := re.fullmatch(r"(.+?)\s*([kmgt])(i?)b", value.strip().lower())):
+        size, unit = match[1], (1024 if match[3] else 1000) ** (1 + "kmgt".index(match[2]))
+    if not _is_number(number := literal(size)) or not 1 <= number * unit < 2**63:
+        raise _expected("a positive number of bytes, or a size such as '40 GiB'", value)
+    return int(number * unit)
+
+
 def _flag(value: Any) -> bool:
     if literal(value) not in (True, False):
         raise _expected("true or false", value)
@@ -245,6 +254,8 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "pad_layers": _flag,
     "independent_microbatches": _flag,
     "fuse": _flag,
+    "memory_limit": _bytes,
+    "offload": _flag,
     "token_dim": _whole,
     "compression": lambda value: _recipe(
         value, compression, compression.Compressor, _COMPRESSION, {"bf16": "bfloat16"}

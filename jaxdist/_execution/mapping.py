@@ -30,6 +30,7 @@ from jaxdist._execution.replicas import (
 )
 from jaxdist._execution.runner import Model, Parts, Runner, StoredModel
 from jaxdist._execution.split_loss import SplitLoss
+from jaxdist._passes.checkpoints import Recompute
 from jaxdist._passes.fuse import finds_all_heads
 from jaxdist._passes.order import Constraints, Forward
 from jaxdist._passes.precision import HalfPrecision, in_precision
@@ -58,6 +59,7 @@ class Execution:
     tokens: Tokens
     way: str
     fuses: bool
+    recompute: Recompute
 
     @property
     def merges(self) -> Mapping[str, Merge]:
@@ -68,9 +70,8 @@ class Execution:
     def passes(self) -> Forward:
         """A split loss has its kernels already, from the trace."""
         left = [x for x in self.trace.fusions if x.how == "blocks" or (x.how == "kernel" and self.split is None)]
-        return Forward(
-            self.precision, fuses=bool(left), opens_heads=self.fuses and finds_all_heads(self.trace.as_written)
-        )
+        opens_heads = self.fuses and finds_all_heads(self.trace.as_written)
+        return Forward(self.precision, fuses=bool(left), opens_heads=opens_heads, recompute=self.recompute)
 
     @property
     def is_coupled(self) -> bool:

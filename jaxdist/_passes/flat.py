@@ -13,6 +13,7 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from jaxdist._analysis.examples import body_of
 from jaxdist._analysis.jaxprs import (
     Jaxpr,
     as_function,
@@ -84,6 +85,11 @@ class Flat:
             self.checkpoints |= dict.fromkeys(_renamed(made, inside), checkpoint)
             outside |= zip(eqn.outvars, _renamed(body.outvars, inside), strict=True)
         self.eqns, self.results = eqns, _renamed(self.results, outside)
+
+    def open_all(self, is_wanted: Callable[[Any], bool]) -> None:
+        """Opens these calls, and such calls as they hold."""
+        while calls := list(filter(is_wanted, self.eqns)):
+            self.open({id(eqn): body_of(eqn) for eqn in calls})
 
     def needed_for(self, atoms: Sequence[Any], given: Container[core.Var] = ()) -> set[core.Var]:
         """The variables from which `atoms` are computed, and these themselves, back to those that are `given`."""

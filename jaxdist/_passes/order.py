@@ -19,6 +19,7 @@ from jaxdist._analysis.kernel_calls import is_split_by_features
 from jaxdist._analysis.token_dims import Tokens
 from jaxdist._common.trees import PyTree, with_leaves
 from jaxdist._passes.activation_sharding import lookups_by_features, split_by_examples, split_by_tokens
+from jaxdist._passes.checkpoints import Recompute, Repeats, with_checkpoints
 from jaxdist._passes.fuse import Fuser
 from jaxdist._passes.precision import HalfPrecision, round_products
 from jaxdist._passes.recomputation import recompute_cheap_operations
@@ -42,22 +43,30 @@ class Forward(NamedTuple):
         opens_heads: Whether `cross_entropy` is to give the pass its formula, which then takes a product less.
         precision: The trainer's.
         waits: Whether the residuals wait in a pipeline's buffer, so that even in float32 few should be saved.
+        recompute: What the memory limit asks for.
     """
 
     precision: str | None
     fuses: bool = False
     opens_heads: bool = False
     waits: bool = False
+    recompute: Recompute = Recompute()
 
     def passes(self, differentiated: Collection[int] = ()) -> list[Pass]:
         """`differentiated` has the positions of those results that are."""
+        passes = self.before_recompute(differentiated)
+        if self.recompute.repeats:
+            passes.append(functools.partial(with_checkpoints, recompute=self.recompute, in_loop=self.waits))
+        if (self.precision or self.waits) and self.recompute.repeats < Repeats.CHEAP:
+            passes.append(_on_open(functools.partial(recompute_cheap_operations, in_loop=self.waits)))
+        return passes
+
+    def before_recompute(self, differentiated: Collection[int]) -> list[Pass]:
         passes: list[Pass] = []
         if self.fuses or self.opens_heads:
             passes.append(functools.partial(Fuser(True, self.precision), differentiated=differentiated))
         if self.precision:
             passes.append(_on_open(functools.partial(round_products, dtype=jnp.dtype(self.precision))))
-        if self.precision or self.waits:
-            passes.append(_on_open(functools.partial(recompute_cheap_operations, in_loop=self.waits)))
         return passes
 
     def fused(self, fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -89,7 +89,7 @@ def _groups(jaxpr: core.Jaxpr) -> list[list[core.JaxprEqn]]:
 
 
 def _checkpointed(jaxpr: core.Jaxpr, group: list[core.JaxprEqn], in_loop: bool) -> list[core.JaxprEqn]:
-    part = jaxpr_of(group, like=jaxpr)
+    part = jaxpr_of(group, jaxpr, group[-1].outvars)
     run, shapes = as_function(part), [var.aval for var in part.invars]
     if not shapes or _saved_bytes(run, shapes) <= sum(map(nbytes, shapes)):
         return group

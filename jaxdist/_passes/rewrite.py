@@ -77,12 +77,13 @@ def equation_for(
     return eqn.replace(invars=list(operands), source_info=beside.source_info)
 
 
-def jaxpr_of(eqns: Sequence[core.JaxprEqn], like: core.Jaxpr) -> core.Jaxpr:
-    """Some equations of `like`, which have no effects, as a jaxpr that gives the results of the last."""
+def jaxpr_of(eqns: Sequence[core.JaxprEqn], like: Any, results: Sequence[core.Var]) -> core.Jaxpr:
+    """Some equations of `like`, as a jaxpr that gives these of their results."""
     made = {var for eqn in eqns for var in eqn.outvars}
     given = dict.fromkeys(var for eqn in eqns for var in eqn.invars if isinstance(var, core.Var) and var not in made)
     debug_info = like.debug_info._replace(arg_names=None, result_paths=None)
-    return core.Jaxpr((), list(given), eqns[-1].outvars, eqns, debug_info=debug_info)
+    effects = frozenset().union(*(eqn.effects for eqn in eqns))
+    return core.Jaxpr((), list(given), list(results), list(eqns), effects, debug_info)
 
 
 def with_inner_jaxprs(eqn: core.JaxprEqn, fn: Callable[[core.Jaxpr], core.Jaxpr]) -> core.JaxprEqn:

@@ -186,6 +186,12 @@ def pad_lookups(mesh: Mesh, replicas: int, eqn: Any) -> Wrapper | None:
     return wrapper if any(after for _, after in widths) else None
 
 
+def options_for_checkpoints(mesh: Mesh) -> dict[str, str] | None:
+    """Under jax 0.10, the CPU's compiler drops a checkpoint's barrier early, and then merges the two passes again."""
+    is_affected = jax.__version_info__ < (0, 11) and mesh.devices.flat[0].platform == "cpu"
+    return {"xla_disable_hlo_passes": "cse_barrier_expander"} if is_affected else None
+
+
 def with_own_vmap(fn: Callable[..., Any], *, batch_all: bool = False) -> Callable[..., Any]:
     """`fn`, which the replicas' `vmap` maps on the first dim, without telling it that the dim is split over `data`."""
     wrapped = jax.custom_batching.custom_vmap(lambda *operands: fn(*operands))

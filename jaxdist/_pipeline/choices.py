@@ -1,13 +1,11 @@
 """What a pipeline decides before it is traced, and what a user hears of its cut."""
 
 import dataclasses
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
 from jaxdist._analysis.jaxprs import source_of
 from jaxdist._analysis.primitives import Kind, describe
@@ -33,7 +31,7 @@ from jaxdist._plans.plan import Plan
 _ROOM_FOR_WHOLE_STAGES = 1 / 3
 
 
-def pipeline_for(loss: CutLoss, plan: Plan, cut: BatchCut) -> Pipeline:
+def pipeline_for(loss: CutLoss, plan: Plan, cut: BatchCut, *, recompute: bool) -> Pipeline:
     trace = loss.trace
     for eqn in trace.equations:
         if eqn.primitive.name == "sharding_constraint" and not isinstance(eqn.params["sharding"], jax.NamedSharding):
@@ -47,10 +45,10 @@ def pipeline_for(loss: CutLoss, plan: Plan, cut: BatchCut) -> Pipeline:
     ends = Ends(read_end_uses(loss), stages, plan.mesh, trace.output_tables)
     splits_vocabulary = ends.splitting_sends_less(cut.accumulate * cut.pipelined) and _suits_vmap(trace)
     placement = LayerPlacement(loss, stages.total, plan.chunks, plan.pad_layers)
-    return Pipeline(placement, ends, schedule, stages, plan.recompute, needs_compiler=splits_vocabulary)
+    return Pipeline(placement, ends, schedule, stages, recompute, needs_compiler=splits_vocabulary)
 
 
-def side_by_side(way: Way, plan: Plan) -> Way:
+def side_by_side(way: Way, plan: Plan, memory: float) -> Way:
     """`way` with a pipeline for each device along `fsdp`, if that fits. Weights are then gathered once in a step."""
     cut, trace = way.cut, way.trace
     if way.split is None or cut.devices == 1 or cut.rows % cut.devices or cut.pipelined == 1:
@@ -59,7 +57,7 @@ def side_by_side(way: Way, plan: Plan) -> Way:
     can_be_mapped = devices_on((SEQUENCE, MODEL), plan.mesh.shape) == 1 or _suits_vmap(trace)
     params, frozen = (sum(map(nbytes, jax.tree.leaves(x))) for x in (trace.inputs.params, trace.inputs.frozen))
     whole = (2 * params + frozen) / (plan.mesh.shape[STAGE] * plan.mesh.shape[MODEL])
-    if has_own_plan or not can_be_mapped or whole > _ROOM_FOR_WHOLE_STAGES * _memory_of_a_device(plan.mesh):
+    if has_own_plan or not can_be_mapped or whole > _ROOM_FOR_WHOLE_STAGES * memory:
         return way
     return way.with_cut(dataclasses.replace(cut, rows=cut.rows // cut.devices, devices=1, pipelines=cut.devices))
 
@@ -95,15 +93,6 @@ def _suits_vmap(trace: Trace) -> bool:
     kinds = Kind.UNKNOWN, Kind.COND, Kind.WHILE, Kind.PALLAS
     names = "conv_general_dilated", "ragged_dot_general", "custom_partitioning"
     return not any(eqn.effects or describe(eqn).kind in kinds or eqn.primitive.name in names for eqn in trace.equations)
-
-
-def _memory_of_a_device(mesh: Mesh) -> float:
-    """In bytes. It is rounded down to a GiB, since all processes must come to the same program."""
-    try:
-        limit = mesh.local_devices[0].memory_stats()["bytes_limit"]
-    except (IndexError, KeyError, TypeError, jax.errors.JaxRuntimeError):  # a host, or a device only to compile for
-        return math.inf
-    return limit // 2**30 * 2**30
 
 
 _LARGE = 2**20  # bytes of weights that are worth a warning if they travel with each microbatch

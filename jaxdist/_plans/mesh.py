@@ -18,6 +18,7 @@ from jaxdist._runtime import require_joined
 from jaxdist._runtime.ending import UnusableSizeError
 
 DATA, STAGE, FSDP, SEQUENCE, MODEL = "data", "stage", "fsdp", "sequence", "model"
+HOST_MEMORY = "pinned_host"
 
 
 class Axis(NamedTuple):
@@ -127,3 +128,17 @@ def _factor(shape: Sequence[int], groups: int) -> tuple[list[int], list[int]]:
     for size in shape:
         across.append(math.gcd(size, groups // math.prod(across)))
     return across, [size // share for size, share in zip(shape, across, strict=True)]
+
+
+def memory_of_a_device(devices: Iterable[Any]) -> float:
+    """The bytes that JAX may take on the smallest of this process's, or no limit on host devices."""
+
+    def capacity(device: Any) -> float:
+        try:
+            return (device.memory_stats() or {}).get("bytes_limit", math.inf)
+        except jax.errors.JaxRuntimeError:  # A device that exists only to compile for has no figures.
+            return math.inf
+
+    return min(
+        (capacity(device) for device in devices if device.process_index == jax.process_index()), default=math.inf
+    )

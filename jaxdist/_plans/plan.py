@@ -42,6 +42,7 @@ class Plan:
     Attributes:
         mesh: The devices, on the axes `data`, `stage`, `fsdp` and `model`. If `sequence` is above 1, that axis comes
             before `model`.
+        memory_limit: The one that `auto_plan` was given, which `distribute` takes unless it has its own.
     """
 
     mesh: Mesh
@@ -51,9 +52,10 @@ class Plan:
     microbatches: int | None
     schedule: str
     chunks: int
-    recompute: bool = True
+    recompute: bool | None = None
     pad_layers: bool = False
     token_dim: int | None = None
+    memory_limit: float | None = dataclasses.field(default=None, compare=False)
 
     def specs(self, params: PyTree, *, forward: Forward | None = None, blocks: str = "blocks") -> PyTree:
         """Where each parameter belongs.
@@ -136,7 +138,8 @@ class Plan:
         if self.mesh.shape[STAGE] > 1:
             shown.append(f"schedule={self.schedule!r}")
             shown += [f"{name}={n}" for name in ("microbatches", "chunks") if (n := getattr(self, name) or 1) > 1]
-            shown += ["recompute=False"] * (not self.recompute) + ["pad_layers=True"] * self.pad_layers
+            shown += [f"recompute={self.recompute}"] * (self.recompute is not None)
+            shown += ["pad_layers=True"] * self.pad_layers
         if SEQUENCE in self.mesh.shape and self.token_dim is not None:
             shown.append(f"token_dim={self.token_dim}")
         return f"Plan({', '.join(shown + [f'rules={list(self.rules)}'] * bool(self.rules))})"
@@ -183,7 +186,7 @@ def hybrid_parallel(
     microbatches: int | None = None,
     schedule: str = "1f1b",
     chunks: int | None = None,
-    recompute: bool = True,
+    recompute: bool | None = None,
     pad_layers: bool = False,
     token_dim: int | None = None,
     devices: Sequence[Any] | None = None,
@@ -204,8 +207,8 @@ def hybrid_parallel(
         microbatches: How many pass through the pipeline together. By default, up to four per stage.
         schedule: `"1f1b"`, `"gpipe"` or `"interleaved"`.
         chunks: Chunks of layers on each stage of an interleaved schedule; two by default.
-        recompute: Whether a pipeline runs each layer again in the backward pass. Otherwise it keeps the layers'
-            residuals for the microbatches in flight, which is faster and takes more memory.
+        recompute: Whether a pipeline runs each layer again in the backward pass, and so keeps only its input. By
+            default it does so only if the step would not fit otherwise.
         pad_layers: Whether stacked layers that the stages do not divide are stored padded, each on the stage that
             runs it. Only the arrays of the state show it: the chain, `trainer.params` and checkpoints do not.
         token_dim: The dim of the batch's arrays that `sequence` splits. By default it is read from the loss.
@@ -222,7 +225,8 @@ def hybrid_parallel(
     check_choice("shard", shard, tuple(ZERO_STAGES))
     if microbatches is not None:
         check_count("microbatches", microbatches)
-    check_instance("recompute", recompute, bool, "False")
+    if recompute is not None:
+        check_instance("recompute", recompute, bool, "False")
     check_instance("pad_layers", pad_layers, bool, "True")
     if token_dim is not None:
         check_count("token_dim", token_dim)
@@ -308,7 +312,7 @@ def pipeline_parallel(
     microbatches: int | None = None,
     schedule: str = "1f1b",
     chunks: int | None = None,
-    recompute: bool = True,
+    recompute: bool | None = None,
     pad_layers: bool = False,
     logical_rules: LogicalRules | None = None,
     devices: Sequence[Any] | None = None,

@@ -1,7 +1,7 @@
 """Finds a model's safetensors files, and reads parts of their tensors."""
 
-import math
 import json
+import math
 import os
 import re
 from pathlib import Path

@@ -223,6 +223,32 @@ class Leaf(NamedTuple):
     reason: str
 
 
+class Fit(NamedTuple):
+    """What a step does to stay within its memory limit.
+
+    Attributes:
+        gathers_again: Whether the backward pass gathers the weights again.
+        recomputes: Whether it repeats the cheap operations, and `products` which share of the forward products.
+        accumulate: The microbatches that the limit has asked for, or 1.
+        operations: Those of the step's products, as a multiple of what they would be without all this.
+    """
+
+    limit: float
+    gathers_again: bool
+    recomputes: bool
+    accumulate: int
+    products: float
+    operations: float
+
+    def describe(self) -> str:
+        means = ["gathers its weights again"] * self.gathers_again
+        means += [f"accumulates over {self.accumulate} microbatches"] * (self.accumulate > 1)
+        products = f" and {self.products:.0%} of its forward products" * bool(self.products)
+        means += [f"recomputes its cheap operations{products}"] * self.recomputes
+        *others, last = means
+        return f"{', '.join(others)}{' and ' * bool(others)}{last}, for {self.operations:.2f} of the operations"
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Figures:
     """What a step costs each device.
@@ -247,6 +273,10 @@ class Figures:
         way: How the step takes the batch, and why: whole, in parts in one pass or two, or each replica on its own.
         fusions: For the model's own attention and logits: the `source` line, the `kind`, `how` it runs (`"kernel"`,
             `"blocks"` or `"whole"`), and the `reason` why no better way takes it.
+        fit: What the step does to stay within the memory `limit`, or None if it needs nothing: whether it
+            `gathers_again` and `recomputes` what is cheap, how far it has to `accumulate`, the share of the forward
+            `products` that it repeats, and the factor by which its `operations` grow.
+        offloaded: The bytes of the optimizer's state that the host holds for each device.
     """
 
     plan: Plan
@@ -263,6 +293,8 @@ class Figures:
     gathers: tuple[Gather, ...] = ()
     way: str = ""
     fusions: tuple[Fusion, ...] = ()
+    fit: Fit | None = None
+    offloaded: int = 0
 
     @property
     def memory_bytes(self) -> int:
@@ -306,6 +338,11 @@ def _headline(report: Figures) -> str:
 def _notes(report: Figures) -> list[str]:
     unknown = any(collective.trips is None for collective in report.collectives)
     notes = [f"The step takes {report.way}.", *(report.cut.unspread if report.cut else ())]
+    if fit := report.fit:
+        aim = "To fit in {}" if report.memory_bytes <= fit.limit else "It does not fit in {}. Even so"
+        notes.append(f"{aim.format(in_bytes(fit.limit))}, it {fit.describe()}.")
+    if report.offloaded:
+        notes.append(f"The host holds {in_bytes(report.offloaded)} of the optimizer's state for each device.")
     notes += ["A + marks a loop whose length is known only at run time. It is counted once."] * unknown
     notes += report.unread[:MOST_UNREAD]
     if rest := report.unread[MOST_UNREAD:]:

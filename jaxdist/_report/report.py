@@ -1,6 +1,5 @@
 """`trainer.report`: a step's memory and traffic, read from its compiled program without running it."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -14,7 +13,8 @@ from jaxdist._pipeline.choices import CutSummary
 from jaxdist._pipeline.schedule import Schedule
 from jaxdist._plans.plan import Plan
 from jaxdist._report import display
-from jaxdist._report.display import Figures, Leaf
+from jaxdist._report.display import Figures, Fit, Leaf
+from jaxdist._report.memory import offloaded_bytes, shard_bytes
 from jaxdist._report.traffic import read_traffic
 
 
@@ -38,36 +38,24 @@ def read_report(
     schedule: Schedule | None,
     cut: CutSummary | None,
     state: PyTree,
-    inputs: list[jax.ShapeDtypeStruct],
+    memory: Mapping[str, int],
     reasons: Mapping[str, str],
     model_flops: int,
     unfused_attention: Sequence[UnfusedAttention],
     tokens: Tokens,
     way: str,
     fusions: Sequence[Fusion],
-    constants: int,
+    fit: Fit | None,
 ) -> Report:
     """The report on a compiled step.
 
     Args:
-        state, inputs: The shapes of its arguments, with their shardings.
+        state: Its shapes, with their shardings.
         reasons: For the weights in the state, by path, why each is split as it is.
-        model_flops, unfused_attention, tokens, way, fusions, constants: What the loss's trace has shown.
+        model_flops, unfused_attention, tokens, way, fusions: What the loss's trace has shown.
     """
-    text, stats = compiled.as_text(), compiled.memory_analysis()
-    if text is None or stats is None:
-        raise NotImplementedError(f"The {jax.default_backend()} back end does not describe its compiled programs.")
-
+    text = compiled.as_text() or ""
     leaves = {name: _leaf(x, reasons.get(name, "")) for name, x in named_leaves(state)}
-    memory = dict.fromkeys(("params", "opt_state", "variables", "frozen", "inputs"), 0)
-    for name, leaf in leaves.items():
-        field = name.partition("/")[0]
-        memory[field if field in memory else "inputs"] += leaf.bytes
-    memory["inputs"] += sum(_leaf(x, "").bytes for x in inputs)
-    memory["constants"] = constants
-    memory["padding"] = max(stats.argument_size_in_bytes - sum(memory.values()), 0)
-    # The new state takes the place of the donated one, so only the other outputs need room.
-    memory["temporaries"] = stats.temp_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes
     traffic = read_traffic(text, plan.mesh.shape, list(plan.mesh.devices.flat))
     attention = kernels_named_in(text)
     return Report(
@@ -85,9 +73,11 @@ def read_report(
         tokens.gathers,
         way,
         tuple(fusions),
+        fit,
+        offloaded_bytes(state),
     )
 
 
 def _leaf(x: jax.ShapeDtypeStruct, reason: str) -> Leaf:
     shard = x.sharding.shard_shape(x.shape)
-    return Leaf(x.shape, x.dtype.name, x.sharding.spec, shard, math.prod(shard) * x.dtype.itemsize, reason)
+    return Leaf(x.shape, x.dtype.name, x.sharding.spec, shard, shard_bytes(x), reason)

@@ -11,10 +11,10 @@ import numpy as np
 import optax
 from jax.experimental import multihost_utils
 
-from jaxdist._common.checks import check_choice, check_count, check_instance, check_number, warn
+from jaxdist._common.checks import check_choice, check_count, check_instance, check_memory_limit, warn
 from jaxdist._common.loss import LossFn
 from jaxdist._common.trees import PyTree, shapes_of
-from jaxdist._plans.mesh import AXES, SEQUENCE, STAGE
+from jaxdist._plans.mesh import AXES, SEQUENCE, STAGE, memory_of_a_device
 from jaxdist._plans.plan import Plan, data_parallel
 from jaxdist._plans.specs import Rules
 from jaxdist._report.display import MOST_UNREAD, in_bytes, in_seconds
@@ -22,6 +22,7 @@ from jaxdist._report.report import Report
 from jaxdist._search.costs import estimate, measure, rates_for
 from jaxdist._search.search import Candidate, describe, every_plan, known_limit, ranked, ranking, search
 from jaxdist._training.feed import FedBatch
+from jaxdist._training.fitting import ROOM
 from jaxdist._training.inputs import checked_call
 from jaxdist._training.programs import compile_and_report
 from jaxdist._training.trainer import distribute
@@ -38,8 +39,9 @@ def auto_plan(
     mesh: Mapping[str, int] | None = None,
     rules: Rules | None = None,
     token_dim: int | None = None,
-    accumulate: int = 1,
+    accumulate: int | None = None,
     precision: str | None = None,
+    offload: bool = False,
     variables: PyTree = None,
     frozen: PyTree = None,
     context: Any = None,
@@ -60,10 +62,11 @@ def auto_plan(
     It warns if a program has traffic that it cannot count. A `sequence` axis is tried if nothing fits without one.
 
     Args:
-        loss_fn, tx, accumulate, precision: As for `distribute`. Stages are tried if the loss has repeated layers.
+        loss_fn, tx, accumulate, precision, offload: As for `distribute`. Stages are tried if the loss has layers.
         params, variables, frozen: As for `trainer.init`. Shapes will do.
         batch, context, tx_args, per_replica: As for `trainer.step`. Shapes will do for the batch.
-        memory_limit: Bytes per device. By default what the device has, and no limit on host devices.
+        memory_limit: As for `distribute`. Each plan is ranked with the means that it needs to fit, and the one that
+            is returned carries the limit.
         devices, rules, token_dim: As for `hybrid_parallel`.
         mesh: Sizes to hold fixed, such as `{"data": 2}`.
         flops, memory_bandwidth: Of one device, per second.
@@ -91,7 +94,9 @@ def auto_plan(
     check_count("shortlist", shortlist)
     if token_dim is not None:
         check_count("token_dim", token_dim)
-    alone = distribute(loss_fn, tx, data_parallel(devices=devices[:1]), accumulate=accumulate, precision=precision)
+    alone = distribute(
+        loss_fn, tx, data_parallel(devices=devices[:1]), accumulate=accumulate, precision=precision, offload=offload
+    )
     key = jax.eval_shape(jax.random.key, 0)  # a shape, so that `init` allocates nothing
     batch = batch.arrays if isinstance(batch, FedBatch) else batch
     model = alone.init(params, key=key, variables=variables, frozen=frozen, batch=batch, tx_args=tx_args)
@@ -99,7 +104,7 @@ def auto_plan(
 
     def estimated(fixed: Mapping[str, int]) -> Iterator[Candidate]:
         for plan in every_plan(devices, sizes.layers, fixed, rules=rules, token_dim=token_dim):
-            guess = estimate(sizes, plan, accumulate)
+            guess = estimate(sizes._replace(opt_state=0) if offload else sizes, plan, alone.accumulate)
             yield Candidate(plan, guess, rates.cost(plan.mesh, guess.work, guess.transfers), guess.memory)
 
     candidates = list(estimated(fixed))
@@ -113,7 +118,8 @@ def auto_plan(
         )
 
     def read(plan: Plan) -> tuple[jax.stages.Compiled, Report]:
-        trainer = dataclasses.replace(alone, plan=plan)
+        trainer = dataclasses.replace(alone, plan=plan, memory_limit=limit if math.isfinite(limit) else None)
+        trainer._programs.tells_progress = False
         state = trainer.init(model.params, variables=model.variables, frozen=model.frozen, batch=batch, tx_args=tx_args)
         return compile_and_report(
             trainer._programs, state, checked_call(plan.mesh, batch, context, tx_args, per_replica)
@@ -147,7 +153,7 @@ def auto_plan(
             "auto_plan could not read all of the traffic, so it may have ranked the plans wrongly:\n"
             f"{_unread(doubtful)}\nTime the best few plans, which explain=True lists."
         )
-    return _best(candidates, limit)
+    return dataclasses.replace(_best(candidates, limit), memory_limit=memory_limit)
 
 
 def _progress(tried: Candidate, limit: float) -> str:
@@ -167,7 +173,7 @@ def _unread(candidates: list[Candidate]) -> str:
 def _best(candidates: list[Candidate], limit: float) -> Plan:
     if candidates[0].fits(limit):
         return candidates[0].plan
-    remedy = "Use more devices, or shrink the temporaries with accumulate=, a smaller batch or jax.checkpoint."
+    remedy = "Use more devices, offload=True, a half precision or a smaller batch."
     if measured := [candidate for candidate in candidates if candidate.is_measured]:
         least = min(measured, key=lambda candidate: candidate.memory)
         raise ValueError(
@@ -185,23 +191,14 @@ def _best(candidates: list[Candidate], limit: float) -> Plan:
 
 
 def _limit(memory_limit: float | None, devices: Sequence[Any]) -> float:
+    check_memory_limit(memory_limit)
     if memory_limit is not None:
-        check_number("memory_limit", memory_limit, lambda x: x > 0, "a positive number of bytes, such as 16 * 2**30")
         return memory_limit
-    own = [device for device in devices if device.process_index == jax.process_index()]
-    limit = min(map(_capacity, own), default=math.inf)
+    limit = ROOM * memory_of_a_device(devices)
     is_shared = jax.process_count() > 1 and len({device.process_index for device in devices}) > 1
     if is_shared:  # all must choose the same plan
         limit = float(multihost_utils.process_allgather(np.float32(limit)).min())
     return limit
-
-
-def _capacity(device: Any) -> float:
-    try:
-        return (device.memory_stats() or {}).get("bytes_limit", math.inf)
-    except jax.errors.JaxRuntimeError:
-        # A device that exists only to compile for has no figures. Its compiler refuses what does not fit.
-        return math.inf
 
 
 def _fixed(mesh: Mapping[str, int] | None) -> dict[str, int]:

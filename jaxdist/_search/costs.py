@@ -147,8 +147,7 @@ def estimate(sizes: Sizes, plan: Plan, accumulate: int) -> Estimate:
     grads, weights = sizes.params / (stage * model), (sizes.params + sizes.frozen) / (stage * model)
     state = weights / (fsdp if plan.zero_stage == 3 else 1) + sizes.opt_state / (stage * fsdp * model)
 
-    # A pipeline has idle slots, and runs each forward pass again before its backward pass.
-    slots, passes = cut.accumulate * (cut.pipelined + stage - 1), 4 if stage > 1 else 3
+    slots, passes = cut.accumulate * (cut.pipelined + stage - 1), 3  # A pipeline has idle slots.
     share = math.ceil(cut.rows / fsdp) / sizes.examples / stage / sequence  # of the forward pass, in one slot
     activations, products = sizes.activations * share, sizes.products / stage
     written = 2 * state + slots * (passes * activations * (1 + 1 / model) + 2 * grads)

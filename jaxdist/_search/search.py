@@ -3,45 +3,19 @@
 import dataclasses
 import itertools
 import math
-import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
 from jaxdist._plans.mesh import AXES, DATA, FSDP, SEQUENCE, STAGE
 from jaxdist._plans.plan import Plan, hybrid_parallel
-from jaxdist._report.display import Table, in_bytes, in_seconds
+from jaxdist._report.display import Fit, Table, in_bytes, in_seconds
+from jaxdist._report.memory import Overflow, read_overflow
 from jaxdist._report.report import Report
 from jaxdist._report.work import Work, read_work
 from jaxdist._search.costs import Cost, Estimate, Rates, Transfer
-
-_SIZE = r"([\d.]+[BKMGT])"
-_SPELLINGS = (rf"\({_SIZE}\) exceeds available HBM \({_SIZE}\)", rf"Used {_SIZE} of {_SIZE} hbm")
-
-
-class Overflow(NamedTuple):
-    """A refusal for lack of memory. Both sizes are infinite if it gives none, or is about a kernel's fast memory."""
-
-    needed: float
-    capacity: float
-    message: str
-
-
-def read_overflow(error: Exception) -> Overflow | None:
-    """What a compiler's error says about memory, or None if it is about something else."""
-    if "RESOURCE_EXHAUSTED" not in str(error):
-        return None
-    message = str(error).splitlines()[0].partition(" :: ")[0]
-    for spelling in _SPELLINGS:
-        if match := re.search(spelling, str(error)):
-            return Overflow(_bytes(match[1]), _bytes(match[2]), message)
-    return Overflow(math.inf, math.inf, message)
-
-
-def _bytes(size: str) -> float:
-    return float(size[:-1]) * 1024 ** "BKMGT".index(size[-1])
 
 
 @dataclasses.dataclass
@@ -52,6 +26,7 @@ class Candidate:
         overflow: Set if the compiler found it too large. It then has no program, and its cost stays an estimate.
         unread: A sentence for each part of its program that its cost leaves out or guesses.
         has_unread_traffic: Whether any of those parts communicates.
+        fit: What its step does to stay within the limit.
     """
 
     plan: Plan
@@ -63,6 +38,7 @@ class Candidate:
     overflow: Overflow | None = None
     unread: tuple[str, ...] = ()
     has_unread_traffic: bool = False
+    fit: Fit | None = None
 
     @property
     def is_measured(self) -> bool:
@@ -79,7 +55,9 @@ class Candidate:
             return f"its state alone is {in_bytes(self.estimate.state - limit)} too large"
         if not self.is_measured:
             return f"too large: {self.overflow.message}" if self.overflow else "not compiled"
-        return "fits" if self.fits(limit) else f"{in_bytes(self.memory - limit)} too large"
+        if not self.fits(limit):
+            return f"{in_bytes(self.memory - limit)} too large"
+        return f"fits if it {self.fit.describe()}" if self.fit else "fits"
 
 
 def every_plan(devices: Sequence[Any], layers: int, fixed: Mapping[str, int], **options: Any) -> Iterator[Plan]:
@@ -144,9 +122,9 @@ def _take_figures(candidate: Candidate, text: str, report: Report, rates: Rates)
     transfers = [Transfer(c.axes, c.calls_per_step, c.bytes_per_step) for c in report.collectives]
     work = read_work(text)
     # Products that the compiler hands to a library cannot be read from its text.
-    flops = max(work.flops, candidate.estimate.work.flops)
+    flops = max(work.flops, candidate.estimate.work.flops * (report.fit.operations if report.fit else 1))
     candidate.cost = rates.cost(candidate.plan.mesh, Work(flops, work.written), transfers)
-    candidate.memory, candidate.is_compiled = report.memory_bytes, True
+    candidate.memory, candidate.fit, candidate.is_compiled = report.memory_bytes, report.fit, True
     candidate.unread = tuple(dict.fromkeys(report.unread + work.unread))
     candidate.has_unread_traffic = bool(report.unread) or any(c.trips is None for c in report.collectives)
 
@@ -170,7 +148,9 @@ def ranking(candidates: list[Candidate], limit: float) -> Table:
     for index, c in enumerate(candidates):
         times = ["~" * (not c.is_compiled) + in_seconds(seconds) for seconds in (c.cost.seconds, *c.cost)]
         memory = "~" * (not c.is_measured) + in_bytes(c.memory)
-        verdict = "chosen" if index == 0 and c.verdict(limit) == "fits" else c.verdict(limit)
+        verdict = c.verdict(limit)
+        if index == 0 and c.fits(limit):
+            verdict = f"chosen, and {verdict}" if c.fit else "chosen"
         rows.append((describe(c.plan), *times, memory, verdict + ", partly read" * bool(c.unread)))
     return Table(("plan", "step", "compute", "links", "memory", "verdict"), "<>>>><", rows)
 

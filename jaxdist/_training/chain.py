@@ -27,11 +27,13 @@ from jaxdist._common.trees import (
     is_inexact,
     is_key,
     named_leaves,
+    on_device,
     path_name,
     with_floats,
     with_leaves,
 )
 from jaxdist._execution.replicas import PER_REPLICA, SHARED, manual_axes_for_chain, over_equal_replicas, over_replicas
+from jaxdist._passes.streaming import streamed
 from jaxdist._passes.workarounds import with_unshared_scalars
 from jaxdist._plans.mesh import DATA
 from jaxdist._training.inputs import UpdateKeywords
@@ -96,8 +98,8 @@ def apply_chain(
     # XLA cannot update a buffer in place if it fuses the update with dropping and adding the dim of replicas.
     unfused = lax.optimization_barrier if state.per_replica else lambda tree: tree
 
-    def replica(trained: Any, grads: list[jax.Array], own: UpdateKeywords, variables: dict[str, jax.Array]) -> Any:
-        params, opt_state = unfused(trained)
+    def update(trained: Any, grads: list[jax.Array], own: UpdateKeywords, variables: dict[str, jax.Array]) -> Any:
+        params, opt_state = trained
         grads = floats(state.padding.removed({"params": with_floats(params, grads)}))
         params, opt_state = _by_field(state.padding.removed, params, opt_state)
         if variables:
@@ -105,7 +107,11 @@ def apply_chain(
         params, opt_state = _update(tx, params, opt_state, grads, shared | own)
         if variables:
             opt_state, variables = swap_variables(opt_state, None)
-        return unfused(_by_field(state.padding.added, params, opt_state)), variables
+        return _by_field(state.padding.added, params, opt_state), variables
+
+    def replica(trained: Any, *others: Any) -> Any:
+        trained, variables = streamed(update, unfused(trained), *others)
+        return unfused(trained), variables
 
     in_specs, out_specs = (trained_specs, PER_REPLICA, PER_REPLICA, PER_REPLICA), (trained_specs, PER_REPLICA)
     manual = manual_axes_for_chain(mesh)
@@ -228,7 +234,7 @@ def with_readings(metrics: dict[str, Any], state: TrainState, participating: jax
     claims = collections.Counter(name for reading in readings for name in set(reading.names))
 
     def merged(path: KeyPath, x: jax.Array) -> jax.Array:
-        name = path_name(path)
+        name, x = path_name(path), on_device(x)
         if name not in state.per_replica:
             return jnp.copy(x)  # The next step donates the state's own buffer.
         if roots[name] is not None:

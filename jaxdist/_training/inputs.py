@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from jaxdist._common.loss import LossFn
 from jaxdist._common.signatures import Signature, Static, is_array
 from jaxdist._common.trees import PyTree, named_leaves
+from jaxdist._passes.checkpoints import Recompute
 from jaxdist._plans.batches import BATCH, batch_shards, batch_size, checksum
 from jaxdist._plans.mesh import DATA
 from jaxdist._plans.plan import Plan
@@ -29,6 +30,16 @@ class Recipe:
     precision: str | None
     independent_microbatches: bool = False
     fuse: bool = True
+    memory_limit: float | None = None
+    offload: bool = False
+    may_accumulate: bool = False  # whether the user has left `accumulate` to the memory limit
+
+
+class Means(NamedTuple):
+    """What a step does to fit."""
+
+    accumulate: int
+    recompute: Recompute = Recompute()
 
 
 UpdateKeywords: TypeAlias = dict[str, Any]  # for `tx.update`

@@ -36,11 +36,13 @@ from jaxdist._pipeline.staged import StagedLoss
 from jaxdist._pipeline.stages import assign_layers
 from jaxdist._plans.batches import to_devices
 from jaxdist._plans.layers import Padding
-from jaxdist._plans.mesh import DATA, MODEL, STAGE
+from jaxdist._plans.mesh import DATA, HOST_MEMORY, MODEL, STAGE
 from jaxdist._plans.plan import sharding_rules_of
 from jaxdist._plans.specs import Placement, place, place_state, warn_of_unused_rules, warn_of_whole_leaves
 from jaxdist._pretrained.pretrained import read_to_devices, with_shapes
+from jaxdist._report.memory import state_memory
 from jaxdist._training.chain import REPLICA_LOSS, chain_for, leaves_that_differ
+from jaxdist._training.fitting import Limit, refusal
 from jaxdist._training.inputs import Inputs, Recipe
 from jaxdist._training.planning import Planner
 from jaxdist._training.state import (
@@ -101,6 +103,7 @@ class Layouts:
         stacked = with_per_replica(with_leaves(model, specs), per_replica, lambda spec: jax.P(DATA, *spec))
         shardings = jax.tree.map(functools.partial(NamedSharding, self._recipe.plan.mesh), stacked)
         shardings = dataclasses.replace(shardings, padding=_padding(params=params, opt_state=opt_state, frozen=frozen))
+        shardings = _offloaded(shardings, model) if self._recipe.offload else shardings
         grads = [p.state_spec for p, x in zip(params, jax.tree.leaves(model.params), strict=True) if is_inexact(x)]
         return Layout(shardings, params, frozen, grads)
 
@@ -166,6 +169,15 @@ def _caution_for_chain(recipe: Recipe, opt_state: PyTree, early: core.JaxprEqn |
     return None
 
 
+def _offloaded(shardings: TrainState, model: TrainState) -> TrainState:
+    """`shardings` with the chain's arrays on the host. Its scalars stay, as a step may need them before the chain."""
+
+    def moved(sharding: NamedSharding, x: jax.ShapeDtypeStruct) -> NamedSharding:
+        return sharding.with_memory_kind(HOST_MEMORY) if x.ndim and is_inexact(x) else sharding
+
+    return dataclasses.replace(shardings, opt_state=jax.tree.map(moved, shardings.opt_state, model.opt_state))
+
+
 def _padding(**fields: list[Placement]) -> Padding:
     padded = {f"{field}/{leaf.name}".rstrip("/"): leaf for field in fields for leaf in fields[field] if leaf.slots}
     return next((Padding(frozenset(padded), leaf.shape[0], leaf.slots or 0) for leaf in padded.values()), Padding())
@@ -209,6 +221,8 @@ def first_state(
     stored = jax.tree.map(_placed, stored_like(shapes, shardings), shardings)
     if any(isinstance(leaf, jax.ShapeDtypeStruct) and id(leaf) not in readers for leaf in jax.tree.leaves(given)):
         return stored
+    if sum((memory := state_memory(stored)).values()) > (limit := Limit.of(recipe).most):
+        raise refusal(recipe, memory, limit)
     if mesh.is_multi_process:
         _require_agreement(given, makers)
 

@@ -1,6 +1,7 @@
 """Decides how a loss runs on a batch, before the step is traced."""
 
 import inspect
+import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -24,9 +25,9 @@ from jaxdist._pipeline.cut_loss import CutLoss
 from jaxdist._pipeline.layers.graph import NoCutError
 from jaxdist._pipeline.staged import StagedLoss
 from jaxdist._plans.layers import LayerNames, guess_stacks, stacks_at
-from jaxdist._plans.mesh import DATA, SEQUENCE, STAGE, WEIGHT_AXES, devices_on
+from jaxdist._plans.mesh import DATA, SEQUENCE, STAGE, WEIGHT_AXES, devices_on, memory_of_a_device
 from jaxdist._plans.plan import Plan
-from jaxdist._training.inputs import Inputs, Recipe
+from jaxdist._training.inputs import Inputs, Means, Recipe
 from jaxdist._training.state import TrainState, replica_shapes
 
 
@@ -47,7 +48,7 @@ class Planner:
 
     def trace(self, state: TrainState, inputs: Inputs) -> Trace:
         """That of the loss to train."""
-        return self._choose(state, inputs, None).way.trace
+        return self._choose(state, inputs, None, self._recipe.accumulate).way.trace
 
     def layers(self, state: TrainState, inputs: Inputs | None) -> LayerNames | None:
         """Where the layers of the loss to train are, if it has any. Without `inputs`, that may be a guess."""
@@ -58,17 +59,20 @@ class Planner:
         if self._stages == 1:
             return None
         key = Signature.of(trees)
-        if inputs is not None and (in_stages := self._choose(state, inputs, None).in_stages):
+        if inputs is not None and (in_stages := self._choose(state, inputs, None, self._recipe.accumulate).in_stages):
             self._layers[key] = LayerNames(in_stages.depth, in_stages.stacks)
         return self._layers.get(key) or guess_stacks(trees, self._stages)
 
-    def execution(self, state: TrainState, inputs: Inputs, forward: LossFn | None = None) -> Execution:
+    def execution(self, state: TrainState, inputs: Inputs, means: Means, forward: LossFn | None = None) -> Execution:
         """For the loss to train, or else for `forward`."""
         recipe, plan, training = self._recipe, self._recipe.plan, forward is None
-        way, in_stages = self._choose(state, inputs, forward)
+        way, in_stages = self._choose(state, inputs, forward, means.accumulate)
+        recompute = means.recompute
         runner: Runner = WholeLoss(way.loss, way.trace.merges)
         if in_stages is not None:
-            runner = pipeline_for(in_stages, plan, way.cut)
+            # A pipeline repeats its layers whole, or none of their products.
+            runner = pipeline_for(in_stages, plan, way.cut, recompute=bool(plan.recompute or recompute.products))
+            recompute = recompute._replace(products=0.0)
         tokens = tokens_of(way.trace, plan, training=training)
         execution = Execution(
             plan.mesh,
@@ -81,6 +85,7 @@ class Planner:
             tokens,
             way.reason,
             recipe.fuse,
+            recompute,
         )
         warnings = {"gathering": gathering(tokens)}
         if training:
@@ -95,15 +100,15 @@ class Planner:
                 self._warned_of.add(topic)
         return execution
 
-    def _choose(self, state: TrainState, inputs: Inputs, forward: LossFn | None) -> _Choice:
+    def _choose(self, state: TrainState, inputs: Inputs, forward: LossFn | None, accumulate: int) -> _Choice:
         fn, model = self._recipe.loss_fn if forward is None else forward, replica_shapes(state)
         given = LossInputs(
             model.params, model.frozen, model.variables, model.key, shapes_of(inputs.batch), inputs.context
         )
         demands = self._demands(model, inputs, training=forward is None)
-        key = id(fn), Signature.of(given), inputs.mask, demands
+        key = id(fn), Signature.of(given), inputs.mask, demands, accumulate
         if key not in self._choices:
-            self._choices[key] = fn, self._new_choice(fn, given, inputs.is_real, demands)
+            self._choices[key] = fn, self._new_choice(fn, given, inputs.is_real, demands, accumulate)
         return self._choices[key][1]
 
     def _demands(self, model: TrainState, inputs: Inputs, *, training: bool) -> Demands:
@@ -121,18 +126,21 @@ class Planner:
             weighted_by=next((f"per_replica[{name!r}]" for name in keywords), None),
         )
 
-    def _new_choice(self, fn: LossFn, given: LossInputs, is_real: tuple[bool, ...], demands: Demands) -> _Choice:
+    def _new_choice(
+        self, fn: LossFn, given: LossInputs, is_real: tuple[bool, ...], demands: Demands, accumulate: int
+    ) -> _Choice:
         """Under stages, the loss to train must run in a pipeline. Any other function does if that is worth it."""
         recipe, training = self._recipe, demands.is_differentiated
 
         def way_for(fn: LossFn, *, pipelined: bool) -> Way:
-            cut = cut_batch(is_real, recipe.plan, recipe.accumulate, pipelined=pipelined, training=training)
+            cut = cut_batch(is_real, recipe.plan, accumulate, pipelined=pipelined, training=training)
             return choose_way(fn, given, cut, demands)
 
         # Whoever has staged the loss by hand has chosen which functions are pipelined.
         by_hand = fn if isinstance(fn, StagedLoss) else None
         if self._stages > 1 and (by_hand or not isinstance(recipe.loss_fn, StagedLoss)):
-            way = side_by_side(way_for(by_hand.for_stages() if by_hand else fn, pipelined=True), recipe.plan)
+            way = way_for(by_hand.for_stages() if by_hand else fn, pipelined=True)
+            way = side_by_side(way, recipe.plan, _rounded_memory(recipe))
             try:
                 in_stages = self._in_stages(way.microbatch_trace(given), by_hand)
                 is_worth_it = (fn is recipe.loss_fn or by_hand or sends_little(in_stages.cut)) and not (
@@ -152,6 +160,12 @@ class Planner:
             needed = f"{self._stages * chunks} that chunks={chunks} needs" if chunks > 1 else "stages"
             raise NoCutError(f"it has {len(names)} like layers, {names[0]} to {names[-1]}, fewer than the {needed}")
         return in_stages
+
+
+def _rounded_memory(recipe: Recipe) -> float:
+    """The limit, or a device's memory in whole GiB, since all processes must come to the same program."""
+    capacity = memory_of_a_device(recipe.plan.mesh.devices.flat)
+    return recipe.memory_limit or (capacity if math.isinf(capacity) else capacity // 2**30 * 2**30)
 
 
 def _lost_updates(names: list[str]) -> str | None:

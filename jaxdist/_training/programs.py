@@ -12,9 +12,10 @@ from jax.sharding import NamedSharding
 from jax.stages import Compiled
 
 from jaxdist._common.signatures import Signature, hide_statics
-from jaxdist._common.trees import PyTree, nbytes, shapes_of
+from jaxdist._common.trees import PyTree, on_device, shapes_of
 from jaxdist._execution.mapping import Execution
 from jaxdist._execution.runner import Runner, Totals
+from jaxdist._passes.workarounds import options_for_checkpoints
 from jaxdist._pipeline.choices import CutSummary, summarize
 from jaxdist._pipeline.run import Pipeline
 from jaxdist._pipeline.stages import assign_layers
@@ -23,28 +24,12 @@ from jaxdist._report.report import Report, read_report
 from jaxdist._runtime.progress import throttle
 from jaxdist._training import step as pure
 from jaxdist._training.chain import chain_for
-from jaxdist._training.inputs import Call, Recipe
+from jaxdist._training.fitted import Fitted, Program, Step
+from jaxdist._training.inputs import Call, Means, Recipe
 from jaxdist._training.layout import Layout, Layouts
 from jaxdist._training.planning import Planner
 from jaxdist._training.state import TrainState, handed_out, is_stored_like, replica_shapes, stored_like, with_one_model
 from jaxdist._training.step import Metrics, as_loss, predict, specs_without_a_pipeline
-
-
-class Program(NamedTuple):
-    run: Any  # a jitted function of the state and of the call's arrays
-    input_shardings: list[NamedSharding]
-    execution: Execution
-
-    def __call__(self, state: TrainState, call: Call) -> Any:
-        pairs = zip(call.arrays, self.input_shardings, strict=True)
-        return self.run(state, [x if getattr(x, "sharding", None) == to else to_devices(x, to) for x, to in pairs])
-
-
-class Step(NamedTuple):
-    program: Program
-    layout: Layout
-    execution: Execution
-    shapes: TrainState  # of the state that it takes and returns
 
 
 class _Latest(NamedTuple):
@@ -59,7 +44,10 @@ class Programs:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self._planner = recipe, Planner(recipe)
         self.layouts = Layouts(recipe, self._planner)
-        self._steps: dict[Hashable, Step] = {}
+        self.pinned: Means | None = None  # in place of those that the limit would choose
+        self.tells_progress = True
+        self._steps: dict[Hashable, Fitted] = {}
+        self._forward_means = Means(recipe.accumulate)
         self._evaluations: dict[Hashable, Program] = {}
         self._predictions: dict[Hashable, Program] = {}
         self._latest: _Latest | None = None
@@ -79,8 +67,9 @@ class Programs:
             new, metrics = program(state, call)
         else:
             state = hide_statics(state)  # The user may have put a whole module into it.
-            program, layout, *_ = self.step_for(state, call)
-            resharded = self._resharded(state, layout.shardings)
+            step = self.fitted(state, call).settled()
+            self._forward_means = Means(step.means.accumulate)  # What had to be cut to train is cut to evaluate.
+            program, resharded = step.program, self._resharded(state, step.layout.shardings)
             new, metrics = program(resharded, call)
             if resharded is not state:  # The original is donated too, but only now that nothing can fail.
                 _delete(state)
@@ -91,7 +80,7 @@ class Programs:
     def evaluate(self, state: TrainState, call: Call) -> tuple[Metrics, Totals]:
         state = hide_statics(state)
         if (key := _key(state, call)) not in self._evaluations:
-            execution = self._planner.execution(state, call.inputs, self.recipe.eval_fn)
+            execution = self._planner.execution(state, call.inputs, self._forward_means, self.recipe.eval_fn)
             self._evaluations[key] = self._jit(functools.partial(pure.evaluate, execution), execution, call)
         metrics, totals = self._evaluations[key](state, call)
         throttle(metrics["loss"], self.recipe.plan.mesh)
@@ -111,29 +100,42 @@ class Programs:
         except TypeError:  # It holds arrays. Its program keeps it alive, so its id stays its own.
             known_by = id(fn)
         if (key := (known_by, _key(state, call), results)) not in self._predictions:
-            execution = self._planner.execution(state, call.inputs, as_loss(fn))
+            execution = self._planner.execution(state, call.inputs, self._forward_means, as_loss(fn))
             layers = self._planner.layers(state, None)
             run = functools.partial(predict, execution, specs_without_a_pipeline(execution, state, layers))
             self._predictions[key] = self._jit(run, execution, call, results=results)
         return self._predictions[key]
 
-    def lower(self, state: TrainState, call: Call) -> jax.stages.Lowered:
-        step = self.step_for(state, call)
-        return step.program.run.lower(step.shapes, call.signature.shapes())
-
     def step_for(self, state: TrainState, call: Call) -> Step:
+        return self.fitted(state, call).step
+
+    def fitted(self, state: TrainState, call: Call) -> Fitted:
         state = hide_statics(state)
         if (key := _key(state, call)) not in self._steps:
             layout = self.layouts(state, call.inputs)
             shapes = stored_like(shapes_of(state), layout.shardings)
-            execution = self._planner.execution(shapes, call.inputs)
-            tx = chain_for(self.recipe.tx, self.recipe.precision, replica_shapes(state).params)
-            param_specs = [sharding.spec for sharding in jax.tree.leaves(layout.shardings.params)]
-            step = functools.partial(pure.step, pure.Training(execution, tx, param_specs, layout.grad_specs))
-            made = Step(self._jit(step, execution, call, layout.shardings), layout, execution, shapes)
             # The state that it returns may have more leaves per replica, and must find the same program.
-            self._steps[key] = self._steps.setdefault(_key(shapes, call), made)
+            if (stored_key := _key(shapes, call)) not in self._steps:
+                without_arrays = Call.of(call.signature.fill(call.signature.shapes()))
+                step_with = functools.partial(self._step_with, layout, shapes, without_arrays)
+                self._steps[stored_key] = Fitted(
+                    self.recipe, step_with, self.pinned, tells_progress=self.tells_progress
+                )
+            self._steps[key] = self._steps[stored_key]
         return self._steps[key]
+
+    def _step_with(self, layout: Layout, shapes: TrainState, call: Call, means: Means) -> Step:
+        execution = self._planner.execution(shapes, call.inputs, means)
+        tx = chain_for(self.recipe.tx, self.recipe.precision, replica_shapes(shapes).params)
+        param_specs = [sharding.spec for sharding in jax.tree.leaves(layout.shardings.params)]
+        step = functools.partial(pure.step, pure.Training(execution, tx, param_specs, layout.grad_specs))
+        program = self._jit(step, execution, call, layout.shardings)
+
+        def sharded(x: jax.ShapeDtypeStruct, sharding: jax.NamedSharding) -> jax.ShapeDtypeStruct:
+            return x.update(sharding=sharding)
+
+        inputs = list(map(sharded, call.signature.shapes(), program.input_shardings))
+        return Step(program, layout, means, jax.tree.map(sharded, shapes, layout.shardings), inputs)
 
     def _jit(
         self,
@@ -152,13 +154,23 @@ class Programs:
                 return fn(state, signature.fill(arrays))
 
         outputs, donated = (placed, ()) if shardings is None else ((shardings, placed), (0,))
-        run = jax.jit(program, in_shardings=(shardings, inputs), out_shardings=outputs, donate_argnums=donated)
+        options = options_for_checkpoints(mesh) if execution.recompute.repeats else None
+        run = jax.jit(
+            program,
+            in_shardings=(shardings, inputs),
+            out_shardings=outputs,
+            donate_argnums=donated,
+            compiler_options=options,
+        )
         return Program(run, inputs, execution)
 
     def _resharded(self, state: TrainState, shardings: TrainState) -> TrainState:
         """Reshards `state` if needed. That happens when `init` had no batch, or the user edited the state."""
         if not is_stored_like(state, shardings):
-            return jax.jit(functools.partial(stored_like, shardings=shardings), out_shardings=shardings)(state)
+            reshape = jax.jit(
+                lambda state: stored_like(jax.tree.map(on_device, state), shardings), out_shardings=shardings
+            )
+            return reshape(state)
         leaves, wanted = jax.tree.leaves(state), jax.tree.leaves(shardings)
         if isinstance(leaves[0], jax.core.Tracer) or [getattr(x, "sharding", None) for x in leaves] == wanted:
             return state
@@ -179,11 +191,8 @@ def _delete(state: TrainState) -> None:
 
 
 def compile_and_report(programs: Programs, state: TrainState, call: Call) -> tuple[Compiled, Report]:
-    step, compiled = programs.step_for(state, call), programs.lower(state, call).compile()
-
-    def sharded(x: jax.ShapeDtypeStruct, sharding: jax.NamedSharding) -> jax.ShapeDtypeStruct:
-        return x.update(sharding=sharding)
-
+    fitted = programs.fitted(state, call)
+    step, compiled = fitted.step, fitted.step.compiled
     placements = {"params": step.layout.params, "frozen": step.layout.frozen}
     runner, cut, trace = step.execution.runner, step.execution.cut, step.execution.trace
     return compiled, read_report(
@@ -191,15 +200,15 @@ def compile_and_report(programs: Programs, state: TrainState, call: Call) -> tup
         programs.recipe.plan,
         schedule=runner.schedule if isinstance(runner, Pipeline) else None,
         cut=_cut_of(runner),
-        state=jax.tree.map(sharded, step.shapes, step.layout.shardings),
-        inputs=list(map(sharded, call.signature.shapes(), step.program.input_shardings)),
+        state=step.state,
+        memory=step.memory,
         reasons={f"{field}/{p.name}".rstrip("/"): p.reason for field, leaves in placements.items() for p in leaves},
         model_flops=trace.flops * cut.groups,
         unfused_attention=trace.unfused_attention,
         tokens=step.execution.tokens,
         way=step.execution.way,
         fusions=trace.fusions,
-        constants=sum(nbytes(x.value) for x in trace.captured),
+        fit=fitted.fit,
     )
 
 

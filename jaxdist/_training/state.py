@@ -12,7 +12,17 @@ from jax import lax
 from jax.experimental import multihost_utils
 
 from jaxdist._collectives.mean import safe_divide, scaled
-from jaxdist._common.trees import PyTree, is_inexact, is_key, named_leaves, shapes_of, upcast, weight_dtype, with_leaves
+from jaxdist._common.trees import (
+    PyTree,
+    is_inexact,
+    is_key,
+    named_leaves,
+    on_device,
+    shapes_of,
+    upcast,
+    weight_dtype,
+    with_leaves,
+)
 from jaxdist._execution.replicas import PER_REPLICA, SHARED
 from jaxdist._plans.layers import Padding, resized
 from jaxdist._plans.mesh import DATA
@@ -138,7 +148,7 @@ def fetch(tree: PyTree) -> PyTree:
             return x
         if is_key(x):
             return jax.random.wrap_key_data(one(jax.random.key_data(x)), impl=jax.random.key_impl(x))
-        return np.array(x if x.is_fully_addressable else multihost_utils.process_allgather(x, tiled=True))
+        return np.array(x if x.is_fully_addressable else multihost_utils.process_allgather(on_device(x), tiled=True))
 
     copy = jax.tree.map(one, tree)
     return unpadded(copy) if isinstance(copy, TrainState) else copy
@@ -196,7 +206,8 @@ def taken_back(state: TrainState, like: TrainState) -> TrainState:
 
 def _moved(x: jax.Array, length: int, dim: int, across: Any, final: Any) -> jax.Array:
     with jax.set_mesh(None):  # The caller's mesh need not be the state's.
-        return _resize_and_reshard(x, length, dim, across, final)
+        on_devices = (sharding.update(memory_kind=None) for sharding in (across, final))
+        return jax.device_put(_resize_and_reshard(on_device(x), length, dim, *on_devices), final)
 
 
 @jax.jit(static_argnums=(1, 2, 3, 4))

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxdist._common.checks import check_choice, check_count, check_instance
+from jaxdist._common.checks import check_choice, check_count, check_instance, check_memory_limit
 from jaxdist._common.loss import LossFn
 from jaxdist._common.signatures import hide_statics, show_statics
 from jaxdist._common.trees import PyTree
@@ -183,7 +183,7 @@ class Trainer(Recipe):
         return self._one_model(state, "variables", host)
 
     def lower(self, state: TrainState, batch: PyTree, **keywords: Any) -> jax.stages.Lowered:
-        """Lowers the step without running it.
+        """Lowers the step without running it. Under a memory limit, it compiles to find the step that fits.
 
         Args:
             state, batch, keywords: As for `step`. Shapes will do.
@@ -191,7 +191,7 @@ class Trainer(Recipe):
         Returns:
             JAX's own `Lowered`, with `as_text()` and `compile()`.
         """
-        return self._programs.lower(state, checked_call(self.plan.mesh, batch, **keywords))
+        return self._programs.step_for(state, checked_call(self.plan.mesh, batch, **keywords)).lower()
 
     def report(self, state: TrainState, batch: PyTree, **keywords: Any) -> Report:
         """Compiles the step without running it, and reads what it costs.
@@ -231,10 +231,12 @@ def distribute(
     plan: Plan | None = None,
     *,
     eval_fn: LossFn | None = None,
-    accumulate: int = 1,
+    accumulate: int | None = None,
     precision: str | None = None,
     independent_microbatches: bool = False,
     fuse: bool = True,
+    memory_limit: float | None = None,
+    offload: bool = False,
 ) -> Trainer:
     """A trainer that runs your one-device loss on all the devices of a plan.
 
@@ -245,12 +247,16 @@ def distribute(
         tx: An optax chain. With several replicas, it must say how they agree, as `all_reduce` does.
         plan: Where the arrays live; `data_parallel()` by default.
         eval_fn: The loss in evaluation mode; `loss_fn` by default.
-        accumulate: Cuts each batch into this many microbatches, which run one after another in the step.
+        accumulate: Cuts each batch into this many microbatches, which run one after another in the step. By
+            default it is cut only if memory asks for it.
         precision: `"bfloat16"` or `"float16"` for matrix products and convolutions. Float16 brings loss scaling.
         independent_microbatches: Makes each microbatch of each replica a batch of its own to the loss, and averages
             their results by weight, as in ghost batch norm or PyTorch's DDP. The results then depend on the plan.
         fuse: Keeps the model's own attention scores and logits from being held whole: by the library's kernel where
             that is proved to compute the same, and otherwise in blocks.
+        memory_limit: Bytes per device. A step that needs more gathers its weights again, recomputes or accumulates, at
+            the least cost that fits. By default 95% of a device's memory, and no limit on host devices.
+        offload: Keeps the optimizer's state in the host's memory, from where each step fetches it.
 
     Returns:
         A `Trainer`. Nothing is traced or compiled until it is used.
@@ -267,7 +273,8 @@ def distribute(
             raise TypeError(f"{name}={fn!r} must be a function of (params, batch).")
     tx = tx.gradient_transformation() if isinstance(tx, optax.MultiSteps) else tx
     check_instance("tx", tx, optax.GradientTransformation, "optax.chain(jaxdist.all_reduce(), optax.adamw(1e-3))")
-    check_count("accumulate", accumulate)
+    if accumulate is not None:
+        check_count("accumulate", accumulate)
     if precision in (jnp.bfloat16, jnp.float16):
         precision = jnp.dtype(precision).name
     check_choice("precision", precision, (None, "bfloat16", "float16"))
@@ -275,4 +282,7 @@ def distribute(
     check_instance("fuse", fuse, bool, "False")
     plan = data_parallel() if plan is None else plan
     check_instance("plan", plan, Plan, "jaxdist.fully_sharded()")
-    return Trainer(loss_fn, tx, plan, eval_fn, accumulate, precision, independent_microbatches, fuse)
+    check_instance("offload", offload, bool, "True")
+    check_memory_limit(memory_limit)
+    memory = memory_limit or plan.memory_limit, offload, accumulate is None
+    return Trainer(loss_fn, tx, plan, eval_fn, accumulate or 1, precision, independent_microbatches, fuse, *memory)

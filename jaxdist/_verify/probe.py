@@ -14,7 +14,7 @@ from jaxdist._common.trees import PyTree, cast_like, is_key, named_leaves, upcas
 from jaxdist._execution.mapping import Execution
 from jaxdist._plans.mesh import DATA
 from jaxdist._training.chain import chain_for, reading_names
-from jaxdist._training.inputs import checked_call
+from jaxdist._training.inputs import Means, checked_call
 from jaxdist._training.state import TrainState, fetch, per_replica_flags, with_per_replica
 from jaxdist._training.trainer import Trainer
 from jaxdist._transforms.wrapping import step_context
@@ -123,7 +123,9 @@ class Observation(NamedTuple):
 
 def observe(trainer: Trainer, start: Mapping[str, Any], batch: PyTree, **keywords: Any) -> Observation:
     """The first step that loss scaling does not skip."""
-    trainer = dataclasses.replace(trainer, tx=_recorded(trainer.tx, trainer.precision))
+    means = _means_of(trainer, start, batch, keywords)
+    trainer = dataclasses.replace(trainer, tx=_recorded(trainer.tx, trainer.precision), memory_limit=None)
+    trainer._programs.pinned = means
     state = trainer.init(**start, batch=batch, tx_args=keywords.get("tx_args"))
     for _ in range(SKIPS):
         before = with_per_replica(fetch(state), frozenset(), lambda stack: stack[0])
@@ -143,6 +145,14 @@ def observe(trainer: Trainer, start: Mapping[str, Any], batch: PyTree, **keyword
         variables=fetch(state.variables),
         execution=trainer._programs.step_for(state, checked_call(trainer.plan.mesh, batch, **keywords)).execution,
     )
+
+
+def _means_of(trainer: Trainer, start: Mapping[str, Any], batch: PyTree, keywords: Mapping[str, Any]) -> Means | None:
+    """Those that a `memory_limit` asks of the real step. The record takes memory, and must not change them."""
+    if trainer.memory_limit is None:
+        return None
+    state = trainer.init(**start, batch=batch, tx_args=keywords.get("tx_args"))
+    return trainer._programs.fitted(state, checked_call(trainer.plan.mesh, batch, **keywords)).settled().means
 
 
 def weighted_mean(stacks: PyTree, weights: np.ndarray) -> PyTree:

@@ -35,7 +35,8 @@ def check_against_one_device(
 ) -> float:
     """Compares with the same loss on the whole batch at once, and gives the worst error."""
     tx = loss_scaled(all_reduce(), initial_scale=seen.scale) if seen.scale else all_reduce()
-    reference = _on_the_whole_batch(dataclasses.replace(trainer, tx=tx, accumulate=1, fuse=False), seen, batch, context)
+    plain = dataclasses.replace(trainer, tx=tx, accumulate=1, fuse=False, memory_limit=None, offload=False)
+    reference = _on_the_whole_batch(plain, seen, batch, context)
     eps = _epsilon(seen)
     rtol, rounding = rtol or max(1e-3, 8 * eps), max(1e-5, 2 * eps)
     return max(check(seen, reference, rtol, rounding) for check in (_gradients, _metrics, _variables))

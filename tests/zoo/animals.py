@@ -112,7 +112,9 @@ def unet():
     batch = {"pixels": IMAGES["pixels"][..., :8, :8], "time": np.arange(ROWS), "text": IMAGES["pixels"][:, 0]}
 
     def loss_fn(params, b):
-        return ((model.apply({"params": params}, b["pixels"], jnp.asarray(b["time"]), b["text"]).sample - b["pixels"]) ** 2).mean()
+        return (
+            (model.apply({"params": params}, b["pixels"], jnp.asarray(b["time"]), b["text"]).sample - b["pixels"]) ** 2
+        ).mean()
 
     return Animal(loss_fn, drawn(jax.eval_shape(model.init_weights, jax.random.PRNGKey(0))), batch)
 

@@ -1,0 +1,275 @@
+"""Which runs of a forward pass to compute again in the backward pass, so that it saves less at the least cost.
+
+The pass is cut after each product. With each such span under `jax.checkpoint`, only what crosses the cuts is saved,
+and no product is repeated. Joining spans into a segment frees what crosses between them, and repeats their products
+(Chen et al., 2016, https://arxiv.org/abs/1604.06174). Nothing here looks for layers: good cuts are just narrow ones.
+"""
+
+import collections
+import enum
+import functools
+import itertools
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from jax.extend import core
+
+from jaxdist._analysis.jaxprs import (
+    Jaxpr,
+    counted_equations,
+    equations,
+    has_effects,
+    is_array_var,
+    scan_operands,
+    shape_of,
+    variables_in,
+    without_constants,
+)
+from jaxdist._analysis.kernel_calls import KERNEL_CALLS
+from jaxdist._analysis.primitives import Kind, describe
+from jaxdist._common.trees import nbytes
+
+_MOST_SPANS = 64  # in a segment
+_GROWTH = 1.25  # from one bound on a segment's bytes to the next
+
+
+class Work(enum.Enum):
+    """What a span does."""
+
+    CHEAP = enum.auto()
+    PRODUCT = enum.auto()  # cheap operations, one product, and only linear ones after that
+    KERNEL = enum.auto()  # one equation with products inside, which says itself what it saves
+    FIXED = enum.auto()  # one equation that is never repeated: a checkpoint of the user's, or one with an effect
+    LOOP = enum.auto()  # a scan, which has segments inside
+
+
+class Span(NamedTuple):
+    eqns: list[Any]
+    work: Work
+    flops: int
+
+
+class Segment(NamedTuple):
+    """The spans from `start` up to `stop`, or one turn of the loop at `start` with these segments `in_turn`."""
+
+    start: int
+    stop: int
+    frees: int
+    flops: int
+    in_turn: tuple["Segment", ...] = ()
+
+    @property
+    def holds(self) -> int:
+        """The bytes that come back while its backward pass runs."""
+        return max((inner.frees for inner in self.in_turn), default=self.frees)
+
+
+class Choice(NamedTuple):
+    """The first `taken` of some segments, with the bytes that are then saved and the operations that are repeated."""
+
+    flops: int
+    saved: int
+    segments: Sequence[Segment] = ()
+    taken: int = 0
+
+
+def is_heavy(eqn: Any) -> bool:
+    """Whether it is a product or holds one. A back end's kernel may show none."""
+    inner = (x for jaxpr in core.jaxprs_in_params(eqn.params) for x in equations(jaxpr))
+    return any(describe(x).is_product or _is_kernel(x) for x in itertools.chain([eqn], inner))
+
+
+def _is_kernel(eqn: Any) -> bool:
+    is_opaque = describe(eqn).kind is Kind.PALLAS or eqn.primitive.name == "dot_product_attention_fwd_wrapper"
+    return is_opaque or (eqn.primitive.name == "jit" and eqn.params["name"] in KERNEL_CALLS)
+
+
+def hides_products(eqn: Any) -> bool:
+    """Whether it is a plain call that should be opened, so that segments can start within it."""
+    return eqn.primitive.name in ("jit", "closed_call") and not _is_kernel(eqn) and is_heavy(eqn)
+
+
+def views_of(jaxpr: core.Jaxpr, held: Sequence[Any]) -> set[core.Var]:
+    """The arrays that are `held` anyway, as weights are, and their casts, slices and transposes."""
+    views = set(held)
+    for eqn in jaxpr.eqns:
+        operands = [var for var in variables_in(eqn.invars) if shape_of(var)]
+        is_move = describe(eqn).kind in (Kind.COPY, Kind.LINEAR) or eqn.primitive.name == "custom_jvp_call"
+        if is_move and operands and views.issuperset(operands) and _size(eqn.outvars) <= _size(operands):
+            views.update(eqn.outvars)
+    return views
+
+
+def _size(arrays: Sequence[Any]) -> int:
+    return sum(var.aval.size for var in arrays if is_array_var(var))
+
+
+class Spans:
+    """A forward pass, cut after each product. Its calls must have been opened.
+
+    Attributes:
+        loops: By the index of its span, each scan's body. Scans within those count as kernels.
+        saved: The bytes that cross the cuts.
+    """
+
+    def __init__(self, closed: Jaxpr, carried: Sequence[Any] | None = None) -> None:
+        """`carried` is given for the body of a scan: those of its arguments that are new in each turn."""
+        jaxpr, _ = without_constants(closed)
+        self.jaxpr, self._carried = jaxpr, carried
+        self.views = views_of(jaxpr, [x for x in (*jaxpr.constvars, *jaxpr.invars) if x not in (carried or ())])
+        self._last_use = {var: i for i, eqn in enumerate(jaxpr.eqns) for var in variables_in(eqn.invars)}
+        self._last_use |= dict.fromkeys(variables_in(jaxpr.outvars), len(jaxpr.eqns))
+        self.spans = list(self._cut())
+        self.loops = {i: _body(span.eqns[0]) for i, span in enumerate(self.spans) if span.work is Work.LOOP}
+
+        span_of = [i for i, span in enumerate(self.spans) for _ in span.eqns] + [len(self.spans)]
+        # By the span of their last use, the arrays that cross a cut: the span that makes each, and its bytes.
+        self._ending = collections.defaultdict(list)
+        for position, var in self._activations():
+            if span_of[position] < (last := span_of[self._last_use[var]]):
+                self._ending[last].append((span_of[position], nbytes(var.aval)))
+        self.saved: int = sum(size for ending in self._ending.values() for _, size in ending)
+        self.saved += sum(self._turns(i) * body.saved for i, body in self.loops.items())
+
+    @functools.cached_property
+    def choices(self) -> list[Choice]:
+        """From no segments on, each saving less than the one before, at a higher cost."""
+        bodies = (self, *self.loops.values())
+        sizes = [segment.frees for body in bodies for ending in body._candidates for segment in ending]
+        largest = max((size for body in bodies for ending in body._ending.values() for _, size in ending), default=0)
+        found, bound = [Choice(0, self.saved)], float(min(sizes, default=1))
+        while sizes and bound <= _GROWTH * max(sizes):
+            # Among equals the earliest go first: the last to run forward is the first to be needed again.
+            segments = sorted(self._segments(bound), key=lambda x: (x.flops / x.frees, x.start))
+            flops = frees = holds = 0
+            for taken, segment in enumerate(segments, 1):
+                flops, frees, holds = flops + segment.flops, frees + segment.frees, max(holds, segment.holds)
+                # Any backward pass has one large array at hand. What comes back beyond that has its cotangents too.
+                found.append(Choice(flops, self.saved - frees + 2 * max(0, holds - largest), segments, taken))
+            bound *= _GROWTH
+        best: list[Choice] = []
+        for choice in sorted(found, key=lambda choice: (choice.flops, choice.saved)):
+            if not best or choice.saved < best[-1].saved:
+                best.append(choice)
+        return best
+
+    def share_of(self, choice: Choice) -> float:
+        """How much it frees of all that can be freed. Unlike bytes, that is the same for any number of rows."""
+        most = self.choices[0].saved - self.choices[-1].saved
+        return (self.choices[0].saved - choice.saved) / most if most else 0.0
+
+    def choose(self, share: float) -> Sequence[Segment]:
+        """The cheapest segments that free this share."""
+        choice = next((x for x in self.choices if self.share_of(x) >= share - 1e-3), self.choices[-1])
+        return choice.segments[: choice.taken]
+
+    def results_of(self, eqns: Sequence[Any], end: int) -> list[core.Var]:
+        """What these equations give to those from the position `end` on."""
+        return [var for eqn in eqns for var in eqn.outvars if self._last_use.get(var, -1) >= end]
+
+    def _activations(self) -> Iterator[tuple[int, Any]]:
+        for position, eqn in enumerate(self.jaxpr.eqns):
+            used = (var for var in eqn.outvars if var in self._last_use and is_array_var(var))
+            yield from ((position, var) for var in used if var not in self.views)
+
+    def _cut(self) -> Iterator[Span]:
+        eqns, changes = self.jaxpr.eqns, [0] * (len(self.jaxpr.eqns) + 2)
+        carried = [(-1, var) for var in self._carried or () if var in self._last_use]
+        for position, var in (*carried, *self._activations()):
+            changes[position + 1] += nbytes(var.aval)
+            changes[self._last_use[var] + 1] -= nbytes(var.aval)
+        alive = list(itertools.accumulate(changes))  # the bytes that are, before each equation
+
+        works, start = list(map(self._work_of, eqns)), 0
+        heavy = [i for i, work in enumerate(works) if work is not Work.CHEAP]
+        for position, following in itertools.pairwise([*heavy, len(eqns)]):
+            stop = position + 1
+            if works[position] is Work.PRODUCT:
+                stop = min(range(stop, stop + _linear_after(eqns[position:following]) + 1), key=alive.__getitem__)
+            elif start < position:
+                yield Span(eqns[start:position], Work.CHEAP, 0)
+                start = position
+            yield Span(eqns[start:stop], works[position], _flops(eqns[position]))
+            start = stop
+        if eqns[start:]:
+            yield Span(eqns[start:], Work.CHEAP, 0)
+
+    def _work_of(self, eqn: Any) -> Work:
+        if has_effects(eqn) or not all(map(is_array_var, (*eqn.invars, *eqn.outvars))):
+            return Work.FIXED
+        if eqn.primitive.name == "remat2":
+            return Work.FIXED if is_heavy(eqn) else Work.CHEAP
+        if describe(eqn).is_product:
+            return Work.PRODUCT
+        if not is_heavy(eqn):
+            return Work.CHEAP
+        return Work.LOOP if describe(eqn).kind is Kind.SCAN and self._carried is None else Work.KERNEL
+
+    def _turns(self, loop: int) -> int:
+        return self.spans[loop].eqns[0].params["length"]
+
+    @functools.cached_property
+    def _candidates(self) -> list[list[Segment]]:
+        """By their `stop`, all the segments that free anything."""
+        found: list[list[Segment]] = [[] for _ in range(len(self.spans) + 1)]
+        for start in range(len(self.spans)):
+            frees = flops = 0
+            for index, span in enumerate(self.spans[start : start + _MOST_SPANS], start):
+                is_the_loss = index == len(self.spans) - 1 and self._carried is None  # Its operands are needed at once.
+                if span.work in (Work.FIXED, Work.LOOP) or (is_the_loss and span.work is not Work.PRODUCT):
+                    break
+                frees += sum(size for maker, size in self._ending[index] if maker >= start)
+                flops += span.flops
+                if frees:  # No backward pass needs the result of a product that ends the segment.
+                    repeated = flops - span.flops * (span.work is Work.PRODUCT)
+                    found[index + 1].append(Segment(start, index + 1, frees, repeated))
+        return found
+
+    def _segments(self, bound: float) -> list[Segment]:
+        """Those that free the most together, if none may hold more than `bound` bytes."""
+        best: list[tuple[int, int, list[Segment]]] = [(0, 0, [])]  # by the spans so far: bytes, flops and segments
+        for ending in self._candidates[1:]:
+            frees, flops, segments = best[-1]
+            for segment in (segment for segment in ending if segment.frees <= bound):
+                earlier_frees, earlier_flops, earlier = best[segment.start]
+                if (earlier_frees + segment.frees, -earlier_flops - segment.flops) > (frees, -flops):
+                    frees, flops = earlier_frees + segment.frees, earlier_flops + segment.flops
+                    segments = [*earlier, segment]
+            best.append((frees, flops, segments))
+        found = list(best[-1][2])
+        for index, body in self.loops.items():
+            if inner := tuple(body._segments(bound)):
+                turn = Segment(index, index + 1, sum(x.frees for x in inner), sum(x.flops for x in inner), inner)
+                found += [turn] * self._turns(index)
+        return found
+
+
+def _body(scan: Any) -> Spans:
+    body = scan.params["jaxpr"]
+    return Spans(body, scan_operands(scan, body.jaxpr.invars).carry)
+
+
+def _flops(eqn: Any) -> int:
+    alone = types.SimpleNamespace(eqns=[eqn])
+    return sum(runs * count(x) for x, runs in counted_equations(alone) if (count := describe(x).flops))
+
+
+def _linear_after(eqns: Sequence[Any]) -> int:
+    """How many of the equations after the first can be differentiated without its result."""
+    follows = set(eqns[0].outvars)
+    for count, eqn in enumerate(eqns[1:]):
+        if not follows.isdisjoint(variables_in(eqn.invars)):
+            if not _is_linear(eqn):
+                return count
+            follows.update(eqn.outvars)
+    return len(eqns) - 1
+
+
+def _is_linear(eqn: Any) -> bool:
+    kind = describe(eqn).kind
+    if eqn.primitive.name == "jit":
+        return all(map(_is_linear, eqn.params["jaxpr"].eqns))
+    is_scaling = kind in (Kind.MULTIPLY, Kind.DIVIDE) and isinstance(eqn.invars[1], core.Literal)
+    is_scaling |= kind is Kind.MULTIPLY and isinstance(eqn.invars[0], core.Literal)
+    return is_scaling or kind in (Kind.COPY, Kind.ADD, Kind.LINEAR, Kind.SELECT)

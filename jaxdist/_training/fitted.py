@@ -1,0 +1,127 @@
+"""A jitted program, a step, and the step that fits."""
+
+import dataclasses
+import functools
+import math
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import NamedSharding
+from jax.stages import Compiled
+
+from jaxdist._common.trees import nbytes
+from jaxdist._execution.mapping import Execution
+from jaxdist._plans.batches import to_devices
+from jaxdist._report.display import Fit, in_bytes
+from jaxdist._report.memory import read_memory, read_overflow, state_memory
+from jaxdist._runtime.exchange import exchange
+from jaxdist._training.fitting import DoesNotFitError, Limit, Memory, fit_of, refusal, search
+from jaxdist._training.inputs import Call, Means, Recipe
+from jaxdist._training.layout import Layout
+from jaxdist._training.means import Option, options_for
+from jaxdist._training.state import TrainState
+
+
+class Program(NamedTuple):
+    run: Any  # a jitted function of the state and of the call's arrays
+    input_shardings: list[NamedSharding]
+    execution: Execution
+
+    def __call__(self, state: TrainState, call: Call) -> Any:
+        pairs = zip(call.arrays, self.input_shardings, strict=True)
+        return self.run(state, [x if getattr(x, "sharding", None) == to else to_devices(x, to) for x, to in pairs])
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """A step with some means. `state` and `inputs` are the shapes of its arguments, with their shardings."""
+
+    program: Program
+    layout: Layout
+    means: Means
+    state: TrainState
+    inputs: list[jax.ShapeDtypeStruct]
+
+    @property
+    def execution(self) -> Execution:
+        return self.program.execution
+
+    def lower(self) -> jax.stages.Lowered:
+        """JAX finds this program and its executable again when it is called, since the shardings are the same."""
+        return self.program.run.lower(self.state, self.inputs)
+
+    @functools.cached_property
+    def compiled(self) -> Compiled:
+        return self.lower().compile()
+
+    @functools.cached_property
+    def memory(self) -> Mapping[str, int]:
+        constants = sum(nbytes(x.value) for x in self.execution.trace.captured)
+        return read_memory(self.compiled, self.state, self.inputs, constants)
+
+
+class Fitted:
+    """The step for arguments of one shape, with the cheapest means by which it fits."""
+
+    def __init__(
+        self, recipe: Recipe, step_with: Callable[[Means], Step], pinned: Means | None, *, tells_progress: bool
+    ) -> None:
+        self._recipe, self._step_with, self._limit = recipe, functools.cache(step_with), Limit.of(recipe)
+        self._plain = self.step = self._step_with(pinned or Means(recipe.accumulate))
+        self._tells_progress = tells_progress and jax.process_index() == 0
+        self._index: int | None = None  # among the options
+        self._is_limited, self._is_settled = pinned is None and math.isfinite(self._limit.aim), pinned is not None
+        self._measure = functools.cache(self._memory_with)
+        if self._is_limited and sum(self._measure(self.step.means).values()) > self._limit.aim:
+            self._take(search(self._options, self._try, self._measure(self.step.means), self._limit.aim))
+
+    @property
+    def fit(self) -> Fit | None:
+        if self._index is None:
+            return None
+        return fit_of(self._options[self._index], self._limit.aim, self._recipe.accumulate)
+
+    def settled(self) -> Step:
+        """The step to run. All processes take the strongest means that any needs, or all refuse."""
+        if self._is_settled:
+            return self.step
+        is_too_large = self._is_limited and sum(self._measure(self.step.means).values()) > self._limit.most
+        own = 0 if self._index is None else self._index + 1
+        with jax.core.eval_context():  # The user may have called the step under a `jit` of their own.
+            answers = exchange(self._recipe.plan.mesh, [own, is_too_large])
+        if is_too_large:
+            raise refusal(self._recipe, self._measure(self.step.means), self._limit.most, self.fit)
+        if lacking := [process for process, (_, flag) in answers.items() if flag]:
+            raise DoesNotFitError(f"The step does not fit on the devices of process {lacking[0]}, which says why.")
+        if (strongest := max(index for index, _ in answers.values())) > own:
+            self._take(strongest - 1)
+        self._is_settled = True
+        return self.step
+
+    def _try(self, option: Option) -> Memory:
+        memory = self._measure(option.means)
+        if self._tells_progress:
+            needs = f"needs {in_bytes(needed)}" if math.isfinite(needed := sum(memory.values())) else "is too large"
+            limit, how = self._limit.aim, fit_of(option, self._limit.aim, self._recipe.accumulate).describe()
+            print(f"jaxdist: fitting the step into {in_bytes(limit)}: it {needs} if it {how}.", file=sys.stderr)
+        return memory
+
+    def _take(self, index: int) -> None:
+        self._index, self.step = index, self._step_with(self._options[index].means)
+
+    @functools.cached_property
+    def _options(self) -> list[Option]:
+        measured = self._measure(self._plain.means)["temporaries"] if self._is_limited else math.inf
+        return options_for(self._recipe, self._plain.state, lambda means: self._step_with(means).execution, measured)
+
+    def _memory_with(self, means: Means) -> Memory:
+        step = self._step_with(means)
+        try:
+            return step.memory
+        except jax.errors.JaxRuntimeError as error:  # A TPU's compiler refuses what does not fit.
+            if (overflow := read_overflow(error)) is None:
+                raise
+            held = state_memory(step.state)
+            return held | {"temporaries": overflow.needed - sum(held.values())}
