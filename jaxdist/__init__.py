@@ -7,6 +7,7 @@ from jaxdist._common.traits import Traits
 from jaxdist._config import DistributedStrategy, DistributedTrainingConfig, GradientStrategy, LearningRateScaling
 from jaxdist._kernels.attention import attention
 from jaxdist._kernels.cross_entropy import cross_entropy
+from jaxdist._passes.experts import experts
 from jaxdist._pipeline.schedule import Schedule
 from jaxdist._pipeline.staged import staged_loss
 from jaxdist._plans.plan import Plan, data_parallel, fully_sharded, hybrid_parallel, model_parallel, pipeline_parallel
@@ -49,6 +50,7 @@ __all__ = [
     "cross_entropy",
     "data_parallel",
     "distribute",
+    "experts",
     "fully_sharded",
     "hybrid_parallel",
     "initialize",

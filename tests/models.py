@@ -111,7 +111,7 @@ def synced(*links):
 
 def plan_of(**options):
     """A plan on just as many devices as its sizes need."""
-    count = np.prod([options.get(axis, 1) for axis in ("data", "stage", "fsdp", "sequence", "model")])
+    count = np.prod([options.get(axis, 1) for axis in ("data", "stage", "fsdp", "expert", "sequence", "model")])
     return jd.hybrid_parallel(**options, devices=jax.devices()[:count])
 
 

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple, Self
 import jax
 from jax.extend import core
 
+from jaxdist._analysis.kernel_calls import looks_up_experts
+
 
 @dataclasses.dataclass(eq=False)
 class Dim:
@@ -84,6 +86,7 @@ class DimGroups:
         scans: Each scan, with only the operands that it scans over and the results that it stacks.
         split_by_kernels: Dims that a `shard_map` in the program splits, with the mesh axis that splits each.
         spanning: Dims that are split together with a shorter one before them, with the size of that.
+        experts: Dims that count experts.
         obstacles: Dims that cannot be split, with the reason.
     """
 
@@ -97,6 +100,7 @@ class DimGroups:
     scans: list[Operation] = dataclasses.field(default_factory=list)
     split_by_kernels: list[tuple[Dim, str]] = dataclasses.field(default_factory=list)
     spanning: list[tuple[Dim, int]] = dataclasses.field(default_factory=list)
+    experts: list[Dim] = dataclasses.field(default_factory=list)
     obstacles: list[tuple[Dim, str]] = dataclasses.field(default_factory=list)
 
     def forbid(self, dims: Iterable[Dim], reason: str) -> None:
@@ -211,6 +215,7 @@ def ragged_dot(groups: DimGroups, op: Operation) -> None:
     _join([rows, features, writes], [op.results[0].dims[0], reads, op.results[0].dims[1]])
     groups.forbid([rows, matrices[group], sizes], "ragged")
     groups.summed.append(reads)
+    groups.experts.append(matrices[group])
     if weights := op.operands[1].weights:
         groups.products.append(WeightUse(weights, [reads], [writes]))
 
@@ -243,6 +248,9 @@ def gather(groups: DimGroups, op: Operation) -> None:
 
     # If the rows are split, each device looks up those that it has and zeros for the rest, and the results are summed.
     rows = _at(table, numbers.collapsed_slice_dims)
+    if looks_up_experts(op.eqn):
+        groups.experts += rows
+        return groups.forbid(rows, "counts experts")
     groups.summed += rows
     if table.weights and kept:
         groups.lookups.append(WeightUse(table.weights, rows, kept))

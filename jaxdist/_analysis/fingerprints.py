@@ -49,7 +49,7 @@ class Fingerprints:
         array = np.asarray(constant, dtype)
         return array.shape, array.dtype, hashlib.sha256(array.tobytes()).digest()
 
-    def _of_jaxpr(self, closed: Jaxpr, derive: bool) -> int:
+    def of_jaxpr(self, closed: Jaxpr, derive: bool) -> int:
         if (id(closed), derive) not in self._known:
             jaxpr, constants = without_constants(closed)
             variables = [*jaxpr.constvars, *jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars)]
@@ -78,13 +78,13 @@ class Fingerprints:
         shapes, count = shapes_of([var.aval for var in eqn.invars]), eqn.params["num_consts"]
         results = floats(shapes_of([var.aval for var in eqn.outvars]))
         try:
-            return self._of_jaxpr(jax.make_jaxpr(both_passes)(shapes[:count], shapes[count:], results), derive=False)
+            return self.of_jaxpr(jax.make_jaxpr(both_passes)(shapes[:count], shapes[count:], results), derive=False)
         except Exception:  # A derivative that is never taken may fail in any way.
             return self._identity(eqn)
 
     def _of(self, param: Any, derive: bool) -> Hashable:
         if isinstance(param, core.Jaxpr | core.ClosedJaxpr):
-            return "jaxpr", self._of_jaxpr(param, derive)
+            return "jaxpr", self.of_jaxpr(param, derive)
         if isinstance(param, Mapping):
             return tuple((key, self._of(value, derive)) for key, value in param.items())
         if isinstance(param, tuple | list):
@@ -103,3 +103,8 @@ class Fingerprints:
     def _identity(self, x: Any) -> Hashable:
         self._kept.append(x)
         return "object", id(x)
+
+
+def are_alike(first: Jaxpr, second: Jaxpr) -> bool:
+    fingerprints = Fingerprints()
+    return first is second or fingerprints.of_jaxpr(first, True) == fingerprints.of_jaxpr(second, True)

@@ -8,6 +8,7 @@ from jax.extend import core
 
 from jaxdist._analysis.dim_rules import Dim, DimGroups, Dims, Operation
 from jaxdist._analysis.jaxprs import Interpreter, Jaxpr, ScanOperands
+from jaxdist._analysis.kernel_calls import looks_up_experts
 from jaxdist._analysis.primitives import describe
 
 
@@ -64,6 +65,8 @@ class _Follower(Interpreter[Dims]):
 def _result(eqn: core.JaxprEqn, operands: list[Dims], aval: Any) -> Dims:
     """A weight stays one when it is cast, masked, sliced, stacked, or multiplied out of low-rank factors."""
     result, views = Dims.of(aval), [x for x in operands if x.weights]
+    if looks_up_experts(eqn):
+        return operands[0]._replace(dims=result.dims)
     if any(x.is_activation for x in operands):
         return result._replace(is_activation=True)
     if not views:

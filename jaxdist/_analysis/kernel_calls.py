@@ -18,9 +18,11 @@ from jaxdist._common.trees import PyTree
 T = TypeVar("T")
 
 # The named scopes around the formulas.
-ATTENTION, CROSS_ENTROPY = "jaxdist_attention", "jaxdist_cross_entropy"
+ATTENTION, CROSS_ENTROPY, EXPERTS = "jaxdist_attention", "jaxdist_cross_entropy", "jaxdist_experts"
+# Those around the lookup of each choice's weights in a formula, and around the loops that only a skewed router enters.
+EXPERT_LOOKUP, OVERFLOW = "jaxdist_expert_lookup", "jaxdist_overflow"
 # The functions under `jit` that hold a kernel or its formula. Around them, the two traces are the same.
-KERNEL_CALLS = "run_attention", "_losses"
+KERNEL_CALLS = "run_attention", "_losses", "run_experts"
 
 # JAX keys its caches by this context, so a layer under `jit` is not mistaken for its formula later.
 _is_reading = jax.make_user_context(False)
@@ -81,7 +83,11 @@ def kernel_call(
 def kernel_of(eqn: core.JaxprEqn) -> str | None:
     """The kernel to whose formula an equation belongs."""
     scopes = str(eqn.source_info.name_stack)
-    return next((kernel for kernel in (ATTENTION, CROSS_ENTROPY) if kernel in scopes), None)
+    return next((kernel for kernel in (ATTENTION, CROSS_ENTROPY, EXPERTS) if kernel in scopes), None)
+
+
+def looks_up_experts(eqn: core.JaxprEqn) -> bool:
+    return eqn.primitive.name == "gather" and EXPERT_LOOKUP in str(eqn.source_info.name_stack)
 
 
 def makes_logits(eqn: core.JaxprEqn) -> bool:

@@ -62,6 +62,7 @@ class SameSegment(NamedTuple):
 
 class Flags(NamedTuple):
     source: Source
+    differs_by_query: bool
     is_negated: bool = False
 
 
@@ -79,8 +80,8 @@ class Choice(NamedTuple):
                 return Choice((Band(-math.inf, least - 1),), self.no, self.yes)
             case [Band(least, most)] if least == -math.inf:
                 return Choice((Band(most + 1, math.inf),), self.no, self.yes)
-            case [Flags(source, is_negated)]:
-                return Choice((Flags(source, not is_negated),), self.no, self.yes)
+            case [Flags() as flags]:
+                return Choice((flags._replace(is_negated=not flags.is_negated),), self.no, self.yes)
         return None
 
 
@@ -161,7 +162,23 @@ class Masks(NamedTuple):
         if found is not None or scope is not self.home or isinstance(atom, core.Literal):
             return found
         source = Source(atom, layout)
-        return Choice((Flags(source),), np.True_, np.False_) if atom.aval.dtype == bool else source
+        if atom.aval.dtype != bool:
+            return source
+        return Choice((Flags(source, self._differs_by_query(atom, scope, layout)),), np.True_, np.False_)
+
+    def _differs_by_query(self, atom: Any, scope: Scope, layout: Layout) -> bool:
+        """Whether it may. A mask of padding is often broadcast to all the queries before it is made boolean."""
+        layout = tuple(dim if size > 1 else () for dim, size in zip(layout, shape_of(atom), strict=False))
+        if not any(self.query in dim for dim in layout):
+            return False
+        eqn = scope.makers.get(atom) if isinstance(atom, core.Var) else None
+        if eqn and eqn.primitive.name in MOVES and (before := moved(eqn, layout, backward=True)) is not None:
+            return self._differs_by_query(eqn.invars[0], scope, before)
+        return (
+            not eqn
+            or eqn.primitive.name not in _ARITHMETIC
+            or any(self._differs_by_query(x, scope, layout) for x in eqn.invars)
+        )
 
     def _constant(self, value: Any, atom: Any, layout: Layout) -> Choice | _Position | None:
         if isinstance(value, jax.core.Tracer) or not getattr(value, "is_fully_addressable", True):

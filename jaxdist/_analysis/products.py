@@ -111,7 +111,7 @@ class Fusion(NamedTuple):
     """What has become of one place in the loss.
 
     Attributes:
-        kind: `"attention"` or `"logits"`.
+        kind: `"attention"`, `"logits"` or `"experts"`.
         how: `"kernel"`, `"blocks"` or `"whole"`.
         reason: Why no better way takes it, if there is one.
     """

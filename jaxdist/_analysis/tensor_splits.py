@@ -18,11 +18,16 @@ from jaxdist._analysis.kernel_calls import is_split_by_features, makes_logits, t
 
 
 class TensorSplit(NamedTuple):
-    """How a weight is used: the dim to split (None to stay whole), the dims that count layers, and why."""
+    """How a weight is used: the dim to split (None to stay whole), the dims that count layers, and why.
+
+    Attributes:
+        experts: The dim that counts experts, if it is theirs.
+    """
 
     dim: int | None
     scanned: frozenset[int]
     reason: str
+    experts: int | None = None
 
 
 def read_splits(
@@ -73,7 +78,11 @@ def read_splits(
                 return TensorSplit(position, layers, "by features, as its words do not divide")
         return TensorSplit(None, layers, _why_whole(uses[i], obstacles))
 
-    return [read(i, leaf) for i, leaf in enumerate(leaves)]
+    def dim_of_experts(leaf: Dims) -> int | None:
+        return next((position for position, dim in enumerate(leaf.dims) if dim.group in experts), None)
+
+    experts = {dim.group for dim in groups.experts}
+    return [read(i, leaf)._replace(experts=dim_of_experts(leaf)) for i, leaf in enumerate(leaves)]
 
 
 def _tables_to_store_by_features(groups: DimGroups) -> dict[int, Dim]:

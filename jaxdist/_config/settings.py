@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec
 from jaxdist import averaging, compression
 from jaxdist._common.trees import PyTree
 from jaxdist._config.values import DistributedStrategy, GradientStrategy, LearningRateScaling, make
-from jaxdist._plans.mesh import BATCH_AXES, DATA, FSDP, MODEL, SEQUENCE, STAGE, devices_on
+from jaxdist._plans.mesh import BATCH_AXES, DATA, EXPERT, FSDP, MODEL, SEQUENCE, STAGE, devices_on
 from jaxdist._plans.plan import hybrid_parallel
 from jaxdist._search.auto import auto_plan
 from jaxdist._training.trainer import Trainer, distribute
@@ -116,7 +116,7 @@ def _check_mesh(config: Settings) -> None:
             "another. Use strategy='hybrid'."
         )
     for name, axis in _AXIS_NEEDED_BY.items():
-        if axis not in split and (given := _changed(config, name)):
+        if axis not in split and not (axis == FSDP and EXPERT in split) and (given := _changed(config, name)):
             raise ValueError(
                 f"{given} acts on the {axis} axis, which strategy='{config.strategy}' does not split here. "
                 f"Remove it, or use strategy='hybrid' with {axis} in the mesh."

@@ -13,7 +13,7 @@ from jax import lax
 
 from jaxdist._common.trees import PyTree
 from jaxdist._execution.group_loss import Group
-from jaxdist._plans.mesh import DATA, FSDP, STAGE, describe_sizes
+from jaxdist._plans.mesh import DATA, FSDP, STAGE, describe_sizes, shard_axes, shards_of_a_replica
 from jaxdist._plans.plan import Plan
 
 ROWS_DIM = 2  # where a replica's stack of microbatches has the rows of each
@@ -42,6 +42,7 @@ class BatchCut:
         pipelines: Those that run side by side along `fsdp`, whose devices then share no rows.
         spare: Rows of padding that each microbatch gets besides, for a `shard_map` that could not split it otherwise.
         keeps_padding: Whether a single group has its padding too, likewise.
+        axes: Those of the `devices` within a replica.
     """
 
     is_real: tuple[bool, ...]
@@ -54,6 +55,7 @@ class BatchCut:
     pipelines: int = 1
     spare: int = 0
     keeps_padding: bool = False
+    axes: tuple[str, ...] = (FSDP,)
 
     @property
     def examples(self) -> int:
@@ -83,7 +85,7 @@ class BatchCut:
         return self.examples if self.is_compact else self.parts // self.groups * self.rows
 
     def describe(self, *, with_fsdp: bool = True) -> str:
-        sizes = {DATA: self.replicas, FSDP: self.pipelines * (self.devices if with_fsdp else 1)}
+        sizes = {DATA: self.replicas, " x ".join(self.axes): self.pipelines * (self.devices if with_fsdp else 1)}
         return describe_sizes(sizes | {"accumulate": self.accumulate, "microbatches": self.pipelined})
 
     def whole(self, devices: int) -> "BatchCut":
@@ -148,7 +150,7 @@ class BatchCut:
 
     def row_axes(self, mesh: jax.sharding.Mesh) -> tuple[str, ...]:
         """The axes that share out the rows of a microbatch."""
-        return (DATA, FSDP) if self.replicas < mesh.shape[DATA] else (FSDP,)
+        return (DATA, *self.axes) if self.replicas < mesh.shape[DATA] else self.axes
 
     @property
     def _stack(self) -> tuple[int, int, int]:
@@ -158,7 +160,7 @@ class BatchCut:
     def _spec(self) -> jax.P:
         if self.pipelines > 1:
             return jax.P(DATA, None, FSDP)
-        return jax.P(DATA, None, None, FSDP) if self.replicas > 1 else jax.P(None, None, None, (DATA, FSDP))
+        return jax.P(DATA, None, None, self.axes) if self.replicas > 1 else jax.P(None, None, None, (DATA, *self.axes))
 
     @functools.cached_property
     def _sources(self) -> np.ndarray:
@@ -179,7 +181,7 @@ def _taken(x: jax.Array, rows: np.ndarray) -> jax.Array:
 
 def cut_batch(is_real: tuple[bool, ...], plan: Plan, accumulate: int, *, pipelined: bool, training: bool) -> BatchCut:
     """How a batch is cut if the loss allows. Evaluation cuts only to save memory, so it takes what divides."""
-    replicas, fsdp = plan.mesh.shape[DATA], plan.mesh.shape[FSDP]
+    replicas, fsdp = plan.mesh.shape[DATA], shards_of_a_replica(plan.mesh.shape)
     replica_rows = math.ceil(len(is_real) / (replicas * fsdp)) * fsdp
     stacks = accumulate if training else math.gcd(accumulate, replica_rows)
     stack_rows = math.ceil(replica_rows / stacks)
@@ -189,7 +191,8 @@ def cut_batch(is_real: tuple[bool, ...], plan: Plan, accumulate: int, *, pipelin
         microbatches = _default_microbatches(stack_rows, fsdp, plan.mesh.shape[STAGE])
     else:
         microbatches = plan.microbatches if training else math.gcd(plan.microbatches, stack_rows)
-    return BatchCut(is_real, replicas, stacks, microbatches, math.ceil(stack_rows / microbatches), fsdp)
+    rows = math.ceil(stack_rows / microbatches)
+    return BatchCut(is_real, replicas, stacks, microbatches, rows, fsdp, axes=shard_axes(plan.mesh.shape))
 
 
 def _default_microbatches(rows: int, fsdp: int, stages: int) -> int:

@@ -1,7 +1,7 @@
 """The three passes over a batch: each replica's totals, its predictions, and its gradient."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +17,8 @@ from jaxdist._execution.batch_cut import Microbatch
 from jaxdist._execution.mapping import Execution, map_over_plan
 from jaxdist._execution.replicas import PER_REPLICA, for_each_replica, rows_of_pipelines, sum_of_pipelines
 from jaxdist._execution.runner import Backward, Gradients, Model, Parts, StoredModel, Totals, add_scaled, zero_grads
-from jaxdist._plans.mesh import DATA, FSDP
+from jaxdist._plans.mesh import DATA, shard_axes, shards_of_a_replica
+from jaxdist._plans.specs import spec_of
 
 
 class ReplicaResults(NamedTuple):
@@ -145,18 +146,18 @@ def _accumulate(
     return Gradients(grads, 1.0, totals.summed(), variables)
 
 
-def with_whole_vectors(weights: ArrayTree, specs: Sequence[jax.P], fsdp: int) -> PyTree:
-    """`weights`, whose leaves have these `specs`, with the small vectors whole on each of the `fsdp` devices.
+def with_whole_vectors(weights: ArrayTree, specs: Sequence[jax.P], sizes: Mapping[str, int]) -> PyTree:
+    """`weights`, whose leaves have these `specs`, with the small vectors whole on each device of a replica.
 
     Left to the compiler, each is gathered on its own, in both passes, and each time all devices wait for the slowest.
     """
-    leaves = jax.tree.leaves(weights)
-    small = [i for i, x in enumerate(leaves) if x.ndim == 1 and x.size < SMALL_LEAF and specs[i] == jax.P(FSDP)]
+    leaves, split, fsdp = jax.tree.leaves(weights), spec_of([shard_axes(sizes)]), shards_of_a_replica(sizes)
+    small = [i for i, x in enumerate(leaves) if x.ndim == 1 and x.size < SMALL_LEAF and specs[i] == split]
     for bucket in buckets([leaves[i] for i in small]):
         members = [small[position] for position in bucket]
         # A row is one device's shards, so it can pack them without a word to the others.
         shards = [leaves[i].reshape(fsdp, -1) for i in members]
-        packed = lax.with_sharding_constraint(jnp.concatenate(shards, axis=1), jax.P(FSDP))
+        packed = lax.with_sharding_constraint(jnp.concatenate(shards, axis=1), split)
         whole = lax.with_sharding_constraint(packed, jax.P())
         ends = np.cumsum([x.shape[1] for x in shards])
         for i, part in zip(members, jnp.split(whole, ends[:-1], axis=1), strict=True):

@@ -20,6 +20,8 @@ from jaxdist._kernels.operands import (
     Options,
     asked_precision,
     checked_cap,
+    device_count,
+    free_axes,
     half_type,
     in_any_mesh,
     platform,
@@ -28,7 +30,7 @@ from jaxdist._kernels.operands import (
 )
 from jaxdist._kernels.ring import PartialKernel
 from jaxdist._kernels.sequence import split_over_devices, warn_of_gathering
-from jaxdist._plans.mesh import STAGE
+from jaxdist._plans.mesh import MODEL, STAGE
 
 
 def attention(
@@ -265,6 +267,11 @@ def _needs_jax(x: Operands) -> str | None:
 
 
 def _formula(x: Operands, options: Options) -> jax.Array:
+    heads, key_heads, devices = x.query.shape[2], x.key.shape[2], device_count(free_axes(MODEL))
+    if heads > key_heads and key_heads % devices and devices % key_heads:
+        # The devices cut across the groups of heads. Looked up, the keys leave the queries free to be split even so.
+        owners = np.arange(heads) // (heads // key_heads)
+        x = x._replace(key=jnp.take(x.key, owners, axis=2), value=jnp.take(x.value, owners, axis=2))
     # Half products have a derivative of their own, in whose body the analyses would not see the formula's scope.
     query, key = (array.astype(wide_type(array)) for array in (x.query, x.key))
     return blockwise.at_once(x._replace(query=query, key=key), options)

@@ -22,11 +22,12 @@ from jaxdist._kernels.operands import (
     on_shards,
     pad_to,
     round_up,
+    token_axes,
     varying_alike,
     wide_product,
     wide_type,
 )
-from jaxdist._plans.mesh import BATCH_AXES, MODEL, SEQUENCE, STAGE
+from jaxdist._plans.mesh import MODEL, SEQUENCE, STAGE
 
 # A pass holds about three arrays of a chunk's size, which keeps it under a quarter of the logits.
 _CHUNKS = 16
@@ -260,7 +261,7 @@ def _formula(operands: _Operands, arithmetic: Arithmetic) -> jax.Array:
 def _on_all_devices(hidden: jax.Array, head: Head, labels: jax.Array, arithmetic: Arithmetic) -> Summary:
     """Each device summarizes its own words for its own tokens. Of the logits, only those summaries cross a link."""
     # Where the compiler splits the stages, all of them run the head, so they may as well share it.
-    word_axes, by_token = free_axes(MODEL, STAGE), _token_axes(labels.shape)
+    word_axes, by_token = free_axes(MODEL, STAGE), token_axes(labels.shape)
     if not (word_axes or by_token) or not can_split_by_hand():
         return summarize(hidden, head, labels, arithmetic)
 
@@ -285,17 +286,3 @@ def _on_all_devices(hidden: jax.Array, head: Head, labels: jax.Array, arithmetic
     in_specs = jax.P(*by_token), head_specs, jax.P(*by_token)
     summary = on_shards(on_device, in_specs, jax.P(word_axes, *by_token))(hidden, head, labels).combined()
     return jax.tree.map(lambda x: x[real], summary) if free_axes(SEQUENCE) else summary
-
-
-def _token_axes(shape: tuple[int, ...]) -> list[tuple[str, ...]]:
-    """The axes that split each dim of the labels, up to the last that is split. Any choice gives the same numbers."""
-    example_axes, sequence = free_axes(*BATCH_AXES), free_axes(SEQUENCE)
-    if not shape:
-        return []
-    axes = [() if shape[0] % device_count(example_axes) else example_axes, *[()] * (len(shape) - 1)]
-    tokens = max(range(1, len(shape)), key=shape.__getitem__, default=0)
-    if shape[tokens] >= device_count(axes[tokens] + sequence):
-        axes[tokens] += sequence
-    while axes and not axes[-1]:
-        axes.pop()
-    return axes

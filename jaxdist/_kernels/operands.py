@@ -14,7 +14,7 @@ from jax import lax
 from jaxdist._collectives.axes import checked, compiler_axes, mapped_axes, vary, varying
 from jaxdist._common.checks import check_number
 from jaxdist._common.trees import PyTree
-from jaxdist._plans.mesh import AXES
+from jaxdist._plans.mesh import AXES, BATCH_AXES, SEQUENCE
 
 
 def platform() -> str:
@@ -34,6 +34,20 @@ def free_axes(*names: str) -> tuple[str, ...]:
 
 def device_count(axes: Iterable[str]) -> int:
     return math.prod(compiler_axes()[axis] for axis in axes)
+
+
+def token_axes(shape: tuple[int, ...]) -> list[tuple[str, ...]]:
+    """The axes that split each dim of some tokens, up to the last that is split. Any choice gives the same numbers."""
+    example_axes, sequence = free_axes(*BATCH_AXES), free_axes(SEQUENCE)
+    if not shape:
+        return []
+    axes = [() if shape[0] % device_count(example_axes) else example_axes, *[()] * (len(shape) - 1)]
+    tokens = max(range(1, len(shape)), key=shape.__getitem__, default=0)
+    if shape[tokens] >= device_count(axes[tokens] + sequence):
+        axes[tokens] += sequence
+    while axes and not axes[-1]:
+        axes.pop()
+    return axes
 
 
 def on_shards(fn: Callable[..., Any], in_specs: tuple[PyTree, ...], out_specs: PyTree) -> Callable[..., Any]:

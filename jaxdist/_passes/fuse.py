@@ -1,6 +1,6 @@
-"""Finds a model's own attention, and its logits with their loss, and keeps them from being held whole.
+"""Finds a model's own attention, its logits with their loss, and its experts, and runs them at less cost.
 
-Where a region is proved to be the library's attention, that is called. Otherwise its own equations run in blocks, if
+Where a region is proved to be a kernel of the library's, that is called. Otherwise its own equations run in blocks, if
 each of its queries or tokens stands alone. Anything else is left as it is.
 """
 
@@ -30,9 +30,11 @@ from jaxdist._analysis.softmax import NoKernelError, read_attention
 from jaxdist._common.trees import is_inexact
 from jaxdist._kernels.blockwise import BLOCK
 from jaxdist._kernels.cross_entropy import FEW_LOGITS
-from jaxdist._passes import to_attention, to_blocks
+from jaxdist._kernels.operands import free_axes, platform
+from jaxdist._passes import to_attention, to_blocks, to_experts
 from jaxdist._passes.flat import Flat
 from jaxdist._passes.rewrite import equation_for
+from jaxdist._plans.mesh import EXPERT
 
 
 @dataclasses.dataclass
@@ -53,7 +55,7 @@ class Fuser:
         self, closed: Jaxpr, differentiated: Collection[int] | None = None, scope: Scope | None = None
     ) -> Jaxpr:
         """`closed`, of whose results only some may be `differentiated`. If nothing changes, it is the same object."""
-        if not any(eqn.primitive.name == "exp" for eqn in equations(closed)):
+        if not any(eqn.primitive.name in ("exp", "ragged_dot_general") for eqn in equations(closed)):
             return closed
         flat, outside = Flat.of(closed), (scope.outside if scope else {})
         flat.open({id(eqn): body_of(eqn) for eqn in flat.eqns if _wraps_a_product(eqn)})
@@ -61,6 +63,7 @@ class Fuser:
         flat.eqns = [self._within(eqn, scope) for eqn in flat.eqns]
         goals = [x for i, x in enumerate(flat.results) if differentiated is None or i in differentiated]
         has_changed = any(new is not old for new, old in zip(flat.eqns, before, strict=True))
+        has_changed |= self._fuse_experts(flat)
         users = users_of(flat.eqns)
         for product in candidates(flat.eqns):
             region = region_of(product, users)
@@ -112,6 +115,17 @@ class Fuser:
         if how != "whole" or _is_large(region):
             self.fusions.append(Fusion(users_line(region.product), kind, how, reason))
         return how == "kernel" or (how == "blocks" and (self.builds_blocks or not region.is_attention))
+
+    def _fuse_experts(self, flat: Flat) -> bool:
+        """A TPU has a ragged product of its own, which lacks only a way for the tokens to travel."""
+        has_changed = False
+        for first in filter(to_experts.is_ragged, list(flat.eqns)) if platform() != "tpu" or free_axes(EXPERT) else ():
+            region = to_experts.ragged_region(flat, first) if any(eqn is first for eqn in flat.eqns) else None
+            if region and (found := to_experts.ragged_as_experts(flat, region)):
+                flat.replace(region, _equation(*found, region[-1].outvars, first))
+                self.fusions.append(Fusion(users_line(first), "experts", "kernel"))
+                has_changed = True
+        return has_changed
 
     def _replace_by_blocks(self, flat: Flat, region: Region, found: to_blocks.Cuttable, goals: Sequence[Any]) -> None:
         needed = flat.needed_for(goals)

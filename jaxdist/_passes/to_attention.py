@@ -52,6 +52,7 @@ def attend(
             before, after = min(before, condition.most), min(after, -condition.least)
         elif isinstance(condition, Flags):
             flags = _arranged(next(supply), condition.source.layout, [examples, heads, queries, keys])
+            flags = flags if condition.differs_by_query else flags[:, :, :1]
             masks.append(~flags if condition.is_negated else flags)
         else:
             own = _arranged(next(supply), condition.ids.layout, [examples, heads, queries])

@@ -20,7 +20,7 @@ from jaxdist._analysis.primitives import Kind, describe
 from jaxdist._common.checks import warn
 from jaxdist._common.trees import PyTree, with_leaves
 from jaxdist._passes.rewrite import Bind, Rule, Wrapper, equation_for, map_jaxprs, with_inner_jaxprs
-from jaxdist._plans.mesh import DATA, FSDP, SEQUENCE
+from jaxdist._plans.mesh import DATA, SEQUENCE, shards_of_a_replica
 from jaxdist._plans.specs import without_data
 
 
@@ -57,7 +57,7 @@ def ungroup_kernel_gradients(mesh: Mesh, replicas: int, eqn: core.JaxprEqn) -> W
         return jax.vmap(one_group, dims, numbers.out_spec[1])(*grouped).reshape(shape_of(eqn.outvars[0]))
 
     has_batch_groups = eqn.primitive.name == "conv_general_dilated" and eqn.params["batch_group_count"] > 1
-    return wrapper if has_batch_groups and mesh.shape[DATA] * mesh.shape[FSDP] > replicas else None
+    return wrapper if has_batch_groups and mesh.shape[DATA] * shards_of_a_replica(mesh.shape) > replicas else None
 
 
 def batch_ragged_products(eqn: core.JaxprEqn) -> Wrapper | None:
@@ -169,7 +169,7 @@ def pad_lookups(mesh: Mesh, replicas: int, eqn: Any) -> Wrapper | None:
     if eqn.primitive.name != "scatter-add" or jax.__version_info__ >= (0, 11):
         return None
     numbers, (_, indices, updates) = eqn.params["dimension_numbers"], map(shape_of, eqn.invars)
-    tokens, rows = mesh.shape.get(SEQUENCE, 1), mesh.shape[DATA] * mesh.shape[FSDP] // replicas
+    tokens, rows = mesh.shape.get(SEQUENCE, 1), mesh.shape[DATA] * shards_of_a_replica(mesh.shape) // replicas
 
     def missing(dim: int, size: int) -> int:
         devices = math.lcm(tokens, rows) if dim == 0 and (len(indices) == 2 or size % rows) else tokens if dim else 1

@@ -24,7 +24,7 @@ from jaxdist._pipeline.layers.weights import Layers, layer_names, other_layers
 from jaxdist._pipeline.run import LayerPlacement, Pipeline
 from jaxdist._pipeline.schedule import Schedule
 from jaxdist._pipeline.stages import Stages
-from jaxdist._plans.mesh import FSDP, MODEL, SEQUENCE, STAGE, devices_on
+from jaxdist._plans.mesh import EXPERT, MODEL, SEQUENCE, STAGE, WEIGHT_AXES, devices_on
 from jaxdist._plans.plan import Plan
 
 # The share of a device's memory that a stage's whole weights and gradients may take. Adam's state takes less again.
@@ -53,6 +53,8 @@ def side_by_side(way: Way, plan: Plan, memory: float) -> Way:
     cut, trace = way.cut, way.trace
     if way.split is None or cut.devices == 1 or cut.rows % cut.devices or cut.pipelined == 1:
         return way
+    if EXPERT in plan.mesh.shape:  # The tokens of one microbatch must reach all the experts.
+        return way
     has_own_plan = trace.places_arrays(differentiated=way.split.is_differentiated) or bool(trace.uses_collectives)
     can_be_mapped = devices_on((SEQUENCE, MODEL), plan.mesh.shape) == 1 or _suits_vmap(trace)
     params, frozen = (sum(map(nbytes, jax.tree.leaves(x))) for x in (trace.inputs.params, trace.inputs.frozen))
@@ -67,7 +69,7 @@ def warnings_of(execution: Execution, plan: Plan) -> dict[str, str | None]:
     if not isinstance(pipeline := execution.runner, Pipeline):
         return {}
     is_gathered_first = execution.cut.pipelines > 1 and not execution.manual_axes
-    axes = (STAGE, MODEL) if is_gathered_first or plan.zero_stage < 3 else (STAGE, FSDP, MODEL)
+    axes = (STAGE, MODEL) if is_gathered_first or plan.zero_stage < 3 else WEIGHT_AXES
     costs = () if pipeline.loss.is_by_hand else costs_of(pipeline.loss.cut)
     return {message: message for message in costs} | {
         "idle stages": _idle_stages(execution.cut, plan),

@@ -25,7 +25,7 @@ from jaxdist._common.trees import PyTree, is_inexact, is_key, named_leaves, nbyt
 from jaxdist._execution.runner import Model, Parts
 from jaxdist._pipeline.cut_loss import BoundLoss, CutLoss
 from jaxdist._pipeline.stages import Stages
-from jaxdist._plans.mesh import FSDP, MODEL, STAGE, devices_on
+from jaxdist._plans.mesh import MODEL, STAGE, devices_on, shards_of_a_replica
 from jaxdist._plans.specs import dim_to_spread
 
 
@@ -247,7 +247,7 @@ class Ends:
 
     def _constrain(self, x: jax.Array, use: Use) -> jax.Array:
         """Splits a table by its words, and has the rest gathered before the schedule begins, not in each slot."""
-        by_fsdp, by_model = self.mesh.shape[FSDP] > self.stages.pipelines, self.mesh.shape[MODEL] > 1
+        by_fsdp, by_model = shards_of_a_replica(self.mesh.shape) > self.stages.pipelines, self.mesh.shape[MODEL] > 1
         is_fused = x.shape in self.fused_tables or x.shape[::-1] in self.fused_tables
         # `cross_entropy` pads words that do not divide, and splits them itself.
         if use.words is not None and (self._word_axes(use) == (MODEL, STAGE) or not is_fused):

@@ -23,7 +23,7 @@ from jaxdist._pipeline.cut_loss import BoundLoss
 from jaxdist._pipeline.ends import Ends
 from jaxdist._pipeline.schedule import Schedule
 from jaxdist._pipeline.stages import FIRST, LAST, assign_layers, entry
-from jaxdist._plans.mesh import FSDP
+from jaxdist._plans.mesh import shard_axes
 
 
 class Work(NamedTuple):
@@ -168,7 +168,7 @@ class Slots:
     def _microbatch(self, end: int, work: Work) -> Microbatch:
         microbatch = entry(self.microbatches, self.stages.at(end, work.microbatch))
         # Else the compiler may split the whole batch to suit the weights, in a copy that grows with the microbatches.
-        spec = jax.P(FSDP) if self.stages.pipelines == 1 else jax.P()
+        spec = jax.P(shard_axes(self.ends.mesh.shape)) if self.stages.pipelines == 1 else jax.P()
         return microbatch._replace(batch=self.stages.constrain(microbatch.batch, spec))
 
     def _chunks(self, work: Work) -> Chunk:

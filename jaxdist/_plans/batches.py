@@ -50,7 +50,12 @@ def _warn_if_truncated(x: np.ndarray) -> None:
         )
 
 
-BATCH = jax.P(BATCH_AXES)
+def batch_axes(mesh: Mesh) -> tuple[str, ...]:
+    return tuple(axis for axis in BATCH_AXES if axis in mesh.shape)
+
+
+def batch_spec(mesh: Mesh) -> jax.P:
+    return jax.P(batch_axes(mesh))
 
 
 def batch_size(batch: PyTree) -> int:
@@ -81,15 +86,15 @@ def spec_of_results(mesh: Mesh, batch: PyTree) -> jax.P:
     """Split as a batch is, unless that would hide rows from a process that has given all of them."""
     is_split = any(not x.is_fully_replicated for x in jax.tree.leaves(batch) if isinstance(x, jax.Array))
     may_split = is_split or not mesh.is_multi_process
-    return BATCH if may_split and batch_size(batch) % batch_shards(mesh) == 0 else jax.P()
+    return batch_spec(mesh) if may_split and batch_size(batch) % batch_shards(mesh) == 0 else jax.P()
 
 
 def shards_by_process(mesh: Mesh) -> dict[int, tuple[int, ...]]:
     """For each process, which of the equal parts of a batch its devices hold."""
     held: dict[int, set[int]] = {}
-    sizes = [mesh.shape[axis] for axis in BATCH_AXES]
+    sizes = [mesh.shape[axis] for axis in batch_axes(mesh)]
     for position, device in np.ndenumerate(mesh.devices):
-        shard = np.ravel_multi_index([position[mesh.axis_names.index(axis)] for axis in BATCH_AXES], sizes)
+        shard = np.ravel_multi_index([position[mesh.axis_names.index(axis)] for axis in batch_axes(mesh)], sizes)
         held.setdefault(device.process_index, set()).add(int(shard))
     shards = {process: tuple(sorted(own)) for process, own in sorted(held.items())}
     readers = len(set(shards.values()))
@@ -115,12 +120,12 @@ def shard_batch(mesh: Mesh, batch: PyTree, local: bool) -> PyTree:
     rows, readers = batch_size(batch), data_shard(mesh)[1] if local else 1
     if rows * readers % batch_shards(mesh):
         size = f"{readers} x {rows}" if readers > 1 else rows
-        shards = " x ".join(f"{axis}={mesh.shape[axis]}" for axis in BATCH_AXES)
+        shards = " x ".join(f"{axis}={mesh.shape[axis]}" for axis in batch_axes(mesh))
         raise ValueError(
             f"A batch of {size} examples does not divide by {shards}. "
             f"Use a multiple of {batch_shards(mesh)}, or give trainer.step the global batch, which it can pad."
         )
-    sharding = NamedSharding(mesh, BATCH)
+    sharding = NamedSharding(mesh, batch_spec(mesh))
     if readers == 1:
         return jax.tree.map(lambda x: to_devices(x, sharding), batch)
     return jax.tree.map(lambda x: from_own_rows(x, sharding, rows * readers), batch)

@@ -1,6 +1,6 @@
 """The axes of a mesh, and how the devices are laid out along them.
 
-`sequence` is there only if it is above 1.
+`expert` and `sequence` are there only if they are above 1.
 """
 
 import collections
@@ -17,7 +17,7 @@ from jaxdist._common.checks import check_number
 from jaxdist._runtime import require_joined
 from jaxdist._runtime.ending import UnusableSizeError
 
-DATA, STAGE, FSDP, SEQUENCE, MODEL = "data", "stage", "fsdp", "sequence", "model"
+DATA, STAGE, FSDP, EXPERT, SEQUENCE, MODEL = "data", "stage", "fsdp", "expert", "sequence", "model"
 HOST_MEMORY = "pinned_host"
 
 
@@ -33,6 +33,7 @@ _TABLE = (
     Axis(DATA, splits_batch=True, splits_weights=False, communicator="chain"),
     Axis(STAGE, splits_batch=False, splits_weights=True, communicator="pipeline"),
     Axis(FSDP, splits_batch=True, splits_weights=True, communicator="compiler"),
+    Axis(EXPERT, splits_batch=True, splits_weights=True, communicator="compiler"),
     Axis(SEQUENCE, splits_batch=False, splits_weights=False, communicator="compiler"),
     Axis(MODEL, splits_batch=False, splits_weights=True, communicator="compiler"),
 )
@@ -48,6 +49,15 @@ def devices_on(axes: Iterable[str], sizes: Mapping[str, int]) -> int:
     return math.prod(sizes.get(axis, 1) for axis in axes)
 
 
+def shard_axes(sizes: Mapping[str, int]) -> tuple[str, ...]:
+    """The axes that split a replica's rows and weights: `fsdp`, and `expert`, which acts as more of it."""
+    return (FSDP, EXPERT) if EXPERT in sizes else (FSDP,)
+
+
+def shards_of_a_replica(sizes: Mapping[str, int]) -> int:
+    return devices_on(shard_axes(sizes), sizes)
+
+
 def describe_sizes(sizes: Mapping[str, int]) -> str:
     """The sizes above 1 as a product, such as `data=2 x model=4`."""
     return " x ".join(f"{name}={size}" for name, size in sizes.items() if size > 1)
@@ -61,7 +71,7 @@ def make_mesh(sizes: Mapping[str, int], devices: Sequence[Any] | None) -> Mesh:
     if len(set(chosen)) < len(chosen):
         raise ValueError(f"devices={chosen} names a device twice. Each position in a mesh needs its own.")
     resolved = _resolve(sizes, len(chosen), "visible" if devices is None else "given")
-    axes = tuple(axis for axis in AXES if axis != SEQUENCE or resolved.get(axis, 1) > 1)
+    axes = tuple(axis for axis in AXES if axis not in (EXPERT, SEQUENCE) or resolved.get(axis, 1) > 1)
     shape = tuple(resolved[axis] for axis in axes)
     # Under the Explicit axes that JAX makes by default, embeddings, Muon and sharding constraints raise.
     return Mesh(_arrange(shape, chosen), axes, axis_types=(AxisType.Auto,) * len(axes))
@@ -96,7 +106,7 @@ def _arrange(shape: tuple[int, ...], devices: list[Any]) -> np.ndarray:
     if devices[0].platform == "tpu":
         return _arrange_tpus(shape, devices)
 
-    # A scheduler may placement the ranks out to the nodes in turn, so their order says nothing about the links.
+    # A scheduler may deal the ranks out to the nodes in turn, so their order says nothing about the links.
     ordered = sorted(devices, key=lambda device: (_node_of(device), device.process_index))
     nodes = collections.Counter(map(_node_of, devices))
     processes = collections.Counter(device.process_index for device in devices)

@@ -16,7 +16,7 @@ from jaxdist._common.trees import PyTree, named_leaves, with_leaves
 from jaxdist._plans import batches
 from jaxdist._plans.batches import to_devices
 from jaxdist._plans.layers import stacks_at
-from jaxdist._plans.mesh import DATA, FSDP, MODEL, SEQUENCE, STAGE, make_mesh
+from jaxdist._plans.mesh import DATA, EXPERT, FSDP, MODEL, SEQUENCE, STAGE, make_mesh, shards_of_a_replica
 from jaxdist._plans.specs import (
     Placement,
     Rules,
@@ -40,8 +40,8 @@ class Plan:
     `distribute` needs nothing more from you. The methods are for a `jit` step of your own.
 
     Attributes:
-        mesh: The devices, on the axes `data`, `stage`, `fsdp` and `model`. If `sequence` is above 1, that axis comes
-            before `model`.
+        mesh: The devices, on the axes `data`, `stage`, `fsdp` and `model`. If they are above 1, `expert` and
+            `sequence` come before `model`.
         memory_limit: The one that `auto_plan` was given, which `distribute` takes unless it has its own.
     """
 
@@ -133,7 +133,7 @@ class Plan:
 
     def __repr__(self) -> str:
         shown = [f"{axis}={size}" for axis, size in self.mesh.shape.items() if size > 1] or ["data=1"]
-        if self.mesh.shape[FSDP] > 1 and shard_setting(self) != "all":
+        if shards_of_a_replica(self.mesh.shape) > 1 and shard_setting(self) != "all":
             shown.append(f"shard={shard_setting(self)!r}")
         if self.mesh.shape[STAGE] > 1:
             shown.append(f"schedule={self.schedule!r}")
@@ -178,6 +178,7 @@ def hybrid_parallel(
     data: int | None = None,
     stage: int = 1,
     fsdp: int = 1,
+    expert: int = 1,
     sequence: int = 1,
     model: int = 1,
     rules: Rules | None = None,
@@ -191,12 +192,13 @@ def hybrid_parallel(
     token_dim: int | None = None,
     devices: Sequence[Any] | None = None,
 ) -> Plan:
-    """A plan over any mix of the five axes. One size may be -1, for the rest of the devices.
+    """A plan over any mix of the six axes. One size may be -1, for the rest of the devices.
 
     Args:
         data: Replicas, which the optax chain keeps in agreement. By default the rest, unless another size takes it.
         stage: Pipeline stages, over which the model's repeated layers are spread.
         fsdp: Splits the batch again within a replica, along with parameters and optimizer state.
+        expert: Splits the experts of a mixture, to which the tokens then travel. For all else it is more `fsdp`.
         sequence: Splits the tokens of each example, for those too long for one device (context parallelism).
         model: Splits weight matrices (tensor parallelism).
         rules: `(regex, PartitionSpec)` pairs, searched in each leaf's `/`-joined path. The first match wins.
@@ -232,8 +234,8 @@ def hybrid_parallel(
         check_count("token_dim", token_dim)
     chunks, rules = check_schedule(schedule, chunks), check_rules(rules)
     if data is None:
-        data = 1 if -1 in (stage, fsdp, sequence, model) else -1
-    mesh = make_mesh({DATA: data, STAGE: stage, FSDP: fsdp, SEQUENCE: sequence, MODEL: model}, devices)
+        data = 1 if -1 in (stage, fsdp, expert, sequence, model) else -1
+    mesh = make_mesh({DATA: data, STAGE: stage, FSDP: fsdp, EXPERT: expert, SEQUENCE: sequence, MODEL: model}, devices)
     pairs = logical_rules.items() if isinstance(logical_rules, dict) else logical_rules or ()
     logical = tuple((name, axis) for name, axis in pairs)
     pipeline = microbatches, schedule, chunks, recompute, pad_layers

@@ -14,7 +14,19 @@ from jaxdist._common import flax_support
 from jaxdist._common.checks import warn
 from jaxdist._common.trees import PyTree, named_leaves, shapes_of
 from jaxdist._plans.layers import slots_for
-from jaxdist._plans.mesh import AXES, DATA, FSDP, MODEL, SEQUENCE, STAGE, WEIGHT_AXES, describe_sizes, devices_on
+from jaxdist._plans.mesh import (
+    AXES,
+    DATA,
+    EXPERT,
+    FSDP,
+    MODEL,
+    SEQUENCE,
+    STAGE,
+    WEIGHT_AXES,
+    describe_sizes,
+    devices_on,
+    shard_axes,
+)
 
 Rules: TypeAlias = Sequence[tuple[str, jax.P]]
 Dims: TypeAlias = list[tuple[str, ...]]  # for each dim of an array, the axes that split it
@@ -66,7 +78,8 @@ def _fit(name: str, shape: tuple[int, ...], spec: jax.P, source: str, sizes: Map
     def refuse(problem: str) -> ValueError:
         return ValueError(f"{name} has shape {shape}, and its {source} gives {spec}: {problem}")
 
-    dims = dims_of(spec, len(shape))
+    # One set of rules serves plans with and without `expert`.
+    dims = [tuple(axis for axis in entry if axis != EXPERT or axis in sizes) for entry in dims_of(spec, len(shape))]
     axes = [axis for entry in dims for axis in entry]
     for axis in axes:
         if axis == DATA:
@@ -153,7 +166,7 @@ class ShardingRules(NamedTuple):
     @property
     def state_axes(self) -> tuple[str, ...]:
         """The axes that are spread over whatever dim of an optimizer's state they divide."""
-        return (STAGE, FSDP) if self.zero_stage else (STAGE,)
+        return (STAGE, *shard_axes(self.sizes)) if self.zero_stage else (STAGE,)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -189,8 +202,11 @@ def place(
     stated = [stated_split(name, x.shape, sharding.rules, annotations[i], sizes) for i, (name, x) in enumerate(leaves)]
     pinned = {i: _dim_split_by(MODEL, split[0]) for i, split in enumerate(stated) if split}
 
-    if forward is not None and devices_on((FSDP, MODEL), sizes) > 1:
+    if forward is not None and devices_on((FSDP, EXPERT, MODEL), sizes) > 1:
         inferred = read_splits(forward(), len(leaves), MODEL, sizes[MODEL], pinned)
+        is_stated = any(_dim_split_by(EXPERT, split[0]) is not None for split in stated if split)
+        if EXPERT in sizes and not is_stated:
+            _check_experts(leaves, inferred, sizes)
     else:
         guesses = {} if pinned else guess_splits({name: x.shape for name, x in leaves}, sizes[MODEL])
         reasons = {name: "by its name" if name in guesses else "no loss to read it from" for name, _ in leaves}
@@ -200,6 +216,27 @@ def place(
         _place_leaf(sharding, name, x.shape, stated[i], inferred[i], is_stack[i]) for i, (name, x) in enumerate(leaves)
     )
     return [[next(placements) for _ in jax.tree.leaves(tree)] for tree in trees]
+
+
+def _check_experts(leaves: Sequence[tuple[str, Any]], splits: Sequence[TensorSplit], sizes: Mapping[str, int]) -> None:
+    counts = {
+        name: x.shape[split.experts]
+        for (name, x), split in zip(leaves, splits, strict=True)
+        if split.experts is not None
+    }
+    if not counts:
+        raise ValueError(
+            f"expert={sizes[EXPERT]} splits experts, but no weight of the loss goes into jaxdist.experts or "
+            f"jax.lax.ragged_dot. Call one of them on the experts' stacked weights, or use these devices for fsdp."
+        )
+    for name, count in counts.items():
+        if count % devices_on((EXPERT, MODEL), sizes):
+            mesh = describe_sizes({axis: sizes[axis] for axis in (EXPERT, MODEL)})
+            fitting = math.gcd(sizes[EXPERT], count // math.gcd(count, sizes[MODEL]))
+            raise ValueError(
+                f"{name} has {count} experts, which do not divide by {mesh}. Use expert={fitting}, and give the other "
+                "devices to fsdp."
+            )
 
 
 def _dim_split_by(axis: str, dims: Dims) -> int | None:
@@ -216,7 +253,10 @@ def _place_leaf(
 ) -> Placement:
     sizes, layers = sharding.sizes, inferred.scanned | ({0} if is_stack else set())
     dims, reason = stated or ([() for _ in shape], inferred.reason if sizes[MODEL] > 1 else "")
-    if not stated and sizes[MODEL] > 1 and inferred.dim is not None:
+    if not stated and EXPERT in sizes and inferred.experts is not None:
+        # Beside `expert`, `model` takes whole experts too, and their products need no collective.
+        dims[inferred.experts], reason = (EXPERT, MODEL) if sizes[MODEL] > 1 else (EXPERT,), "by experts"
+    elif not stated and sizes[MODEL] > 1 and inferred.dim is not None:
         dims[inferred.dim] = (MODEL,)
     slots = None
     if is_stack and sharding.chunks == 1:
@@ -226,7 +266,9 @@ def _place_leaf(
         dims = _add(STAGE, dims, shape, sizes, among=[0])
     # Whatever no stage can own outright is spread over all of them, so that each still holds its share.
     dims = _spread(STAGE, dims, shape, sizes, layers)
-    state_dims = _spread(FSDP, dims, shape, sizes, layers) if sharding.zero_stage else dims
+    state_dims = dims
+    for axis in sharding.state_axes:
+        state_dims = _spread(axis, state_dims, shape, sizes, layers)
     spec = spec_of(state_dims if sharding.zero_stage == 3 else dims)
     return Placement(name, shape, spec, spec_of(state_dims), reason, slots)
 
@@ -239,7 +281,8 @@ def _spread(
     A dim that counts layers comes last, since a scan over it would gather all the layers at once.
     """
     others = [d for d in range(len(shape)) if d not in layers]
-    for among in [d for d in others if not dims[d]], others, list(layers):
+    with_fsdp = [d for d in others if axis == EXPERT and FSDP in dims[d]]  # One gather then serves both.
+    for among in with_fsdp, [d for d in others if not dims[d]], others, list(layers):
         dims = _add(axis, dims, shape, sizes, among)
     return dims
 

@@ -3,6 +3,7 @@
 import collections
 import difflib
 import functools
+import gc
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -164,4 +165,6 @@ def read_to_devices(read: Reader, like: jax.ShapeDtypeStruct) -> jax.Array:
         shard = np.asarray(read(tuple(slice(*pair) for pair in bounds)), like.dtype, order="C")
         # Host devices could share the memory of one array, and the state's buffers are donated.
         shards += jax.block_until_ready([jax.device_put(shard, device, may_alias=False) for device in devices])
+        del shard
+        gc.collect(0)  # JAX lets go of an array that it has copied only when the collector runs.
     return jax.make_array_from_single_device_arrays(like.shape, like.sharding, shards)

@@ -19,7 +19,7 @@ from jaxdist._analysis.token_dims import Gather
 from jaxdist._kernels.sequence import Method
 from jaxdist._pipeline.choices import CutSummary
 from jaxdist._pipeline.schedule import Schedule
-from jaxdist._plans.mesh import DATA, FSDP, MODEL, SEQUENCE, STAGE
+from jaxdist._plans.mesh import DATA, EXPERT, FSDP, MODEL, SEQUENCE, STAGE, describe_sizes
 from jaxdist._plans.plan import Plan
 from jaxdist._report.traffic import Collective, sent_by_the_busiest
 
@@ -58,11 +58,12 @@ def mesh_html(mesh: Mesh) -> str:
         legend.append(f"Joined devices split each matrix (model={sizes[MODEL]}).")
     if SEQUENCE in sizes:
         legend.append(f"Those in a dotted box split each example's tokens (sequence={sizes[SEQUENCE]}).")
-    if sizes[FSDP] > 1:
-        legend.append(f"Those apart split the batch (fsdp={sizes[FSDP]}).")
+    if apart := describe_sizes({axis: sizes.get(axis, 1) for axis in (FSDP, EXPERT)}):
+        legend.append(f"Those apart split the batch ({apart}).")
     if mesh.is_multi_process:
         legend.append("Colours tell processes apart.")
-    return _figure(_row(mesh.devices, replica, gap=8), " ".join(legend))
+    devices = mesh.devices.reshape(sizes[DATA], sizes[STAGE], -1, *mesh.devices.shape[3 + (EXPERT in sizes) :])
+    return _figure(_row(devices, replica, gap=8), " ".join(legend))
 
 
 def schedule_html(schedule: Schedule) -> str:
@@ -271,8 +272,8 @@ class Figures:
         tokens: How many tokens of an example `sequence` splits, or 0 without that axis.
         gathers: The `source` line and the `reason` of each place in the loss that needs all those tokens at once.
         way: How the step takes the batch, and why: whole, in parts in one pass or two, or each replica on its own.
-        fusions: For the model's own attention and logits: the `source` line, the `kind`, `how` it runs (`"kernel"`,
-            `"blocks"` or `"whole"`), and the `reason` why no better way takes it.
+        fusions: For the model's own attention, logits and experts: the `source` line, the `kind`, `how` it runs
+            (`"kernel"`, `"blocks"` or `"whole"`), and the `reason` why no better way takes it.
         fit: What the step does to stay within the memory `limit`, or None if it needs nothing: whether it
             `gathers_again` and `recomputes` what is cheap, how far it has to `accumulate`, the share of the forward
             `products` that it repeats, and the factor by which its `operations` grow.
@@ -343,13 +344,14 @@ def _notes(report: Figures) -> list[str]:
         notes.append(f"{aim.format(in_bytes(fit.limit))}, it {fit.describe()}.")
     if report.offloaded:
         notes.append(f"The host holds {in_bytes(report.offloaded)} of the optimizer's state for each device.")
+    notes += ["The traffic along expert is that of an even router."] * (EXPERT in report.plan.mesh.shape)
     notes += ["A + marks a loop whose length is known only at run time. It is counted once."] * unknown
     notes += report.unread[:MOST_UNREAD]
     if rest := report.unread[MOST_UNREAD:]:
         notes.append(f"{len(rest)} more notes are in .unread.")
-    ways = {"kernel": "replaced by jaxdist.attention", "blocks": "run in blocks", "whole": "held whole"}
+    ways = {"kernel": "replaced by jaxdist.{}", "blocks": "run in blocks", "whole": "held whole"}
     notes += [
-        f"{kind.capitalize()} at {source}: {ways[how]}{f', as {why}' if why else ''}."
+        f"{kind.capitalize()} at {source}: {ways[how].format(kind)}{f', as {why}' if why else ''}."
         for source, kind, how, why in report.fusions
     ]
     notes += [f"jaxdist.attention runs {how}." for how in report.attention]

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxdist._analysis.kernel_calls import OVERFLOW
+
 _COMPUTATION = re.compile(r"(ENTRY )?%(\S+) .*\{$")
 _END = re.compile(r'\}(, execution_thread=".*")?$')
 _INSTRUCTION = re.compile(r"\s+(ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(?:, (.*))?$")
@@ -181,7 +183,12 @@ class _Value(NamedTuple):
 
 
 def count_trips(program: Program, computation: str, loop: Instruction) -> int | None:
-    """The length of a `while` in `computation`, or None if it is known only at run time."""
+    """The length of a `while` in `computation`, or None if it is known only at run time.
+
+    The loops of `experts` count as under an even router, which never enters them.
+    """
+    if loop.find(rf'op_name="[^"]*({OVERFLOW})'):
+        return 0
     if known := loop.find(r'"known_trip_count":\{"n":"(\d+)"'):
         return int(known)
     condition = _part(loop, "condition")

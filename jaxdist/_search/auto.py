@@ -14,7 +14,7 @@ from jax.experimental import multihost_utils
 from jaxdist._common.checks import check_choice, check_count, check_instance, check_memory_limit, warn
 from jaxdist._common.loss import LossFn
 from jaxdist._common.trees import PyTree, shapes_of
-from jaxdist._plans.mesh import AXES, SEQUENCE, STAGE, memory_of_a_device
+from jaxdist._plans.mesh import AXES, EXPERT, SEQUENCE, STAGE, memory_of_a_device
 from jaxdist._plans.plan import Plan, data_parallel
 from jaxdist._plans.specs import Rules
 from jaxdist._report.display import MOST_UNREAD, in_bytes, in_seconds
@@ -103,7 +103,7 @@ def auto_plan(
     sizes, batch = measure(alone, shapes_of(model), batch, context, token_dim), shapes_of(batch)
 
     def estimated(fixed: Mapping[str, int]) -> Iterator[Candidate]:
-        for plan in every_plan(devices, sizes.layers, fixed, rules=rules, token_dim=token_dim):
+        for plan in every_plan(devices, sizes.layers, fixed, sizes.experts, rules=rules, token_dim=token_dim):
             guess = estimate(sizes._replace(opt_state=0) if offload else sizes, plan, alone.accumulate)
             yield Candidate(plan, guess, rates.cost(plan.mesh, guess.work, guess.transfers), guess.memory)
 
@@ -113,8 +113,8 @@ def auto_plan(
         raise ValueError(
             f"No plan for {len(devices)} devices has mesh={fixed}. The sizes must divide the devices, and stages "
             "need a loss with at least as many like layers, or a staged_loss."
-            + f" As for this loss, {reason}."
-            * (fixed.get(STAGE, 1) > 1)
+            + f" As for this loss, {reason}." * (fixed.get(STAGE, 1) > 1)
+            + f" The expert axis must divide the experts, of which it has {sizes.experts}." * (fixed.get(EXPERT, 1) > 1)
         )
 
     def read(plan: Plan) -> tuple[jax.stages.Compiled, Report]:

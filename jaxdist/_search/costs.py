@@ -12,15 +12,28 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxdist._analysis.jaxprs import counted_equations
+from jaxdist._analysis.jaxprs import counted_equations, shape_of
 from jaxdist._analysis.primitives import describe
+from jaxdist._analysis.tensor_splits import read_splits
+from jaxdist._analysis.trace import Trace
 from jaxdist._common.checks import check_choice, check_number, check_positive
 from jaxdist._common.trees import PyTree, nbytes
 from jaxdist._execution.batch_cut import cut_batch
 from jaxdist._pipeline.cut_loss import CutLoss
 from jaxdist._pipeline.layers.graph import NoCutError
 from jaxdist._pipeline.staged import StagedLoss
-from jaxdist._plans.mesh import AXES, DATA, FSDP, MODEL, SEQUENCE, STAGE
+from jaxdist._plans.mesh import (
+    AXES,
+    DATA,
+    EXPERT,
+    FSDP,
+    MODEL,
+    SEQUENCE,
+    STAGE,
+    devices_on,
+    shard_axes,
+    shards_of_a_replica,
+)
 from jaxdist._plans.plan import Plan
 from jaxdist._report.traffic import RING
 from jaxdist._report.work import Work
@@ -108,6 +121,9 @@ class Sizes(NamedTuple):
     products: int
     flops: float
     activations: float  # the bytes of the products' results
+    experts: int = 0  # the most devices that divide them all
+    expert_weights: int = 0
+    routed: float = 0  # the bytes of the rows that go to them
 
 
 class Estimate(NamedTuple):
@@ -138,11 +154,25 @@ def measure(alone: Recipe, model: TrainState, batch: PyTree, context: PyTree, to
     except NoCutError as error:
         why_no_stages = str(error)
     shape = trace.inputs.rows, read_tokens(trace, token_dim).length
-    return Sizes(params, frozen, opt_state, *shape, layers, why_no_stages, trips, products, flops, activations)
+    dense = Sizes(params, frozen, opt_state, *shape, layers, why_no_stages, trips, products, flops, activations)
+    return _with_experts(dense, trace)
+
+
+def _with_experts(sizes: Sizes, trace: Trace) -> Sizes:
+    calls = [(eqn, runs) for eqn, runs in counted_equations(trace.jaxpr) if eqn.params.get("name") == "run_experts"]
+    if not calls:
+        return sizes
+    weights = jax.tree.leaves((trace.inputs.params, trace.inputs.frozen))
+    splits = zip(weights, read_splits(trace.jaxpr, len(weights), MODEL, 1, {}), strict=True)
+    theirs = [(x, x.shape[split.experts]) for x, split in splits if split.experts is not None]
+    routed = sum(runs * nbytes(eqn.invars[0].aval) * shape_of(eqn.invars[-1])[-1] for eqn, runs in calls)
+    counts = (count for _, count in theirs)
+    return sizes._replace(experts=math.gcd(*counts), expert_weights=sum(nbytes(x) for x, _ in theirs), routed=routed)
 
 
 def estimate(sizes: Sizes, plan: Plan, accumulate: int) -> Estimate:
-    stage, fsdp, sequence, model = (plan.mesh.shape.get(axis, 1) for axis in (STAGE, FSDP, SEQUENCE, MODEL))
+    stage, expert, sequence, model = (plan.mesh.shape.get(axis, 1) for axis in (STAGE, EXPERT, SEQUENCE, MODEL))
+    fsdp = shards_of_a_replica(plan.mesh.shape)
     cut = cut_batch((True,) * sizes.examples, plan, accumulate, pipelined=stage > 1, training=True)
     grads, weights = sizes.params / (stage * model), (sizes.params + sizes.frozen) / (stage * model)
     state = weights / (fsdp if plan.zero_stage == 3 else 1) + sizes.opt_state / (stage * fsdp * model)
@@ -154,24 +184,28 @@ def estimate(sizes: Sizes, plan: Plan, accumulate: int) -> Estimate:
     work = Work(passes * slots * share * sizes.flops / model, written)
 
     def along(axis: str, kind: str, calls: float, size: float) -> Transfer:
-        devices = plan.mesh.shape[axis]
-        return Transfer((axis,), calls * (devices > 1), RING[kind](devices) * size * (devices > 1))
+        axes = shard_axes(plan.mesh.shape) if axis == FSDP else (axis,)
+        devices = devices_on(axes, plan.mesh.shape)
+        return Transfer(axes, calls * (devices > 1), RING[kind](devices) * size * (devices > 1))
 
     # A pipeline gathers its weights and reduces their gradients once in a step.
     reductions = 1 if stage > 1 else slots
     gathers = 2 * slots if plan.zero_stage == 3 and stage == 1 else 1
+    travels = 1 - sizes.expert_weights * (1 - 1 / expert) / (sizes.params + sizes.frozen)  # Experts stay.
     transfers = [
         along(DATA, "all-reduce", 1, grads / fsdp),
         along(STAGE, "collective-permute", 2 * slots, slots * activations * stage / sizes.layers / 4),
-        along(FSDP, "all-gather", gathers * products, gathers * weights / fsdp),
-        along(FSDP, "reduce-scatter", reductions, reductions * grads),
+        along(FSDP, "all-gather", gathers * products, gathers * travels * weights / fsdp),
+        along(FSDP, "reduce-scatter", reductions, reductions * travels * grads),
         along(MODEL, "all-reduce", slots * products / 2, slots * activations / 2),
     ]
+    if expert > 1:  # There and back, in both passes.
+        transfers.append(along(EXPERT, "all-to-all", 4 * slots * sizes.trips, 4 * slots * share * sizes.routed / model))
     if sequence > 1:  # Of about ten products in a layer, two make the keys and values, which go round three times.
         transfers += [
             along(SEQUENCE, "all-reduce", slots * sizes.trips, slots * grads / fsdp),
             along(SEQUENCE, "collective-permute", slots * products * sequence / 3, slots * activations * sequence / 10),
         ]
     # Only a loop makes the compiler gather the layers, and hold their whole gradients, one at a time.
-    whole = (grads + weights) / (sizes.trips if stage == 1 else 1) if fsdp > 1 else 0
+    whole = travels * (grads + weights) / (sizes.trips if stage == 1 else 1) if fsdp > 1 else 0
     return Estimate(state, state + grads / fsdp + whole + activations * (1 + 1 / model), work, transfers)

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxdist._plans.mesh import AXES, DATA, FSDP, SEQUENCE, STAGE
+from jaxdist._plans.mesh import AXES, DATA, EXPERT, FSDP, MODEL, SEQUENCE, STAGE
 from jaxdist._plans.plan import Plan, hybrid_parallel
 from jaxdist._report.display import Fit, Table, in_bytes, in_seconds
 from jaxdist._report.memory import Overflow, read_overflow
@@ -60,13 +60,16 @@ class Candidate:
         return f"fits if it {self.fit.describe()}" if self.fit else "fits"
 
 
-def every_plan(devices: Sequence[Any], layers: int, fixed: Mapping[str, int], **options: Any) -> Iterator[Plan]:
-    """They have a `sequence` axis only if it is `fixed`."""
+def every_plan(
+    devices: Sequence[Any], layers: int, fixed: Mapping[str, int], experts: int = 0, **options: Any
+) -> Iterator[Plan]:
+    """They have a `sequence` axis only if it is `fixed`, and an `expert` axis where it divides the `experts`."""
     divisors, fixed = [n for n in range(1, len(devices) + 1) if len(devices) % n == 0], {SEQUENCE: 1, **fixed}
     for shape in itertools.product(*([fixed[axis]] if axis in fixed else divisors for axis in AXES)):
         sizes: dict[str, Any] = dict(zip(AXES, shape, strict=True))
-        if math.prod(shape) == len(devices) and sizes[STAGE] <= layers:
-            for shard in ("all", "optimizer") if sizes[FSDP] > 1 else ("all",):
+        suits_experts = sizes[EXPERT] == 1 or (experts and experts % (sizes[EXPERT] * sizes[MODEL]) == 0)
+        if math.prod(shape) == len(devices) and sizes[STAGE] <= layers and suits_experts:
+            for shard in ("all", "optimizer") if sizes[FSDP] * sizes[EXPERT] > 1 else ("all",):
                 yield hybrid_parallel(**sizes, shard=shard, devices=devices, **options)
 
 

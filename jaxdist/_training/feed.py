@@ -21,9 +21,9 @@ from jax.sharding import Mesh, NamedSharding
 
 from jaxdist._common.trees import PyTree, is_key, named_leaves
 from jaxdist._plans.batches import (
-    BATCH,
     batch_shards,
     batch_size,
+    batch_spec,
     checksum,
     from_own_rows,
     shards_by_process,
@@ -121,7 +121,7 @@ def _is_iterable(x: Any) -> bool:
 
 class _Feed(Iterator[FedBatch]):
     def __init__(self, mesh: Mesh, batches: Iterable[PyTree]) -> None:
-        self._mesh, self._sharding = mesh, NamedSharding(mesh, BATCH)
+        self._mesh, self._sharding = mesh, NamedSharding(mesh, batch_spec(mesh))
         self._shards = shards_by_process(mesh)
         self._readers = len(set(self._shards.values()))
         self._source = itertools.chain(batches)  # It puts off `iter`, which may fail too, until the others can be told.

@@ -13,8 +13,10 @@ from jaxdist._training.means import Option
 # Of a device's memory, the share that a step aims for. The temporaries must be one block, which fragments may prevent,
 # and the next batch and the last metrics lie beside the step.
 ROOM = 0.95
-_COMPILES = 4
-_AIM = 0.98  # of the temporaries that there is room for, since a guess that is just too large costs a compilation
+_TRIES = 3  # besides the step without any means
+# The share of the room for temporaries that a guess may take, since one that is just too large costs a compilation.
+# After two misses, only the smallest option is left.
+_AIMS = 0.98, 0.9, -math.inf
 
 Memory = Mapping[str, float]
 
@@ -43,9 +45,9 @@ def search(options: list[Option], measure: Callable[[Option], Memory], plain: Me
         fitting = min((i for i, size in measured.items() if size <= room), default=len(options))
         too_large = max((i for i in measured if i < fitting), default=-1)
         # Once one fits, a cheaper one is worth a try even if it is only just expected to.
-        aim = room * (_AIM if fitting == len(options) else 1)
-        hopeful = (i for i in range(too_large + 1, fitting) if _expected(options, measured, i) <= aim)
-        index = next(hopeful, None) if len(measured) < _COMPILES - 1 else None
+        aim = room if fitting < len(options) else abs(room) * _AIMS[min(len(measured), 2)]
+        hopeful = (i for i in range(too_large + 1, fitting) if _expected(options, measured, i) <= min(aim, room))
+        index = next(hopeful, None) if len(measured) < _TRIES else None
         if index is None and (fitting < len(options) or smallest in measured):
             return fitting if fitting < len(options) else min(measured, key=measured.__getitem__)
         index = smallest if index is None else index

@@ -13,7 +13,7 @@ from jaxdist._common.loss import LossFn
 from jaxdist._common.signatures import Signature, Static, is_array
 from jaxdist._common.trees import PyTree, named_leaves
 from jaxdist._passes.checkpoints import Recompute
-from jaxdist._plans.batches import BATCH, batch_shards, batch_size, checksum
+from jaxdist._plans.batches import batch_shards, batch_size, batch_spec, checksum
 from jaxdist._plans.mesh import DATA
 from jaxdist._plans.plan import Plan
 from jaxdist._runtime.exchange import exchange
@@ -71,7 +71,7 @@ class Call(NamedTuple):
 
     def shardings(self, mesh: Mesh) -> list[NamedSharding]:
         """For each array. A batch that does not divide arrives whole, and is split once it is padded."""
-        batch = BATCH if batch_size(self.inputs.batch) % batch_shards(mesh) == 0 else jax.P()
+        batch = batch_spec(mesh) if batch_size(self.inputs.batch) % batch_shards(mesh) == 0 else jax.P()
         specs = zip(self.inputs, (batch, jax.P(), jax.P(), jax.P(DATA), jax.P()), strict=True)
         return [NamedSharding(mesh, spec) for part, spec in specs for x in jax.tree.leaves(part) if is_array(x)]
 

@@ -12,7 +12,7 @@ from jaxdist._common.trees import floats, nbytes
 from jaxdist._execution.mapping import Execution
 from jaxdist._passes.checkpoints import Recompute, Repeats, spans_of
 from jaxdist._pipeline.run import Pipeline
-from jaxdist._plans.mesh import FSDP, MODEL, SEQUENCE
+from jaxdist._plans.mesh import MODEL, SEQUENCE, shards_of_a_replica
 from jaxdist._report.memory import shard_bytes
 from jaxdist._training.inputs import Means, Recipe
 from jaxdist._training.state import TrainState
@@ -57,7 +57,9 @@ class _Options:
         self._gradient = sum(map(shard_bytes, floats(state.params)))
         self._spans = _forward_spans(execution)
         self._forward_flops = max(1, sum(span.flops for span in self._spans.spans))
-        self._gathers = execution.mesh.shape[FSDP] > 1 and recipe.plan.zero_stage == 3 and not self._pipeline
+        self._gathers = (
+            shards_of_a_replica(execution.mesh.shape) > 1 and recipe.plan.zero_stage == 3 and not self._pipeline
+        )
 
     def in_order(self, measured: float) -> Iterator[Option]:
         own, (free, *costly) = self._recipe.accumulate, self._spans.choices

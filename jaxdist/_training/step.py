@@ -33,7 +33,7 @@ from jaxdist._execution.runner import StoredModel, Totals
 from jaxdist._execution.split_loss import Outcome, SplitPass
 from jaxdist._pipeline.staged import StagedLoss
 from jaxdist._plans.layers import LayerNames
-from jaxdist._plans.mesh import DATA, FSDP, STAGE
+from jaxdist._plans.mesh import DATA, STAGE
 from jaxdist._plans.specs import without_stage_on_layers
 from jaxdist._training.chain import REPLICA_LOSS, Chain, apply_chain, with_readings
 from jaxdist._training.inputs import Inputs, UpdateKeywords
@@ -202,7 +202,7 @@ def _update(
         # and every replica must then count in the chain.
         loss_weights, own = own.get("batch_weight"), {name: x for name, x in own.items() if name not in _WEIGHTS}
         sets_weight = "batch_weight" not in shared
-    params = with_whole_vectors(state.params, training.param_specs, execution.mesh.shape[FSDP])
+    params = with_whole_vectors(state.params, training.param_specs, execution.mesh.shape)
     results = replica_gradients(
         execution,
         stored_model(dataclasses.replace(state, params=params)),

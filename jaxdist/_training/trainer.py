@@ -14,7 +14,7 @@ from jaxdist._common.loss import LossFn
 from jaxdist._common.signatures import hide_statics, show_statics
 from jaxdist._common.trees import PyTree
 from jaxdist._execution.runner import Totals, metrics_of_a_pass
-from jaxdist._plans.batches import BATCH, batch_size, spec_of_results
+from jaxdist._plans.batches import batch_size, batch_spec, spec_of_results
 from jaxdist._plans.plan import Plan, data_parallel
 from jaxdist._report.report import Report
 from jaxdist._runtime.progress import note_call
@@ -131,7 +131,7 @@ class Trainer(Recipe):
         self._check(batch, "predict")
         call = checked_call(self.plan.mesh, batch, context)
         if isinstance(batch, FedBatch):
-            return own_rows_of(self._programs.predict(fn, state, call, BATCH), batch)
+            return own_rows_of(self._programs.predict(fn, state, call, batch_spec(self.plan.mesh)), batch)
         return self._programs.predict(fn, state, call, spec_of_results(self.plan.mesh, batch))
 
     def feed(self, batches: Iterable[PyTree]) -> Iterator[FedBatch]:

@@ -21,8 +21,13 @@ SAVED = [
 ]
 
 
+# These defaults have become None, which leaves the choice to the memory limit and changes no number.
+LEFT_TO_MEMORY = {("accumulate", "1"), ("recompute", "True")}
+
+
 def accepts_the_same_calls(old, new):
     """A parameter may be added after the positional ones, with a default."""
+    old = [[*x[:2], "None"] if (x[0], x[2]) in LEFT_TO_MEMORY and x not in new else x for x in old]
     positional = [parameter for parameter in old if parameter[1].startswith("POSITIONAL")]
     added = [parameter for parameter in new if parameter not in old]
     is_all_kept = new[: len(positional)] == positional and all(parameter in new for parameter in old)

@@ -58,7 +58,7 @@ def test_it_equals_one_device(name, plan):
     with warnings.catch_warnings(record=True, action="always") as caught:
         trainer, state, metrics = step(name, plan)
     ours = [str(x.message) for x in caught if x.category is UserWarning and "weights move" not in str(x.message)]
-    assert [text.startswith(WARNED[name, plan]) for text in ours] == [True] * ((name, plan) in WARNED), ours
+    assert bool(ours) == ((name, plan) in WARNED) and all(text.startswith(WARNED[name, plan]) for text in ours), ours
 
     ((loss, variables), grads), params = on_one_device(name), ANIMALS[name]().params
     np.testing.assert_allclose(metrics["loss"], loss, 1e-5)
@@ -67,7 +67,7 @@ def test_it_equals_one_device(name, plan):
         np.testing.assert_allclose(old - new, grad, atol=1e-4 * largest)
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), trainer.variables(state), variables)
 
-    execution = next(iter(trainer._programs._steps.values())).execution
+    execution = next(iter(trainer._programs._steps.values())).step.execution
     made = execution.trace
     assert {x.how for x in made.fusions} == (set() if name == "resnet" else {"kernel"}) and not made.unfused_attention
     if plan == "stage":

@@ -1,0 +1,206 @@
+"""`experts`, a mixture of experts that drops no token.
+
+The user's function of one expert is traced once, on a single row. That jaxpr then gets the trainer's precision, and is
+replayed wherever the rows are, so this kernel stands among the passes.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.typing import ArrayLike
+
+from jaxdist._analysis import kernel_calls
+from jaxdist._analysis.examples import Examples
+from jaxdist._analysis.fingerprints import are_alike
+from jaxdist._analysis.jaxprs import equations, shape_of, users_line, variables_in
+from jaxdist._analysis.primitives import Kind, Primitive, describe
+from jaxdist._analysis.row_rules import SHARED
+from jaxdist._common.signatures import hide_statics, show_statics
+from jaxdist._common.trees import PyTree, is_inexact, named_leaves, with_leaves
+from jaxdist._kernels.dispatch import Expert, Weights, mix
+from jaxdist._kernels.operands import asked_precision, half_type, in_any_mesh, varying_alike
+from jaxdist._passes.flat import Flat
+from jaxdist._passes.precision import round_products, runs_in_half
+from jaxdist._passes.replay import Replay
+
+_Operands = tuple[jax.Array, Weights, jax.Array, jax.Array]  # the tokens, the weights, the choices and the gates
+
+
+@dataclasses.dataclass(frozen=True)
+class _Traced:
+    """One expert on one row. The jaxpr takes what the function has closed over, the expert's weights and the row.
+
+    Those of like layers are equal, so the layers share one trace of the kernel.
+    """
+
+    jaxpr: core.Jaxpr
+    half: str | None
+
+    def __hash__(self) -> int:
+        return hash(tuple(eqn.primitive for eqn in self.jaxpr.eqns))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Traced) and self.half == other.half and are_alike(self.jaxpr, other.jaxpr)
+
+
+def experts(
+    fn: Callable[[PyTree, jax.Array], jax.Array],
+    weights: PyTree,
+    tokens: ArrayLike,
+    choices: ArrayLike,
+    gates: ArrayLike,
+) -> jax.Array:
+    """For each token, the sum over its choices of `gate * fn(weights[choice], token)`: a mixture of experts.
+
+    The tokens are sorted by expert, and each expert runs on its own rows. None is dropped, however skewed the router
+    (Gale et al., 2022, arxiv.org/abs/2211.15841). In a loss, it runs in the trainer's `precision`, and under the plan's
+    `expert` axis the weights stay where they are and the tokens travel.
+
+    Args:
+        fn: `fn(own_weights, rows)` maps `[n, features]` to `[n, outputs]`, each row on its own.
+        weights: A pytree whose arrays have a first dim of experts.
+        tokens: `[..., features]`.
+        choices: Integers, `[..., k]`. A negative one is ignored. One beyond the experts gives NaN.
+        gates: `[..., k]`.
+
+    Returns:
+        `[..., outputs]`.
+
+    Example:
+        >>> scales, tokens = jnp.array([1.0, 10.0, 100.0]), jnp.ones((2, 1))
+        >>> jd.experts(jnp.multiply, scales, tokens, jnp.array([[0, 1], [2, 0]]), jnp.full((2, 2), 0.5)).tolist()
+        [[5.5], [50.5]]
+    """
+    tokens, choices, gates = map(jnp.asarray, (tokens, choices, gates))
+    weights = hide_statics(weights)
+    own = list(map(jnp.asarray, jax.tree.leaves(weights)))
+    _check(weights, tokens, choices, gates)
+    own, tokens, choices, gates = varying_alike((own, tokens, choices.astype(jnp.int32), gates))
+
+    def on_a_row(own: list[jax.Array], row: jax.Array) -> jax.Array:
+        result = fn(show_statics(with_leaves(weights, own)), row[None])
+        if getattr(result, "shape", ())[:-1] != (1,) or not is_inexact(result):
+            found = jax.tree.map(lambda x: jax.typeof(x).str_short(), result)
+            raise ValueError(f"For one row, fn gives {found}, but it must map [n, features] to floats, [n, outputs].")
+        return result[0]
+
+    def entry(x: jax.Array, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, x.dtype)
+
+    closed = jax.make_jaxpr(on_a_row)([entry(x, x.shape[1:]) for x in own], entry(tokens, tokens.shape[-1:]))
+    if draw := next((eqn for eqn in closed.eqns if _holds(eqn, lambda x: x.kind is Kind.RANDOM)), None):
+        raise ValueError(
+            f"fn draws random numbers at {users_line(draw)}, which all rows would share. Apply dropout to the tokens "
+            "or to the result of jaxdist.experts."
+        )
+    flat, (result,) = Flat.of(closed), closed.out_avals
+    flat.open_all(lambda eqn: eqn.primitive.name == "jit" and _holds(eqn, lambda x: x.is_product))
+    jaxpr = core.Jaxpr((), [*flat.constants, *flat.arguments], flat.results, flat.eqns, closed.effects, flat.debug_info)
+    _, shared = varying_alike((tokens, list(map(jnp.asarray, flat.constants.values()))))
+    dtype = jnp.result_type(result.dtype, gates)
+    if not choices.size:
+        return jnp.zeros((*choices.shape[:-1], *result.shape), dtype)
+    mixed = run_experts((tokens, Weights(own, shared), choices, gates), _Traced(jaxpr, half_type(asked_precision())))
+    return jnp.where((choices < len(own[0])).all(-1, keepdims=True), mixed, jnp.nan).astype(dtype)
+
+
+def _holds(eqn: core.JaxprEqn, is_wanted: Callable[[Primitive], bool]) -> bool:
+    inner = (x for jaxpr in core.jaxprs_in_params(eqn.params) for x in equations(jaxpr))
+    return any(is_wanted(describe(x)) for x in (eqn, *inner))
+
+
+def _check(weights: PyTree, tokens: jax.Array, choices: jax.Array, gates: jax.Array) -> None:
+    counts = {name or "weights": jnp.shape(x)[:1] for name, x in named_leaves(weights)}
+    if len(set(counts.values())) != 1 or set(counts.values()) & {(), (0,)}:
+        raise ValueError(
+            f"Every array of weights must have a first dim of experts, but the first dims are {counts}. Stack the "
+            "experts' weights, and let fn close over any that they share."
+        )
+    if not tokens.ndim or not jnp.issubdtype(tokens.dtype, jnp.inexact):
+        raise ValueError(f"tokens is {tokens.dtype}{list(tokens.shape)}, but must be floats: [..., features].")
+    is_integer = jnp.issubdtype(choices.dtype, jnp.integer)
+    if (
+        not is_integer
+        or choices.ndim != tokens.ndim
+        or not tokens.shape[:-1] == choices.shape[:-1]
+        or gates.shape != choices.shape
+    ):
+        raise ValueError(
+            f"choices is {choices.dtype}{list(choices.shape)} and gates {gates.dtype}{list(gates.shape)}, but for "
+            f"tokens of shape {tokens.shape} both must be {[*tokens.shape[:-1], 'k']}, and the choices integers, as "
+            "from gates, choices = jax.lax.top_k(probabilities, k)."
+        )
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def run_experts(operands: _Operands, traced: _Traced) -> jax.Array:
+    if kernel_calls.is_reading():
+        return kernel_calls.kernel_call(kernel_calls.EXPERTS, run_experts, _formula, operands, traced)
+    return in_any_mesh(functools.partial(_kernel, traced), operands, result_dims=operands[0].ndim - 1)
+
+
+def _replayed(jaxpr: core.Jaxpr, weights: Weights, row: jax.Array) -> jax.Array:
+    """Unlike running the jaxpr, this finds the types anew, for whichever mesh is at hand."""
+    arrays = [*weights.shared, *weights.own, row]
+    reading = Examples(1, is_differentiated=False).read(jaxpr, [SHARED] * len(arrays))
+    return Replay(None).run(reading, [x.astype(var.aval.dtype) for x, var in zip(arrays, jaxpr.invars, strict=True)])[0]  # type: ignore[attr-defined]
+
+
+def _formula(operands: _Operands, traced: _Traced) -> jax.Array:
+    """Each choice looks its expert's weights up. That shows the analyses where the experts are, and what they cost."""
+    tokens, weights, choices, gates = operands
+    with jax.named_scope(kernel_calls.EXPERT_LOOKUP):
+        chosen = [x.at[choices].get(mode="clip", wrap_negative_indices=False) for x in weights.own]
+
+    def run(own: list[jax.Array], row: jax.Array) -> jax.Array:
+        return _replayed(traced.jaxpr, weights._replace(own=own), row)
+
+    for _ in choices.shape:
+        run = jax.vmap(run)
+    results = run(chosen, jnp.broadcast_to(tokens[..., None, :], (*choices.shape, tokens.shape[-1])))
+    results = results.astype(jnp.promote_types(results.dtype, jnp.float32))
+    return (jnp.where(choices[..., None] >= 0, results, 0) * gates[..., None]).sum(-2)
+
+
+def _kernel(traced: _Traced, operands: _Operands) -> jax.Array:
+    """What only half products take or give is rounded before it travels, which changes no number."""
+    (tokens, weights, choices, gates), jaxpr, half = operands, traced.jaxpr, traced.half
+    (result,) = (jax.ShapeDtypeStruct(shape_of(var), var.aval.dtype) for var in jaxpr.outvars)  # type: ignore[attr-defined]
+    if half:
+        products = [eqn for eqn in jaxpr.eqns if runs_in_half(eqn, jnp.dtype(half))]
+        rounded = _only_for(products, jaxpr)
+        arrays = [*weights.shared, *weights.own, tokens]
+        *arrays, tokens = (x.astype(half) if var in rounded else x for x, var in zip(arrays, jaxpr.invars, strict=True))
+        weights = Weights(arrays[len(weights.shared) :], arrays[: len(weights.shared)])
+        result = result.update(dtype=half) if _is_from(products, jaxpr) else result
+        jaxpr = round_products(jaxpr, jnp.dtype(half))
+
+    def run(weights: Weights, row: jax.Array) -> jax.Array:
+        return _replayed(jaxpr, weights, row).astype(result.dtype)
+
+    return mix(Expert(run, result), weights, tokens, choices, gates)
+
+
+def _is_move(eqn: Any) -> bool:
+    return eqn.primitive.name in ("broadcast_in_dim", "reshape", "squeeze", "slice", "transpose")
+
+
+def _only_for(products: Sequence[Any], jaxpr: core.Jaxpr) -> set[core.Var]:
+    """The arguments that nothing but these products computes with."""
+    others, own = set(variables_in(jaxpr.outvars)), set(map(id, products))
+    for eqn in reversed(jaxpr.eqns):
+        if id(eqn) not in own and not (_is_move(eqn) and others.isdisjoint(eqn.outvars)):
+            others.update(variables_in(eqn.invars))
+    return {var for var in jaxpr.invars if var not in others and is_inexact(var.aval)}
+
+
+def _is_from(products: Sequence[Any], jaxpr: core.Jaxpr) -> bool:
+    made = {eqn.outvars[0] for eqn in products}
+    for eqn in jaxpr.eqns:
+        made.update(eqn.outvars if _is_move(eqn) and made.issuperset(variables_in(eqn.invars)) else ())
+    return made.issuperset(variables_in(jaxpr.outvars))

@@ -1,0 +1,112 @@
+"""Calls `experts` for a model's own ragged products, which XLA would run for every expert on every row."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+from jaxdist._analysis.examples import Examples, narrowed
+from jaxdist._analysis.jaxprs import equations, shape_of, variables_in
+from jaxdist._analysis.row_rules import ROWS, SHARED, Role
+from jaxdist._collectives.axes import compiler_axes
+from jaxdist._common.trees import is_inexact
+from jaxdist._kernels.operands import pad_to, round_up
+from jaxdist._passes.experts import experts
+from jaxdist._passes.flat import Flat
+from jaxdist._passes.replay import Part, Replay
+from jaxdist._passes.rewrite import equation_for, jaxpr_of
+from jaxdist._plans.mesh import BATCH_AXES, SEQUENCE, devices_on
+
+
+def is_ragged(eqn: Any) -> bool:
+    """Whether it is a plain `lax.ragged_dot`."""
+    if eqn.primitive.name != "ragged_dot_general" or eqn.params["group_offset"] is not None:
+        return False
+    numbers, ranks = eqn.params["ragged_dot_dimension_numbers"], [len(shape_of(var)) for var in eqn.invars]
+    is_plain = numbers.dot_dimension_numbers == (((1,), (1,)), ((), ())) and tuple(numbers.rhs_group_dimensions) == (0,)
+    return is_plain and ranks == [2, 3, 1] and all(is_inexact(var.aval) for var in eqn.invars[:2])
+
+
+def ragged_region(flat: Flat, first: Any) -> list[Any]:
+    """The ragged products of one expert from `first` on, with what lies between them, or else `first` alone.
+
+    Taken together, their hidden rows never travel.
+    """
+    rows, _, sizes = first.invars
+    inside, region = set[core.Var](), []
+    for eqn in flat.eqns:
+        is_like = is_ragged(eqn) and eqn.invars[2] is sizes
+        if (is_like and eqn.invars[0] is rows) or not inside.isdisjoint(variables_in(eqn.invars)):
+            inside.update(eqn.outvars)
+            region.append(eqn)
+    for last in reversed([eqn for eqn in region if is_ragged(eqn)]):
+        needed = flat.needed_for(last.outvars, {rows})
+        eqns = [eqn for eqn in region if not needed.isdisjoint(eqn.outvars)]
+        is_closed = any(eqn is first for eqn in eqns) and flat.results_of(eqns) == last.outvars
+        if is_closed and flat.can_replace(eqns) and _for_one_expert(flat, eqns):
+            return eqns
+    return [first]
+
+
+def _for_one_expert(flat: Flat, eqns: Sequence[Any]) -> Any:
+    """The reading of `eqns` with plain products, or None unless the rows stay apart and nothing else has any."""
+    rows, _, sizes = eqns[0].invars
+    matrices = {
+        eqn.invars[1]: core.Var(jax.core.ShapedArray(shape_of(eqn.invars[1])[1:], eqn.invars[1].aval.dtype))
+        for eqn in eqns
+        if is_ragged(eqn)
+    }
+
+    def plain(eqn: Any) -> Any:
+        options = {name: eqn.params[name] for name in ("precision", "preferred_element_type")}
+        product = equation_for(functools.partial(lax.dot, **options), [eqn.invars[0], matrices[eqn.invars[1]]], eqn)
+        return product.replace(outvars=eqn.outvars)
+
+    if any(is_ragged(eqn) and eqn.invars[2] is not sizes for eqn in eqns):
+        return None
+    jaxpr = jaxpr_of([plain(eqn) if is_ragged(eqn) else eqn for eqn in eqns], flat, eqns[-1].outvars)
+    facts = tuple(ROWS if var is rows else SHARED for var in jaxpr.invars)
+    reading = Examples(shape_of(rows)[0], is_differentiated=True).read(jaxpr, facts)
+    reading = narrowed(reading, reading.results, [True] * len(facts))
+    places_rows = any(x.primitive.name in ("iota", "random_bits") for x in equations(jaxpr))
+    takes_rows = any(
+        fact.role is Role.ROWS and var is not rows and var in jaxpr.invars
+        for use in reading.uses
+        for var, fact in zip(use.eqn.invars, use.operands, strict=True)
+        if isinstance(var, core.Var)
+    )
+    is_apart = not reading.cause and reading.results == (ROWS,) and not places_rows and not takes_rows
+    return (reading, matrices) if is_apart and not jaxpr.effects else None
+
+
+def ragged_as_experts(flat: Flat, eqns: Sequence[Any]) -> tuple[Callable[..., list[jax.Array]], list[Any]] | None:
+    """A function that computes the region's result by `experts`, and the variables that it takes."""
+    if not (found := _for_one_expert(flat, eqns)):
+        return None
+    (reading, matrices), (rows, _, sizes) = found, eqns[0].invars
+    others = [var for var in reading.jaxpr.invars if var is not rows and var not in matrices.values()]
+
+    def run(tokens: jax.Array, group_sizes: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
+        def fn(own: Sequence[jax.Array], some_rows: jax.Array) -> jax.Array:
+            values = dict(zip([rows, *matrices.values(), *others], [some_rows, *own, *arrays[len(own) :]], strict=True))
+            return Replay(Part(jnp.arange(len(some_rows)))).run(reading, [values[var] for var in reading.jaxpr.invars])[
+                0
+            ]
+
+        # The rows are in the order of their experts. Dealt out in turn, every device gets its share of each.
+        devices = devices_on((*BATCH_AXES, SEQUENCE), compiler_axes())
+        length = round_up(len(tokens), devices)
+        choices = jnp.searchsorted(jnp.cumsum(group_sizes), jnp.arange(length), "right", method="compare_all")
+        choices = jnp.where((choices < len(group_sizes)) & (jnp.arange(length) < len(tokens)), choices, -1)[:, None]
+
+        def dealt(x: jax.Array, hands: int) -> jax.Array:
+            return x.reshape(-1, hands, x.shape[-1]).swapaxes(0, 1).reshape(x.shape)
+
+        by_token = dealt(pad_to(tokens, 0, length), devices), dealt(choices, devices), jnp.ones_like(choices, bool)
+        return [dealt(experts(fn, list(arrays[: len(matrices)]), *by_token), length // devices)[: len(tokens)]]
+
+    return run, [rows, sizes, *matrices, *others]
