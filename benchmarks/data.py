@@ -2,7 +2,7 @@
 
 import numpy as np
 
-RATE, DECAY, HEADS = 1e-3, 1e-4, 4
+RATE, DECAY, HEADS, EXPERTS = 1e-3, 1e-4, 4, 32
 Tree = dict
 
 # For learning from text, rather than for timing one batch, AdamW needs a gentler rate that starts slowly.
@@ -38,6 +38,18 @@ def gpt(layers: int = 3, width: int = 256, rows: int = 8, length: int = 64, voca
     return params, {"x": text[:, :-1].copy(), "y": text[:, 1:].copy()}
 
 
+def mixture(skew: float = 0.0, layers: int = 2, width: int = 128, tokens: int = 4096) -> tuple[Tree, Tree]:
+    """32 experts, of which each token takes two. `skew` is the router's bias for the first four."""
+    rng, bias = np.random.default_rng(0), np.float32(skew) * (np.arange(EXPERTS) < 4)
+
+    def block() -> Tree:
+        up, down = (rng.normal(0, 0.02, (EXPERTS, *shape)) for shape in ((width, 4 * width), (4 * width, width)))
+        return {"router": _dense(rng, width, EXPERTS) | {"bias": bias}, "up": np.float32(up), "down": np.float32(down)}
+
+    x, y = rng.normal(size=(2, tokens, width)).astype("float32")
+    return {"blocks": [block() for _ in range(layers)]}, {"x": x, "y": y}
+
+
 def text(file: str) -> tuple[list[Tree], Tree]:
     """The GPT's batches to train on and its held-out batch, from the rows that `time_to_loss.py` has saved."""
 
@@ -49,6 +61,7 @@ def text(file: str) -> tuple[list[Tree], Tree]:
 
 
 WORKLOADS = {"mlp": mlp, "gpt": gpt, "long": lambda: gpt(rows=4, length=1024, vocab=16_384)}
+WORKLOADS |= {"mixture": mixture, "skewed": lambda: mixture(skew=5.0)}
 
 # The steps between two averages, for the contenders that train in rounds.
 PERIODS = {"local": 16, "local_64": 64, "local_2_bits": 18, "diloco_4_bits": 16, "diloco_2_bits": 18}

@@ -1,4 +1,4 @@
-"""The workloads in JAX, written for one device. They call nothing of jaxdist's."""
+"""The workloads in JAX, written for one device. Only the mixture calls anything of jaxdist's."""
 
 import jax
 import jax.numpy as jnp
@@ -59,5 +59,16 @@ def stacked(params: Tree) -> Tree:
     return params | {"blocks": jax.tree.map(lambda *layers: np.stack(layers), *params["blocks"])}
 
 
-LOSSES = {"mlp": mlp, "gpt": gpt, "long": gpt}
+def mixture(params: Tree, batch: Tree) -> jax.Array:
+    def expert(own: tuple[jax.Array, jax.Array], rows: jax.Array) -> jax.Array:
+        return jax.nn.gelu(rows @ own[0]) @ own[1]
+
+    x = batch["x"]
+    for layer in params["blocks"]:
+        gates, choices = jax.lax.top_k(jax.nn.softmax(dense(layer["router"], x)), 2)
+        x += jd.experts(expert, (layer["up"], layer["down"]), x, choices, gates)
+    return ((x - batch["y"]) ** 2).mean()
+
+
+LOSSES = {"mlp": mlp, "gpt": gpt, "long": gpt, "mixture": mixture, "skewed": mixture}
 staged_gpt = jd.staged_loss(embed, block, head)

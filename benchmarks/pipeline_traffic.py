@@ -29,7 +29,7 @@ CASES: list[tuple[str, gpt2.Size, dict[str, Any]]] = [
     ("SmolLM2", SMOL._replace(rows=16), {"stage": 4, "pad_layers": True}),
     ("GPT-2", GPT2, {"data": 2, "stage": 4}),
     ("GPT-2", GPT2, {"stage": 4, "fsdp": 2}),
-    ("GPT-2", GPT2, {"stage": 4, "fsdp": 2, "recompute": False}),
+    ("GPT-2", GPT2, {"stage": 4, "fsdp": 2, "recompute": True}),
 ]
 
 

@@ -15,7 +15,7 @@ PLANS = {
     "gpipe": {"schedule": "gpipe"},
     "1f1b": {},
     "interleaved": {"schedule": "interleaved"},
-    "1f1b, recompute=False": {"recompute": False},
+    "1f1b, recompute=True": {"recompute": True},
 }
 
 if __name__ == "__main__":

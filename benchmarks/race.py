@@ -26,8 +26,10 @@ RACES = {
     "long": ("long", ["torch ddp", "jaxdist data", "jaxdist unfused"]),
     "feed": ("gpt", ["jaxdist data", "jaxdist feed"]),
     "fsdp": ("gpt", ["torch fsdp2", "jaxdist fsdp", "jaxdist no_sync"]),
-    "pipeline": ("gpt", ["torch 1f1b", "jaxdist 1f1b_keeping", "jaxdist 1f1b"]),
-    "recompute": ("gpt", ["torch 1f1b_checkpointed", "jaxdist 1f1b_padded"]),
+    "pipeline": ("gpt", ["torch 1f1b", "jaxdist 1f1b", "jaxdist 1f1b_padded"]),
+    "recompute": ("gpt", ["torch 1f1b_checkpointed", "jaxdist 1f1b_recomputing"]),
+    "experts": ("mixture", ["torch experts", "jaxdist experts"]),
+    "skewed": ("skewed", ["torch experts", "jaxdist experts"]),
     "slow": (
         "gpt",
         [
@@ -37,19 +39,8 @@ RACES = {
         ],
     ),
 }
-EXACT = {
-    "ddp",
-    "ddp_plain",
-    "data",
-    "unfused",
-    "feed",
-    "fsdp2",
-    "fsdp",
-    "1f1b",
-    "1f1b_keeping",
-    "1f1b_padded",
-    "1f1b_checkpointed",
-}
+EXACT = {"ddp", "ddp_plain", "data", "unfused", "feed", "fsdp2", "fsdp", "experts"}
+EXACT |= {"1f1b", "1f1b_padded", "1f1b_recomputing", "1f1b_checkpointed"}
 THROTTLE = "tc qdisc add dev lo root tbf rate 100mbit burst 256kb latency 2s"
 ON_SLOW_LINK = "unshare", "--net", "--map-root-user", "sh", "-c", f'ip link set lo up && {THROTTLE} && exec "$@"', "sh"
 
@@ -105,7 +96,14 @@ def race(title: str, torch_python: str, rounds: int) -> None:
             contenders[name](4)
         losses = {name: one.loss for name, one in contenders.items()}
         require_agreement({name: loss for name, loss in losses.items() if contenders[name].kind in EXACT})
-        times = alternate(contenders, *((max(5, rounds // 3), 2) if title in ("slow", "long") else (rounds, 10)))
+        times = alternate(
+            contenders,
+            *(
+                (max(5, rounds // 3), 2)
+                if title in ("slow", "long")
+                else (rounds, 10 if workload in ("mlp", "gpt") else 3)
+            ),
+        )
     rows = [
         (
             name,

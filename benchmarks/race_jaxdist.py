@@ -44,7 +44,7 @@ AFTER_OPTIMIZER = {
 PIPELINES = {
     "1f1b": {},
     "1f1b_padded": {"pad_layers": True},
-    "1f1b_keeping": {"pad_layers": True, "recompute": False},
+    "1f1b_recomputing": {"pad_layers": True, "recompute": True},
 }
 
 
@@ -64,6 +64,8 @@ def main(workload: str, kind: str, address: str, rank: str, text_file: str | Non
     loss_fn, (params, batch), plan = models.LOSSES[workload], data.WORKLOADS[workload](), jd.data_parallel()
     if kind == "fsdp":
         plan = jd.fully_sharded()
+    if kind == "experts":
+        plan = jd.hybrid_parallel(expert=2)
     if kind in PIPELINES:
         warnings.filterwarnings("ignore", "The layers' weights move")  # as they do under the defaults
         loss_fn, params = models.scanned_gpt, models.stacked(params)

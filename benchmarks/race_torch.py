@@ -13,11 +13,12 @@ from torch.distributed import pipelining
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.nn.functional import all_to_all_single
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.checkpoint import checkpoint
 
 import data
-from data import DECAY, HEADS, PERIODS, RATE, Tree
+from data import DECAY, EXPERTS, HEADS, PERIODS, RATE, Tree
 from race_worker import serve
 
 
@@ -61,6 +62,38 @@ class CheckpointedBlock(Block):
         return checkpoint(super().forward, x, use_reentrant=False, preserve_rng_state=False)
 
 
+class Mixture(nn.Module):
+    """Holds half of the experts. Rows travel in all-to-alls of just their own size, and no expert's are padded."""
+
+    def __init__(self, weights: Tree) -> None:
+        super().__init__()
+        self.router = layer(weights["router"])
+        own = (torch.tensor(weights[name]).chunk(2)[dist.get_rank()] for name in ("up", "down"))
+        self.up, self.down = (nn.ParameterList(x.clone() for x in stack) for stack in own)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gates, choices = self.router(x).softmax(-1).topk(2)
+        order, counts = choices.flatten().argsort(), choices.flatten().bincount(minlength=EXPERTS)
+        dist.all_to_all_single(arriving := torch.empty_like(counts), counts)
+        sent, received = (part.view(2, -1).sum(1).tolist() for part in (counts, arriving))
+        rows = all_to_all_single(x.new_empty(sum(received), x.shape[1]), x.index_select(0, order // 2), received, sent)
+
+        by_expert = torch.arange(EXPERTS // 2).repeat(2).repeat_interleave(arriving).argsort()
+        groups = rows.index_select(0, by_expert).split(arriving.view(2, -1).sum(0).tolist())
+        experts = zip(groups, self.up, self.down, strict=True)
+        results = torch.cat([F.gelu(group @ up, approximate="tanh") @ down for group, up, down in experts])
+        results = results.index_select(0, by_expert.argsort())
+        results = all_to_all_single(x.new_empty(len(order), x.shape[1]), results, sent, received)
+        return x.index_add(0, order // 2, results * gates.flatten()[order, None])
+
+
+def sum_router_gradients(model: nn.Sequential) -> None:
+    """The experts' gradients have come from both processes' losses already."""
+    for name, weight in model.named_parameters():
+        if "router" in name:
+            dist.all_reduce(weight.grad)
+
+
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits.flatten(0, 1), targets.flatten().long())
 
@@ -73,7 +106,7 @@ def distributed(model: nn.Sequential, kind: str) -> nn.Module:
     if kind == "fsdp2":  # keeping the gathered weights for the backward pass is its faster setting
         for part in *(part for part in model if isinstance(part, Block)), model:
             fully_shard(part, reshard_after_forward=False)
-    if kind in ("fsdp2", "1f1b", "1f1b_checkpointed", *PERIODS):
+    if kind in ("fsdp2", "experts", "1f1b", "1f1b_checkpointed", *PERIODS):
         return model
     # With several buckets, PowerSGD's hook starts its collectives in no fixed order, and gloo can deadlock.
     bucket_size = 100 if kind == "power_sgd" else None
@@ -97,6 +130,8 @@ def main(workload: str, kind: str, address: str, rank: int, text_file: str | Non
         batches = map(tensors, training)
     if workload == "mlp":
         model, loss_fn = nn.Sequential(*map(Residual, params["blocks"])), F.mse_loss
+    elif kind == "experts":
+        model, loss_fn = nn.Sequential(*map(Mixture, params["blocks"])), F.mse_loss
     else:
         block = CheckpointedBlock if kind == "1f1b_checkpointed" else Block
         parts = Embed(params), *map(block, params["blocks"]), layer(params["norm"]), layer(params["head"])
@@ -120,6 +155,10 @@ def main(workload: str, kind: str, address: str, rank: int, text_file: str | Non
         losses.clear()
         if is_pipelined:
             schedule.step(target=y, losses=losses, return_outputs=False) if rank else schedule.step(x)
+        elif kind == "experts":
+            losses.append(own_loss(x, y))
+            (losses[0] / 2).backward()
+            sum_router_gradients(model)
         else:
             losses.append(own_loss(x, y))
             losses[0].backward()

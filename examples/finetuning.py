@@ -32,7 +32,7 @@ def flags(description: str, *, model: str) -> argparse.ArgumentParser:
     parser.add_argument("--precision", choices=["bfloat16", "float16"], help="of the products; float32 by default")
     parser.add_argument("--steps", type=count, default=100, help="in all, with those before a resume")
     parser.add_argument("--batch", type=count, default=12, help="rows in a step, over all devices")
-    parser.add_argument("--accumulate", type=count, default=1, help="microbatches in a step")
+    parser.add_argument("--accumulate", type=count, help="microbatches in a step; by default, as memory asks")
     parser.add_argument("--length", type=count, default=64, help="tokens in a row")
     parser.add_argument("--learning-rate", type=float, default=5e-5)
     parser.add_argument("--checkpoints", type=Path, help="a folder to save to and to resume from")

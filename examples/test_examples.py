@@ -30,6 +30,13 @@ def test_fedavg_learns_the_digits(run):
     assert run("fedavg_digits.py").numbers("test accuracy:")[-1] > 0.85
 
 
+def test_a_mixture_learns_on_four_devices_as_on_one(run, tmp_path):
+    arguments = "--steps", 20, "--plot", tmp_path / "loads.png"
+    alone, split = (run("mixture.py", "--devices", count, *arguments) for count in (1, 4))
+    assert "Plan(expert=4)" in split.text and split.numbers("loss") == pytest.approx(alone.numbers("loss"), abs=2e-3)
+    assert split.numbers("loss")[-1] < 3.5 and (tmp_path / "loads.png").read_bytes().startswith(b"\x89PNG")
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """A model in Hugging Face's format, and a text in which each word tells the next."""

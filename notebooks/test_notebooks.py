@@ -19,6 +19,8 @@ assert all(abs(curve - alone).max() < 1e-5 for curve in curves.values())
 held = {name: report.memory["params"] / reports["data"].memory["params"] for name, report in reports.items()}
 assert all(0.24 < share < 0.26 for name, share in held.items() if name != "data"), held
 assert temporaries[4] < temporaries[1] / 2
+assert abs(mixtures["expert"][0] - mixtures["fsdp"][0]) < 1e-6 and mixtures["expert"][1] < mixtures["fsdp"][1] / 4
+assert metrics["load"].sum() == 1024 and metrics["load"].max() > 128
 """,
     "3_averaging_and_compression": """
 _, full, best = curves["all-reduce"][:, -1]

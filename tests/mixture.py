@@ -44,7 +44,7 @@ def params(layers=2, count=8, width=8, hidden=12):
     return random_like({"layers": [layer] * layers}, scale=0.4)
 
 
-def batches(count=2, rows=8, tokens=6, width=8):
+def batches(count=2, rows=8, tokens=16, width=8):
     """Their mean is far from 0, which skews the router."""
     return [0.7 + random_like(np.empty((rows, tokens, width)), seed=seed + 1) for seed in range(count)]
 

@@ -23,8 +23,9 @@ BLOCKS = {page.name: re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M
 
 
 @pytest.mark.sweep(every=5)
-@pytest.mark.parametrize("page", [name for name, blocks in BLOCKS.items() if blocks])
+@pytest.mark.parametrize("page", [name for name, blocks in BLOCKS.items() if blocks and name != "models.md"])
 def test_code_in_the_manual(page, tmp_path, monkeypatch):
+    """`tests/zoo` runs the page on other libraries' models."""
     monkeypatch.chdir(tmp_path)
     namespace = {}
     for block in BLOCKS[page]:

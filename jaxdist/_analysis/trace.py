@@ -150,7 +150,7 @@ class Trace:
     @functools.cached_property
     def captured(self) -> list[Captured]:
         inner = (x for eqn in self.equations for x in eqn.params.values() if hasattr(x, "consts"))
-        found = {}
+        found: dict[int, tuple[Any, core.JaxprEqn]] = {}
         for closed in self.jaxpr, *inner:
             values = dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
             for eqn in reversed(closed.eqns) if values else ():

@@ -32,6 +32,10 @@ def all_checks() -> Iterator[Check]:
         yield Check("attention", f"{dtype}, {name}", functools.partial(_attention, dtype, tokens, key_heads, keywords))
     for dtype in TOLERANCES:
         yield Check("cross_entropy", dtype, functools.partial(_cross_entropy, dtype))
+    for dtype in TOLERANCES:
+        yield Check("experts", f"{dtype}, a skewed router", functools.partial(_experts, dtype, 1))
+    if devices := _least_factor(jax.device_count()):
+        yield Check("experts", f"expert={devices}", functools.partial(_experts, "float32", devices))
     for name in _COLLECTIVES if jax.device_count() > 1 else ():
         yield Check("collective", name, functools.partial(_collective, name))
     for sizes in _meshes(jax.device_count()):
@@ -138,6 +142,29 @@ def _cross_entropy(dtype: str) -> str:
     return _kernel_against(functools.partial(jd.cross_entropy, labels=labels), formula, (hidden, table / 8), dtype)
 
 
+def _experts(dtype: str, devices: int) -> str:
+    """Half of the choices are of the first expert, so both of the kernel's passes run."""
+    count, rows = 2 * devices + 2 * (devices == 1), 128 * jax.device_count()
+    arrays = _normal((count, 64, 64), (rows, 64), (rows, 2))
+    choices = np.stack([np.zeros(rows, int), 1 + np.arange(rows) % (count - 1)], 1)
+
+    def kernel(weights: jax.Array, tokens: jax.Array, gates: jax.Array) -> jax.Array:
+        return jd.experts(lambda own, rows: jnp.tanh(rows @ own / 8), weights, tokens, choices, gates)
+
+    def formula(weights: jax.Array, tokens: jax.Array, gates: jax.Array) -> jax.Array:
+        return jnp.einsum(
+            "etf,tke,tk->tf", jnp.tanh(tokens @ weights / 8), np.eye(count, dtype="float32")[choices], gates
+        )
+
+    if devices == 1:
+        return _kernel_against(kernel, formula, arrays, dtype)
+    with jax.default_matmul_precision("highest"):
+        expected = _with_gradients(formula)(*arrays)
+    with jax.set_mesh(jd.hybrid_parallel(expert=devices).mesh):
+        found = jax.jit(_with_gradients(kernel), in_shardings=jax.P(), out_shardings=jax.P())(*arrays)
+    return _compared(jax.device_get(found), expected, dtype if _is_on_host() else "bfloat16")
+
+
 class _Collective(NamedTuple):
     """Each device starts with `x[receiver, :]`, which is filled with `devices * sender + receiver`."""
 
@@ -178,9 +205,13 @@ def _collective(name: str) -> str:
     return f"{collective.sends(count) * 4 * count * columns / seconds / 1e9:.2f} GB/s from each device"
 
 
+def _least_factor(devices: int) -> int | None:
+    return next((size for size in range(2, 9) if devices % size == 0), None)
+
+
 def _meshes(devices: int) -> list[dict[str, int]]:
     """Data and FSDP span all the devices. The other axes get as few as divide them, and the model grows to suit."""
-    least = next((size for size in range(2, 9) if devices % size == 0), None)
+    least = _least_factor(devices)
     others = [{"data": devices // least, axis: least} for axis in ("model", "sequence", "stage")] if least else []
     return [{"data": devices}, *[{"fsdp": devices}] * (devices > 1), *others]
 

@@ -66,7 +66,7 @@ class DistributedTrainingConfig(Settings):
         memory_limit: bytes per device, as a number or as text such as "40 GiB".
         gradient_strategy: how replicas agree on gradients, unless they average their parameters.
         averaging: one of `jaxdist.averaging`: the strategy, its name, or a table of its name and options.
-        lr_scaling: a rule that counts `data` x `fsdp` devices, or a factor.
+        lr_scaling: a rule that counts the devices that split the batch, or a factor.
         mesh: the size of each axis, for the hybrid strategy. `data` takes the rest.
         rules, shard, microbatches, schedule, chunks, recompute, pad_layers, token_dim: as in `hybrid_parallel`.
         compression: one of `jaxdist.compression`, given as `averaging` is.

@@ -249,8 +249,8 @@ def _backward(level: _Level, residuals: Any, cotangents: jax.Array) -> Any:
 
     # Many turns may add to one expert's gradient, and a sum in a half type would stall.
     totals, by_row = _overflow(level, found, turn, (list(map(upcast, totals)), by_row))
-    grads = iter(cast_like(totals, floats(weights)))
-    return Weights(*([next(grads) if is_inexact(x) else None for x in part] for part in weights)), by_row, None, None  # type: ignore[misc]
+    grads: Any = iter(cast_like(totals, floats(weights)))
+    return jax.tree.map(lambda x: next(grads) if is_inexact(x) else None, weights), by_row, None, None
 
 
 _both_passes.defvjp(_forward, _backward)

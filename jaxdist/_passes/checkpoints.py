@@ -114,7 +114,7 @@ def _checkpoint(eqns: Sequence[Any], results: Sequence[core.Var], like: core.Jax
         jax.checkpoint(jnp.negative, prevent_cse=not in_loop), [core.Literal(0.0, jax.typeof(0.0))], eqns[-1]
     )
     return blank.replace(
-        invars=body.invars, outvars=list(results), params=blank.params | {"jaxpr": body}, effects=body.effects
+        invars=[*body.invars], outvars=list(results), params=blank.params | {"jaxpr": body}, effects=body.effects
     )
 
 

@@ -74,8 +74,11 @@ class Fitted:
         self._index: int | None = None  # among the options
         self._is_limited, self._is_settled = pinned is None and math.isfinite(self._limit.aim), pinned is not None
         self._measure = functools.cache(self._memory_with)
-        if self._is_limited and sum(self._measure(self.step.means).values()) > self._limit.aim:
-            self._take(search(self._options, self._try, self._measure(self.step.means), self._limit.aim))
+        if self._is_limited and (plain := self._needed(self._plain.means)) > self._limit.aim:
+            index = search(self._options, self._try, self._measure(self._plain.means), self._limit.aim)
+            # Means that miss the aim are not worth their cost to a step that the device can hold as it is.
+            if plain > self._limit.most or self._needed(self._options[index].means) <= self._limit.aim:
+                self._take(index)
 
     @property
     def fit(self) -> Fit | None:
@@ -87,7 +90,8 @@ class Fitted:
         """The step to run. All processes take the strongest means that any needs, or all refuse."""
         if self._is_settled:
             return self.step
-        is_too_large = self._is_limited and sum(self._measure(self.step.means).values()) > self._limit.most
+        # A compiler's refusal that gives no size, as of a kernel's fast memory, is left to speak for itself.
+        is_too_large = self._is_limited and self._limit.most < self._needed(self.step.means) < math.inf
         own = 0 if self._index is None else self._index + 1
         with jax.core.eval_context():  # The user may have called the step under a `jit` of their own.
             answers = exchange(self._recipe.plan.mesh, [own, is_too_large])
@@ -107,6 +111,9 @@ class Fitted:
             limit, how = self._limit.aim, fit_of(option, self._limit.aim, self._recipe.accumulate).describe()
             print(f"jaxdist: fitting the step into {in_bytes(limit)}: it {needs} if it {how}.", file=sys.stderr)
         return memory
+
+    def _needed(self, means: Means) -> float:
+        return sum(self._measure(means).values())
 
     def _take(self, index: int) -> None:
         self._index, self.step = index, self._step_with(self._options[index].means)

@@ -37,7 +37,7 @@ class Limit(NamedTuple):
 
 def search(options: list[Option], measure: Callable[[Option], Memory], plain: Memory, limit: float) -> int:
     """The index of the first option that is found to fit, or else of the smallest. `plain` is without any."""
-    room = limit - (sum(plain.values()) - plain["temporaries"])
+    room = limit - sum(size for part, size in plain.items() if part != "temporaries")
     smallest = min(range(len(options)), key=lambda i: (not _is_by_formula(options[i]), options[i].temporaries))
     measured: dict[int, float] = {}
 

@@ -1,6 +1,8 @@
 """What a memory limit and offloading save in programs that are compiled for H200s."""
 
 import jax
+import jax.numpy as jnp
+import optax
 import pytest
 
 import jaxdist as jd
@@ -25,6 +27,22 @@ def test_offloading_saves_most_of_the_optimizers_state(sizes):
     assert offloaded.offloaded == pytest.approx(plain.memory["opt_state"], abs=64)
     # What stays is the state of the two weights that are on their way, and all of the gradient.
     assert plain.memory_bytes - offloaded.memory_bytes >= 0.7 * offloaded.offloaded
+
+
+@pytest.mark.parametrize("case", ["rounds", "the whole batch", "padded stages", "float16"])
+def test_nothing_is_computed_on_the_host_or_left_on_the_device(case):
+    def loss_fn(stack, x):
+        x, _ = jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, stack)
+        return jnp.sqrt(x.var()) if case == "the whole batch" else x.mean()
+
+    tx = optax.chain(optax.adam(0.1), jd.average_parameters(every=4)) if case == "rounds" else ADAMW
+    sizes = {"stage": 2, "pad_layers": True} if case == "padded stages" else {}
+    plan = jd.hybrid_parallel(**sizes, devices=h200s()[:2])
+    trainer = jd.distribute(loss_fn, tx, plan, offload=True, precision=case if case == "float16" else None)
+    state = trainer.init(weight(3, 512, 512), batch=(batch := weight(16, 512)))
+    compiled = trainer.lower(state, batch).compile()
+    assert compiled.memory_analysis().host_alias_size_in_bytes == 2 * trainer.report(state, batch).memory["params"]
+    assert "HostExecute" not in compiled.as_text() and "host_execute" not in compiled.as_text()
 
 
 def test_32_experts_take_their_useful_operations_and_only_tokens_travel():

@@ -127,7 +127,7 @@ def test_ragged_products_become_one_call(sizes):
         trainer, adam, mixture.params(), [batch], loss_fn=loss_with(dense), tolerance=1e-4
     )
     report = trainer.report(state, batch)
-    assert [(x.kind, x.how) for x in report.fusions] == [("experts", "kernel")] and "by jaxdist.experts" in repr(report)
+    assert [x.how for x in report.fusions if x.kind == "experts"] == ["kernel"] and "by jaxdist.experts" in repr(report)
     assert "ragged" not in trainer.lower(state, batch).as_text().replace("test_ragged", "")
     if "expert" in sizes:
         assert report.leaves["params/layers/0/experts/up"].shard_shape == (4, 8, 12)

@@ -10,6 +10,7 @@ import optax
 import pytest
 
 import jaxdist as jd
+from tests import mixture
 from tests.models import one_device
 from tests.processes import jobs, training
 from tests.sequence import long_model
@@ -147,3 +148,16 @@ def test_a_ring_across_processes(tmp_path):
     for result in results_in(tmp_path, 2):
         assert_close(result, {"table": expected["table"]})
         assert result["shard"] == [0, 1]
+
+
+@pytest.mark.exhaustive
+def test_processes_with_experts_take_the_means_that_any_of_them_needs(tmp_path):
+    with launcher("fitted", tmp_path, "-n 2 --devices-per-process 1") as process:
+        jobs.finish(process)
+    expected, _ = one_device(
+        mixture.loss_with(mixture.dense, 1.0), training.OPTIMIZER, mixture.params(), mixture.batches()
+    )
+    first, second = results_in(tmp_path, 2)
+    assert first["fit"] == second["fit"] and "process 1" in first["refusal"] and "The step needs" in second["refusal"]
+    for result in first, second:
+        assert_close(result, {"up": expected["layers"][0]["experts"]["up"]})

@@ -125,6 +125,35 @@ def sequence(directory):
     return {"table": trainer.params(state, host=True)["table"].tolist(), "shard": plan.data_shard()}
 
 
+def fitted(directory):
+    """Two processes with experts and offloading, of which only the second lacks memory."""
+    from jaxdist._training import fitting
+    from tests import mixture
+
+    def trainer_with(memory):
+        fitting.memory_of_a_device = lambda devices: memory
+        tx, plan = optax.chain(jd.all_reduce(), OPTIMIZER), jd.hybrid_parallel(expert=2)
+        return jd.distribute(mixture.loss_with(balance=1.0), tx, plan, offload=True)
+
+    params, batches, roomy = mixture.params(), mixture.batches(), trainer_with(1e9)
+    needed = roomy.report(roomy.init(params, batch=batches[0]), batches[0]).memory_bytes
+    trainer = trainer_with(0.8 * needed if jax.process_index() else 1e9)
+    state = trainer.init(params, batch=batches[0])
+    state, _ = trainer.step(state, batches[0])
+    with jd.Checkpointer(directory / "run") as checkpointer:
+        checkpointer.save(state)
+        state, _ = trainer.step(checkpointer.restore(state), batches[1])
+    results = {
+        "fit": trainer.report(state, batches[0]).fit[1:],
+        "up": trainer.params(state, host=True)["layers"][0]["experts"]["up"].tolist(),
+    }
+    try:
+        trainer_with(0.2 * needed if jax.process_index() else 1e9).step(state, batches[0])
+    except ValueError as error:
+        results["refusal"] = str(error)
+    return results
+
+
 def crash(directory):
     """Local SGD with dropout that saves every third step, and loses a process in each of its first three attempts."""
     import orbax.checkpoint as ocp

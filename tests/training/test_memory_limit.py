@@ -156,7 +156,7 @@ CASES = {
         ("transformer", {"data": 2, "stage": 2}, None, Means(2, Recompute(Repeats.CHEAP))),
         ("mixture", {"expert": 2}, None, Means(1, Recompute(Repeats.CHEAP, 1.0))),
         ("mixture", {"fsdp": 2}, "bfloat16", Means(1, Recompute(Repeats.GATHERS))),
-        ("transformer", {"sequence": 2}, "float16", Means(1, Recompute(Repeats.CHEAP, 1.0))),
+        ("mixture", {"sequence": 2}, "float16", Means(1, Recompute(Repeats.CHEAP, 1.0))),
     ],
     ids=str,
 )
@@ -183,6 +183,21 @@ def test_a_fitted_step_equals_one_device_and_is_compiled_once(caplog):
 
 
 @pytest.mark.optimized
+@pytest.mark.exhaustive
+def test_it_fits_within_a_jit_of_the_users_and_resumes_under_another_limit(tmp_path):
+    params, batch = SMALL[0], random_like(np.empty((8, 64, 32)))
+    roomy = jd.distribute(mlp, synced(ADAM), plan_of(data=2))
+    tight = jd.distribute(
+        mlp, synced(ADAM), plan_of(data=2), memory_limit=0.4 * cost(params, batch, plan=roomy.plan)[0].memory_bytes
+    )
+    with jd.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(train(roomy, params, [batch])[0])
+    state, _ = jax.jit(tight.step)(jd.Checkpointer(tmp_path).restore(tight.init(params)), batch)
+    assert tight.report(state, batch).fit
+    assert_close(state.params, train(roomy, params, [batch] * 2)[0].params, 1e-4)
+
+
+@pytest.mark.optimized
 def test_what_cannot_fit_is_refused_with_settings_that_would():
     params, batch = random_like(shapes(512, stack=[2])), np.ones((4, 1, 32), "float32")
     weights = sum(x.nbytes for x in jax.tree.leaves(params))
@@ -202,7 +217,7 @@ def test_what_cannot_fit_is_refused_with_settings_that_would():
 
 
 @pytest.mark.optimized
-def test_by_default_it_aims_below_a_devices_memory_and_refuses_only_above(monkeypatch):
+def test_by_default_it_aims_below_a_devices_memory_and_refuses_only_above(monkeypatch, capsys):
     def fit_with(capacity):
         monkeypatch.setattr("jaxdist._training.fitting.memory_of_a_device", lambda devices: capacity)
         trainer = jd.distribute(lambda w, x: (x @ w).mean(), synced(SGD), plan_of(data=1))
@@ -211,7 +226,8 @@ def test_by_default_it_aims_below_a_devices_memory_and_refuses_only_above(monkey
 
     batch = np.ones((1, 64), "float32")
     needed = fit_with(1e9).memory_bytes
-    assert fit_with(1.06 * needed).fit is None and fit_with(1.01 * needed).fit is not None
+    assert fit_with(1.06 * needed).fit is None and not capsys.readouterr().err
+    assert fit_with(1.01 * needed).fit is None and "fitting the step" in capsys.readouterr().err  # Nothing helps here.
     with pytest.raises(ValueError, match="but a device has"):
         fit_with(0.99 * needed)
 

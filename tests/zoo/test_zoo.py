@@ -10,6 +10,7 @@ import pytest
 import jaxdist as jd
 from tests.execution.test_exact import TX
 from tests.models import plan_of
+from tests.test_docs import BLOCKS
 from tests.zoo.animals import ANIMALS
 
 PLANS = {
@@ -75,3 +76,9 @@ def test_it_equals_one_device(name, plan):
     if plan in ("fsdp", "model", "stage") and name not in ("resnet", "unet"):
         held = sum(x.addressable_shards[0].data.size for x in jax.tree.leaves(state.params))
         assert held < 0.55 * sum(x.size for x in jax.tree.leaves(params))
+
+
+def test_the_recipes_in_the_manual(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(compile("\n".join(BLOCKS["models.md"]), "models.md", "exec"), {})
+    assert (tmp_path / "tuned" / "model.safetensors").exists()

@@ -91,9 +91,8 @@ def proposals(trace: FlatTrace) -> Iterator[tuple[Layers, Layers | None]]:
     if not candidates:
         raise NoCutError(_why_nothing_repeats(trace, list(looks)))
     for runs in (runs for i, runs in enumerate(candidates) if runs not in candidates[:i]):
-        for grouping in sorted(
-            _groupings(runs[0].repeats), key=lambda x, main=runs[0]: _is_irregular(trace, main.layers(*x))
-        ):  # type: ignore[misc]
+        is_irregular = {x: _is_irregular(trace, runs[0].layers(*x)) for x in _groupings(runs[0].repeats)}
+        for grouping in sorted(is_irregular, key=is_irregular.__getitem__):
             towers = [run.layers(*grouping) for run in runs if run.repeats == runs[0].repeats]
             side_by_side = [list(itertools.chain(*parts)) for parts in zip(*towers, strict=True)]
             yield towers[0], side_by_side if len(towers) > 1 else None
