@@ -80,7 +80,8 @@ def _translated(
         return Examples(inputs.rows, is_differentiated=True).read(jaxpr, [SHARED] * len(inputs.arrays)), outputs
 
     bound = [(name, lax.axis_size(DATA)) for name in aliases]
-    with jax.sharding.use_abstract_mesh(own), kernel_calls.reading():
+    # Kept out of the types, the names bind only the operations that give them, and the loss around the model is free.
+    with jax.sharding.use_abstract_mesh(own), jax.remove_size_one_mesh_axis_from_type(True), kernel_calls.reading():
         reading, outputs = with_axes(bound, read)
     return with_leaves(outputs, _Renaming(meanings, axis_type).run(reading, inputs.arrays))
 

@@ -87,7 +87,7 @@ def _fit(name: str, shape: tuple[int, ...], spec: jax.P, source: str, sizes: Map
         if axis == SEQUENCE:
             raise refuse("'sequence' splits tokens, not weights. Shard over 'fsdp' instead.")
         if axis not in AXES:
-            logical = ", or map the name with logical_rules=" if source == "annotation" else ""
+            logical = f", or give the plan logical_rules=[({axis!r}, 'model')]" if source == "annotation" else ""
             raise refuse(f"the mesh has no axis {axis!r}. Use one of {WEIGHT_AXES}{logical}.")
         if axes.count(axis) > 1:
             raise refuse(f"an axis can split one dim only. Name {axis!r} once.")

@@ -41,7 +41,7 @@ def test_nothing_is_computed_on_the_host_or_left_on_the_device(case):
     trainer = jd.distribute(loss_fn, tx, plan, offload=True, precision=case if case == "float16" else None)
     state = trainer.init(weight(3, 512, 512), batch=(batch := weight(16, 512)))
     compiled = trainer.lower(state, batch).compile()
-    assert compiled.memory_analysis().host_alias_size_in_bytes == 2 * trainer.report(state, batch).memory["params"]
+    assert compiled.memory_analysis().host_alias_size_in_bytes == trainer.report(state, batch).offloaded >= 2**22
     assert "HostExecute" not in compiled.as_text() and "host_execute" not in compiled.as_text()
 
 

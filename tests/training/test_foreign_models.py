@@ -34,7 +34,8 @@ def mlp(how=None):
         out = jnp.einsum(
             "btf,fd->btd", nn.relu(hidden), p["down"], out_sharding=P("fsdp") if how == "explicit" else None
         )
-        return (out**2).mean()
+        # Under explicit types, JAX could not tell how the result of this lookup is split.
+        return (out**2).mean() + jnp.take_along_axis(hidden, x.argmax(-1, keepdims=True), -1).mean()
 
     return loss_fn
 
