@@ -77,20 +77,27 @@ def data_parallel(name: str) -> None:
     print_table(f"{name}, data parallel, jax {jax.__version__}", ["", "ms per step", "ratio", "first step, s"], rows)
 
 
+def root_of_the_mean(params: Tree, batch: Tree) -> jax.Array:
+    """Its examples meet, so the step takes the whole batch at once."""
+    return jax.numpy.sqrt(models.gpt(params, batch))
+
+
 def plans() -> None:
-    job, rows = (models.gpt, *data.gpt()), []
-    for plan in (
-        jd.fully_sharded(),
-        jd.fully_sharded(shard="optimizer"),
-        jd.hybrid_parallel(data=2, model=4),
-        jd.hybrid_parallel(data=2, fsdp=2, model=2),
+    rows = []
+    for loss_fn, plan in (
+        (models.gpt, jd.fully_sharded()),
+        (models.gpt, jd.fully_sharded(shard="optimizer")),
+        (models.gpt, jd.hybrid_parallel(data=2, model=4)),
+        (models.gpt, jd.hybrid_parallel(data=2, fsdp=2, model=2)),
+        (root_of_the_mean, jd.data_parallel()),
     ):
+        job = loss_fn, *data.gpt()
         loops = {"jit": with_jit(*job, plan), "jaxdist": with_jaxdist(*job, plan)}
         theirs, ours = alternate(loops, ROUNDS, STEPS // 2).values()
         require_agreement({who: loop.loss for who, loop in loops.items()}, 1e-2)
         rows.append(
             (
-                f"`{plan}`",
+                f"`{plan}`" + ", the whole batch" * (loss_fn is root_of_the_mean),
                 spread(theirs),
                 spread(ours),
                 ratio(ours, theirs),

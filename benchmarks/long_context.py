@@ -6,6 +6,7 @@ The model has SmolLM2-135M's shape, but few layers. Each count of host devices s
 import argparse
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ import optax
 
 import jaxdist as jd
 
+from absent_gpu import h200s
 from data import Tree
 from timing import Loop, alternate, print_table, ratio, require_agreement, spread
 
@@ -49,17 +51,15 @@ def block(x: jax.Array, layer: Tree) -> tuple[jax.Array, None]:
     return x + (jax.nn.silu(normed @ layer["gate"]) * (normed @ layer["up"])) @ layer["down"], None
 
 
-def loss_fn(params: Tree, tokens: jax.Array, *, recompute: bool = False) -> jax.Array:
-    x, _ = jax.lax.scan(
-        jax.checkpoint(block) if recompute else block, params["table"][tokens[:, :-1]], params["blocks"]
-    )
+def loss_fn(params: Tree, tokens: jax.Array) -> jax.Array:
+    x, _ = jax.lax.scan(block, params["table"][tokens[:, :-1]], params["blocks"])
     logits = norm(x, params["norm"]) @ params["table"].T
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
 
-def trainer_for(devices: Sequence[jax.Device], precision: str | None = None, recompute: bool = False) -> jd.Trainer:
+def trainer_for(devices: Sequence[jax.Device], **options: Any) -> jd.Trainer:
     plan, tx = jd.hybrid_parallel(sequence=-1, devices=devices), optax.chain(jd.all_reduce(), optax.adamw(1e-4))
-    return jd.distribute(functools.partial(loss_fn, recompute=recompute), tx, plan, precision=precision)
+    return jd.distribute(loss_fn, tx, plan, **options)
 
 
 def memory(counts: Sequence[int], length: int) -> None:
@@ -69,6 +69,16 @@ def memory(counts: Sequence[int], length: int) -> None:
         temporaries[count] = trainer.report(trainer.init(shapes(4), batch=batch), batch).memory["temporaries"]
     rows = [(n, f"{size / 2**20:.0f}", f"{n * size / temporaries[1]:.2f} / {n}") for n, size in temporaries.items()]
     print_table(f"Temporaries of 4 layers on {length} tokens", ["devices", "MiB", "of one device's"], rows)
+
+
+def on_h200s(length: int) -> None:
+    batch, rows = jax.ShapeDtypeStruct((1, length + 1), np.int32), []
+    for limit in None, 4 * 2**30:
+        trainer = trainer_for(h200s(), precision="bfloat16", memory_limit=limit)
+        report = trainer.report(trainer.init(shapes(), batch=batch), batch)
+        sizes = limit or np.inf, report.memory_bytes, report.bytes_per_step
+        rows.append([f"{size / 2**30:.1f}" for size in sizes])
+    print_table(f"30 layers on {length} tokens, compiled for 8 H200s", ["limit, GiB", "held", "sent per step"], rows)
 
 
 def speed(counts: Sequence[int], length: int, rounds: int) -> None:
@@ -90,7 +100,11 @@ if __name__ == "__main__":
     parser.add_argument("--devices", type=int, nargs="+", default=[2, 4, 8])
     parser.add_argument("--length", type=int, help="by default 32768 for memory, and 2048 for speed")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--h200", action="store_true", help="compile the whole model instead; needs jax[cuda12]")
     args = parser.parse_args()
+    if args.h200:
+        on_h200s(args.length or 131072)
+        parser.exit()
     jd.simulate_devices(max(args.devices))
     if args.only != "speed":
         memory([1, *args.devices], args.length or 32768)

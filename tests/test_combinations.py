@@ -67,7 +67,7 @@ def simulate(params, batches, replicas, every, outer_rate):
     return {name: np.mean([p[name] for p in own], 0) for name in params}
 
 
-@pytest.mark.sweep(every=3)
+@pytest.mark.sweep(every=6)
 @pytest.mark.parametrize("seed", [*map(optimized, range(4)), *range(4, 14)])
 def test_any_plan_with_any_strategy(seed):
     check(seed, PLANS[seed % len(PLANS)], mlp_batches(4, 32))

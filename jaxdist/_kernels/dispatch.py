@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdist._analysis.kernel_calls import OVERFLOW
-from jaxdist._collectives.axes import compiler_axes
+from jaxdist._collectives.axes import compiler_axes, mapped_axes
 from jaxdist._common.trees import cast_like, floats, is_inexact, upcast, with_floats
 from jaxdist._kernels.operands import (
     can_split_by_hand,
@@ -61,7 +61,14 @@ def mix(expert: Expert, weights: Weights, tokens: jax.Array, choices: jax.Array,
         mixed = _beside_tensor_splits(expert, weights, by_token[0] if by_token else (), tokens, choices, gates)
     else:
         expert_axes, spec = free_axes(EXPERT, MODEL), jax.P(*by_token)
-        in_specs = Weights(jax.P(expert_axes), jax.P()), spec, spec, spec  # type: ignore[arg-type]
+        # A gradient is summed over each axis that its spec leaves out, and even a sum over one device is a copy.
+        idle = tuple(axis for axis, size in jax.sharding.get_abstract_mesh().shape.items() if size == 1)
+        in_specs = (
+            Weights(jax.P((*expert_axes, *(x for x in idle if x not in mapped_axes()))), jax.P()),
+            spec,
+            spec,
+            spec,
+        )  # type: ignore[arg-type]
 
         def on_device(*operands: Any) -> jax.Array:
             return _on_a_device(expert, expert_axes, *operands)[None]
@@ -127,8 +134,9 @@ def _by_expert(expert: Expert, count: int, rows: float) -> _Level:
     def run(weights: Weights, packed: jax.Array, labels: jax.Array) -> jax.Array:
         return jax.vmap(jax.vmap(expert.run, (None, 0)), (Weights(0, None), 0))(weights, packed)  # type: ignore[arg-type]
 
-    share = rows / count
-    return _Level(count, _room(share * 9 / 8), _room(max(share / 8, min(share, 16))), run, run, expert.result, False)
+    # Only the products' results are saved, and not the float32 insides of the activation between them.
+    first, share = jax.checkpoint(run, policy=jax.checkpoint_policies.dots_saveable), rows / count
+    return _Level(count, _room(share * 9 / 8), _room(max(share / 4, min(share, 16))), first, run, expert.result, False)
 
 
 def _by_device(by_expert: _Level, devices: int, rows: float) -> _Level:
@@ -141,7 +149,7 @@ def _by_device(by_expert: _Level, devices: int, rows: float) -> _Level:
     first, later = (functools.partial(run, level) for level in (by_expert, by_expert._replace(capacity=0)))
     share = rows / devices
     spare = min(share / 4, share / 16 + 2 * math.sqrt(share))  # twice the spread under a random router, and a little
-    return _Level(devices, _room(share + spare), _room(share / 8), first, later, by_expert.result, True)
+    return _Level(devices, _room(share + spare), _room(share / 5), first, later, by_expert.result, True)
 
 
 class _Sorted(NamedTuple):

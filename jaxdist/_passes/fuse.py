@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend import core
+from jax.extend import core, source_info_util
 
 from jaxdist._analysis import kernel_calls
 from jaxdist._analysis.examples import PLAIN_CALLS, body_of
@@ -156,7 +156,8 @@ def _equation(fn: Callable[..., Any], operands: Sequence[Any], results: Sequence
     def fused(*arrays: jax.Array) -> Any:
         return [jax.lax.convert_element_type(x, var.aval.dtype) for x, var in zip(fn(*arrays), results, strict=True)]  # type: ignore[attr-defined]
 
-    return equation_for(jax.jit(fused), operands, beside).replace(outvars=list(results))
+    with source_info_util.user_context(beside.source_info.traceback):  # Errors then name the user's line.
+        return equation_for(jax.jit(fused), operands, beside).replace(outvars=list(results))
 
 
 def _by_kernel(flat: Flat, region: Region, results: Sequence[core.Var], scope: Scope) -> str:

@@ -23,6 +23,8 @@ from jaxdist._passes.rewrite import Bind, Rule, Wrapper, equation_for, map_jaxpr
 from jaxdist._plans.mesh import DATA, SEQUENCE, shards_of_a_replica
 from jaxdist._plans.specs import without_data
 
+_FEW_MAXIMA = 8
+
 
 def workarounds(mesh: Mesh, replicas: int) -> list[Rule]:
     """For a function that the compiler splits, and that `vmap` maps if there are several `replicas`."""
@@ -31,7 +33,7 @@ def workarounds(mesh: Mesh, replicas: int) -> list[Rule]:
     return [
         *(for_vmap if replicas > 1 else ()),
         *(functools.partial(rule, mesh, replicas) for rule in by_replicas),
-        *(functools.partial(rule, mesh) for rule in (pool_whole, transform_whole, scatter_at_int32)),
+        *(functools.partial(rule, mesh) for rule in (pool_whole, transform_whole, scatter_at_int32, top_by_maxima)),
     ]
 
 
@@ -162,6 +164,25 @@ def scatter_at_int32(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:
     target, indices, _ = eqn.invars
     is_int32 = getattr(indices.aval, "dtype", None) == jnp.int32
     return None if is_int32 or max(shape_of(target), default=0) >= 2**31 else wrapper
+
+
+def top_by_maxima(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:
+    """XLA gathers all the rows of a `top_k`, as of a router's scores. A few maxima, one after another, stay split."""
+
+    def wrapper(bind: Bind, x: jax.Array, *, k: int, axis: int, **_: Any) -> list[jax.Array]:
+        positions, is_left = lax.broadcasted_iota(jnp.int32, x.shape, axis), jnp.ones(x.shape, bool)
+        values, indices = [], []
+        for _turn in range(k):
+            values.append(x.max(axis, keepdims=True, where=is_left, initial=-jnp.inf))
+            is_top = is_left & ((x == values[-1]) | jnp.isnan(x))
+            indices.append(positions.min(axis, keepdims=True, where=is_top, initial=x.shape[axis] - 1))
+            is_left &= positions != indices[-1]
+        return [jnp.concatenate(values, axis), jnp.concatenate(indices, axis)]
+
+    if eqn.primitive.name != "top_k" or mesh.size == 1:
+        return None
+    is_float = jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating)  # type: ignore[attr-defined]
+    return wrapper if is_float and 0 < eqn.params["k"] <= _FEW_MAXIMA and len(shape_of(eqn.invars[0])) > 1 else None
 
 
 def pad_lookups(mesh: Mesh, replicas: int, eqn: Any) -> Wrapper | None:

@@ -39,10 +39,11 @@ def read_memory(
     # Host devices have one memory, and count what is offloaded with the rest.
     is_on_host = state.step.sharding.mesh.devices.flat[0].platform == "cpu"
     arguments = stats.argument_size_in_bytes - offloaded_bytes(state) * is_on_host
+    memory["constants"] = constants
     padding = max(arguments - sum(memory.values()), 0)
     # The new state takes the place of the donated one, so only the other outputs need room.
     temporaries = stats.temp_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes
-    return memory | {"constants": constants, "padding": padding, "temporaries": temporaries}
+    return memory | {"padding": padding, "temporaries": temporaries}
 
 
 _SIZE = r"([\d.]+[BKMGT])"

@@ -232,4 +232,4 @@ def test_a_cnn_is_split_by_channels():
     ],
 )
 def test_what_cannot_be_told_stays_whole_with_a_reason(loss, reason):
-    assert read(loss, weight(D, D))[""] == (None, frozenset(), reason)
+    assert read(loss, weight(D, D))[""] == (None, frozenset(), reason, None)

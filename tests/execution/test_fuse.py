@@ -137,6 +137,7 @@ def fusions(trainer, params=PARAMS, batch=BATCH):
     return [(x.kind, x.how) for x in trace.fusions]
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(
     ("name", "how"),
     [(name, how) for how, table in {"kernel": KERNEL, "blocks": BLOCKS, "whole": WHOLE}.items() for name in table],
@@ -147,6 +148,7 @@ def test_attention(name, how):
     assert_exact(trainer, PARAMS, BATCH, tolerance=1e-4)
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("name", HEADS_BY_NAME)
 def test_logits(name):
     trainer = jd.distribute(model(lambda q, k, v, b: q, HEADS_BY_NAME[name]), TX, plan_of())
@@ -159,6 +161,7 @@ def scanned(layer):
     return lambda x, qkv: lax.scan(lambda x, scale: (jax.checkpoint(layer)(x, scale * qkv), None), x, jnp.ones(2))[0]
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(
     ("sizes", "attend", "wrap"),
     [
@@ -200,6 +203,7 @@ def test_a_models_own_attention_gets_cudnn_and_the_report_says_so():
     assert "replaced by jaxdist.attention" in repr(report) and "test_fuse.py" in report.fusions[1].source
 
 
+@pytest.mark.exhaustive
 @pytest.mark.optimized
 def test_memory_is_linear_in_the_length_and_a_fraction_of_the_logits():
     def temporaries(tokens, words, **options):
@@ -229,6 +233,7 @@ def test_the_head_takes_three_products(is_own):
     assert_exact(trainer, table, batch, tolerance=1e-4)
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.optimized
 @pytest.mark.parametrize("words", [4096, 4099])
 def test_a_models_own_head_splits_any_vocabulary(words):

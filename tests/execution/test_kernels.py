@@ -36,7 +36,7 @@ def mapped(fn, spec, **keywords):
     return jax.shard_map(fn, in_specs=spec, out_specs=spec, **keywords)
 
 
-@pytest.mark.sweep(every=3)
+@pytest.mark.sweep(every=6)
 @pytest.mark.parametrize(
     ("options", "spec", "keywords"),
     [
@@ -61,6 +61,7 @@ def test_a_shard_map_under_every_plan(options, spec, keywords):
     assert_close(trainer.evaluate(state, batch_of())["loss"], jax.jit(PLAIN)(jax.device_get(state.params), batch_of()))
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("options", [HYBRID, {"data": 2, "stage": 2, "model": 2, "microbatches": 2}], ids=str)
 def test_a_checked_shard_map_with_a_vmap_in_it(options):
     kernel = mapped(lambda h: jax.nn.dot_product_attention(h, h, h, scale=1.0), P("fsdp", None, "model"))
@@ -98,6 +99,7 @@ def ring_attention(h, axes):
     return total / norm[..., None]
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(("options", "axes"), [(HYBRID, "model"), ({"data": 2, "fsdp": 2}, "data")], ids=str)
 def test_ring_attention(options, axes):
     causal = model_with(lambda h: jax.nn.dot_product_attention(h, h, h, scale=1.0, is_causal=True))
@@ -243,7 +245,7 @@ def test_a_constraint_to_one_device_is_named_under_stages():
         matches(model_with(on_one_device), plan_of(stage=2))
 
 
-@pytest.mark.sweep(every=2)
+@pytest.mark.sweep(every=4)
 @pytest.mark.parametrize(
     ("square", "options"),
     [

@@ -174,7 +174,8 @@ def constrained(w, x):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_vmap_refuses_an_operation(rule, job, error, without):
+def test_vmap_refuses_an_operation(rule, job, error, without, monkeypatch):
+    monkeypatch.setattr("jaxdist._passes.to_experts.is_ragged", lambda eqn: False)  # as under fuse=False
     assert "stablehlo" in lowered(*job, data=2, model=2).as_text()
     without(rule)
     with pytest.raises(error):
@@ -294,3 +295,21 @@ def test_an_embedding_of_tokens_or_rows_that_do_not_divide():
 def test_xla_adds_its_padding_to_row_0_of_an_embedding(without):
     without("pad_lookups")
     assert embedding_error((8, 63), sequence=2, model=2) > 1e-4
+
+
+@pytest.mark.optimized
+def test_xla_gathers_the_rows_of_a_top_k(without):
+    scores = np.array([[1, 3, 3, 0], [-np.inf, -np.inf, 2, -np.inf], [0, np.nan, 5, 5], [4, 3, 2, 1]] * 16, np.float32)
+
+    def top(w, x):
+        return lax.top_k(w * x, 3)
+
+    def run():
+        trainer = jd.distribute(lambda w, x: top(w, x)[0].mean(), synced(SGD), plan_of(fsdp=2))
+        state = trainer.init(1.0)
+        return trainer.predict(top, state, scores), trainer.report(state, scores).bytes_per_step
+
+    found, sent = run()
+    jax.tree.map(np.testing.assert_array_equal, found, top(1.0, scores))
+    without("top_by_maxima")
+    assert sent < 64 < scores.nbytes / 2 <= run()[1]

@@ -56,6 +56,7 @@ def drawn(rng):
     return band, {"keywords": batch, "ids": numbers.integers(words, size=(rows, tokens)), "labels": labels}, params
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.filterwarnings("ignore:The sequence is gathered")
 @pytest.mark.parametrize("seed", range(int(os.environ.get("JAXDIST_KERNELS", 10))))
 def test_a_drawn_model_has_the_loss_and_the_gradients_of_plain_jax(seed):

@@ -109,7 +109,7 @@ PLANS = [
 ]
 
 
-@pytest.mark.sweep(every=3)
+@pytest.mark.sweep(every=6)
 @pytest.mark.parametrize(("sizes", "options"), PLANS, ids=str)
 def test_training_with_a_balance_term_equals_one_device(sizes, options):
     trainer = jd.distribute(loss_with(balance=3.0), synced(SGD), plan_of(**sizes), **options)
@@ -193,6 +193,7 @@ def test_under_a_half_precision_the_tokens_travel_in_it():
     assert sent and not any("xf32>" in line for line in sent)
 
 
+@pytest.mark.exhaustive
 def test_a_checkpoint_resumes_with_other_expert_devices_or_none(tmp_path):
     tx, (first, second) = synced(optax.sgd(0.1, 0.9)), mixture.batches()
     trainer = jd.distribute(loss_with(), tx, plan_of(expert=4))

@@ -203,7 +203,7 @@ WAYS = {
 }
 
 
-@pytest.mark.sweep(every=3)
+@pytest.mark.sweep(every=6)
 @pytest.mark.parametrize("way", WAYS)
 def test_ways_to_loop_over_layers(way):
     case, ends, shapes = WAYS[way]

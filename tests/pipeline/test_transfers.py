@@ -8,7 +8,6 @@ import pytest
 
 import jaxdist as jd
 from jaxdist._analysis import kernel_calls
-from jaxdist._pipeline import choices
 from jaxdist._training.inputs import checked_call
 from jaxdist._training.programs import compile_and_report
 from tests.models import assert_close, one_device, plan_of, random_like, synced
@@ -67,6 +66,7 @@ def sent(report, axis):
     return sum(c.bytes_per_step for c in report.collectives if axis in c.axes)
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(
     ("last", "options"), [(head, {}), (fused_head, {"fsdp": 2, "recompute": False})], ids=["plain", "fused"]
 )
@@ -100,7 +100,7 @@ def pipelines_of(last):
 
 def test_devices_share_a_microbatch_if_a_stage_would_not_fit(monkeypatch):
     assert pipelines_of(head) == 2
-    monkeypatch.setattr(choices, "_memory_of_a_device", lambda mesh: 2 * (TABLE + STACK))
+    monkeypatch.setattr("jaxdist._training.planning._rounded_memory", lambda recipe: 2 * (TABLE + STACK))
     assert pipelines_of(head) == 1
 
 

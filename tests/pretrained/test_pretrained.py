@@ -188,6 +188,7 @@ def test_a_name_is_downloaded_at_its_revision(source, monkeypatch):
         jd.Pretrained("./no/such/folder")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.cpu_only
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads the peak memory from /proc.")
 def test_two_processes_hold_their_own_shards_and_about_one_tensor_more(tmp_path):

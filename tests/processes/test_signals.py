@@ -46,6 +46,7 @@ def run(tmp_path, moment, start=jobs.python, *options):
     return process.returncode, jd.Checkpointer(tmp_path / "run").latest_step()
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(
     ("moment", "status", "saved"),
     [

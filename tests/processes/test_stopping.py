@@ -16,6 +16,7 @@ from tests.processes import jobs, resuming
 RESUMING = "-m", "tests.processes.resuming"
 
 
+@pytest.mark.exhaustive
 def test_sigterm_to_a_lone_process_then_to_a_launcher_then_to_one_worker_loses_no_step(tmp_path):
     def stopped(process, whom):
         """The steps at which the processes started and ended."""

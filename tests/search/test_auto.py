@@ -62,6 +62,7 @@ def test_rare_rounds_make_replicas_cheap():
     )
 
 
+@pytest.mark.exhaustive
 def test_a_staged_loss_is_pipelined_over_slow_links():
     # Square layers on the residual stream cannot be split by column and row.
     loss = jd.staged_loss(lambda p, x: x, lambda w, x: x + jnp.tanh(x @ w), lambda p, h, x: h.mean())
@@ -74,7 +75,7 @@ def test_when_nothing_fits_it_says_how_much_is_missing(limit):
     with pytest.raises(ValueError, match=r"No plan fits.*Plan\(model=4\)") as caught:
         choose(WIDE, 8, memory_limit=limit)
     missing = float(re.search(r"([\d.]+) MiB is missing", str(caught.value))[1]) * MIB
-    trainer, batch = jd.distribute(mlp, TX, plan_of(model=4)), weight(8, 1024)
+    trainer, batch = jd.distribute(mlp, TX, plan_of(model=4), memory_limit=limit), weight(8, 1024)
     assert missing == pytest.approx(
         trainer.report(trainer.init(WIDE, batch=batch), batch).memory_bytes - limit, rel=0.01
     )
@@ -176,7 +177,7 @@ def test_the_limit_is_the_smallest_device_where_that_is_known():
         def __init__(self, limit):
             self.memory_stats = lambda: {"bytes_limit": limit}
 
-    assert _limit(None, [Device(80), Device(40)]) == 40
+    assert _limit(None, [Device(80), Device(40)]) == 0.95 * 40
     assert _limit(None, jax.devices()) == float("inf")
 
 

@@ -29,6 +29,7 @@ from tests.models import (
 SGD = optax.sgd(0.1, 0.9)
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(
     ("optimizer", "by_loss"), [optimized(SGD, False), (optax.adamw(1e-2), True)], ids=["sgd", "adamw"]
 )

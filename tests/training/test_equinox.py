@@ -58,7 +58,7 @@ def assert_same_model(actual, expected):
     assert eqx.tree_equal(rest, expected_rest)
 
 
-@pytest.mark.sweep(every=2)
+@pytest.mark.sweep(every=4)
 @pytest.mark.parametrize(
     ("loss_fn", "options", "params"),
     [(plain, {"data": 2, "fsdp": 2, "model": 2}, model), (STAGED, {"data": 2, "stage": 2}, None), (STAGED, {}, None)],
@@ -71,6 +71,7 @@ def test_a_module_trains_as_it_does_in_equinox(loss_fn, options, params):
     assert_same_model(trainer.params(state), as_equinox_trains(model(), batches))
 
 
+@pytest.mark.exhaustive
 def test_the_other_tools_take_a_module(tmp_path):
     def loss_fn(model, x, frozen):
         return ((jax.vmap(model)(x) - jax.vmap(frozen)(x)) ** 2).mean()

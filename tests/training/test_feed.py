@@ -40,6 +40,7 @@ def per_token_head(params, x, batch):
     return jd.Loss(losses, batch["mask"], {"logit": logits.mean(-1), "tokens": jd.Sum(batch["mask"].sum())})
 
 
+@pytest.mark.exhaustive
 @pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(
     ("options", "accumulate"), [({"data": 2, "fsdp": 2, "model": 2}, 1), ({"data": 2, "stage": 2}, 3)], ids=str

@@ -99,6 +99,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.optimized
 @pytest.mark.parametrize("name", LAYERS)
 def test_tensor_splits_hold_and_send_what_rules_by_hand_do(name):

@@ -97,6 +97,7 @@ def test_one_example_takes_no_more_operations_than_checkpoints_by_hand(name):
     assert roomier.memory_bytes <= 1.4 * limit and fewer < found
 
 
+@pytest.mark.exhaustive
 @pytest.mark.optimized
 def test_what_fits_is_left_alone_and_what_the_user_wrote_is_respected():
     params, (memory, _) = MODELS["scanned"], plain("scanned")
@@ -108,6 +109,7 @@ def test_what_fits_is_left_alone_and_what_the_user_wrote_is_respected():
     assert cost(params, ONE_EXAMPLE, saving, memory_limit=1e5)[1] == cost(params, ONE_EXAMPLE, saving)[1]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.optimized
 def test_a_loss_that_cannot_be_cut_recomputes():
     loss_fn = functools.partial(mlp, layer=lambda x, w: layer(x - x.mean(0), w))
@@ -116,6 +118,7 @@ def test_a_loss_that_cannot_be_cut_recomputes():
     assert report.memory_bytes <= limit and report.fit.accumulate == 1
 
 
+@pytest.mark.exhaustive
 @pytest.mark.optimized
 def test_a_pipeline_recomputes_only_if_memory_asks_for_it():
     plan, batch = plan_of(stage=2, microbatches=2), jax.ShapeDtypeStruct((2, 1024, 32), "float32")
@@ -147,7 +150,7 @@ CASES = {
 }
 
 
-@pytest.mark.sweep(every=3)
+@pytest.mark.sweep(every=6)
 @pytest.mark.parametrize(
     ("name", "sizes", "precision", "means"),
     [

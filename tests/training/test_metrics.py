@@ -44,6 +44,7 @@ def counted(labels):
     }
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(
     ("options", "accumulate"),
     [({"data": 4}, 1), ({"fsdp": 4}, 2), ({"data": 2, "stage": 2}, 1)],

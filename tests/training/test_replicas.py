@@ -94,7 +94,7 @@ def test_the_accumulate_transformation_equals_the_big_batch():
     assert_close(state.params, one_device(transformer, optax.sgd(0.1), transformer_params(), [big])[0])
 
 
-@pytest.mark.sweep(every=3)
+@pytest.mark.sweep(every=6)
 @pytest.mark.parametrize(
     ("tx", "options"),
     [

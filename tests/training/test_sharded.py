@@ -35,7 +35,7 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.sweep(every=4)
+@pytest.mark.sweep(every=8)
 @pytest.mark.parametrize(
     ("options", "name", "accumulate"),
     [

@@ -59,7 +59,7 @@ def gradients(params):
     return jax.tree.map(lambda g, x: (g * (x.dtype != np.int32)).astype(x.dtype), noise, params)
 
 
-@pytest.mark.sweep(every=3)
+@pytest.mark.sweep(every=6)
 def test_is_a_scan_carry_with_the_same_results_in_every_context(make):
     run = trajectory(make(), PARAMS)
     first, *others = (mapped(run)(gradients(PARAMS), KEYWORDS)[0] for mapped in CONTEXTS.values())
