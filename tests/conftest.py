@@ -25,7 +25,6 @@ gc.set_threshold(200_000, 50, 100)  # Tracing makes many objects, which the coll
 
 def pytest_addoption(parser):
     parser.addoption("--devices", type=int, default=FULL_SET, help="how many host devices to run on")
-    parser.addoption("--sweep-from", type=int, default=0, help="which case of each sweep is the first to run")
 
 
 def pytest_configure(config):
@@ -63,12 +62,12 @@ def _add_xla_flag(flag):
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
-def pytest_collection_modifyitems(config, items):
+def pytest_collection_modifyitems(items):
     """Of a test that is marked `sweep(every=n)`, every nth case runs by default, and the others are `wider`."""
     cases_seen = collections.Counter()
     for item in items:
         if sweep := item.get_closest_marker("sweep"):
-            if (cases_seen[item.function] - config.getoption("sweep_from")) % sweep.kwargs["every"]:
+            if cases_seen[item.function] % sweep.kwargs["every"]:
                 item.add_marker("wider")
             cases_seen[item.function] += 1
 
