@@ -63,19 +63,14 @@ def mix(expert: Expert, weights: Weights, tokens: jax.Array, choices: jax.Array,
         expert_axes, spec = free_axes(EXPERT, MODEL), jax.P(*by_token)
         # A gradient is summed over each axis that its spec leaves out, and even a sum over one device is a copy.
         idle = tuple(axis for axis, size in jax.sharding.get_abstract_mesh().shape.items() if size == 1)
-        in_specs = (
-            Weights(jax.P((*expert_axes, *(x for x in idle if x not in mapped_axes()))), jax.P()),
-            spec,
-            spec,
-            spec,
-        )  # type: ignore[arg-type]
+        of_experts = jax.P((*expert_axes, *(axis for axis in idle if axis not in mapped_axes())))
+        in_specs = Weights(of_experts, jax.P()), spec, spec, spec  # type: ignore[arg-type]
 
         def on_device(*operands: Any) -> jax.Array:
             return _on_a_device(expert, expert_axes, *operands)[None]
 
-        mixed = on_shards(on_device, in_specs, jax.P(free_axes(MODEL), *by_token))(weights, tokens, choices, gates).sum(
-            0
-        )
+        run = on_shards(on_device, in_specs, jax.P(free_axes(MODEL), *by_token))
+        mixed = run(weights, tokens, choices, gates).sum(0)
     return mixed[tuple(map(slice, lengths))].reshape(*real, -1)
 
 
@@ -165,9 +160,11 @@ class _Sorted(NamedTuple):
         return jnp.where(ranks < self.counts[bins, None], found, len(self.order))
 
     def packed(self, members: jax.Array, rows: jax.Array, labels: jax.Array, none: int) -> tuple[jax.Array, jax.Array]:
-        """Spare room gets a real row, since zeros could give NaN."""
+        """Spare room gets a real row, since zeros could give NaN. Without any, it gets distinct positive numbers."""
         real = jnp.where(members < len(self.order), members, self.order[0])
-        return jnp.take(rows, real, axis=0, mode="clip"), jnp.take(labels, members, fill_value=none)
+        filler = jnp.linspace(0.25, 0.75, rows.shape[-1]).astype(rows.dtype)
+        packed = jnp.where(self.counts.any(), jnp.take(rows, real, axis=0, mode="clip"), filler)
+        return packed, jnp.take(labels, members, fill_value=none)
 
     def unpacked(self, packed: jax.Array) -> jax.Array:
         return _taken(lax.collapse(packed, 0, 2), self.slots)

@@ -15,11 +15,11 @@ from jax.extend import core
 from jax.typing import ArrayLike
 
 from jaxdist._analysis import kernel_calls
-from jaxdist._analysis.examples import Examples
+from jaxdist._analysis.examples import PLAIN_CALLS, Examples
 from jaxdist._analysis.fingerprints import are_alike
-from jaxdist._analysis.jaxprs import equations, shape_of, users_line, variables_in
+from jaxdist._analysis.jaxprs import Jaxpr, equations, shape_of, users_line, variables_in
 from jaxdist._analysis.primitives import Kind, Primitive, describe
-from jaxdist._analysis.row_rules import SHARED
+from jaxdist._analysis.row_rules import ROWS, SHARED
 from jaxdist._common.signatures import hide_statics, show_statics
 from jaxdist._common.trees import PyTree, is_inexact, named_leaves, with_leaves
 from jaxdist._kernels.dispatch import Expert, Weights, mix
@@ -81,9 +81,13 @@ def experts(
     own = list(map(jnp.asarray, jax.tree.leaves(weights)))
     _check(weights, tokens, choices, gates)
     own, tokens, choices, gates = varying_alike((own, tokens, choices.astype(jnp.int32), gates))
+    gates = jnp.where(choices >= 0, gates, jnp.zeros_like(gates))  # A token that is masked throughout may have NaN.
+
+    def on_rows(own: list[jax.Array], rows: jax.Array) -> jax.Array:
+        return fn(show_statics(with_leaves(weights, own)), rows)
 
     def on_a_row(own: list[jax.Array], row: jax.Array) -> jax.Array:
-        result = fn(show_statics(with_leaves(weights, own)), row[None])
+        result = on_rows(own, row[None])
         if getattr(result, "shape", ())[:-1] != (1,) or not is_inexact(result):
             found = jax.tree.map(lambda x: jax.typeof(x).str_short(), result)
             raise ValueError(f"For one row, fn gives {found}, but it must map [n, features] to floats, [n, outputs].")
@@ -92,12 +96,14 @@ def experts(
     def entry(x: jax.Array, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, x.dtype)
 
-    closed = jax.make_jaxpr(on_a_row)([entry(x, x.shape[1:]) for x in own], entry(tokens, tokens.shape[-1:]))
+    one_expert = [entry(x, x.shape[1:]) for x in own]
+    closed = jax.make_jaxpr(on_a_row)(one_expert, entry(tokens, tokens.shape[-1:]))
     if draw := next((eqn for eqn in closed.eqns if _holds(eqn, lambda x: x.kind is Kind.RANDOM)), None):
         raise ValueError(
             f"fn draws random numbers at {users_line(draw)}, which all rows would share. Apply dropout to the tokens "
             "or to the result of jaxdist.experts."
         )
+    _require_rows_apart(jax.make_jaxpr(on_rows)(one_expert, entry(tokens, (2, tokens.shape[-1]))))
     flat, (result,) = Flat.of(closed), closed.out_avals
     flat.open_all(lambda eqn: eqn.primitive.name == "jit" and _holds(eqn, lambda x: x.is_product))
     jaxpr = core.Jaxpr((), [*flat.constants, *flat.arguments], flat.results, flat.eqns, closed.effects, flat.debug_info)
@@ -112,6 +118,18 @@ def experts(
 def _holds(eqn: core.JaxprEqn, is_wanted: Callable[[Primitive], bool]) -> bool:
     inner = (x for jaxpr in core.jaxprs_in_params(eqn.params) for x in equations(jaxpr))
     return any(is_wanted(describe(x)) for x in (eqn, *inner))
+
+
+def _require_rows_apart(on_two_rows: Jaxpr) -> None:
+    """The caller vouches for what cannot be read, so only a sum or an extreme over the rows is refused."""
+    flat = Flat.of(on_two_rows)
+    flat.open_all(lambda eqn: eqn.primitive.name in PLAIN_CALLS)
+    reading = Examples(2, is_differentiated=False).read(flat.closed(), [SHARED] * (len(flat.arguments) - 1) + [ROWS])
+    if mixing := next((use.eqn for use in reading.uses if use.reduces_rows), None):
+        raise ValueError(
+            f"fn reduces over its rows at {users_line(mixing)}, but must treat each on its own, since which rows an "
+            "expert gets at once depends on the plan. Reduce over the last dim, or outside jaxdist.experts."
+        )
 
 
 def _check(weights: PyTree, tokens: jax.Array, choices: jax.Array, gates: jax.Array) -> None:
@@ -147,7 +165,7 @@ def run_experts(operands: _Operands, traced: _Traced) -> jax.Array:
 def _replayed(jaxpr: core.Jaxpr, weights: Weights, row: jax.Array) -> jax.Array:
     """Unlike running the jaxpr, this finds the types anew, for whichever mesh is at hand."""
     arrays = [*weights.shared, *weights.own, row]
-    reading = Examples(1, is_differentiated=False).read(jaxpr, [SHARED] * len(arrays))
+    reading = Examples(1, is_differentiated=True).read(jaxpr, [SHARED] * len(arrays))
     return Replay(None).run(reading, [x.astype(var.aval.dtype) for x, var in zip(arrays, jaxpr.invars, strict=True)])[0]  # type: ignore[attr-defined]
 
 

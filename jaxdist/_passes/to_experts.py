@@ -71,6 +71,8 @@ def _for_one_expert(flat: Flat, eqns: Sequence[Any]) -> Any:
     jaxpr = jaxpr_of([plain(eqn) if is_ragged(eqn) else eqn for eqn in eqns], flat, eqns[-1].outvars)
     facts = tuple(ROWS if var is rows else SHARED for var in jaxpr.invars)
     reading = Examples(shape_of(rows)[0], is_differentiated=True).read(jaxpr, facts)
+    if reading.cause:
+        return None
     reading = narrowed(reading, reading.results, [True] * len(facts))
     places_rows = any(x.primitive.name in ("iota", "random_bits") for x in equations(jaxpr))
     takes_rows = any(
@@ -79,7 +81,7 @@ def _for_one_expert(flat: Flat, eqns: Sequence[Any]) -> Any:
         for var, fact in zip(use.eqn.invars, use.operands, strict=True)
         if isinstance(var, core.Var)
     )
-    is_apart = not reading.cause and reading.results == (ROWS,) and not places_rows and not takes_rows
+    is_apart = reading.results == (ROWS,) and not places_rows and not takes_rows
     return (reading, matrices) if is_apart and not jaxpr.effects else None
 
 
@@ -93,9 +95,8 @@ def ragged_as_experts(flat: Flat, eqns: Sequence[Any]) -> tuple[Callable[..., li
     def run(tokens: jax.Array, group_sizes: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
         def fn(own: Sequence[jax.Array], some_rows: jax.Array) -> jax.Array:
             values = dict(zip([rows, *matrices.values(), *others], [some_rows, *own, *arrays[len(own) :]], strict=True))
-            return Replay(Part(jnp.arange(len(some_rows)))).run(reading, [values[var] for var in reading.jaxpr.invars])[
-                0
-            ]
+            replay = Replay(Part(jnp.arange(len(some_rows))))
+            return replay.run(reading, [values[var] for var in reading.jaxpr.invars])[0]
 
         # The rows are in the order of their experts. Dealt out in turn, every device gets its share of each.
         devices = devices_on((*BATCH_AXES, SEQUENCE), compiler_axes())

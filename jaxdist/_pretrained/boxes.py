@@ -15,6 +15,7 @@ from jax.extend import core
 from jaxdist._analysis.dim_rules import Dims, matching_runs
 from jaxdist._analysis.examples import body_of
 from jaxdist._analysis.jaxprs import Jaxpr, bind_primitive, shape_of
+from jaxdist._common.trees import is_key
 from jaxdist._passes.flat import Flat
 from jaxdist._pretrained.files import Box, whole
 
@@ -43,7 +44,7 @@ class Boxes:
             return np.zeros(_shape(box), atom.aval.dtype)
         if isinstance(atom, core.Literal) or atom in self._program.constants:
             value = atom.val if isinstance(atom, core.Literal) else self._program.constants[atom]
-            return np.asarray(np.asarray(value, atom.aval.dtype)[box])
+            return value[box] if is_key(atom.aval) else np.asarray(np.asarray(value, atom.aval.dtype)[box])
         if atom in self._readers:
             return self._readers[atom](box)
         eqn = self._makers[atom]
@@ -67,11 +68,26 @@ class Boxes:
             case "reshape" | "squeeze" | "broadcast_in_dim" | "copy" if is_reshape(eqn):
                 return self._reshaped(first, shape_of(atom), box)
             case "add_any":
-                return np.add(*(self._read(x, box) for x in eqn.invars))
+                return self._summed(atom, box)
         with jax.set_mesh(None):
-            operands = [self._read(x, whole(shape_of(x))).astype(x.aval.dtype) for x in eqn.invars]
+            operands = [self._read(x, whole(shape_of(x))) for x in eqn.invars]
+            operands = [
+                x if is_key(x) else x.astype(var.aval.dtype) for x, var in zip(operands, eqn.invars, strict=True)
+            ]
             results = bind_primitive(eqn.primitive, *operands, **params)  # type: ignore[arg-type]
-        return np.asarray(np.asarray(results[position] if eqn.primitive.multiple_results else results)[box])
+            result = results[position] if eqn.primitive.multiple_results else results
+            return result[box] if is_key(result) else np.asarray(np.asarray(result)[box])
+
+    def _summed(self, atom: Any, box: Box) -> np.ndarray:
+        """The sum has a term for each use of a tensor. Those may be more than Python would recurse through."""
+        total, pending = np.zeros(_shape(box), np.float32), [atom]
+        while pending:
+            term = pending.pop()
+            if isinstance(term, core.Var) and term in self._makers and self._makers[term].primitive.name == "add_any":
+                pending += self._makers[term].invars
+            else:
+                total = total + self._read(term, box)
+        return total
 
     def _joined(self, eqn: Any, box: Box) -> np.ndarray:
         is_stack = eqn.primitive.name == "stack"

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors
@@ -17,8 +18,8 @@ SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SIDE_FILES = "*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "LICENSE*"  # settings, tokenizers and templates
 _MAPPED = 2**24  # bytes. The rows that have been touched stay in memory until their file is closed.
 _PICKLES = "*.bin", "*.pt", "*.pth", "*.ckpt"
-DTYPES = {"BOOL": jnp.dtype(bool), "BF16": jnp.dtype(jnp.bfloat16), "F8_E4M3": jnp.dtype(jnp.float8_e4m3fn)}
-DTYPES |= {"F8_E5M2": jnp.dtype(jnp.float8_e5m2)} | {f"F{bits}": jnp.dtype(f"float{bits}") for bits in (16, 32, 64)}
+DTYPES = {"BOOL": jnp.dtype(bool), "BF16": jnp.dtype(jnp.bfloat16)}
+DTYPES |= {f"F{bits}": jnp.dtype(f"float{bits}") for bits in (16, 32, 64)}
 DTYPES |= {
     f"{kind[0].upper()}{bits}": jnp.dtype(f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64)
 }
@@ -41,6 +42,15 @@ class Tensor(NamedTuple):
             with _opened(self.file) as file:
                 some_rows = slice(rows.start + start, min(rows.start + start + step, rows.stop))
                 found[start : start + step] = file.get_slice(self.name)[some_rows, *others]
+        return found
+
+    def load(self, box: Box) -> np.ndarray:
+        """As `read`, for JAX, which would wrap a 64-bit integer around."""
+        found, narrow = self.read(box), jax.dtypes.canonicalize_dtype(self.dtype)
+        if narrow != self.dtype and jnp.issubdtype(narrow, jnp.integer) and (found.astype(narrow) != found).any():
+            raise ValueError(
+                f"{self.name} holds integers that do not fit {narrow}. Leave it out in convert, or set jax_enable_x64."
+            )
         return found
 
 
@@ -144,7 +154,7 @@ def _tensors_in(path: Path) -> dict[str, Tensor]:
         slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
         if odd := [name for name, x in slices.items() if x.get_dtype() not in DTYPES]:
             raise ValueError(
-                f"{odd[0]} in {path} is of type {slices[odd[0]].get_dtype()}. Use weights that are not packed."
+                f"{odd[0]} in {path} is of type {slices[odd[0]].get_dtype()}. Use weights that are not quantized."
             )
         return {name: Tensor(name, path, tuple(x.get_shape()), DTYPES[x.get_dtype()]) for name, x in slices.items()}
 

@@ -60,7 +60,8 @@ class Pretrained:
 
         The files have the source's names and types, and its settings and tokenizer are copied. So are the tensors that
         `convert` does not read, except that the second copy of a tied table follows the first. To be undone, `convert`
-        may only move numbers: transpose, reshape, stack, split and cast them.
+        may only move numbers: transpose, reshape, stack, split and cast them. Any that it adds have no place in the
+        files, so they must be as it made them.
 
         Args:
             params: A tree like that of `convert`, as from `trainer.params(state)`.
@@ -82,7 +83,7 @@ class Pretrained:
         if dtype is not None and jnp.dtype(dtype).name not in ("float32", "bfloat16", "float16"):
             raise ValueError(f"dtype={dtype!r} must be float32, bfloat16 or float16.")
         tensors = self._files.tensors
-        inverse = Inverse(program, list(tensors.values()), [given[name] for name in expected])
+        inverse = Inverse(program, list(tensors.values()), {name: given[name] for name in expected})
         positions = {name: position for position, name in enumerate(tensors)}
         write_folder(
             self._files,
@@ -147,7 +148,7 @@ def with_shapes(tree: PyTree) -> tuple[PyTree, dict[int, Reader]]:
         if not isinstance(node, Pretrained):
             return node
         program, shapes = node._traced
-        boxes = Boxes(program, [tensor.read for tensor in node._files.tensors.values()])
+        boxes = Boxes(program, [tensor.load for tensor in node._files.tensors.values()])
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
         readers.update({id(x): functools.partial(boxes.result, i) for i, x in enumerate(jax.tree.leaves(shapes))})
         return shapes

@@ -49,7 +49,8 @@ def write_folder(source: Files, values: Callable[[str], np.ndarray], folder: Pat
 
     def commit() -> None:
         # Between these lines, the files of an earlier save must not pass for a model together with the new ones.
-        for name in source.entry.name, SINGLE, INDEX:
+        # An adapter has a name of its own, and leaves the model beside it alone.
+        for name in (SINGLE, INDEX) if source.entry.name in (SINGLE, INDEX) else (source.entry.name,):
             (folder / name).unlink(missing_ok=True)
         for file in files:
             (folder / file.relative_to(home)).parent.mkdir(exist_ok=True, parents=True)
@@ -68,11 +69,8 @@ def write_folder(source: Files, values: Callable[[str], np.ndarray], folder: Pat
 def _write_tensors(path: Path, tensors: Sequence[Tensor], metadata: Any, values: Callable[[str], np.ndarray]) -> None:
     """The library's own writer wants all the tensors of a file at once, which may be the whole model."""
     tensors = sorted(tensors, key=lambda x: -x.dtype.itemsize)  # so that each is aligned
-    codes, header, end = (
-        {dtype: code for code, dtype in DTYPES.items()},
-        {"__metadata__": metadata or {"format": "pt"}},
-        0,
-    )
+    codes = {dtype: code for code, dtype in DTYPES.items()}
+    header, end = {"__metadata__": metadata or {"format": "pt"}}, 0
     for tensor in tensors:
         start, end = end, end + _nbytes(tensor)
         header[tensor.name] = {"dtype": codes[tensor.dtype], "shape": tensor.shape, "data_offsets": (start, end)}
@@ -88,7 +86,18 @@ def _write_tensors(path: Path, tensors: Sequence[Tensor], metadata: Any, values:
 
     append(len(text).to_bytes(8, "little") + text, "wb")
     for tensor in tensors:
-        append(np.ascontiguousarray(values(tensor.name), tensor.dtype).reshape(-1).view(np.uint8))
+        append(_in_its_type(tensor, values(tensor.name)).reshape(-1).view(np.uint8))
+
+
+def _in_its_type(tensor: Tensor, values: np.ndarray) -> np.ndarray:
+    try:
+        with np.errstate(over="raise"):
+            return np.ascontiguousarray(values, tensor.dtype)
+    except FloatingPointError:
+        largest = np.abs(values).max()
+        raise ValueError(
+            f"{tensor.name} holds {largest:g}, too much for {tensor.dtype}. Pass dtype='float32'."
+        ) from None
 
 
 def _nbytes(tensor: Tensor) -> int:

@@ -19,6 +19,7 @@ MESHES = {
     "tensor": {"data": 2, "model": 4},
     "sequence": {"sequence": 8},
     "pipeline": {"data": 2, "stage": 4, "microbatches": 4},
+    "recomputing pipeline": {"data": 2, "stage": 4, "microbatches": 4, "recompute": True},
 }
 # Bytes in float32. What is multiplied is in bfloat16, and so half of that.
 MATRICES, TABLE = 4 * 12 * MODEL.layers * MODEL.width**2, 4 * MODEL.words * MODEL.width
@@ -87,7 +88,9 @@ def test_the_memory_is_the_state_its_gradient_and_what_the_layers_save(name):
     whole, split = 2 * (2 + 1), 4 + 2 * 4
     layer = STREAM / 2 * ((whole + split / 4) / 2 if name == "tensor" else (whole + split) / 8)
     saved = MODEL.layers * layer
-    if name == "pipeline":  # A stage saves only its layers' inputs, and has the rest for one layer and microbatch.
+    if name == "pipeline":  # Each of four stages has room for seven microbatches in flight.
+        saved = MODEL.layers / 4 * 7 * layer
+    if name == "recomputing pipeline":  # It saves only its layers' inputs, and the rest for one layer and microbatch.
         saved = MODEL.layers / 4 * STREAM / 2 + layer
     # Beside those are one layer's cotangents, the gradient, the weights in bfloat16, and the whole table with its
     # gradient. Buffers do not pack perfectly.

@@ -74,6 +74,44 @@ def test_it_works_eagerly_under_vmap_and_in_a_shard_map():
         assert_close(gradient(run), gradient(functools.partial(dense, gated)), 1e-3)
 
 
+def with_cotangent(change):
+    """The identity, with a backward pass of its own."""
+    identity = jax.custom_vjp(lambda x: x)
+    identity.defvjp(lambda x: (x, None), lambda _, cotangent: (change(cotangent),))
+    return identity
+
+
+def test_an_expert_keeps_its_custom_derivatives():
+    weights, tokens, gates = random_like((np.empty((4, 6, 6)), np.empty((8, 6)), np.empty((8, 1))))
+    choices, tokens = np.arange(8)[:, None] % 3, tokens * (np.arange(8) > 0)[:, None]  # `relu` has a rule for 0.
+    for change in jnp.negative, functools.partial(jnp.clip, min=-0.1, max=0.1):
+
+        def fn(own, rows, change=change):
+            return with_cotangent(change)(jax.nn.relu(rows @ own))
+
+        def gradients(mix):
+            return jax.jit(jax.grad(lambda w, x: mix(fn, w, x, choices, gates).sum(), (0, 1)))(weights, tokens)
+
+        with jax.set_mesh(plan_of(expert=2).mesh):
+            found = gradients(jd.experts)
+        assert_close(found, gradients(dense), 1e-5)
+
+
+def test_ignored_tokens_leave_no_nan_even_on_a_device_that_has_no_others():
+    def fn(own, rows):
+        return rows @ own / jnp.linalg.norm(rows @ own, axis=-1, keepdims=True)
+
+    def gradient(mix, *by_token):
+        return jax.jit(jax.grad(lambda weights: mix(fn, weights, *by_token).sum()))(weights)
+
+    weights, tokens = random_like((np.empty((2, 6, 6)), np.empty((5, 6))))
+    is_real = (np.arange(5) < 3)[:, None]
+    by_token = tokens * is_real, np.where(is_real, 1, -1), np.where(is_real, 1.0, np.nan)
+    with jax.set_mesh(plan_of(fsdp=2, expert=2).mesh):
+        found = gradient(jd.experts, *by_token)
+    assert_close(found, gradient(dense, *(x[:3] for x in by_token)), 1e-5)
+
+
 def test_bad_input_is_named():
     weights, tokens, choices, gates = np.ones((3, 4, 4)), np.ones((5, 4)), np.zeros((5, 2), int), np.ones((5, 2))
 
@@ -86,6 +124,7 @@ def test_bad_input_is_named():
         r"choices is float32\[5, 2\].*top_k": {"choices": gates},
         r"gates float32\[5\]": {"gates": gates[:, 0]},
         r"fn gives float32\[\]": {"fn": lambda own, rows: rows.sum()},
+        "reduces over its rows at .*test_experts.py": {"fn": lambda own, rows: rows / jnp.std(rows)},
         "draws random numbers at .*test_experts.py": {
             "fn": lambda own, x: x * jax.random.normal(jax.random.key(0), x.shape)
         },
@@ -133,10 +172,18 @@ def test_ragged_products_become_one_call(sizes):
         assert report.leaves["params/layers/0/experts/up"].shard_shape == (4, 8, 12)
 
 
-def test_ragged_products_with_rows_to_spare_and_a_bias_between_them():
+BETWEEN = {
+    "a bias": lambda hidden, bias: jnp.tanh(hidden + bias),
+    "a custom derivative": lambda hidden, _: with_cotangent(jnp.negative)(hidden),
+    "a sum over the rows": lambda hidden, _: jnp.cumsum(hidden, 0),
+}
+
+
+@pytest.mark.parametrize("between", BETWEEN)
+def test_ragged_products_with_rows_to_spare_and_more_between_them(between):
     def loss_fn(p, x):
         sizes, owners = jnp.array([3, 0, 2, 1]), np.array([0, 0, 0, 2, 2, 3, 3, 3])
-        hidden = jnp.tanh(lax.ragged_dot(x, p["up"], sizes) + p["bias"][owners])
+        hidden = BETWEEN[between](lax.ragged_dot(x, p["up"], sizes), p["bias"][owners])
         return ((1 + lax.ragged_dot(hidden, p["down"], sizes)) ** 2).mean()
 
     params = random_like({"up": np.empty((4, 8, 6)), "bias": np.empty((4, 6)), "down": np.empty((4, 6, 8))})

@@ -148,6 +148,8 @@ def test_bad_files_are_named(source, damage, message):
         (lambda t: np.stack([t["out.0"]]), "cannot call NumPy"),
         (lambda t: 1 + t["table"], r"cannot be undone.*add of table, at .*test_pretrained.py"),
         (lambda t: [t["table"], t["table"].T], "uses table twice"),
+        (lambda t: {"table": jnp.pad(t["table"], [(0, 2), (0, 0)])}, "table has 16 trained numbers .* no place"),
+        (lambda t: {"table": t["table"], "new": jnp.zeros(3)}, "new has 3 trained numbers"),
     ],
 )
 def test_a_convert_that_does_not_fit_or_cannot_be_undone_names_the_tensor(source, tmp_path, bad, message):
@@ -155,6 +157,48 @@ def test_a_convert_that_does_not_fit_or_cannot_be_undone_names_the_tensor(source
     with pytest.raises((ValueError, TypeError), match=message):
         pretrained.save(random_like(pretrained.shapes), tmp_path / "out")
     assert not list(tmp_path.glob("out/*"))
+
+
+def pretrained_of(tmp_path, tensors, convert=None, name=files.SINGLE):
+    save_file(tensors, tmp_path / name)
+    return jd.Pretrained(tmp_path / name, convert)
+
+
+def loaded(pretrained):
+    trainer = jd.distribute(lambda w, x: x.sum(), synced(optax.sgd(1.0)), plan_of(fsdp=2))
+    return trainer.init(np.ones(2), frozen=pretrained).frozen
+
+
+def test_an_untrained_model_comes_back_to_the_bit_whatever_convert_does(tmp_path):
+    def convert(t):
+        new = jax.random.normal(jax.random.key(0), (2, WIDTH)).astype(jnp.bfloat16)
+        return [t["half"]] * 3, jnp.concatenate([t["half"], new]), t["large"][:1], t["double"]
+
+    tensors = {"half": TENSORS["table"], "large": np.array([2**24 + 1, 2**31 - 1], np.int32), "double": np.array([0.1])}
+    pretrained = pretrained_of(tmp_path, tensors, convert)
+    params = loaded(pretrained)
+    jax.tree.map(np.testing.assert_array_equal, params, convert(jax.tree.map(jnp.asarray, tensors)))
+    pretrained.save(params, tmp_path / "out")
+    jax.tree.map(np.testing.assert_array_equal, tensors_in(tmp_path / "out"), tensors)
+
+
+def test_a_save_changes_neither_a_teacher_nor_the_model_beside_an_adapter(source, tmp_path):
+    tensors = dict.fromkeys(("student.embed.weight", "teacher.embed.weight"), TENSORS["table"])
+    adapter = pretrained_of(tmp_path, tensors, lambda t: t["student.embed.weight"], "adapter.safetensors")
+    adapter.save(np.zeros((WORDS, WIDTH)), source)
+    saved = load_file(source / "adapter.safetensors")
+    assert not saved["student.embed.weight"].any() and (saved["teacher.embed.weight"] == TENSORS["table"]).all()
+    assert jd.Pretrained(source).shapes.keys() == TENSORS.keys()
+
+
+def test_a_number_that_its_type_cannot_hold_is_refused(tmp_path):
+    pretrained = pretrained_of(tmp_path, {"w": np.array([1e5], np.float32), "ids": np.array([2**40])})
+    with pytest.raises(ValueError, match="ids holds integers that do not fit int32"):
+        loaded(pretrained)
+    with pytest.raises(ValueError, match="w holds 100000, too much for float16"):
+        pretrained.save({"w": np.array([1e5]), "ids": np.array([0])}, tmp_path / "out", dtype="float16")
+    with pytest.raises(ValueError, match=r"w in .* is of type F8_E4M3"):
+        pretrained_of(tmp_path, {"w": np.ones(2, jnp.float8_e4m3fn)})
 
 
 def test_a_save_spares_its_source_and_leaves_nothing_if_it_is_interrupted(source, tmp_path, monkeypatch):
