@@ -189,6 +189,10 @@ ONE_PASS = {
 TWO_PASSES = {
     "kernel per example": lambda w, b: jax.vmap(lambda z: jnp.convolve(z, z[:3]))(pooled(w, b)).mean(),
     "nan_to_num": lambda w, b: jd.Loss(jnp.nan_to_num(masked(w, b)), b["mask"].sum()),
+    "a detached norm with a row of zeros": lambda w, b: (
+        by_token(w, b).mean() ** 2 / lax.stop_gradient(jnp.linalg.norm(pooled(w, b) * b["y"][:, None], axis=1).mean())
+    ),
+    "a rounded sum": lambda w, b: lax.reduce_precision(by_token(w, b).mean(), 4, 1),
     "contrastive": lambda w, b: jax.nn.logsumexp(pooled(w, b) @ pooled(w, b).T, 1).mean(),
     "pairwise": lambda w, b: jnp.abs(pooled(w, b)[:, None] - pooled(w, b)[None]).mean(),
     "batch norm": lambda w, b: (jax.nn.standardize(hidden(w, b), (0, 1)) ** 3).mean(),

@@ -9,7 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxdist._analysis.jaxprs import Interpreter, Jaxpr, bind_primitive, communicates_over, without_constants
+from jaxdist._analysis.jaxprs import (
+    Interpreter,
+    Jaxpr,
+    bind_primitive,
+    communicates_over,
+    equations,
+    is_array_var,
+    without_constants,
+)
 from jaxdist._analysis.primitives import Kind, describe
 
 
@@ -47,6 +55,8 @@ def linear_operands(eqn: core.JaxprEqn) -> list[Sequence[int]]:
 
 def _keeps_numbers(eqn: Any) -> bool:
     """A cast to half precision is taken to, but not one to an integer or to eight bits."""
+    if eqn.primitive.name == "reduce_precision":
+        return eqn.params["exponent_bits"] >= 5 and eqn.params["mantissa_bits"] >= 7
     if eqn.primitive.name != "convert_element_type":
         return True
     old, new = eqn.invars[0].aval.dtype, eqn.outvars[0].aval.dtype
@@ -83,6 +93,30 @@ class _Degrees(Interpreter[_Degree]):
         carry = super().while_loop(eqn, operands)
         (predicate,) = self.run(eqn.params["cond_jaxpr"], operands[: eqn.params["cond_nconsts"]] + carry)
         return carry if predicate in (_Degree.ZERO, _Degree.CONSTANT) else [_Degree.OTHER] * len(carry)
+
+
+def arguments_with_gradient(jaxpr: Jaxpr, result: int) -> frozenset[int]:
+    """The positions of the arguments that get a gradient from this result. What passes a `jax.Ref` is not followed."""
+    positions = range(len(without_constants(jaxpr)[0].invars))
+    if not all(is_array_var(var) for eqn in equations(jaxpr) for var in eqn.outvars):
+        return frozenset(positions)
+    return _Gradients().run(jaxpr, [frozenset([position]) for position in positions])[result]
+
+
+class _Gradients(Interpreter[frozenset[int]]):
+    def constant(self, aval: Any, value: Any) -> frozenset[int]:
+        return frozenset()
+
+    def join(self, first: frozenset[int], second: frozenset[int]) -> frozenset[int]:
+        return first | second
+
+    def equation(self, eqn: core.JaxprEqn, operands: list[frozenset[int]]) -> list[frozenset[int]]:
+        has_own_rule = eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call")
+        return self.apply(eqn, operands) if has_own_rule else super().equation(eqn, operands)
+
+    def apply(self, eqn: Any, operands: list[frozenset[int]]) -> list[frozenset[int]]:
+        passed = frozenset[int]().union(*(() if eqn.primitive.name == "stop_gradient" else operands))
+        return [passed if jnp.issubdtype(var.aval.dtype, jnp.inexact) else frozenset() for var in eqn.outvars]
 
 
 class Rules(NamedTuple):

@@ -224,7 +224,9 @@ class Examples:
         formula = self._apart(eqn.params["formula"], operands, eqn)
         if {fact.role for fact in (*operands, *formula.results)} - {Role.SHARED, Role.ROWS}:
             raise _MixedError(eqn)
-        return Use(eqn, narrowed(formula, formula.results, [True] * len(operands)).arguments, formula.results)
+        formula = narrowed(formula, formula.results, [True] * len(operands))
+        # A kernel counts positions from 0, so only the formula can run on a part whose rows are its queries.
+        return Use(eqn, formula.arguments, formula.results, (formula,) if _numbers_rows(formula) else ())
 
     def _custom_derivative(self, eqn: Any, operands: Facts) -> Use:
         body = self._apart(eqn.params["call_jaxpr"], operands, eqn)
@@ -288,6 +290,13 @@ class Examples:
             if not is_sound:
                 raise _MixedError(eqn)
         return Use(eqn, operands, body.results, (body,))
+
+
+def _numbers_rows(reading: Reading) -> bool:
+    """Whether a narrowed reading computes the positions of its rows."""
+    iotas = (use for use in reading.uses if use.eqn.primitive.name == "iota" and use.results[0].role is Role.ROWS)
+    is_along_rows = any(use.results[0].dim == use.eqn.params["dimension"] for use in iotas)
+    return is_along_rows or any(_numbers_rows(body) for use in reading.uses for body in use.bodies)
 
 
 def body_of(call: core.JaxprEqn) -> Jaxpr:

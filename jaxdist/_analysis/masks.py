@@ -16,6 +16,7 @@ from jax.extend import core
 
 from jaxdist._analysis.examples import PLAIN_CALLS, body_of
 from jaxdist._analysis.jaxprs import Jaxpr, shape_of, without_constants
+from jaxdist._common.trees import is_inexact
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,14 +27,36 @@ class Label:
 Layout: TypeAlias = tuple[tuple[Label, ...], ...]
 
 
+class Lookup(NamedTuple):
+    """What was found out about an argument of a body, from outside it."""
+
+    masks: "Masks"
+    argument: core.Var
+    layout: Layout
+    found: Any
+
+
 class Scope:
-    """A jaxpr, and where its variables come from. `outside` has the operand and the scope of some of its arguments."""
+    """A jaxpr, and where its variables come from.
+
+    Attributes:
+        outside: The operand and the scope of some of its arguments.
+        lookups: All that has been asked about those.
+    """
 
     def __init__(self, closed: Jaxpr, outside: Mapping[core.Var, tuple[Any, "Scope"]] | None = None) -> None:
         self.jaxpr, constants = without_constants(closed)
         self.constants = dict(zip(self.jaxpr.constvars, constants, strict=False))
         self.makers = {var: eqn for eqn in self.jaxpr.eqns for var in eqn.outvars}
         self.outside = outside or {}
+        self.lookups: list[Lookup] = []
+
+    def agrees_with(self, lookups: Sequence[Lookup]) -> bool:
+        """Whether its arguments mean what those of another call of the same jaxpr did."""
+        return all(
+            argument in self.outside and masks.from_outside(argument, self, layout) == found
+            for masks, argument, layout, found in lookups
+        )
 
     def inside(self, body: Jaxpr, operands: Sequence[Any]) -> "Scope":
         """That of a body, whose first arguments are these operands."""
@@ -98,7 +121,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = _COMPARISONS | {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
-    "div": lambda x, y: x / y if x.dtype.kind == "f" else np.trunc(x / y),
+    "div": lambda x, y: x / y if is_inexact(x) else np.trunc(x / y),
     "neg": operator.neg,
     "and": operator.and_,
     "or": operator.or_,
@@ -149,6 +172,11 @@ class Masks(NamedTuple):
         found = self._read(atom, scope, layout)
         return found if isinstance(found, Choice) else None
 
+    def from_outside(self, argument: core.Var, scope: Scope, layout: Layout) -> Choice | _Position | Source | None:
+        found = self._read(*scope.outside[argument], layout)
+        scope.lookups.append(Lookup(self, argument, layout, found))
+        return found
+
     def _read(self, atom: Any, scope: Scope, layout: Layout) -> Choice | _Position | Source | None:
         shape = shape_of(atom)
         layout = tuple(dim if size > 1 else () for dim, size in zip(layout, shape, strict=False))
@@ -156,7 +184,7 @@ class Masks(NamedTuple):
         if isinstance(atom, core.Literal) or atom in scope.constants:
             found = self._constant(atom.val if isinstance(atom, core.Literal) else scope.constants[atom], atom, layout)
         elif atom in scope.outside:
-            found = self._read(*scope.outside[atom], layout)
+            found = self.from_outside(atom, scope, layout)
         else:
             found = self._result(scope.makers[atom], atom, scope, layout) if atom in scope.makers else None
         if found is not None or scope is not self.home or isinstance(atom, core.Literal):
@@ -187,7 +215,7 @@ class Masks(NamedTuple):
         if (array == array.flat[0]).all():
             return Choice((), array.flat[0], array.flat[0])
         labels, array = [dim for dim in layout if dim], array.squeeze()
-        if labels in ([(self.query,)], [(self.key,)]) and (array - array[0] == np.arange(len(array))).all():
+        if labels in ([(self.query,)], [(self.key,)]) and _counts_up(array):
             return _Position(int(labels == [(self.query,)]), int(labels == [(self.key,)]), int(array[0]))
         if labels != [(self.query,), (self.key,)] or not np.array_equal(array[1:, 1:], array[:-1, :-1]):
             return None
@@ -237,6 +265,12 @@ class Masks(NamedTuple):
         return Choice((SameSegment(ids),), np.True_, np.False_) if is_pair and is_whole_numbers else None
 
 
+def _counts_up(array: np.ndarray) -> bool:
+    """Whether it holds whole numbers, each one more than the last."""
+    numbers = array.astype(float)
+    return bool(np.isfinite(numbers[0]) and (numbers == int(numbers[0]) + np.arange(len(numbers))).all())
+
+
 def _of_choices(name: str, operands: Sequence[Choice], dtype: Any) -> Choice | None:
     """It stays a choice if all ways to fail the conditions give one number, as under `and`."""
     varying = [i for i, x in enumerate(operands) if x.conditions]
@@ -273,7 +307,7 @@ def _of_positions(name: str, operands: Sequence[Any], dtype: Any) -> Choice | _P
     if name in ("convert_element_type", "copy", "stop_gradient"):
         return positions[0] if dtype.itemsize >= 4 else None
     if name in ("add", "sub"):
-        return _Position(*map(_ARITHMETIC[name], *positions))
+        return _Position(*map(_ARITHMETIC[name], *positions)) if dtype.itemsize >= 4 else None
     if name not in ("ge", "gt", "le", "lt"):
         return None
     larger, smaller = positions if name in ("ge", "gt") else positions[::-1]

@@ -71,7 +71,7 @@ class _State(NamedTuple):
     Attributes:
         before_tanh: The scale under a soft cap's `tanh`. `scale` is then the one after it.
         fills: For each mask, what a hidden score becomes, and whether that is added to it.
-        origin: The equation that has made the exponentials, which their total must share.
+        origin: Stands for one array of exponentials, which their total must share.
     """
 
     stage: _Stage
@@ -224,7 +224,7 @@ class _Softmax(NamedTuple):
             is_plain = x.stage is _Stage.SCORES and not (x.conditions or x.before_tanh or x.is_shifted)
             return x._replace(scale=1.0, before_tanh=x.scale) if is_plain else None
         if name == "exp":
-            return x._replace(stage=_Stage.EXPONENTIALS, origin=eqn) if x.stage is _Stage.SCORES else None
+            return x._replace(stage=_Stage.EXPONENTIALS, origin=object()) if x.stage is _Stage.SCORES else None
         given = [
             None if state else self.masks.choice(var, scope, x.layout)
             for var, state in zip(eqn.invars, operands, strict=True)

@@ -7,7 +7,7 @@ each of its queries or tokens stands alone. Anything else is left as it is.
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core, source_info_util
@@ -18,11 +18,10 @@ from jaxdist._analysis.jaxprs import (
     Jaxpr,
     equations,
     scan_operands,
-    shape_of,
     users_line,
 )
 from jaxdist._analysis.kernel_calls import KERNEL_CALLS
-from jaxdist._analysis.masks import Scope
+from jaxdist._analysis.masks import Lookup, Scope
 from jaxdist._analysis.primitives import Kind, describe
 from jaxdist._analysis.products import Fusion
 from jaxdist._analysis.regions import SHORTEST, Region, candidates, region_of, users_of
@@ -37,6 +36,14 @@ from jaxdist._passes.rewrite import equation_for
 from jaxdist._plans.mesh import EXPERT
 
 
+class _FusedBody(NamedTuple):
+    """Layers may share a body and give it other masks or scales, so a result holds only where its `lookups` do."""
+
+    original: Jaxpr
+    lookups: list[Lookup]
+    fused: Jaxpr
+
+
 @dataclasses.dataclass
 class Fuser:
     """One run of the pass.
@@ -49,7 +56,7 @@ class Fuser:
     builds_blocks: bool
     precision: str | None
     fusions: list[Fusion] = dataclasses.field(default_factory=list)
-    _bodies: dict[Any, Jaxpr] = dataclasses.field(default_factory=dict)
+    _bodies: dict[int, list[_FusedBody]] = dataclasses.field(default_factory=dict)  # by the id of the original
 
     def __call__(
         self, closed: Jaxpr, differentiated: Collection[int] | None = None, scope: Scope | None = None
@@ -57,9 +64,10 @@ class Fuser:
         """`closed`, of whose results only some may be `differentiated`. If nothing changes, it is the same object."""
         if not any(eqn.primitive.name in ("exp", "ragged_dot_general") for eqn in equations(closed)):
             return closed
-        flat, outside = Flat.of(closed), (scope.outside if scope else {})
+        flat, given = Flat.of(closed), scope or Scope(closed)
         flat.open({id(eqn): body_of(eqn) for eqn in flat.eqns if _wraps_a_product(eqn)})
-        scope, before = Scope(flat.closed(), outside), list(flat.eqns)
+        scope, before = Scope(flat.closed(), given.outside), list(flat.eqns)
+        scope.lookups = given.lookups
         flat.eqns = [self._within(eqn, scope) for eqn in flat.eqns]
         goals = [x for i, x in enumerate(flat.results) if differentiated is None or i in differentiated]
         has_changed = any(new is not old for new, old in zip(flat.eqns, before, strict=True))
@@ -82,12 +90,15 @@ class Fuser:
         operands = scan_operands(eqn, eqn.invars).constants if kind is Kind.SCAN else eqn.invars[kind is Kind.COND :]
 
         def fused(body: Jaxpr) -> Jaxpr:
-            maybe_masks = tuple(id(x) for x in operands if len(set(shape_of(x))) < len(shape_of(x)))
-            if (key := (id(body), maybe_masks)) not in self._bodies:
-                new = self(body, None, scope.inside(body, operands))
-                # The body of a checkpoint cannot capture arrays, as one that has been opened up may have.
-                self._bodies[key] = body, body if eqn.primitive.name == "remat2" and getattr(new, "consts", ()) else new
-            return self._bodies[key][1]
+            known, inside = self._bodies.setdefault(id(body), []), scope.inside(body, operands)
+            if earlier := next((x for x in known if inside.agrees_with(x.lookups)), None):
+                return earlier.fused
+            inside.lookups.clear()
+            new = self(body, None, inside)
+            # The body of a checkpoint cannot capture arrays, as one that has been opened up may have.
+            new = body if eqn.primitive.name == "remat2" and getattr(new, "consts", ()) else new
+            known.append(_FusedBody(body, inside.lookups, new))
+            return new
 
         name = next(name for name in ("jaxpr", "call_jaxpr", "branches") if name in eqn.params)
         old = eqn.params[name]

@@ -75,7 +75,7 @@ class Replay:
     def equation(self, use: Use, operands: Arrays, whole: int) -> Sequence[jax.Array]:
         """The results of one equation, whose batch has `whole` rows."""
         name, params = use.eqn.primitive.name, use.eqn.params
-        if name == "jaxdist_kernel":
+        if name == "jaxdist_kernel" and not use.bodies:
             return [params["kernel"](*operands)]
         if not use.bodies:
             return self._reduced(use, operands) if use.reduces_rows else self._operation(use, operands, whole)

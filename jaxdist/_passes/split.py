@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from jax.extend import core
 
+from jaxdist._analysis.derivatives import arguments_with_gradient
 from jaxdist._analysis.divergence import results_that_depend
 from jaxdist._analysis.examples import (
     PLAIN_CALLS,
@@ -60,7 +61,7 @@ class Split:
         part: Gives the `border`, the predictions, and then the loss if it `adds_up`.
         after: Gives the results of the trace.
         roles: The role of each of those results.
-        feeds_loss: The variables of the border that the loss is computed from.
+        feeds_loss: The variables of the border that get a gradient from the loss.
         count: Gives a part's term of the one early sum, such as the tokens, that the weight or the loss depends on.
         cause: Where the examples first meet on the way to the loss or a prediction, unless only to be added up.
         is_late: Whether no weights are applied to the examples after they have met.
@@ -132,7 +133,7 @@ def split_trace(
     at_border = found.at_border()
     after = flat.piece([x for i, x in enumerate(flat.results) if i not in goals.predictions], at_border, late_effects)
     border = {var: found.facts[var] for var in after.takes if var in at_border}
-    cause = _cause(flat, found, loss, weight, predictions)
+    cause, to_loss = _cause(flat, found, loss, weight, predictions), flat.piece([loss], at_border)
 
     def for_parts(piece: Piece, wanted: Sequence[Fact]) -> PartProgram:
         reading = examples.read(piece.jaxpr, facts_of(piece.takes, found.facts))
@@ -154,7 +155,7 @@ def split_trace(
         part,
         after,
         [fact.role for fact in facts_of(flat.results, found.facts)],
-        flat.needed_for([loss], at_border) & border.keys(),
+        {to_loss.takes[i] for i in arguments_with_gradient(to_loss.jaxpr, 0)} & border.keys(),
         for_parts(flat.piece(sums), [found.early[sums[0]]]) if is_count else None,
         cause,
         cause is None or (not predictions and _is_late(flat, found, [loss, weight], examples.rows)),

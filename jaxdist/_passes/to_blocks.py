@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend import core
 
 from jaxdist._analysis.examples import Examples, Reading, facts_of, narrowed
-from jaxdist._analysis.jaxprs import Jaxpr, as_function, has_effects, shape_of, source_of, variables_in
+from jaxdist._analysis.jaxprs import Jaxpr, as_function, equations, has_effects, shape_of, source_of, variables_in
 from jaxdist._analysis.kernel_calls import has_table, is_split_by_features
 from jaxdist._analysis.regions import Region, multiplies_matrices
 from jaxdist._analysis.row_rules import SHARED, Fact, Role
@@ -22,7 +22,7 @@ from jaxdist._kernels.operands import can_split_by_hand, device_count, free_axes
 from jaxdist._passes import blocks
 from jaxdist._passes.flat import Flat, Piece
 from jaxdist._passes.precision import half_params, round_products, runs_in_half
-from jaxdist._passes.replay import Arrays, bind
+from jaxdist._passes.replay import Arrays, bind, is_counter_based
 from jaxdist._passes.rewrite import equation_for
 from jaxdist._plans.mesh import BATCH_AXES, MODEL, SEQUENCE, STAGE
 
@@ -71,7 +71,7 @@ def find_cut(flat: Flat, region: Region) -> Cuttable | str:
     ]
     widest = sorted(shape_of(product.invars[i])[d] for i, d in free)[-2:]
     cheap = (eqn for eqn in flat.eqns if eqn.outvars and _spans(eqn, widest) and not has_effects(eqn))
-    made_here = {var for eqn in cheap if not multiplies_matrices(eqn) for var in eqn.outvars}
+    made_here = {var for eqn in cheap if not (multiplies_matrices(eqn) or _draws_whole(eqn)) for var in eqn.outvars}
 
     def piece_of(eqns: list[Any]) -> tuple[list[core.Var], Piece]:
         results, own = flat.results_of(eqns), {var for eqn in eqns for var in eqn.outvars}
@@ -104,6 +104,12 @@ def find_cut(flat: Flat, region: Region) -> Cuttable | str:
 def _spans(eqn: Any, widest: Sequence[int]) -> bool:
     """Whether its result has both of the product's long dims, as a mask or one-hot labels do."""
     return not collections.Counter(widest) - collections.Counter(shape_of(eqn.outvars[0]))
+
+
+def _draws_whole(eqn: Any) -> bool:
+    """Whether it draws from a generator that cannot give a block's part of the bits."""
+    inner = (x for jaxpr in core.jaxprs_in_params(eqn.params) for x in equations(jaxpr))
+    return any(x.primitive.name == "random_bits" and not is_counter_based(x.invars[0].aval) for x in (eqn, *inner))
 
 
 def _up_to_the_loss(region: Region, facts: dict[core.Var, Fact], rows: int) -> list[Any]:

@@ -149,6 +149,9 @@ class Planner:
                 if training or is_worth_it:
                     return _Choice(way, in_stages)
             except NoCutError as error:
+                if training and any(x.how == "kernel" for x in way.trace.fusions):
+                    # A kernel fixes what the model may vary from layer to layer, such as a window.
+                    return self._new_choice(fn, given, is_real, demands._replace(fuses=False), accumulate)
                 if training:
                     raise error if by_hand else refusal(error, self._stages) from None
         return _Choice(way_for(fn, pipelined=False), None)

@@ -22,6 +22,7 @@ PARAMS = random_like({"qkv": np.empty((3, WIDTH, WIDTH)), "table": np.empty((WOR
 IDS = np.random.default_rng(0).integers(WORDS, size=(4, TOKENS + 1))
 BATCH = {"ids": IDS, "real": np.arange(TOKENS) >= np.arange(4)[:, None] * 9, "segments": np.cumsum(IDS[:, 1:] < 20, 1)}
 CAUSAL = np.tri(TOKENS, dtype=bool)
+EXP = jax.jit(lambda x: jnp.exp(x))
 
 
 def by_hand(change=lambda s, b: s, normalise=jax.nn.softmax):
@@ -78,6 +79,10 @@ KERNEL = {
         lambda s: jnp.where(keys_of(b) & CAUSAL, jax.nn.softmax(s), 0),
     )(q, k, v, b),
     "padding by -inf": by_hand(lambda s, b: jnp.where(keys_of(b), s, -jnp.inf)),
+    "a scale in bfloat16": by_hand(lambda s, b: s * (1 / jnp.sqrt(3).astype(jnp.bfloat16)).astype(s.dtype)),
+    "half positions": by_hand(
+        lambda s, b: jnp.where(jnp.asarray(np.arange(TOKENS) + 0.5)[:, None] + 1 > jnp.arange(TOKENS), s, -1e30)
+    ),
     "soft cap": by_hand(lambda s, b: jnp.where(CAUSAL, 2 * jnp.tanh(s / 3), -1e9)),
 }
 BLOCKS = {
@@ -88,6 +93,10 @@ BLOCKS = {
     "cap after the mask": by_hand(lambda s, b: 2 * jnp.tanh(jnp.where(CAUSAL, s, -1e9) / 2)),
     "sink": by_hand(normalise=with_sink),
     "dropout": by_hand(normalise=lambda s: jax.nn.softmax(s) * jax.random.bernoulli(jax.random.key(0), 0.5, s.shape)),
+    "dropout by rbg": by_hand(
+        normalise=lambda s: jax.nn.softmax(s) * jax.random.bernoulli(jax.random.key(0, impl="rbg"), 0.5, s.shape)
+    ),
+    "another total": by_hand(normalise=lambda s: EXP(jnp.where(CAUSAL, s, -1e30)) / EXP(s).sum(-1, keepdims=True)),
     "stopped gradient": by_hand(lambda s, b: lax.stop_gradient(s)),
     "plus one": by_hand(normalise=lambda s: jnp.exp(s) / (1 + jnp.exp(s).sum(-1, keepdims=True))),
 }
@@ -143,7 +152,8 @@ def fusions(trainer, params=PARAMS, batch=BATCH):
     [(name, how) for how, table in {"kernel": KERNEL, "blocks": BLOCKS, "whole": WHOLE}.items() for name in table],
 )
 def test_attention(name, how):
-    trainer = jd.distribute(model((KERNEL | BLOCKS | WHOLE)[name]), TX, plan_of(data=2))
+    # Each part of a batch has draws of its own from that generator.
+    trainer = jd.distribute(model((KERNEL | BLOCKS | WHOLE)[name]), TX, plan_of(data=1 if "rbg" in name else 2))
     assert fusions(trainer) == [("attention", how)]
     assert_exact(trainer, PARAMS, BATCH, tolerance=1e-4)
 
@@ -178,6 +188,51 @@ def test_under_plans_and_inside_transformations(sizes, attend, wrap):
     )
     assert "whole" not in dict(fusions(trainer, batch=batch)).values()
     assert_exact(trainer, PARAMS, batch, tolerance=1e-4)
+
+
+def with_settings(x, qkv, window, scale, is_real):
+    q, k, v = ((x @ w).reshape(*x.shape[:2], HEADS, -1) for w in qkv)
+    seen = (distance() >= 0) & (distance() < window) & is_real[:, None, None]
+    return x + by_hand(lambda s, b: jnp.where(seen, scale * s, LOWEST))(q, k, v, None).reshape(x.shape)
+
+
+@pytest.mark.sweep(every=2)
+@pytest.mark.parametrize(
+    "wrap", [lambda layer: jax.checkpoint(jax.jit(layer)), jax.jit], ids=["checkpoint around jit", "jit"]
+)
+def test_layers_that_share_a_body_keep_their_own_windows_scales_and_masks(wrap):
+    layer = wrap(with_settings)
+
+    def loss_fn(params, b):
+        x, everyone = params["table"][b["ids"][:, :-1]], jnp.ones((4, TOKENS), bool)
+        for settings in (4, 1.0, everyone), (40, 1.0, everyone), (4, 0.5, everyone), (4, 1.0, b["real"]):
+            x = layer(x, 0.5 * params["qkv"], *settings)
+        return (x**2).mean()
+
+    trainer = jd.distribute(loss_fn, TX, plan_of(data=2))
+    assert fusions(trainer) == [("attention", "kernel")]
+    assert_exact(trainer, PARAMS, BATCH, tolerance=1e-4)
+
+
+def test_queries_that_are_the_rows_of_the_batch_keep_their_positions():
+    def loss_fn(params, x):
+        scores = jnp.where(jnp.tri(16, dtype=bool), x @ params["keys"].T, -1e30)
+        return ((jax.nn.softmax(scores) @ params["values"]) ** 2).mean()
+
+    params, x = random_like(({"keys": np.empty((16, 6)), "values": np.empty((16, 6))}, np.empty((16, 6))))
+    assert_exact(jd.distribute(loss_fn, TX, plan_of(data=2), accumulate=2), params, x)
+
+
+@pytest.mark.exhaustive
+def test_layers_with_windows_of_their_own_still_make_a_pipeline():
+    def loss_fn(layers, b):
+        x = jnp.asarray(PARAMS["table"])[b["ids"][:, :-1]]
+        for window, qkv in enumerate(layers, 3):
+            x = with_settings(x, qkv, window, 1.0, b["real"])
+        return (x**2).mean()
+
+    layers = [scale * PARAMS["qkv"] for scale in (0.5, -0.5, 0.3, 0.4)]
+    assert_exact(jd.distribute(loss_fn, TX, plan_of(stage=2, microbatches=2)), layers, BATCH, tolerance=1e-4)
 
 
 def test_in_a_pipeline():
