@@ -28,11 +28,14 @@ _COMPLAINT = re.compile(r"(?:unbound axis name|Resource axis|with axis name): ([
 def with_own_axes(fn: MicrobatchLoss, inputs: LossInputs, rules: LogicalRules) -> LossOutputs:
     """`fn(inputs)`. A model that names no axis, or only the plan's in the usual ways, is simply called."""
     meanings = {name: tuple(jax.tree.leaves(axes)) for name, axes in reversed(rules)}  # The first rule holds.
-    aliases: list[str] = []
+    aliases: list[str] = []  # of `data`, in collectives
+    in_shardings: list[str] = []
     axis_type = None
     while True:
         try:
-            return fn(inputs) if axis_type is None else _translated(fn, inputs, meanings, aliases, axis_type)
+            if axis_type is None:
+                return fn(inputs)
+            return _translated(fn, inputs, meanings, aliases, in_shardings, axis_type)
         except (NameError, ValueError) as error:
             name = found[1] if (found := _COMPLAINT.search(str(error))) else None
             is_collective = isinstance(error, NameError)
@@ -42,12 +45,13 @@ def with_own_axes(fn: MicrobatchLoss, inputs: LossInputs, rules: LogicalRules) -
                 raise _lacking(name, "a collective", DATA, rules) from error
             if not is_collective and name not in (*meanings, *AXES):
                 raise _lacking(name, "a sharding", "model", rules) from error
-            if is_collective:
-                aliases, axis_type = [*aliases, name], axis_type or AxisType.Auto
+            if is_collective or name not in in_shardings:
+                (aliases if is_collective else in_shardings).append(name)
+                axis_type = axis_type or AxisType.Auto
             elif axis_type is AxisType.Explicit:
                 raise
             else:
-                axis_type = AxisType.Auto if axis_type is None else AxisType.Explicit
+                axis_type = AxisType.Explicit
 
 
 def _lacking(name: str, where: str, usual: str, rules: LogicalRules) -> ValueError:
@@ -68,10 +72,15 @@ def _translated(
     inputs: LossInputs,
     meanings: Mapping[str, tuple[str, ...]],
     aliases: Sequence[str],
+    in_shardings: Sequence[str],
     axis_type: AxisType,
 ) -> LossOutputs:
     plans = jax.sharding.get_abstract_mesh()
-    names = tuple(dict.fromkeys((*AXES, *meanings)))
+    # Kept out of explicit types, the names bind only the operations that give them, and the loss around the model is
+    # free. JAX then also drops a sum over any of the mesh's axes, so the replicas' names are left out if they can be.
+    is_untyped = axis_type is AxisType.Explicit and set(aliases).isdisjoint(in_shardings)
+    of_replicas = {DATA, *(name for name, axes in meanings.items() if DATA in axes)} - set(in_shardings)
+    names = tuple(name for name in dict.fromkeys((*AXES, *meanings)) if not (is_untyped and name in of_replicas))
     # Its axes split nothing, so any size divides. JAX only demands that it has as many devices as the one around it.
     own = AbstractMesh((max(plans.size, 1), *[1] * len(names)), ("_devices", *names), (axis_type,) * (1 + len(names)))
 
@@ -80,8 +89,11 @@ def _translated(
         return Examples(inputs.rows, is_differentiated=True).read(jaxpr, [SHARED] * len(inputs.arrays)), outputs
 
     bound = [(name, lax.axis_size(DATA)) for name in aliases]
-    # Kept out of the types, the names bind only the operations that give them, and the loss around the model is free.
-    with jax.sharding.use_abstract_mesh(own), jax.remove_size_one_mesh_axis_from_type(True), kernel_calls.reading():
+    with (
+        jax.sharding.use_abstract_mesh(own),
+        jax.remove_size_one_mesh_axis_from_type(is_untyped),
+        kernel_calls.reading(),
+    ):
         reading, outputs = with_axes(bound, read)
     return with_leaves(outputs, _Renaming(meanings, axis_type).run(reading, inputs.arrays))
 

@@ -53,6 +53,16 @@ def test_a_models_own_axis_names(how, sizes):
         assert_exact(jd.distribute(mlp(how), TX, plan_of(**sizes)), MLP, X, ({}, None))
 
 
+@pytest.mark.parametrize("axis", ["batch", "data"])
+@pytest.mark.parametrize("how", ["constraint", "explicit"])
+def test_a_sum_over_the_replicas_counts_beside_a_models_own_shardings(how, axis):
+    def loss_with(how, total):
+        return lambda p, x: mlp(how)(p, x) + total((x @ p["up"]).sum() / 100) ** 2
+
+    trainer = jd.distribute(loss_with(how, lambda x: lax.psum(x, axis)), TX, plan_of(data=2, logical_rules=RULES))
+    assert_exact(trainer, MLP, X, on_one_device(loss_with(None, lambda x: x), MLP, X))
+
+
 @pytest.mark.parametrize("kind", [np.asarray, jnp.asarray])
 def test_a_large_array_that_the_loss_closes_over_is_named(kind):
     teacher = {"kernel": kind(np.ones((32, 2**15), np.float32))}
