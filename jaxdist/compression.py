@@ -65,10 +65,10 @@ def quantized(bits: int, *, error_feedback: bool = True) -> Compressor:
         A compressor for `all_reduce` or `average_parameters`.
 
     Example:
-        >>> tx = jd.all_reduce(None, compress=jd.compression.quantized(2))
-        >>> grad = jnp.array([8.0, 1.0, -7.0])
-        >>> sent, state = tx.update(grad, tx.init(grad))
-        >>> sent.tolist(), state.residual.tolist()
+        >>> tx = jd.all_reduce(compress=jd.compression.quantized(2))
+        >>> send = jax.vmap(lambda grad: tx.update(grad, tx.init(grad)), axis_name="data")
+        >>> mean, state = send(jnp.array([[8.0, 1.0, -7.0]] * 2))
+        >>> mean[0].tolist(), state.residual[0].tolist()
         ([8.0, 0.0, -8.0], [0.0, 1.0, 1.0])
     """
     if bits not in (2, 4, 8):
@@ -90,10 +90,10 @@ def top_k(fraction: float, *, error_feedback: bool = True) -> Compressor:
         A compressor for `all_reduce` or `average_parameters`.
 
     Example:
-        >>> tx = jd.all_reduce(None, compress=jd.compression.top_k(0.5))
-        >>> grad = jnp.array([8.0, 1.0])
-        >>> sent, state = tx.update(grad, tx.init(grad))
-        >>> sent.tolist(), state.residual.tolist()
+        >>> tx = jd.all_reduce(compress=jd.compression.top_k(0.5))
+        >>> send = jax.vmap(lambda grad: tx.update(grad, tx.init(grad)), axis_name="data")
+        >>> mean, state = send(jnp.array([[8.0, 1.0]] * 2))
+        >>> mean[0].tolist(), state.residual[0].tolist()
         ([8.0, 0.0], [0.0, 1.0])
     """
     check_fraction("fraction", fraction)

@@ -148,7 +148,7 @@ def as_json(metadata: Any, argument: str = "metadata") -> Any:
 
     def plain(x: Any) -> Any:
         match x:
-            case np.generic():
+            case np.generic() if x.dtype.kind not in "mM":
                 return plain(x.item())
             case None | bool() | int() | float() | str():
                 return x
@@ -158,13 +158,16 @@ def as_json(metadata: Any, argument: str = "metadata") -> Any:
                 return {key: plain(value) for key, value in x.items()}
             case Mapping():
                 return {_TAG: ["dict", plain(list(x.items()))]}
-            case tuple():
+            case tuple() if type(x) is tuple:
                 return {_TAG: ["tuple", plain(list(x))]}
             case bytes():
                 return {_TAG: ["bytes", base64.b64encode(x).decode()]}
-            case np.ndarray() | jax.Array() if x.dtype.kind in "biuf":
+            case np.ndarray() | jax.Array() if any(
+                jnp.issubdtype(x.dtype, kind) for kind in (bool, jnp.integer, jnp.floating)
+            ):
                 return {_TAG: ["array", [x.tolist(), x.dtype.name, list(x.shape)]]}
-        raise TypeError(f"{argument} is stored as JSON, which cannot hold a {type(x).__name__}. Convert it first.")
+        kind = f"value of type {x.dtype}" if hasattr(x, "dtype") else type(x).__name__
+        raise TypeError(f"{argument} is stored as JSON, which cannot hold a {kind}. Convert it first.")
 
     text = json.dumps(plain(metadata))
     if len(text) > _MAX_METADATA_BYTES:

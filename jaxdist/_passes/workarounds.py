@@ -213,6 +213,15 @@ def options_for_checkpoints(mesh: Mesh) -> dict[str, str] | None:
     return {"xla_disable_hlo_passes": "cse_barrier_expander"} if is_affected else None
 
 
+def drop_source_lines(mesh: Mesh) -> None:
+    """Processes on host devices wait for ever unless their programs agree even in the lines that they were traced from.
+
+    They would not if one has called `report` first, or has searched for means to fit. The setting is the process's.
+    """
+    if mesh.is_multi_process and mesh.devices.flat[0].platform == "cpu":
+        jax.config.update("jax_traceback_in_locations_limit", 0)
+
+
 def with_own_vmap(fn: Callable[..., Any], *, batch_all: bool = False) -> Callable[..., Any]:
     """`fn`, which the replicas' `vmap` maps on the first dim, without telling it that the dim is split over `data`."""
     wrapped = jax.custom_batching.custom_vmap(lambda *operands: fn(*operands))

@@ -16,12 +16,10 @@ from jax.tree_util import DictKey, GetAttrKey, KeyPath
 
 from jaxdist._analysis.derivatives import nonlinear_before_sum
 from jaxdist._analysis.divergence import find_divergence
-from jaxdist._collectives.mean import safe_divide, scaled, worker_weight
 from jaxdist._common.signatures import Signature, has_statics, is_array, only_arrays
 from jaxdist._common.traits import declared_loss_scale, replicas_may_differ, swap_variables, traits_of, walk
 from jaxdist._common.trees import (
     PyTree,
-    cast_like,
     floats,
     holds,
     is_inexact,
@@ -38,6 +36,7 @@ from jaxdist._passes.workarounds import with_unshared_scalars
 from jaxdist._plans.mesh import DATA
 from jaxdist._training.inputs import UpdateKeywords
 from jaxdist._training.state import TrainState, mean_of_replicas, replica_shapes, replica_specs
+from jaxdist._transforms.equal_weights import at_equal_weights
 from jaxdist._transforms.loss_scaling import loss_scaled
 from jaxdist._transforms.sync import EXACT_MEAN
 from jaxdist._transforms.wrapping import (
@@ -320,8 +319,7 @@ def for_the_trainer(tx: optax.GradientTransformationExtraArgs) -> optax.Gradient
 
     def update(grads: ArrayTree, state: optax.OptState, params: ArrayTree = None, **extra: Any) -> Any:
         loss = extra.pop(REPLICA_LOSS, None)
-        if holds(state, optax.MultiStepsState) and not replicas_may_differ(state):
-            (grads, loss), extra = _at_equal_weights((grads, loss), extra)
+        (grads, loss), extra = at_equal_weights((grads, loss), state, extra, DATA)
         try:
             # There is a context already if `verify` has wrapped this chain in another.
             with in_step_context(step_context() or StepContext((DATA,), replicas_may_differ(state), loss)):
@@ -333,20 +331,6 @@ def for_the_trainer(tx: optax.GradientTransformationExtraArgs) -> optax.Gradient
             raise
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-def _at_equal_weights(tree: PyTree, keywords: dict[str, Any]) -> tuple[PyTree, dict[str, Any]]:
-    """`tree` and the keywords, so that its plain mean over the replicas is the weighted one.
-
-    `optax.MultiSteps` adds up gradients without their weights, which a sync inside it would then get too late.
-    """
-    weight = worker_weight(keywords.get("batch_weight"), keywords.get("participating"))
-    if not isinstance(weight, jax.core.Tracer):
-        return tree, keywords
-    mean = lax.pmean(weight, DATA)
-    weighted = [scaled(x, safe_divide(weight, mean)) for x in floats(tree)]
-    equal = {"batch_weight": mean} | ({"participating": mean != 0} if "participating" in keywords else {})
-    return with_floats(tree, cast_like(weighted, floats(tree))), keywords | equal
 
 
 def _known_reason(state: optax.OptState, keywords: Mapping[str, Any], message: str) -> str | None:

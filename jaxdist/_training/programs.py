@@ -15,7 +15,7 @@ from jaxdist._common.signatures import Signature, hide_statics
 from jaxdist._common.trees import PyTree, on_device, shapes_of
 from jaxdist._execution.mapping import Execution
 from jaxdist._execution.runner import Runner, Totals
-from jaxdist._passes.workarounds import options_for_checkpoints
+from jaxdist._passes.workarounds import drop_source_lines, options_for_checkpoints
 from jaxdist._pipeline.choices import CutSummary, summarize
 from jaxdist._pipeline.run import Pipeline
 from jaxdist._pipeline.stages import assign_layers
@@ -31,6 +31,11 @@ from jaxdist._training.planning import Planner
 from jaxdist._training.state import TrainState, handed_out, is_stored_like, replica_shapes, stored_like, with_one_model
 from jaxdist._training.step import Metrics, as_loss, predict, specs_without_a_pipeline
 
+_CLOSURE = (
+    "jaxdist traces the loss before it differentiates it, as jax.checkpoint does. So the rule of a custom_jvp or "
+    "custom_vjp may not close over an array that the loss computes. Pass that array to the function as an argument."
+)
+
 
 class _Latest(NamedTuple):
     state: Callable[[], TrainState | None]  # a weak reference to what the last step returned
@@ -42,6 +47,7 @@ class Programs:
     """The compiled programs of one trainer."""
 
     def __init__(self, recipe: Recipe) -> None:
+        drop_source_lines(recipe.plan.mesh)
         self.recipe, self._planner = recipe, Planner(recipe)
         self.layouts = Layouts(recipe, self._planner)
         self.pinned: Means | None = None  # in place of those that the limit would choose
@@ -150,8 +156,12 @@ class Programs:
         inputs, placed = call.shardings(mesh), NamedSharding(mesh, results)
 
         def program(state: TrainState, arrays: list[jax.Array]) -> Any:
-            with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-                return fn(state, signature.fill(arrays))
+            try:
+                with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+                    return fn(state, signature.fill(arrays))
+            except jax.errors.UnexpectedTracerError as error:
+                error.add_note(_CLOSURE)
+                raise
 
         outputs, donated = (placed, ()) if shardings is None else ((shardings, placed), (0,))
         options = options_for_checkpoints(mesh) if execution.recompute.repeats else None

@@ -165,7 +165,7 @@ def average_parameters(
     ) -> tuple[ArrayTree, AverageState]:
         if params is None:
             raise ValueError("average_parameters needs params. Call tx.update(updates, state, params).")
-        refuse_if_hidden("average_parameters", axes)
+        refuse_if_hidden("average_parameters", axes, is_weighted=strategy.weight is not arithmetic().weight)
         extra = with_worker_keywords(extra)
         workers, calls, seconds = worker_count(axes), state.calls + 1, extra.get("compute_time")
         refuse_reduced(jax.tree.map(lambda p, u: p + u if is_inexact(p) else p, params, updates), axes)

@@ -2,7 +2,7 @@
 
 In a step of the user's own, nothing else can: the wrapper tells the link nothing, and JAX does not object to a
 collective under a condition that differs between workers. But while the link is traced, the wrapper is on the stack.
-The trainer needs none of this, since it has the whole chain's trace.
+The trainer has the whole chain's trace, and lacks only a way to weigh replicas that differ.
 """
 
 import sys
@@ -13,13 +13,16 @@ from jaxdist._collectives.axes import Axes, worker_count
 from jaxdist._transforms.wrapping import step_context
 
 _DEADLOCK = "can differ between the workers, and those that communicate would wait for ever for those that do not"
+_UNWEIGHTED = "which adds up the gradients without their batch_weight"
 
 
 def refuse_if_hidden(link: str, axes: Axes, *, is_weighted: bool = False) -> None:
-    if step_context() is not None or worker_count(axes) == 1:
+    context = step_context()
+    if worker_count(axes) == 1 or (context is not None and not (context.is_local and is_weighted)):
         return
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_globals.get("__name__", "").startswith("optax.") and (fault := _fault(frame, is_weighted)):
+        fault = _fault(frame, is_weighted) if frame.f_globals.get("__name__", "").startswith("optax.") else None
+        if fault and (context is None or fault == _UNWEIGHTED):
             wrapper = frame.f_code.co_qualname.partition(".")[0]
             raise ValueError(
                 f"jaxdist.{link} is inside optax.{wrapper}, {fault}. Keep it outside, as in optax.chain("
@@ -38,5 +41,5 @@ def _fault(frame: FrameType, is_weighted: bool) -> str | None:
             skips = getattr(frame.f_locals["self"]._should_skip_update_fn, "__qualname__", "")
             if not skips.startswith("MultiSteps."):
                 return f"whose should_skip_update_fn {_DEADLOCK}"
-            return "which adds up the gradients without their batch_weight" if is_weighted else None
+            return _UNWEIGHTED if is_weighted else None
     return None

@@ -175,6 +175,9 @@ def test_bad_arguments_are_refused_before_anything_is_written(tmp_path, state):
         checkpointer.save({"w": W})
     with pytest.raises(TypeError, match="cannot hold a set"):
         checkpointer.save(state, metadata={1})
+    for unlike_json in np.datetime64(1, "ns"), jax.random.key(0), optax.EmptyState():
+        with pytest.raises(TypeError, match=r"cannot hold a (value of type (datetime|key)|EmptyState)"):
+            checkpointer.save(state, metadata=unlike_json)
     with pytest.raises(ValueError, match="at most 1 MB"):
         checkpointer.save(state, metadata="x" * 10**6)
     with pytest.raises(ValueError, match="2 leaves have the path 'params/a/b'"):

@@ -16,7 +16,7 @@ from jaxdist._passes import order, workarounds
 from jaxdist._training import chain
 from tests.execution.kernels import PARAMS, batch_of, pallas_square, partitioned_square, with_derivative
 from tests.models import assert_matches_one_device, one_device, plan_of, random_like, synced
-from tests.processes.jobs import ENVIRONMENT, TIMEOUT, run_fresh
+from tests.processes.jobs import ENVIRONMENT, TIMEOUT, launcher, run_fresh
 
 SGD = optax.sgd(1.0)
 on_jax_0_10 = pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="The fault is in the oldest supported JAX.")
@@ -313,3 +313,31 @@ def test_xla_gathers_the_rows_of_a_top_k(without):
     jax.tree.map(np.testing.assert_array_equal, found, top(1.0, scores))
     without("top_by_maxima")
     assert sent < 64 < scores.nbytes / 2 <= run()[1]
+
+
+FROM_OTHER_LINES = """
+import faulthandler, sys, jax, numpy as np, optax, jaxdist as jd
+from jaxdist._training import programs
+
+jd.initialize()
+if sys.argv[1] == "without":
+    programs.drop_source_lines = lambda mesh: None
+trainer = jd.distribute(lambda w, x: (w * x).mean(), optax.chain(jd.all_reduce(), optax.sgd(1.0)))
+state, x = trainer.init(0.0), np.arange(4.0)
+if jax.process_index() == 0:
+    trainer.report(state, x)
+faulthandler.dump_traceback_later(20, exit=True)
+print("w =", trainer.step(state, x)[0].params, flush=True)
+"""
+
+
+@pytest.mark.exhaustive
+@pytest.mark.cpu_only
+def test_processes_hang_if_they_trace_from_other_lines(tmp_path):
+    def finished(how):
+        with launcher("-n", 2, "--devices-per-process", 1, "--grace", 1, tmp_path / "job.py", how) as process:
+            return process.communicate(timeout=TIMEOUT)[0].count("w = -1.5")
+
+    (tmp_path / "job.py").write_text(FROM_OTHER_LINES)
+    assert finished("with") == 2
+    assert finished("without") == (0 if jax.__version_info__ >= (0, 11) else 2)

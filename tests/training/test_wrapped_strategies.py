@@ -16,6 +16,8 @@ SGD, CLIP = optax.sgd(0.5), optax.clip_by_global_norm(1.0)
 WRAPPERS = {
     "MultiSteps": lambda tx: optax.MultiSteps(tx, 2).gradient_transformation(),
     "conditionally_mask": lambda tx: optax.conditionally_mask(tx, lambda step: step % 2 == 1),
+    "momentum first": lambda tx: optax.chain(optax.trace(0.9), tx),
+    "apply_every first": lambda tx: optax.chain(optax.apply_every(2), tx),
     "masked": lambda tx: optax.masked(tx, True),
     "partition": lambda tx: optax.partition({"all": tx}, "all"),
     "inject_hyperparams": lambda tx: optax.inject_hyperparams(lambda scale: optax.chain(tx, optax.scale(scale)))(1.0),
@@ -27,13 +29,14 @@ def weighted(w, batch):
 
 
 @pytest.mark.parametrize("name", WRAPPERS)
-def test_a_wrapper_around_the_sync_keeps_the_weights(name):
-    batches = [{"x": np.arange(5.0) ** n, "weight": np.roll([0.0, 1, 2, 7, 3], n)} for n in (1, 2)]
+def test_a_wrapper_around_the_sync_keeps_the_weights_even_of_an_empty_batch(name):
+    batches = [{"x": np.arange(5.0) ** n, "weight": np.roll([0.0, 1, 2, 7, 3], n) * (n < 4)} for n in (1, 2, 3, 4)]
     state, _ = train(jd.distribute(weighted, WRAPPERS[name](synced(SGD)), plan_of(data=4)), 0.0, batches)
     tx, w = WRAPPERS[name](SGD), jnp.zeros(())
     opt_state = tx.init(w)
     for batch in batches:
-        update, opt_state = tx.update(2 * (w - np.average(batch["x"], weights=batch["weight"])), opt_state, w)
+        gradient = 2 * (w - batch["x"]) @ batch["weight"] / max(batch["weight"].sum(), 1)
+        update, opt_state = tx.update(gradient, opt_state, w)
         w += update
     assert_close(state.params, w)
 
@@ -44,6 +47,16 @@ def test_a_wrapper_around_the_sync_keeps_the_weights(name):
 def test_the_trainer_refuses_a_sync_that_may_not_run(tx):
     with pytest.raises(ValueError, match=r"optax.chain\(jaxdist.all_reduce\(\), "):
         jd.distribute(weighted, tx, plan_of(data=4)).init(0.0)
+
+
+def test_rounds_that_weigh_by_data_are_refused_inside_multi_steps():
+    def trainer(strategy):
+        tx = optax.MultiSteps(optax.chain(SGD, jd.average_parameters(strategy)), 2)
+        return jd.distribute(weighted, tx, plan_of(data=2))
+
+    trainer(jd.averaging.diloco()).init(0.0)
+    with pytest.raises(ValueError, match=r"without their batch_weight.*jaxdist.accumulate"):
+        trainer(jd.averaging.weighted_by_data()).init(0.0)
 
 
 def own_step(tx, **keywords):
