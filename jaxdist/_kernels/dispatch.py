@@ -23,6 +23,7 @@ from jaxdist._kernels.operands import (
     free_axes,
     on_shards,
     pad_to,
+    platform,
     round_up,
     token_axes,
     wide_type,
@@ -85,18 +86,18 @@ def _on_a_device(
     expert: Expert, axes: tuple[str, ...], weights: Weights, tokens: jax.Array, choices: jax.Array, gates: jax.Array
 ) -> jax.Array:
     """`axes` split the experts. The devices along `model` have the same tokens, and each sees to its own experts."""
-    rows = jnp.repeat(tokens.reshape(-1, tokens.shape[-1]), choices.shape[-1], axis=0)
+    rows = tokens.reshape(-1, tokens.shape[-1])
     count, devices, sharers = len(weights.own[0]), *(lax.axis_size(x) if x in axes else 1 for x in (EXPERT, MODEL))
     holders, labels = jnp.divmod(choices.ravel(), count)
     is_ours = (choices.ravel() >= 0) & (holders < devices * sharers)
     is_ours &= holders % sharers == (lax.axis_index(MODEL) if sharers > 1 else 0)
     labels = jnp.where(is_ours, labels, count)
 
-    by_expert = _by_expert(expert, count, len(rows) / sharers)
+    by_expert = _by_expert(expert, count, choices.size / sharers)
     if devices == 1:
         results = _through(by_expert, weights, rows, labels, labels)
     else:
-        by_device = _by_device(by_expert, devices, len(rows) / sharers)
+        by_device = _by_device(by_expert, devices, choices.size / sharers)
         results = _through(by_device, weights, rows, jnp.where(is_ours, holders // sharers, devices), labels)
     results = results.reshape(*choices.shape, -1).astype(wide_type(results))
     return (results * gates[..., None]).sum(-2)
@@ -126,12 +127,24 @@ def _room(rows: float) -> int:
 
 
 def _by_expert(expert: Expert, count: int, rows: float) -> _Level:
-    def run(weights: Weights, packed: jax.Array, labels: jax.Array) -> jax.Array:
-        return jax.vmap(jax.vmap(expert.run, (None, 0)), (Weights(0, None), 0))(weights, packed)  # type: ignore[arg-type]
+    # A CPU is faster on one expert at a time, whose hidden rows then stay in its cache.
+    takes_turns = platform() == "cpu" and not compiler_axes()
 
-    # Only the products' results are saved, and not the float32 insides of the activation between them.
-    first, share = jax.checkpoint(run, policy=jax.checkpoint_policies.dots_saveable), rows / count
-    return _Level(count, _room(share * 9 / 8), _room(max(share / 4, min(share, 16))), first, run, expert.result, False)
+    def one_expert(shared: Arrays, own: Arrays, rows: jax.Array) -> jax.Array:
+        return jax.vmap(expert.run, (None, 0))(Weights(own, shared), rows)
+
+    def first(weights: Weights, packed: jax.Array, labels: jax.Array) -> jax.Array:
+        # Only the products' results are saved, and not the float32 insides of the activation between them.
+        policy = jax.checkpoint_policies.dots_saveable
+        run = functools.partial(jax.checkpoint(one_expert, policy=policy, prevent_cse=not takes_turns), weights.shared)
+        return lax.map(lambda x: run(*x), (weights.own, packed)) if takes_turns else jax.vmap(run)(weights.own, packed)
+
+    def later(weights: Weights, packed: jax.Array, labels: jax.Array) -> jax.Array:
+        return jax.vmap(one_expert, (None, 0, 0))(weights.shared, weights.own, packed)
+
+    share = rows / count
+    capacity, extra = _room(share * 9 / 8), _room(max(share / 4, min(share, 16)))
+    return _Level(count, capacity, extra, first, later, expert.result, False)
 
 
 def _by_device(by_expert: _Level, devices: int, rows: float) -> _Level:
@@ -161,7 +174,7 @@ class _Sorted(NamedTuple):
 
     def packed(self, members: jax.Array, rows: jax.Array, labels: jax.Array, none: int) -> tuple[jax.Array, jax.Array]:
         """Spare room gets a real row, since zeros could give NaN. Without any, it gets distinct positive numbers."""
-        real = jnp.where(members < len(self.order), members, self.order[0])
+        real = jnp.where(members < len(self.order), members, self.order[0]) // (len(self.order) // len(rows))
         filler = jnp.linspace(0.25, 0.75, rows.shape[-1]).astype(rows.dtype)
         packed = jnp.where(self.counts.any(), jnp.take(rows, real, axis=0, mode="clip"), filler)
         return packed, jnp.take(labels, members, fill_value=none)
@@ -175,7 +188,10 @@ def _taken(x: jax.Array, indices: jax.Array) -> jax.Array:
 
 
 def _through(level: _Level, weights: Weights, rows: jax.Array, bins: jax.Array, labels: jax.Array) -> jax.Array:
-    """Each row's result, or zeros if its bin is one beyond the last. A label is the row's expert on its device."""
+    """For each entry of `bins`, its row's result, or zeros if the bin is one beyond the last.
+
+    Every row has equally many entries, which follow each other. An entry's label is its expert on its device.
+    """
     order = jnp.argsort(bins, stable=True)
     counts = jnp.bincount(bins, length=level.bins + 1)
     starts = jnp.cumsum(counts) - counts
@@ -221,7 +237,7 @@ def _both_passes(level: _Level, weights: Weights, rows: jax.Array, labels: jax.A
 def _forward(level: _Level, weights: Weights, rows: jax.Array, labels: jax.Array, found: _Sorted) -> Any:
     """The first pass keeps its residuals. The loop cannot, so the backward pass runs its turns again."""
     none = len(weights.own[0])
-    results, pullback = jnp.zeros_like(rows, level.result.dtype, (len(rows), *level.result.shape)), None
+    results, pullback = jnp.zeros_like(rows, level.result.dtype, (len(labels), *level.result.shape)), None
     if level.capacity:
         members = found.members(jnp.arange(level.bins), 0, level.capacity)
         packed, pullback = _linearized(level.first, weights, *found.packed(members, rows, labels, none))
@@ -237,7 +253,10 @@ def _forward(level: _Level, weights: Weights, rows: jax.Array, labels: jax.Array
 def _backward(level: _Level, residuals: Any, cotangents: jax.Array) -> Any:
     pullback, weights, rows, labels, found = residuals
     none, owned = len(weights.own[0]), len(floats(weights.own))
-    totals, by_row = list(map(jnp.zeros_like, floats(weights))), jnp.zeros_like(rows)
+    totals, by_row = (
+        list(map(jnp.zeros_like, floats(weights))),
+        jnp.zeros_like(rows, shape=(len(labels), rows.shape[1])),
+    )
     if level.capacity:
         totals, packed = pullback(_taken(cotangents, found.members(jnp.arange(level.bins), 0, level.capacity)))
         by_row = found.unpacked(packed)
@@ -254,6 +273,7 @@ def _backward(level: _Level, residuals: Any, cotangents: jax.Array) -> Any:
 
     # Many turns may add to one expert's gradient, and a sum in a half type would stall.
     totals, by_row = _overflow(level, found, turn, (list(map(upcast, totals)), by_row))
+    by_row = by_row.reshape(len(rows), -1, rows.shape[1]).sum(1)
     grads: Any = iter(cast_like(totals, floats(weights)))
     return jax.tree.map(lambda x: next(grads) if is_inexact(x) else None, weights), by_row, None, None
 

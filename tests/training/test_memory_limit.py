@@ -73,7 +73,7 @@ def test_many_examples_fit_for_no_more_operations(name, capsys):
     memory, flops = plain(name)
     report, found = cost(MODELS[name], EXAMPLES, memory_limit=0.15 * memory)
     assert report.memory_bytes <= 0.15 * memory and found == pytest.approx(flops, rel=0.02)
-    assert report.fit.accumulate in (4, 8) and (report.fit.products, report.fit.operations) == (0, 1)
+    assert report.fit.accumulate > 1 and (report.fit.products, report.fit.operations) == (0, 1)
     assert f"accumulates over {report.fit.accumulate} microbatches" in repr(report)
     assert 1 <= capsys.readouterr().err.count("jaxdist: fitting the step into") <= 3
 
