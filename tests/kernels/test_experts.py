@@ -212,7 +212,7 @@ def test_32_experts_take_their_useful_operations_and_only_tokens_travel():
 
     useful = 6 * 3 * width * hidden * 2 * tokens
     assert report.model_flops == useful
-    assert read_work(compiled.as_text()).flops <= compiled.cost_analysis()["flops"] <= 1.3 * useful / devices
+    assert useful / devices <= read_work(compiled.as_text()).flops <= 1.3 * useful / devices
     there_and_back = 2 * 2 * (2 * tokens / devices) * 4 * width * (devices - 1) / devices  # in both passes
     assert there_and_back <= report.bytes_per_step <= 1.3 * there_and_back
     assert {c.kind for c in report.collectives if c.bytes > 64} == {"all-to-all"}
