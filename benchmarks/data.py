@@ -39,12 +39,16 @@ def gpt(layers: int = 3, width: int = 256, rows: int = 8, length: int = 64, voca
 
 
 def mixture(skew: float = 0.0, layers: int = 2, width: int = 128, tokens: int = 4096) -> tuple[Tree, Tree]:
-    """32 experts, of which each token takes two. `skew` is the router's bias for the first four."""
+    """32 experts, of which each token takes two. `skew` is the router's bias for the first four.
+
+    The router's columns are orthonormal, so that without a bias all experts are equally likely.
+    """
     rng, bias = np.random.default_rng(0), np.float32(skew) * (np.arange(EXPERTS) < 4)
 
     def block() -> Tree:
         up, down = (rng.normal(0, 0.02, (EXPERTS, *shape)) for shape in ((width, 4 * width), (4 * width, width)))
-        return {"router": _dense(rng, width, EXPERTS) | {"bias": bias}, "up": np.float32(up), "down": np.float32(down)}
+        router = np.float32(np.linalg.qr(rng.normal(size=(width, EXPERTS))).Q)
+        return {"router": {"weight": router, "bias": bias}, "up": np.float32(up), "down": np.float32(down)}
 
     x, y = rng.normal(size=(2, tokens, width)).astype("float32")
     return {"blocks": [block() for _ in range(layers)]}, {"x": x, "y": y}

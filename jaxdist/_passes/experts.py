@@ -27,6 +27,7 @@ from jaxdist._kernels.operands import asked_precision, half_type, in_any_mesh, v
 from jaxdist._passes.flat import Flat
 from jaxdist._passes.precision import round_products, runs_in_half
 from jaxdist._passes.replay import Replay
+from jaxdist._passes.rewrite import Bind, Wrapper, rewrite
 
 _Operands = tuple[jax.Array, Weights, jax.Array, jax.Array]  # the tokens, the weights, the choices and the gates
 
@@ -197,11 +198,25 @@ def _kernel(traced: _Traced, operands: _Operands) -> jax.Array:
         weights = Weights(arrays[len(weights.shared) :], arrays[: len(weights.shared)])
         result = result.update(dtype=half) if _is_from(products, jaxpr) else result
         jaxpr = round_products(jaxpr, jnp.dtype(half))
+    jaxpr = rewrite(jaxpr, [_on_a_vector], ())
 
     def run(weights: Weights, row: jax.Array) -> jax.Array:
         return _replayed(jaxpr, weights, row).astype(result.dtype)
 
     return mix(Expert(run, result), weights, tokens, choices, gates)
+
+
+def _on_a_vector(eqn: Any) -> Wrapper | None:
+    """Once mapped, a product of `[1, features]` has two dims of rows, which cost a transposition in its gradient."""
+
+    def wrapper(bind: Bind, row: jax.Array, matrix: jax.Array, **params: Any) -> jax.Array:
+        (_, contracted), batch = params["dimension_numbers"]
+        return bind(row[0], matrix, **params | {"dimension_numbers": (((0,), contracted), batch)})[None]
+
+    if eqn.primitive.name != "dot_general" or shape_of(eqn.invars[0])[:-1] != (1,):
+        return None
+    (contracted, _), (batch, _) = eqn.params["dimension_numbers"]
+    return wrapper if contracted == (1,) and not batch and eqn.params["out_sharding"] is None else None
 
 
 def _is_move(eqn: Any) -> bool:
