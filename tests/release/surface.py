@@ -20,6 +20,9 @@ import optax
 
 import jaxdist as jd
 
+# The library's own modules share these, and the manual does not show them.
+INTERNAL = {"jaxdist.Trainer.may_accumulate", "StagedLoss.for_stages"}
+
 
 def parameters(fn):
     """Each parameter's name, kind and default. A default that is no plain value is recorded as its type."""
@@ -72,7 +75,7 @@ def surface():
         found[type(result).__name__] = None  # Only the library makes one.
     for command in "jaxdist", "jaxdist demo", "jaxdist launch":
         found |= {f"{command} {flag}": None for flag in flags(command)}
-    return found
+    return {name: value for name, value in found.items() if name not in INTERNAL}
 
 
 if __name__ == "__main__":
