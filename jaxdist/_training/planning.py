@@ -254,4 +254,6 @@ def gathering(tokens: Tokens) -> str | None:
     lines = [f"  {source}: {reason}" for source, reason in tokens.gathers[:_MOST_PLACES]]
     lines += [f"  and {len(rest)} more, which trainer.report lists"] if (rest := tokens.gathers[_MOST_PLACES:]) else []
     advice = "The results are right, but these places take more memory and traffic than their share."
+    if any("attention" in reason for _, reason in tokens.gathers):
+        advice += " jaxdist.attention keeps the tokens split, also with dropout or a bias that all queries share."
     return "\n".join([f"{GATHERS} where the loss needs all the tokens at once:", *lines, advice])
