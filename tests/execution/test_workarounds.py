@@ -20,6 +20,7 @@ from tests.processes.jobs import ENVIRONMENT, TIMEOUT, launcher, run_fresh
 
 SGD = optax.sgd(1.0)
 on_jax_0_10 = pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="The fault is in the oldest supported JAX.")
+until_jax_0_12_1 = pytest.mark.skipif(jax.__version_info__ >= (0, 12, 2), reason="The fault went with jax 0.12.2.")
 
 
 @pytest.fixture
@@ -56,6 +57,7 @@ def test_vmap_gathers_the_replicas_for_a_convolution(without):
     assert sent_between_replicas() > 2
 
 
+@until_jax_0_12_1
 @pytest.mark.filterwarnings("ignore:The sequence is gathered")
 def test_max_pooling_along_split_tokens_gets_a_wrong_gradient(without):
     def loss_fn(weights, x):
@@ -88,6 +90,7 @@ def test_a_fourier_transform_along_split_tokens(sizes):
     train_with_a_fourier_transform(**sizes)
 
 
+@until_jax_0_12_1
 @pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="The fault came with jax 0.12.")
 @pytest.mark.cpu_only
 @pytest.mark.optimized
@@ -208,7 +211,12 @@ def test_the_compiler_would_move_activations_in_place_of_weights(monkeypatch):
     ("sizes", "body", "message"),
     [
         ((1, 2), "jax.lax.psum(x, 'data')", "Cross-partition allreduce must be in"),
-        ((2, 2), "jax.lax.psum(x.astype('bfloat16'), 'data')", "Invalid binary instruction opcode copy"),
+        pytest.param(
+            (2, 2),
+            "jax.lax.psum(x.astype('bfloat16'), 'data')",
+            "Invalid binary instruction opcode copy",
+            marks=until_jax_0_12_1,
+        ),
     ],
     ids=["an axis of size 1", "a bfloat16 sum"],
 )
