@@ -22,13 +22,12 @@ from jaxdist._analysis.divergence import draws_apart_from
 from jaxdist._analysis.examples import Examples, Reading, Use, axes_at, scans_rows
 from jaxdist._analysis.follow_dims import follow_dims
 from jaxdist._analysis.jaxprs import Jaxpr, bind_primitive, scan_operands, without_constants
-from jaxdist._analysis.primitives import Kind, describe
+from jaxdist._analysis.primitives import describe
 from jaxdist._analysis.row_rules import SHARED, Fact, Role
 from jaxdist._analysis.trace import LossInputs
 from jaxdist._common.trees import is_inexact, lowest, upcast
 
 Arrays = list[jax.Array]
-_ARITHMETIC = Kind.COPY, Kind.ADD, Kind.LINEAR, Kind.MULTIPLY, Kind.DIVIDE, Kind.MAX, Kind.MIN, Kind.NONLINEAR
 
 
 class Part(NamedTuple):
@@ -266,21 +265,12 @@ def _untyped(constant: Any) -> Any:
 
 def bind(eqn: Any, operands: Sequence[Any], **changes: Any) -> Sequence[jax.Array]:
     # The equation's context and its results' types name the mesh of the trace, whose axes may be manual by now.
-    mesh, primitive = jax.sharding.get_abstract_mesh(), describe(eqn)
-    if not primitive.places_arrays and not mesh.explicit_axes:
+    mesh = jax.sharding.get_abstract_mesh()
+    if not describe(eqn).places_arrays and not mesh.explicit_axes:
         changes |= {name: None for name in ("sharding", "out_sharding") if name in eqn.params}
-    is_plain = primitive.kind in _ARITHMETIC and not (primitive.collective or primitive.places_arrays or eqn.effects)
     with eqn.ctx.manager, jax.sharding.use_abstract_mesh(mesh):
-        results = (_bind_cached if is_plain else _bind)(eqn.primitive, tuple((eqn.params | changes).items()), operands)
+        results = bind_primitive(eqn.primitive, *operands, **eqn.params | changes)
     return results if eqn.primitive.multiple_results else [results]
-
-
-def _bind(primitive: core.Primitive, params: tuple[tuple[str, Any], ...], operands: Sequence[Any]) -> Any:
-    return bind_primitive(primitive, *operands, **dict(params))
-
-
-# As in `jax.numpy`, an inlined `jit` leaves no trace, but lets JAX differentiate an operation once for all the layers.
-_bind_cached = jax.jit(_bind, static_argnums=(0, 1), inline=True)
 
 
 def _resized_params(use: Use, whole: int, rows: int) -> dict[str, Any]:
