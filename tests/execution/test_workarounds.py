@@ -57,7 +57,6 @@ def test_vmap_gathers_the_replicas_for_a_convolution(without):
     assert sent_between_replicas() > 2
 
 
-@until_jax_0_12_1
 @pytest.mark.filterwarnings("ignore:The sequence is gathered")
 def test_max_pooling_along_split_tokens_gets_a_wrong_gradient(without):
     def loss_fn(weights, x):
@@ -70,7 +69,7 @@ def test_max_pooling_along_split_tokens_gets_a_wrong_gradient(without):
     weights, x = random_like((np.empty((4, 4)), np.empty((2, 16, 4))))
     assert error() < 1e-5
     without("pool_whole")
-    assert error() > 1e-2
+    assert error() > 1e-2 if jax.__version_info__ < (0, 12, 2) else error() < 1e-5
 
 
 def train_with_a_fourier_transform(**sizes):
