@@ -18,9 +18,9 @@ from jaxdist._analysis import dim_rules
 from jaxdist._analysis.jaxprs import as_function, shape_of, source_of
 from jaxdist._analysis.primitives import Kind, describe
 from jaxdist._common.checks import warn
-from jaxdist._common.trees import PyTree, with_leaves
+from jaxdist._common.trees import PyTree, upcast, with_leaves
 from jaxdist._passes.rewrite import Bind, Rule, Wrapper, equation_for, map_jaxprs, with_inner_jaxprs
-from jaxdist._plans.mesh import DATA, SEQUENCE, shards_of_a_replica
+from jaxdist._plans.mesh import DATA, SEQUENCE, devices_on, shard_axes, shards_of_a_replica
 from jaxdist._plans.specs import without_data
 
 _FEW_MAXIMA = 8
@@ -28,8 +28,8 @@ _FEW_MAXIMA = 8
 
 def workarounds(mesh: Mesh, replicas: int) -> list[Rule]:
     """For a function that the compiler splits, and that `vmap` maps if there are several `replicas`."""
-    for_vmap = convolve_within_replicas, batch_ragged_products, inline_custom_partitioning
-    by_replicas = ungroup_kernel_gradients, keep_pallas_whole, constrain_within_replicas, pad_lookups
+    for_vmap = batch_ragged_products, inline_custom_partitioning
+    by_replicas = convolve_within_replicas, keep_pallas_whole, constrain_within_replicas, pad_lookups
     return [
         *(for_vmap if replicas > 1 else ()),
         *(functools.partial(rule, mesh, replicas) for rule in by_replicas),
@@ -37,29 +37,39 @@ def workarounds(mesh: Mesh, replicas: int) -> list[Rule]:
     ]
 
 
-def convolve_within_replicas(eqn: core.JaxprEqn) -> Wrapper | None:
+def convolve_within_replicas(mesh: Mesh, replicas: int, eqn: core.JaxprEqn) -> Wrapper | None:
     """`vmap` would merge the replicas into one grouped convolution, for which all their activations are gathered."""
 
     def wrapper(bind: Bind, *operands: jax.Array, **params: Any) -> jax.Array:
         return _in_shard_map({DATA}, functools.partial(bind, **params | {"out_sharding": None}))(*operands)
 
-    return wrapper if eqn.primitive.name == "conv_general_dilated" else None
+    is_mapped = eqn.primitive.name == "conv_general_dilated" and replicas > 1
+    return sum_batch_groups_by_hand(mesh, replicas, eqn) or (wrapper if is_mapped else None)
 
 
-def ungroup_kernel_gradients(mesh: Mesh, replicas: int, eqn: core.JaxprEqn) -> Wrapper | None:
-    """The gradient of a grouped kernel has batch groups, for which jax 0.10 gives wrong sums if examples are split."""
+def sum_batch_groups_by_hand(mesh: Mesh, replicas: int, eqn: core.JaxprEqn) -> Wrapper | None:
+    """Under jax 0.10, XLA gives a grouped kernel a wrong gradient if some devices split the examples and others do not.
 
-    def wrapper(bind: Bind, x: jax.Array, kernel: jax.Array, **params: Any) -> jax.Array:
-        numbers, groups = params["dimension_numbers"], params["batch_group_count"]
-        dims = numbers.lhs_spec[0], numbers.rhs_spec[0]
-        grouped = (
-            a.reshape(*a.shape[:d], groups, -1, *a.shape[d + 1 :]) for a, d in zip((x, kernel), dims, strict=True)
-        )
-        one_group = functools.partial(bind, **params | {"batch_group_count": 1, "out_sharding": None})
-        return jax.vmap(one_group, dims, numbers.out_spec[1])(*grouped).reshape(shape_of(eqn.outvars[0]))
-
+    That gradient is a convolution with batch groups, whose features are the examples. Here each device convolves its
+    own examples, and the results are added up.
+    """
     has_batch_groups = eqn.primitive.name == "conv_general_dilated" and eqn.params["batch_group_count"] > 1
-    return wrapper if has_batch_groups and mesh.shape[DATA] * shards_of_a_replica(mesh.shape) > replicas else None
+    if not has_batch_groups or mesh.size == replicas or jax.__version_info__ >= (0, 11):
+        return None
+    numbers = eqn.params["dimension_numbers"]
+    example_dims = numbers.lhs_spec[1], numbers.rhs_spec[1]
+    axes = (*([DATA] if replicas == 1 else []), *shard_axes(mesh.shape))
+    axes = axes if shape_of(eqn.invars[0])[example_dims[0]] % devices_on(axes, mesh.shape) == 0 else ()
+
+    def wrapper(bind: Bind, *operands: jax.Array, **params: Any) -> jax.Array:
+        def on_device(*shards: jax.Array) -> jax.Array:
+            term = bind(*shards, **params | {"out_sharding": None})
+            return lax.psum(upcast(term), axes).astype(term.dtype)
+
+        in_specs = tuple(jax.P(*[None] * dim, axes or None) for dim in example_dims)
+        return jax.shard_map(on_device, in_specs=in_specs, out_specs=jax.P(), check_vma=False)(*operands)
+
+    return wrapper
 
 
 def batch_ragged_products(eqn: core.JaxprEqn) -> Wrapper | None:

@@ -125,6 +125,17 @@ def test_xla_aborts_if_it_pads_such_tokens_itself():
     assert "IsScalarWithElementType" in done.stderr
 
 
+@pytest.mark.sweep(every=4)
+@pytest.mark.parametrize("rows", [1, 3, 4, 8])
+@pytest.mark.parametrize("groups", [6, 2])
+@pytest.mark.parametrize(
+    "sizes", [{"fsdp": 4}, {"data": 2, "fsdp": 2}, {"fsdp": 2, "model": 2}, {"data": 2, "fsdp": 2, "model": 2}], ids=str
+)
+def test_grouped_kernels_with_few_rows_on_a_device(sizes, groups, rows):
+    loss_fn, kernel, x = convolution(groups)
+    assert_matches_one_device(jd.distribute(loss_fn, synced(SGD), plan_of(**sizes)), SGD, kernel, [x[:rows]])
+
+
 @on_jax_0_10
 def test_grouped_kernels_get_wrong_gradients(without):
     loss_fn, kernel, x = convolution(3)
@@ -134,7 +145,7 @@ def test_grouped_kernels_get_wrong_gradients(without):
         return np.abs(trainer.step(state, x)[0].params - one_device(loss_fn, SGD, kernel, [x])[0]).max()
 
     assert error() < 1e-5
-    without("ungroup_kernel_gradients")
+    without("sum_batch_groups_by_hand")
     assert error() > 1e-2
 
 
