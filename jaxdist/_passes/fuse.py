@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax import lax
 from jax.extend import core, source_info_util
 
 from jaxdist._analysis import kernel_calls
@@ -165,7 +166,7 @@ def _is_large(region: Region) -> bool:
 
 def _equation(fn: Callable[..., Any], operands: Sequence[Any], results: Sequence[core.Var], beside: Any) -> Any:
     def fused(*arrays: jax.Array) -> Any:
-        return [jax.lax.convert_element_type(x, var.aval.dtype) for x, var in zip(fn(*arrays), results, strict=True)]  # type: ignore[attr-defined]
+        return [lax.convert_element_type(x, var.aval.dtype) for x, var in zip(fn(*arrays), results, strict=True)]  # type: ignore[attr-defined]
 
     with source_info_util.user_context(beside.source_info.traceback):  # Errors then name the user's line.
         return equation_for(jax.jit(fused), operands, beside).replace(outvars=list(results))
@@ -181,11 +182,19 @@ def _by_kernel(flat: Flat, region: Region, results: Sequence[core.Var], scope: S
             raise NoKernelError(f"it has fewer than {SHORTEST} tokens")
     except NoKernelError as error:
         return str(error)
-    precision = region.product.params["precision"]
     examples = to_attention.examples_of(found, scope)
-    call = functools.partial(to_attention.attend, found, examples, precision and precision[0], region.core[-1])
+    call = functools.partial(to_attention.attend, found, examples, _precision_of(region.product), region.core[-1])
     flat.replace(region.core, _equation(call, to_attention.operands_of(found), results, region.core[-1]))
     return ""
+
+
+def _precision_of(product: Any) -> Any:
+    """What a matmul asks for, in the form that `attention` takes. JAX's own attention names the default for halves."""
+    precision = product.params["precision"]
+    defaults = {"bfloat16": lax.DotAlgorithmPreset.BF16_BF16_F32, "float16": lax.DotAlgorithmPreset.F16_F16_F32}
+    if all(precision == defaults.get(var.aval.dtype.name) for var in product.invars):
+        return None
+    return precision[0] if type(precision) is tuple else precision
 
 
 def _mark_head(flat: Flat, product: Any, found: to_blocks.Cuttable) -> None:

@@ -195,3 +195,14 @@ def test_the_loss_is_traced_once_for_each_shape():
     trainer.lower(state, BATCH)
     trainer.lower(state, BATCH, tx_args={"value": 1.0})
     assert calls == [16]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_jaxs_own_attention_in_a_half_type(dtype):
+    def loss_fn(w, x):
+        heads = (x @ w).astype(dtype).reshape(len(x), -1, 2, 3)
+        return (jax.nn.dot_product_attention(heads, heads, heads).astype("float32") ** 2).mean()
+
+    trainer, x = jd.distribute(loss_fn, TX, plan_of(data=2)), BATCH["x"].reshape(4, -1, 6)
+    assert [fusion.how for fusion in trainer.report(trainer.init(W), x).fusions] == ["kernel"]
+    assert_exact(trainer, W / 4, x, tolerance=4 * float(jnp.finfo(dtype).eps))
