@@ -51,13 +51,16 @@ class Checkpointer:
         self._store = Store(directory, keep)
         self._is_in_a_with_block = False
         prepare_to_stop()
+        ending.sigterm.open_checkpointers.add(self)
 
     def __enter__(self) -> Self:
         self._is_in_a_with_block = True
+        ending.sigterm.open_checkpointers.add(self)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._is_in_a_with_block = False
+        ending.sigterm.open_checkpointers.discard(self)
         try:
             self.wait()
         finally:
@@ -100,6 +103,7 @@ class Checkpointer:
         latest = from_first(self.latest_step)
         if latest is None or step > latest:
             self._store.write(step, contents.to_json(), stored)
+            ending.sigterm.saved_step, ending.sigterm.has_unsaved_steps = step, False
             if not (self._is_in_a_with_block or ending.SAVES_OUTLIVE_THE_SCRIPT):
                 ending.finish_saves()
         elif step < latest or not from_first(lambda: self._is_saved(contents)):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from jaxdist._cli.workers import POLL_SECONDS, Workers, say
+from jaxdist._runtime.ending import GRACE_VARIABLE
 from jaxdist._runtime.schedulers import Job, coordinator_keywords
 from jaxdist._runtime.start import malloc_environment
 
@@ -136,6 +137,7 @@ def _environments(args: argparse.Namespace, place: Place) -> dict[int, dict[str,
             **({"JAX_NUM_CPU_DEVICES": str(devices)} if args.devices_per_process else {}),
             "JAXDIST_RANK": str(rank),
             "JAXDIST_RESTART": str(place.restart),
+            GRACE_VARIABLE: str(args.grace),
         }
     return environments
 

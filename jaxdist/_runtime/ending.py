@@ -10,12 +10,14 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import json
+import math
 import os
 import signal
 import sys
 import threading
 import time
 import traceback
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -23,11 +25,12 @@ import jax
 
 from jaxdist._runtime import progress
 
+GRACE_VARIABLE = "JAXDIST_GRACE"  # by which the launcher tells its processes of its --grace
 _FIRST_TO_END = "jaxdist/ended/first"
 _PREEMPTION_NOTICE = "RECEIVED_PREEMPTION_NOTICE"  # JAX sets this key once any process has had SIGTERM.
 _POLL_SECONDS = 1.0
 _LEAST_PATIENCE_SECONDS = 3.0
-_FIRST_ASK_SECONDS = 25.0  # Kubernetes and SLURM send SIGKILL after 30.
+_USUAL_GRACE_SECONDS = 25.0  # Kubernetes and SLURM send SIGKILL after 30.
 _CLEAN_UP_SECONDS = 2.0
 _POLLS_BEFORE_NOTICE = 5
 _POLLS_IF_CERTAIN = 3
@@ -58,11 +61,16 @@ class Signal:
 
     Attributes:
         longest_gap: The most seconds that have passed between two calls of `stop_requested`. None before the first.
+        saved_step: The last that a `Checkpointer` has begun to write.
+        open_checkpointers: Those whose `with` block has not ended.
     """
 
     has_come: bool = False
     is_answered: bool = False
     longest_gap: float | None = None
+    has_unsaved_steps: bool = False
+    saved_step: int = -1
+    open_checkpointers: weakref.WeakSet[Any] = dataclasses.field(default_factory=weakref.WeakSet)
 
     def note(self) -> None:
         if not self.has_come:
@@ -81,9 +89,24 @@ class Signal:
             time.sleep(_POLL_SECONDS / 10)
             busy_at = time.monotonic() if _is_in_the_library() else busy_at
             idle = min(time.monotonic() - busy_at, progress.idle_seconds())
-            never_asks = self.longest_gap is None and time.monotonic() - came_at > _FIRST_ASK_SECONDS
-            if never_asks or idle > max(_LEAST_PATIENCE_SECONDS, 2 * (self.longest_gap or 0)):
+            never_asks = self.longest_gap is None and time.monotonic() - came_at > _grace_seconds()
+            if never_asks or idle > self._patience():
                 self.end_if_unanswered()
+
+    def _patience(self) -> float:
+        """For how many seconds the script may leave the library alone.
+
+        A pause in a loop looks just like the loop's end, so the process is ended soon only if that loses no step.
+        """
+        if not self.has_unsaved_steps:
+            return _LEAST_PATIENCE_SECONDS
+        if self.open_checkpointers and self.longest_gap is not None:
+            return math.inf  # Whoever has sent the signal ends the grace period with SIGKILL.
+        return max(_grace_seconds(), 2 * (self.longest_gap or 0))
+
+
+def _grace_seconds() -> float:
+    return max(_USUAL_GRACE_SECONDS, float(os.environ.get(GRACE_VARIABLE, 0)))
 
 
 sigterm = Signal()

@@ -59,6 +59,7 @@ def stop_requested(step: int) -> bool:
         progress.note_trained()
     _requests.step = int(step)
     _requests.steps_seen += 1
+    sigterm.has_unsaved_steps |= int(step) > sigterm.saved_step
 
     progress.catch_up()
     gap = time.monotonic() - (_requests.asked_at or time.monotonic())

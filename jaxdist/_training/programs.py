@@ -21,6 +21,7 @@ from jaxdist._pipeline.run import Pipeline
 from jaxdist._pipeline.stages import assign_layers
 from jaxdist._plans.batches import to_devices
 from jaxdist._report.report import Report, read_report
+from jaxdist._runtime.ending import sigterm
 from jaxdist._runtime.progress import throttle
 from jaxdist._training import step as pure
 from jaxdist._training.chain import chain_for
@@ -80,6 +81,7 @@ class Programs:
             if resharded is not state:  # The original is donated too, but only now that nothing can fail.
                 _delete(state)
         self._latest = _Latest(weakref.ref(new), call.signature, program)
+        sigterm.has_unsaved_steps = True
         throttle(metrics["loss"], self.recipe.plan.mesh)
         return new, metrics
 

@@ -17,9 +17,9 @@ jd.simulate_devices(1)
 jd.initialize()
 
 def now(name):
-    if name == moment and jax.process_index() == 0:
+    if name == moment.removesuffix(", in a pause") and jax.process_index() == 0:
         os.kill(os.getpid(), signal.SIGTERM)
-        time.sleep(0.5)
+        time.sleep(5 if moment.endswith("pause") else 0.5)
 
 trainer = jd.distribute(lambda w, x: w * x, optax.chain(jd.all_reduce(), optax.sgd(1.0)))
 with jd.Checkpointer(folder) as checkpointer:
@@ -54,11 +54,17 @@ def run(tmp_path, moment, start=jobs.python, *options):
         ("step 8", 0, 10),
         pytest.param("step 13", 0, 20, marks=exhaustive),
         pytest.param("save 20", 0, 20, marks=exhaustive),
+        ("step 13, in a pause", 0, 20),
         ("export", 128 + signal.SIGTERM, 40),
     ],
 )
 def test_a_lone_process(tmp_path, moment, status, saved):
     assert run(tmp_path, moment) == (status, saved)
+
+
+@exhaustive
+def test_a_job_in_a_pause(tmp_path):
+    assert run(tmp_path, "step 13, in a pause", jobs.launcher, "-n", 2) == (0, 20)
 
 
 @exhaustive
