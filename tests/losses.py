@@ -179,6 +179,16 @@ ONE_PASS = {
     "noise alone": lambda w, b: jnp.tanh(noise(jax.random.PRNGKey(3), b) @ w).var(-1).mean() - pooled(w, b).mean(),
     "flat dropout": lambda w, b, key: nn.Dropout(0.5).apply({}, hidden(w, b).reshape(-1, WIDTH), False, key).mean(),
     "reversed gradient": lambda w, b: (with_backward(jnp.negative)(hidden(w, b)) ** 2).mean(),
+    "a backward pass along the features": lambda w, b: (
+        with_backward(lambda g: jnp.fft.irfft(jnp.fft.rfft(jnp.flip(g.cumsum(-1), -1))))(hidden(w, b)) ** 2
+    ).mean(),
+    "a solver for each example": lambda w, b: jax.vmap(
+        lambda z: jax.scipy.sparse.linalg.cg(lambda v: (2 + z**2) * v + z * (z @ v), z + w[0])[0]
+    )(pooled(w, b)).mean(),
+    "a loop for each example": lambda w, b: (
+        pooled(w, b)[:, 0] * jax.vmap(lambda y: lax.while_loop(lambda n: n < 20, lambda n: 2 * n + 1, y))(b["y"])
+    ).mean(),
+    "a matrix for each example": lambda w, b: jnp.linalg.cholesky((h := hidden(w, b)) @ h.mT + jnp.eye(TOKENS)).mean(),
     "own product": lambda w, b: jax.nn.relu(own_product(b["x"], w)).mean(),
     "norm of the inputs": lambda w, b: by_token(w, {"x": jax.nn.standardize(b["x"], (0, 1))}).mean(),
     "attention": lambda w, b: jd.attention(*[hidden(w, b).reshape(-1, TOKENS, 2, 3)] * 3, is_causal=True).mean(),
@@ -212,6 +222,10 @@ TWO_PASSES = {
     "singular values": lambda w, b: jnp.linalg.svd(pooled(w, b), compute_uv=False).sum(),
     "squared norm": lambda w, b: jnp.linalg.norm(pooled(w, b)) ** 2 / len(b["y"]),
     "trace": lambda w, b: jnp.trace(pooled(w, b) @ pooled(w, b).T) / len(b["y"]),
+    "the gradient of pooling over all rows": lambda w, b: (
+        jax.grad(lambda z: lax.reduce_window(z, -np.inf, lax.max, (len(z), 1), (1, 1), "VALID").sum())(pooled(w, b))
+        * pooled(w, b)
+    ).sum(),
     "worst example": lambda w, b: by_token(w, b).max(),
     "temperature": lambda w, b: jax.nn.logsumexp(pooled(w, b) @ pooled(w, b).T * jnp.exp(w[0, 0]), 1).mean(),
     "clipped cotangent": lambda w, b: (with_backward(lambda g: g.clip(-1e-3, 1e-3))(hidden(w, b)) ** 2).mean(),

@@ -2,11 +2,13 @@
 
 import enum
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend import core
 
 from jaxdist._analysis.jaxprs import (
@@ -34,35 +36,38 @@ def is_linear(jaxpr: Jaxpr, variable: Sequence[bool]) -> bool:
     return {*results} <= {_Degree.ZERO, _Degree.LINEAR}
 
 
-def linear_operands(eqn: core.JaxprEqn) -> list[Sequence[int]]:
+def linear_operands(eqn: Any) -> list[Sequence[int]]:
     """Each set of operands in which `eqn` is linear, while all the others are held fixed."""
-    count = len(eqn.invars)
-    match describe(eqn).kind:
-        case Kind.COPY | Kind.ADD | Kind.LINEAR:
-            return [range(count)] if _keeps_numbers(eqn) else []
+    primitive, everything = describe(eqn), range(len(eqn.invars))
+    candidates: list[Sequence[int]] = [primitive.linear_in] if primitive.linear_in else []
+    match primitive.kind:
+        case Kind.COPY | Kind.ADD | Kind.LINEAR if eqn.primitive.name != "reduce_precision":
+            candidates = [everything]
         case Kind.MULTIPLY:
-            return [[0], [1]]
-        case Kind.DIVIDE:
-            return [[0]] if jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.inexact) else []  # type: ignore[attr-defined]
-        case Kind.GATHER:
-            return [[0]]
+            candidates = [[0], [1]]
+        case Kind.DIVIDE if jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.inexact):
+            candidates = [[0]]
+        case Kind.GATHER if not _fills_with_a_number(eqn):
+            candidates = [[0]]
         case Kind.SELECT:
-            return [range(1, count)]
+            candidates = [everything[1:]]
         case Kind.SCATTER_ADD:
-            return [[0, 2]]
-    return {"scatter": [[0, 2]], "dynamic_update_slice": [[0, 1]]}.get(eqn.primitive.name, [])  # type: ignore[return-value]
+            candidates = [[0, 2]]
+    return [positions for positions in candidates if all(_keeps_sums(eqn.invars[i], eqn) for i in positions)]
 
 
-def _keeps_numbers(eqn: Any) -> bool:
-    """A cast to half precision is taken to, but not one to an integer or to eight bits."""
-    if eqn.primitive.name == "reduce_precision":
-        return eqn.params["exponent_bits"] >= 5 and eqn.params["mantissa_bits"] >= 7
-    if eqn.primitive.name != "convert_element_type":
-        return True
-    old, new = eqn.invars[0].aval.dtype, eqn.outvars[0].aval.dtype
-    if jnp.issubdtype(new, jnp.inexact):
-        return new.itemsize >= 2
-    return jnp.issubdtype(old, jnp.integer) and jnp.issubdtype(new, jnp.integer) and new.itemsize >= old.itemsize
+def _fills_with_a_number(gather: Any) -> bool:
+    """NaN is none: any sum of NaNs is NaN again."""
+    fill = gather.params.get("fill_value")
+    return gather.params.get("mode") is lax.GatherScatterMode.FILL_OR_DROP and fill != 0 and fill == fill
+
+
+def _keeps_sums(operand: Any, eqn: Any) -> bool:
+    """Whether the types let a sum pass. Integers wrap around, each type at its own size, so they must keep theirs."""
+    old, new = operand.aval.dtype, eqn.outvars[0].aval.dtype
+    if jnp.issubdtype(old, jnp.inexact):
+        return jnp.issubdtype(new, jnp.inexact) and (new.itemsize >= 2 or new == old)
+    return jnp.issubdtype(old, jnp.integer) and new == old
 
 
 class _Degrees(Interpreter[_Degree]):
@@ -76,6 +81,8 @@ class _Degrees(Interpreter[_Degree]):
 
     def apply(self, eqn: core.JaxprEqn, operands: list[_Degree]) -> list[_Degree]:
         if describe(eqn).is_one_to_one:
+            return operands
+        if describe(eqn).kind is Kind.COPY and operands == [_Degree.ZERO]:
             return operands
         fixed = {_Degree.ZERO, _Degree.CONSTANT}
         for positions in linear_operands(eqn):
@@ -95,12 +102,13 @@ class _Degrees(Interpreter[_Degree]):
         return carry if predicate in (_Degree.ZERO, _Degree.CONSTANT) else [_Degree.OTHER] * len(carry)
 
 
-def arguments_with_gradient(jaxpr: Jaxpr, result: int) -> frozenset[int]:
-    """The positions of the arguments that get a gradient from this result. What passes a `jax.Ref` is not followed."""
-    positions = range(len(without_constants(jaxpr)[0].invars))
+def arguments_with_gradient(jaxpr: Jaxpr) -> list[frozenset[int]]:
+    """For each result, the positions of the arguments that get a gradient from it. A `jax.Ref` is not followed."""
+    body, _ = without_constants(jaxpr)
+    positions = range(len(body.invars))
     if not all(is_array_var(var) for eqn in equations(jaxpr) for var in eqn.outvars):
-        return frozenset(positions)
-    return _Gradients().run(jaxpr, [frozenset([position]) for position in positions])[result]
+        return [frozenset(positions)] * len(body.outvars)
+    return _Gradients().run(jaxpr, [frozenset([position]) for position in positions])
 
 
 class _Gradients(Interpreter[frozenset[int]]):
@@ -153,13 +161,38 @@ def rules_of(eqn: Any) -> Rules | None:
         raise
     except Exception:  # A rule may refuse, in any way, a derivative that the step would never ask for.
         return None
-    jaxprs = [jaxpr for jaxpr in (rules.forward, rules.backward) if jaxpr is not None]
-    if any(isinstance(x, jax.core.Tracer) for jaxpr in jaxprs for x in without_constants(jaxpr)[1]):
+    if _holds_tracers(rules):
         return None
     if rules.backward is None:
         return rules
     residuals = len(rules.backward.in_avals) - len(rules.outputs)
     return rules if is_linear(rules.backward, [False] * residuals + [True] * len(rules.outputs)) else None
+
+
+def rule_with_closure(jaxpr: Jaxpr) -> core.JaxprEqn | None:
+    """The first call whose custom derivative closes over a traced array. Such a rule works only within its trace."""
+
+    def has_closure(eqn: core.JaxprEqn) -> bool:
+        try:
+            with eqn.ctx.manager:
+                return _holds_tracers(_traced(eqn))
+        except Exception as error:
+            return isinstance(error, jax.errors.UnexpectedTracerError)
+
+    calls = (eqn for eqn in equations(jaxpr) if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call"))
+    distinct = {id(eqn): eqn for eqn in calls if not has_jaxs_own_rule(eqn)}
+    return next(filter(has_closure, distinct.values()), None)
+
+
+def has_jaxs_own_rule(eqn: core.JaxprEqn) -> bool:
+    """Whether it is a `custom_jvp` that JAX has defined itself, as for `relu`."""
+    rule = eqn.params["jvp_jaxpr_fun"].debug_info if eqn.primitive.name == "custom_jvp_call" else None
+    return bool(rule and Path(rule.func_filename or "").is_relative_to(Path(jax.__file__).parent))
+
+
+def _holds_tracers(rules: Rules) -> bool:
+    jaxprs = [jaxpr for jaxpr in (rules.forward, rules.backward) if jaxpr is not None]
+    return any(isinstance(x, jax.core.Tracer) for jaxpr in jaxprs for x in without_constants(jaxpr)[1])
 
 
 def _traced(eqn: Any) -> Rules:

@@ -238,6 +238,14 @@ def convolution(groups: DimGroups, op: Operation) -> None:
         groups.products.append(WeightUse(kernel.weights, [reads], [writes]))
 
 
+def each_matrix(groups: DimGroups, op: Operation) -> None:
+    """The last two dims of the first operand are a matrix. Those before them count matrices, in every array."""
+    stacked = op.operands[0].dims[:-2]
+    for x in *op.operands, *op.results:
+        _join(stacked, x.dims[: len(stacked)])
+        groups.forbid(x.dims[len(stacked) :], f"kept whole by {op.eqn.primitive.name}")
+
+
 def gather(groups: DimGroups, op: Operation) -> None:
     (table, indices), (result,), numbers = op.operands, op.results, op.eqn.params["dimension_numbers"]
     kept = _without(table, (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims))

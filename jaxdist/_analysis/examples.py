@@ -1,6 +1,8 @@
 """Follows the examples of a batch through a program, to find what a part of them can compute on its own."""
 
+import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +14,7 @@ from jaxdist._analysis.derivatives import Rules, linear_operands, rules_of
 from jaxdist._analysis.jaxprs import (
     Jaxpr,
     as_in_body_of,
+    has_effects,
     is_array_var,
     named_axes,
     scan_operands,
@@ -41,12 +44,14 @@ class Use(NamedTuple):
 
     Attributes:
         bodies: The jaxprs that it holds. For a custom derivative, the function and then its rules.
+        cause: If it takes the whole batch, the operation that has mixed the examples.
     """
 
     eqn: Any
     operands: Facts
     results: Facts
     bodies: tuple["Reading", ...] = ()
+    cause: core.JaxprEqn | None = None
 
     @property
     def reduces_rows(self) -> bool:
@@ -70,21 +75,25 @@ class _MixedError(Exception):
         self.cause = cause
 
 
+@dataclasses.dataclass(eq=False)
 class Examples:
     """Reads programs on a batch of `rows` examples. A jaxpr that layers share is read once.
 
-    Args:
+    Attributes:
         is_differentiated: Whether custom derivatives must keep the examples apart too.
         axes: In the body of a `shard_map`, the axes that share out the rows.
         draws_rows: Whether to take random draws for rows if they have as many, as the noise of a GAN does.
+        may_repeat: Says of an operation with an effect whether each part may run it. Any other takes the whole batch.
     """
 
-    def __init__(
-        self, rows: int, *, is_differentiated: bool, axes: frozenset[str] = frozenset(), draws_rows: bool = False
-    ) -> None:
-        self.rows, self._is_differentiated, self._axes, self._draws_rows = rows, is_differentiated, axes, draws_rows
-        self._uses: dict[Hashable, Use] = {}
-        self._readings: dict[Hashable, Reading] = {}
+    rows: int
+    _: dataclasses.KW_ONLY
+    is_differentiated: bool
+    axes: frozenset[str] = frozenset()
+    draws_rows: bool = False
+    may_repeat: Callable[[core.JaxprEqn], bool] = lambda eqn: True
+    _uses: dict[Hashable, Use] = dataclasses.field(default_factory=dict, init=False)
+    _readings: dict[Hashable, Reading] = dataclasses.field(default_factory=dict, init=False)
 
     def read(self, jaxpr: Jaxpr, arguments: Sequence[Fact]) -> Reading:
         key = id(jaxpr), tuple(arguments)
@@ -94,7 +103,7 @@ class Examples:
             for eqn in body.eqns:
                 uses.append(self.use(eqn, facts_of(eqn.invars, known)))
                 known.update(zip(eqn.outvars, uses[-1].results, strict=True))
-            cause = next((fact.cause for use in uses for fact in (*use.operands, *use.results) if fact.cause), None)
+            cause = next((use.cause for use in uses if use.cause), None)
             self._readings[key] = Reading(jaxpr, self.rows, key[1], uses, facts_of(body.outvars, known), cause)
         return self._readings[key]
 
@@ -121,6 +130,7 @@ class Examples:
             "scan": self._scan,
             "while": self._while_loop,
             "cond": self._cond,
+            "custom_linear_solve": self._linear_solve,
             "shard_map": self._shard_map,
             "custom_jvp_call": self._custom_derivative,
             "custom_vjp_call": self._custom_derivative,
@@ -137,9 +147,11 @@ class Examples:
 
     def _operation(self, eqn: Any, operands: Facts) -> Use:
         roles = {fact.role for fact in operands}
+        if has_effects(eqn) and not self.may_repeat(eqn):
+            raise _MixedError(eqn)
         if describe(eqn).is_one_to_one:
             return Use(eqn, operands, operands)
-        if self._axes.intersection(named_axes(eqn)):
+        if self.axes.intersection(named_axes(eqn)):
             return self._across_shards(eqn, operands)
         if not eqn.outvars and roles <= {Role.SHARED, Role.ROWS}:  # such as a print, which then shows a part's rows
             return Use(eqn, operands, ())
@@ -147,7 +159,7 @@ class Examples:
             return self._on_rows(eqn, operands)
         if Role.SUM in roles:
             return _on_sums(eqn, operands)
-        if self._draws_rows and eqn.primitive.name == "random_bits" and eqn.outvars[0].aval.shape[:1] == (self.rows,):
+        if self.draws_rows and eqn.primitive.name == "random_bits" and eqn.outvars[0].aval.shape[:1] == (self.rows,):
             return self._on_rows(eqn, operands, (1, ROWS))
         is_local = any(fact.is_local for fact in operands)
         return Use(eqn, operands, (SHARED._replace(is_local=is_local),) * len(eqn.outvars))
@@ -161,7 +173,7 @@ class Examples:
         if not all(result.role is Role.ROWS for result in results):
             if eqn.primitive.name not in _REDUCTIONS:
                 raise _MixedError(eqn)
-            results = [Fact(_REDUCTIONS[eqn.primitive.name], is_local=bool(self._axes))]
+            results = [Fact(_REDUCTIONS[eqn.primitive.name], is_local=bool(self.axes))]
             if eqn.primitive.name == "scatter-add":  # It adds the sum of its updates to its first operand.
                 if needs[2].role is not Role.ROWS:
                     raise _MixedError(eqn)
@@ -176,7 +188,7 @@ class Examples:
         if primitive.kind is Kind.AXIS_INDEX:
             return Use(eqn, (), (SHARED._replace(is_local=True),))
         is_symmetric = primitive.collective is not Collective.EXCHANGE and not eqn.params.get("axis_index_groups")
-        is_local = not (is_symmetric and self._axes.issubset(named_axes(eqn)))
+        is_local = not (is_symmetric and self.axes.issubset(named_axes(eqn)))
         is_sum = primitive.collective is Collective.REDUCE and primitive.kind is Kind.LINEAR
         if not all(fact.role is Role.SHARED or (fact.role is Role.SUM and is_sum) for fact in operands):
             raise _MixedError(eqn)
@@ -205,12 +217,41 @@ class Examples:
         return Use(eqn, constants + carry + scanned, carry + shifted(body.results[len(carry) :], 1), (body,))
 
     def _while_loop(self, eqn: Any, operands: Facts) -> Use:
+        """Under `vmap`, each example has a condition of its own, and its carry rests once that is false.
+
+        The dims of such a condition are the first dims of every array in the carry.
+        """
         first, second = eqn.params["cond_nconsts"], eqn.params["cond_nconsts"] + eqn.params["body_nconsts"]
-        carry, body = self._settled(eqn, eqn.params["body_jaxpr"], operands[first:second], operands[second:])
-        condition = self._apart(eqn.params["cond_jaxpr"], operands[:first] + carry, eqn)
-        if condition.results != (SHARED,):
+        carry, mapped_dims = operands[second:], eqn.params["cond_jaxpr"].out_avals[0].ndim
+        while True:
+            carry, body = self._settled(eqn, eqn.params["body_jaxpr"], operands[first:second], carry)
+            condition = self._apart(eqn.params["cond_jaxpr"], operands[:first] + carry, eqn)
+            facts = *condition.results, *carry
+            predicate = next((x for x in facts if x.role is Role.ROWS and x.dim < mapped_dims), SHARED)
+            if condition.results[0] not in (SHARED, predicate):
+                raise _MixedError(eqn)
+            if predicate == SHARED or set(carry) == {predicate}:
+                return Use(eqn, operands[:second] + carry, carry, (condition._replace(results=(predicate,)), body))
+            carry = _joined(eqn, carry, (predicate,) * len(carry))
+
+    def _linear_solve(self, eqn: Any, operands: Facts) -> Use:
+        """Each of its functions takes constants of its own and a vector, and all must keep the vector's rows."""
+        supply = iter(operands)
+        constants = [tuple(itertools.islice(supply, count)) for count in eqn.params["const_lengths"]]
+        vector, functions = tuple(supply), list(zip(eqn.params["jaxprs"], constants, strict=True))
+        if any(fact.role is Role.SUM for fact in operands) or None in eqn.params["jaxprs"]:
             raise _MixedError(eqn)
-        return Use(eqn, operands[:second] + carry, carry, (condition, body))
+        while True:
+            bodies = [self._apart(jaxpr, own + vector, eqn) for jaxpr, own in functions]
+            joined = functools.reduce(functools.partial(_joined, eqn), (body.results for body in bodies), vector)
+            if joined == vector:
+                break
+            vector = joined
+        bodies = [body._replace(results=vector + body.results[len(vector) :]) for body in bodies]
+        results = max((body.results for body in bodies), key=len)  # A solver may return more than its solution.
+        if {fact.role for fact in results} - {Role.SHARED, Role.ROWS}:
+            raise _MixedError(eqn)
+        return Use(eqn, operands[: -len(vector)] + vector, results, tuple(bodies))
 
     def _cond(self, eqn: Any, operands: Facts) -> Use:
         if operands[0] != SHARED:
@@ -230,7 +271,7 @@ class Examples:
 
     def _custom_derivative(self, eqn: Any, operands: Facts) -> Use:
         body = self._apart(eqn.params["call_jaxpr"], operands, eqn)
-        if not self._is_differentiated:
+        if not self.is_differentiated:
             return Use(eqn, operands, body.results, (body,))
         rules = rules_of(eqn)
         if rules is None or {fact.role for fact in (*operands, *body.results)} - {Role.SHARED, Role.ROWS}:
@@ -240,7 +281,7 @@ class Examples:
     def _rules(self, eqn: Any, rules: Rules, operands: Facts, results: Facts) -> list[Reading]:
         """A tangent or a cotangent has its rows where its array has them. That of a shared array is a sum."""
         # A rule often calls its own function, and is not differentiated again.
-        plain = Examples(self.rows, is_differentiated=False, axes=self._axes)
+        plain = dataclasses.replace(self, is_differentiated=False, draws_rows=False)
         inputs, outputs = tuple(operands[i] for i in rules.inputs), tuple(results[i] for i in rules.outputs)
 
         def giving(body: Reading, wanted: Facts) -> Reading:
@@ -269,7 +310,7 @@ class Examples:
         }
         axes = next(iter(splits), ())
         devices = math.prod(sizes[axis] for axis in axes)
-        if len(splits) > 1 or (axes and self._axes) or self.rows % devices or self.rows == devices > 1:
+        if len(splits) > 1 or (axes and self.axes) or self.rows % devices or self.rows == devices > 1:
             raise _MixedError(eqn)
 
         def is_split(spec: jax.P) -> bool:
@@ -283,7 +324,7 @@ class Examples:
             if fact.role is Role.ROWS and not is_whole_rows(fact, spec):
                 raise _MixedError(eqn)
             inside.append(fact._replace(is_local=True) if fact.role is not Role.ROWS and is_split(spec) else fact)
-        shards = Examples(self.rows // devices, is_differentiated=self._is_differentiated, axes=self._axes | {*axes})
+        shards = dataclasses.replace(self, rows=self.rows // devices, axes=self.axes | {*axes}, draws_rows=False)
         body = as_in_body_of(eqn, lambda: shards._apart(eqn.params["jaxpr"], inside, eqn))
         for fact, spec in zip(body.results, out_specs, strict=True):
             is_sound = is_whole_rows(fact, spec) if fact.role is Role.ROWS else not (fact.is_local or is_split(spec))
@@ -305,7 +346,7 @@ def body_of(call: core.JaxprEqn) -> Jaxpr:
 
 def mixed(eqn: core.JaxprEqn, cause: core.JaxprEqn) -> Use:
     fact = Fact(Role.MIXED, cause=cause)
-    return Use(eqn, (fact,) * len(eqn.invars), (fact,) * len(eqn.outvars))
+    return Use(eqn, (fact,) * len(eqn.invars), (fact,) * len(eqn.outvars), cause=cause)
 
 
 def facts_of(atoms: Sequence[Any], known: Mapping[core.Var, Fact]) -> Facts:

@@ -15,7 +15,7 @@ from jaxdist._analysis.primitives import describe
 def follow_dims(jaxpr: Jaxpr, arguments: Sequence[Dims], devices: int) -> DimGroups:
     """Joins the dims of `arguments` with all that must be split like them, were they split over `devices`."""
     groups = DimGroups(devices)
-    _Follower(groups).run(jaxpr, arguments)
+    Follower(groups).run(jaxpr, arguments)
     return groups
 
 
@@ -25,7 +25,7 @@ def with_weights(jaxpr: Jaxpr, weights: int) -> list[Dims]:
     return [x._replace(weights=frozenset([i])) if i < weights else x for i, x in enumerate(arguments)]
 
 
-class _Follower(Interpreter[Dims]):
+class Follower(Interpreter[Dims]):
     def __init__(self, groups: DimGroups) -> None:
         self.groups = groups
 

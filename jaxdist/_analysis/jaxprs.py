@@ -1,6 +1,7 @@
 """Reading a jaxpr: its equations however deep, what each says about mesh axes, and running it on facts."""
 
 import abc
+import contextlib
 import itertools
 import os
 import sysconfig
@@ -19,6 +20,25 @@ from jaxdist._common.trees import PyTree, shapes_of
 # A jaxpr with or without its constants. In jax 0.10 these are two classes.
 Jaxpr: TypeAlias = Any
 T = TypeVar("T")
+
+
+_NEWER_RULES = "jax_custom_jvp3", "jax_custom_vjp3", "jax_remat3", "jax_scan3"
+
+
+@contextlib.contextmanager
+def classic_rules() -> Iterator[None]:
+    """Within it, custom derivatives, checkpoints and scans are traced to the primitives that the analyses can read.
+
+    JAX has settings that trace them to opaque objects of its own instead. Both forms compute the same.
+    """
+    enabled = [name for name in _NEWER_RULES if getattr(jax.config, name, False)]
+    try:
+        for name in enabled:
+            jax.config.update(name, False)
+        yield
+    finally:
+        for name in enabled:
+            jax.config.update(name, True)
 
 
 def trace_to_read(fn: Callable[[PyTree], Any], argument: PyTree, mesh: AbstractMesh, *, axis: str) -> Jaxpr:
@@ -128,6 +148,11 @@ def as_in_body_of(shard_map: core.JaxprEqn, fn: Callable[[], T]) -> T:
 def has_effects(eqn: core.JaxprEqn) -> bool:
     """Whether it must run even if nothing needs its results, as a print must. Naming an axis does not count."""
     return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
+
+
+def is_ordered(eqn: core.JaxprEqn) -> bool:
+    """Whether it has an effect that must keep its place among the others."""
+    return any(type(effect).__name__.startswith("Ordered") for effect in eqn.effects)
 
 
 Fact = TypeVar("Fact")

@@ -58,7 +58,9 @@ class Primitive:
     Attributes:
         kind: What it computes.
         dim_rule: How dims pass through it.
-        along: The dims of its first operand along which it combines, moves or drops entries.
+        along: The dims along which it combines, moves or drops entries. They are those of its first operand, and if it
+            keeps the rank, of all its arrays.
+        linear_in: The operands in which it is linear, where its kind does not say.
         flops: For a product (of matrices, or a convolution), its floating-point operations. None for all others.
         collective: How it communicates, if it does.
         places_arrays: Whether it tells the compiler where an array lives.
@@ -68,6 +70,7 @@ class Primitive:
     dim_rule: Callable[[DimGroups, Operation], None] = dim_rules.dim_by_dim
     along: Callable[[Any], Iterable[int]] = lambda eqn: ()
     flops: Callable[[Any], int] | None = None
+    linear_in: tuple[int, ...] = ()
     collective: Collective | None = None
     places_arrays: bool = False
 
@@ -100,8 +103,15 @@ def _resized(eqn: Any) -> Iterable[int]:
 
 
 def _windowed(eqn: Any) -> Iterable[int]:
-    windows = zip(*(eqn.params[name] for name in ("window_dimensions", "window_strides", "padding")), strict=True)
-    return [dim for dim, (size, stride, padding) in enumerate(windows) if size > 1 or stride > 1 or any(padding)]
+    steps = [
+        eqn.params[name] for name in ("window_dimensions", "window_strides", "base_dilation") if name in eqn.params
+    ]
+    return [dim for dim, padding in enumerate(eqn.params["padding"]) if any(padding) or any(x[dim] > 1 for x in steps)]
+
+
+def _drawn_from_one_key(eqn: Any) -> Iterable[int]:
+    """Each key is split into one for each of its draws, by their positions."""
+    return range(eqn.invars[0].aval.ndim, eqn.outvars[0].aval.ndim)
 
 
 def _padded(eqn: Any) -> Iterable[int]:
@@ -207,24 +217,32 @@ _ROWS = {
     "reduce_max reduce_or": Primitive(Kind.MAX, dim_rules.reduce, _parameter("axes")),
     "reduce_min reduce_and": Primitive(Kind.MIN, dim_rules.reduce, _parameter("axes")),
     "argmax argmin reduce_prod reduce_xor": Primitive(Kind.NONLINEAR, dim_rules.reduce, _parameter("axes")),
-    "cumlogsumexp cummax cummin cumprod cumsum": Primitive(Kind.NONLINEAR, along=_parameter("axis")),
-    "reduce_window reduce_window_max reduce_window_min reduce_window_sum": Primitive(Kind.NONLINEAR, along=_windowed),
-    "select_and_gather_add select_and_scatter_add": Primitive(Kind.NONLINEAR, along=_windowed),
+    "cumlogsumexp cummax cummin cumprod": Primitive(Kind.NONLINEAR, along=_parameter("axis")),
+    "cumsum": Primitive(Kind.NONLINEAR, along=_parameter("axis"), linear_in=(0,)),
+    "reduce_window reduce_window_max reduce_window_min": Primitive(Kind.NONLINEAR, along=_windowed),
+    "reduce_window_sum select_and_gather_add select_and_scatter_add": Primitive(
+        Kind.NONLINEAR, along=_windowed, linear_in=(0,)
+    ),
     "top_k": Primitive(Kind.NONLINEAR, along=_parameter("axis")),
     "approx_top_k": Primitive(Kind.NONLINEAR, along=_parameter("reduction_dimension")),
-    "fft": Primitive(Kind.NONLINEAR, along=_transformed),
-    "rev": Primitive(Kind.NONLINEAR, along=_parameter("dimensions")),
+    "fft": Primitive(Kind.NONLINEAR, along=_transformed, linear_in=(0,)),
+    "rev": Primitive(Kind.NONLINEAR, along=_parameter("dimensions"), linear_in=(0,)),
     "sort": Primitive(Kind.SORT, along=_parameter("dimension")),
     # Indexing.
     "gather": Primitive(Kind.GATHER, dim_rules.gather, _gathered),
     "dynamic_slice": Primitive(Kind.GATHER, along=_resized),
-    "dynamic_update_slice": Primitive(Kind.SCATTER, along=_updated),
-    "scatter scatter-max scatter-min scatter-mul scatter-sub": Primitive(Kind.SCATTER, dim_rules.scatter, _scattered),
+    "dynamic_update_slice": Primitive(Kind.SCATTER, along=_updated, linear_in=(0, 1)),
+    "scatter-max scatter-min scatter-mul": Primitive(Kind.SCATTER, dim_rules.scatter, _scattered),
+    "scatter scatter-sub": Primitive(Kind.SCATTER, dim_rules.scatter, _scattered, linear_in=(0, 2)),
     "scatter-add": Primitive(Kind.SCATTER_ADD, dim_rules.scatter, _scattered),
+    # Linear algebra on each matrix of a stack.
+    "cholesky eigh lu qr svd": Primitive(Kind.NONLINEAR, dim_rules.each_matrix),
+    "triangular_solve": Primitive(Kind.NONLINEAR, dim_rules.each_matrix, linear_in=(1,)),
     # Arrays from nothing.
     "iota": Primitive(Kind.IOTA, dim_rules.unrelated),
     "empty empty2 platform_index": Primitive(Kind.NONLINEAR, dim_rules.unrelated),
-    "random_bits random_gamma": Primitive(Kind.RANDOM),
+    "random_bits": Primitive(Kind.RANDOM),
+    "random_gamma": Primitive(Kind.RANDOM, along=_drawn_from_one_key),
     "random_poisson rng_bit_generator rng_uniform": Primitive(Kind.RANDOM, dim_rules.unrelated),
     # Placement and communication.
     "optimization_barrier": Primitive(Kind.COPY, dim_rules.one_to_one),

@@ -14,6 +14,7 @@ from jaxdist._analysis import dim_rules
 from jaxdist._analysis.dim_rules import DimGroups, Dims, Operation
 from jaxdist._analysis.jaxprs import shape_of
 from jaxdist._analysis.primitives import Kind, describe
+from jaxdist._common.trees import is_key, is_threefry
 
 
 class Role(enum.Enum):
@@ -21,7 +22,7 @@ class Role(enum.Enum):
 
     SHARED = enum.auto()  # Not at all. Every part computes all of it.
     ROWS = enum.auto()  # Each entry on one example. A part computes its own.
-    SUM = enum.auto()  # A sum over the examples, or an affine function of such sums. A part computes its term.
+    SUM = enum.auto()  # A sum over the examples, or an affine function of such sums. A part computes its own term.
     MAX = enum.auto()
     MIN = enum.auto()
     MIXED = enum.auto()  # In any other way. It takes the whole batch.
@@ -65,6 +66,8 @@ def rows_through(eqn: Any, position: int, fact: Fact, rows: int) -> list[Fact] |
         or any(0 in shape for shape in shapes)
     ):
         return None
+    if primitive.kind is not Kind.COPY and primitive.kind is not Kind.LINEAR and _has_joint_keys(eqn):
+        return None
     if primitive.dim_rule is dim_rules.reshape:
         return None if name == "reshape" and eqn.params["dimensions"] else _reshaped(shapes, position, fact)
     if name in ("concatenate", "split", "slice", "tile") and len({shape[fact.dim] for shape in shapes}) > 1:
@@ -79,11 +82,21 @@ def rows_through(eqn: Any, position: int, fact: Fact, rows: int) -> list[Fact] |
             return None
 
     reaches_results = any(tied[len(eqn.invars) :])
-    if reaches_results and eqn.invars and any(dim % len(shapes[0]) in tied[0] for dim in primitive.along(eqn)):
+    # A dim of a single entry is tied to nothing, so a window that spans all the rows shows only in the other arrays.
+    with_rows = range(len(shapes)) if primitive.dim_rule is dim_rules.dim_by_dim else range(bool(eqn.invars))
+    if reaches_results and any(
+        dim % len(shapes[i]) in tied[i] for i in with_rows if tied[i] for dim in primitive.along(eqn)
+    ):
         return None
     if name == "conv_general_dilated" and not _is_plain_convolution(eqn, tied[0]):
         return None
     return [fact._replace(dim=dims[0]) if dims else SHARED for dims in tied]
+
+
+def _has_joint_keys(eqn: Any) -> bool:
+    """Whether it takes an array of keys whose draws depend on each other. `rbg` draws for all from the first."""
+    keys = (var.aval for var in eqn.invars if shape_of(var) and is_key(var.aval))
+    return not all(map(is_threefry, keys))
 
 
 def _reshaped(shapes: Sequence[tuple[int, ...]], position: int, fact: Fact) -> list[Fact] | None:

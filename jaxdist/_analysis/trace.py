@@ -2,25 +2,36 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
+import jax.numpy as jnp
 from chex import ArrayTree
 from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr_consts
 from jax.sharding import AbstractMesh
 
 from jaxdist._analysis import kernel_calls
+from jaxdist._analysis.derivatives import rule_with_closure
 from jaxdist._analysis.divergence import depends_on, depends_on_collective, draws_apart_from, find_divergence
-from jaxdist._analysis.jaxprs import Jaxpr, as_function, equations, shape_of, users_line, variables_in, with_axes
+from jaxdist._analysis.jaxprs import (
+    Jaxpr,
+    classic_rules,
+    equations,
+    is_array_var,
+    shape_of,
+    users_line,
+    variables_in,
+    with_axes,
+)
 from jaxdist._analysis.primitives import Kind, describe
 from jaxdist._analysis.products import Fusion, UnfusedAttention, find_unfused_attention, training_flops
 from jaxdist._analysis.variables import Merge, lost_updates, merges_of
 from jaxdist._common import flax_support
 from jaxdist._common.loss import kinds_of
 from jaxdist._common.signatures import Signature, is_array
-from jaxdist._common.trees import PyTree, floats, named_leaves, shapes_of, with_floats, with_leaves
+from jaxdist._common.trees import PyTree, floats, named_leaves, shapes_of, with_floats
 
 T = TypeVar("T")
 
@@ -90,7 +101,7 @@ class Setting(NamedTuple):
 
     def run(self, fn: Callable[[], T]) -> T:
         """`fn()`, which may trace the loss or any part of it."""
-        with jax.sharding.use_abstract_mesh(self.mesh), self.precision(), kernel_calls.reading():
+        with jax.sharding.use_abstract_mesh(self.mesh), self.precision(), kernel_calls.reading(), classic_rules():
             return with_axes([(self.axis, self.replicas)] if self.replicas else [], fn)
 
 
@@ -244,19 +255,31 @@ class Trace:
         """Forward and backward."""
         return training_flops(self.jaxpr, self.are("params"))
 
+    def all_equations(self, *, differentiated: bool) -> Iterable[core.JaxprEqn]:
+        """With those of the backward pass, if a custom derivative may do there what the forward pass does not."""
+        has_own_backward = any(eqn.primitive.name == "custom_vjp_call" for eqn in self.equations)
+        return equations(self._both_passes) if differentiated and has_own_backward else self.equations
+
     def places_arrays(self, *, differentiated: bool) -> bool:
-        """Whether the loss says where arrays live. A custom derivative may do so where the forward pass does not."""
-        seen: Iterator[core.JaxprEqn] = iter(self.equations)
-        if differentiated and any(eqn.primitive.name == "custom_vjp_call" for eqn in self.equations):
-            seen = equations(self._both_passes)
-        return any(describe(eqn).places_arrays for eqn in seen)
+        """Whether the loss says where arrays live."""
+        return any(describe(eqn).places_arrays for eqn in self.all_equations(differentiated=differentiated))
+
+    @functools.cached_property
+    def rule_with_closure(self) -> core.JaxprEqn | None:
+        return self.setting.run(lambda: rule_with_closure(self.as_written))
+
+    @functools.cached_property
+    def sees_cotangents(self) -> bool:
+        """Whether their size matters: to a backward pass of the user's own, or to a type that soon overflows."""
+        dtypes = {var.aval.dtype for eqn in self.equations for var in eqn.outvars if is_array_var(var)}
+        is_narrow = any(jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).nexp < 8 for dtype in dtypes)
+        return is_narrow or any(x.primitive.name in ("custom_vjp_call", "custom_linear_solve") for x in self.equations)
 
     @functools.cached_property
     def _both_passes(self) -> Jaxpr:
         def both_passes(inputs: LossInputs) -> Any:
             def forward(weights: list[jax.Array]) -> tuple[jax.Array, LossOutputs]:
-                arrays = inputs._replace(params=with_floats(inputs.params, weights)).arrays
-                outputs = with_leaves(self.outputs, as_function(self.jaxpr)(*arrays))
+                outputs = self.fn(inputs._replace(params=with_floats(inputs.params, weights)))
                 return outputs.results["loss"], outputs
 
             loss, pullback, outputs = jax.vjp(forward, floats(inputs.params), has_aux=True)

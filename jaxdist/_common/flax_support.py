@@ -88,6 +88,11 @@ def held_in(kind: str, tree: PyTree) -> set[str]:
     return {path_name(path) for path, node in nodes if isinstance(node, _loaded("flax.nnx", kind))}
 
 
+def is_overwritten(name: str) -> bool:
+    """Whether a parameter is a statistic of Flax's float8 layers. Its "gradient" is its new value, a maximum."""
+    return "_overwrite_with_gradient" in name.split("/")
+
+
 def _mix(stream: jax.Array, key: jax.Array) -> jax.Array:
     if stream.ndim:
         return jax.vmap(_mix, (0, None))(stream, key)

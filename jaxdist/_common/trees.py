@@ -45,6 +45,11 @@ def is_key(x: Any) -> bool:
     return jnp.issubdtype(dtype_of(x), jax.dtypes.prng_key)
 
 
+def is_threefry(key: Any) -> bool:
+    """Whether it is a key of JAX's default generator."""
+    return dtype_of(key) == jax.random.key_dtype("threefry2x32")
+
+
 def upcast(x: Any) -> jax.Array:
     """`x` in at least float32, the narrowest type in which sums are safe."""
     return jnp.asarray(x, jnp.promote_types(dtype_of(x), jnp.float32))

@@ -16,7 +16,17 @@ from jaxdist._common.trees import PyTree, cast_like, floats, named_leaves, row, 
 from jaxdist._execution.batch_cut import Microbatch
 from jaxdist._execution.mapping import Execution, map_over_plan
 from jaxdist._execution.replicas import PER_REPLICA, for_each_replica, rows_of_pipelines, sum_of_pipelines
-from jaxdist._execution.runner import Backward, Gradients, Model, Parts, StoredModel, Totals, add_scaled, zero_grads
+from jaxdist._execution.runner import (
+    STATISTICS,
+    Backward,
+    Gradients,
+    Model,
+    Parts,
+    StoredModel,
+    Totals,
+    add_scaled,
+    zero_grads,
+)
 from jaxdist._plans.mesh import DATA, shard_axes, shards_of_a_replica
 from jaxdist._plans.specs import spec_of
 
@@ -80,6 +90,9 @@ def replica_gradients(
     is_coupled = execution.is_coupled
     shares_params = not any(jax.tree.leaves(model.is_per_replica[0]))
 
+    if loss_scale is None and cut.parts > 1 and execution.trace.sees_cotangents:
+        loss_scale = jnp.ones(participating.shape)  # With a scale, cotangents are as large as on one device.
+
     def replica(
         model: Model, microbatches: Microbatch, scale: jax.Array | None, is_present: jax.Array, unit: Any, given: Any
     ) -> ReplicaResults:
@@ -101,6 +114,9 @@ def replica_gradients(
         if scale is not None or is_coupled or not (is_lone and execution.constant_weight):
             ratio = jnp.where(weight != 0, safe_divide(factor, weight), 0)
             grads = jax.tree.map(lambda g: scaled(g, ratio), grads)
+        if (statistics := totals.sums.pop(STATISTICS, None)) is not None:
+            largest = lax.pmax(statistics.value, DATA) if shares_params and cut.replicas > 1 else statistics.value
+            grads = grads._replace(shared=[largest.get(i, g) for i, g in enumerate(grads.shared)])
         grads = runner.constrain(grads, specs)
 
         changed = {

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdist._analysis import kernel_calls
+from jaxdist._analysis.dim_rules import DimGroups, Dims
 from jaxdist._analysis.examples import Examples
-from jaxdist._analysis.jaxprs import users_line
-from jaxdist._analysis.row_rules import ROWS, SHARED, Role
+from jaxdist._analysis.follow_dims import Follower
+from jaxdist._analysis.jaxprs import Jaxpr, users_line
+from jaxdist._analysis.row_rules import ROWS, SHARED, Fact, Role
 from jaxdist._analysis.trace import LossInputs, LossOutputs, traced
 from jaxdist._analysis.variables import Merge, merges_of
 from jaxdist._collectives.mean import checked_weight, safe_divide, scaled
@@ -32,7 +34,7 @@ class Group(NamedTuple):
         has_examples: Whether any is, if some group is all padding and the loss itself must leave that out.
     """
 
-    key: jax.Array
+    key: jax.Array | None
     number: jax.Array | None = None
     is_real: jax.Array | None = None
     has_examples: jax.Array | None = None
@@ -67,7 +69,7 @@ class GroupLoss:
             return LossOutputs(results, changes)
         old = dict(named_leaves(inputs.variables))
         changes = {name: jnp.where(group.has_examples, x, old[name]) for name, x in changes.items()}
-        return LossOutputs(_or_nothing(results, group.has_examples), changes)
+        return LossOutputs(or_nothing(results, group.has_examples), changes)
 
     def _as_written(self, inputs: LossInputs) -> LossOutputs:
         if not self.has_own_draws:
@@ -117,11 +119,37 @@ class GroupLoss:
         suspects = {name for name, x in leaves if kinds[name] in (Sum, Max) and jnp.shape(x)[:1] == (inputs.rows,)}
         if not suspects:
             return suspects
+        with kernel_calls.reading():
+            jaxpr, outputs = traced(self._as_written, inputs)
+        arguments = [ROWS if field == "batch" else SHARED for field, _ in inputs.arguments]
+        facts = outputs.by_name(Examples(inputs.rows, is_differentiated=False).read(jaxpr, arguments).results).results
+        proved = {name for name in suspects if facts[name] == ROWS}
+        suspects = {name for name in suspects if facts[name].role in (Role.SHARED, Role.MIXED)}
+        is_histogram = outputs.by_name(_are_histograms(jaxpr, arguments)).results
+        suspects = {name for name in suspects if not is_histogram[name]}
+        if not suspects:
+            return proved
         try:
             _, longer = traced(self._as_written, inputs.with_rows(2 * inputs.rows))
         except Exception:  # A loss that is written for one size of batch may fail on another in any way.
-            return set()
-        return {name for name, x in named_leaves(longer.results) if name in suspects and len(x) != inputs.rows}
+            return proved
+        return proved | {name for name, x in named_leaves(longer.results) if name in suspects and len(x) != inputs.rows}
+
+
+def _are_histograms(jaxpr: Jaxpr, arguments: list[Fact]) -> list[bool]:
+    """For each result, whether its first dim is one of bins into which the examples are added."""
+    dims = [Dims.of(aval) for aval in jaxpr.in_avals]
+    groups = DimGroups(1)
+    results = Follower(groups).run(jaxpr, dims)
+    examples = {x.dims[0].group for x, fact in zip(dims, arguments, strict=True) if fact == ROWS}
+
+    def has_examples(arrays: list[Dims]) -> bool:
+        return any(dim.group in examples for x in arrays for dim in x.dims)
+
+    sums = (op for op in groups.operations if op.eqn.primitive.name in ("scatter-add", "reduce_sum", "dot_general"))
+    over_examples = (op for op in sums if has_examples(op.operands) and not has_examples(op.results))
+    bins = {dim.group for op in over_examples for dim in op.results[0].dims}
+    return [bool(x.dims) and x.dims[0].group in bins for x in results]
 
 
 def _over_rows(results: dict[str, Any], names: set[str], is_real: jax.Array | None) -> dict[str, Any]:
@@ -173,7 +201,7 @@ def _summable(x: Any) -> jax.Array:
     return upcast(x) if is_inexact(x) else jnp.asarray(x, jax.eval_shape(jnp.sum, jnp.asarray(x)).dtype)
 
 
-def _or_nothing(results: dict[str, Any], has_examples: jax.Array) -> dict[str, Any]:
+def or_nothing(results: dict[str, Any], has_examples: jax.Array) -> dict[str, Any]:
     def node(x: Any) -> Any:
         if not isinstance(x, Sum | Max):
             return x

@@ -32,6 +32,7 @@ from jaxdist._execution.runner import Model, Parts, Runner, StoredModel
 from jaxdist._execution.split_loss import SplitLoss
 from jaxdist._passes.checkpoints import Recompute
 from jaxdist._passes.fuse import finds_all_heads
+from jaxdist._passes.optional import CONSTRAIN, FUSE, RECOMPUTE, Skipped
 from jaxdist._passes.order import Constraints, Forward
 from jaxdist._passes.precision import HalfPrecision, in_precision
 from jaxdist._passes.shard_maps import vmap_can_split
@@ -47,6 +48,7 @@ class Execution:
         split: What the runner runs, if a group has several microbatches.
         tokens: What `sequence` splits.
         way: In a sentence, how the batch is cut and why.
+        skipped: The optional passes that it goes without.
     """
 
     mesh: Mesh
@@ -58,7 +60,7 @@ class Execution:
     is_differentiated: bool
     tokens: Tokens
     way: str
-    fuses: bool
+    skipped: Skipped
     recompute: Recompute
 
     @property
@@ -70,8 +72,14 @@ class Execution:
     def passes(self) -> Forward:
         """A split loss has its kernels already, from the trace."""
         left = [x for x in self.trace.fusions if x.how == "blocks" or (x.how == "kernel" and self.split is None)]
-        opens_heads = self.fuses and finds_all_heads(self.trace.as_written)
-        return Forward(self.precision, fuses=bool(left), opens_heads=opens_heads, recompute=self.recompute)
+        opens_heads = FUSE not in self.skipped and finds_all_heads(self.trace.as_written)
+        return Forward(
+            self.precision,
+            fuses=bool(left),
+            opens_heads=opens_heads,
+            recompute=self.recompute,
+            saves_less=RECOMPUTE not in self.skipped,
+        )
 
     @property
     def is_coupled(self) -> bool:
@@ -164,7 +172,15 @@ def _rewritten(execution: Execution, fn: Callable[..., Any], in_specs: PyTree, a
     trace, is_manual = execution.trace, bool(execution.manual_axes)
     row_axes = () if cut.pipelines > 1 else cut.row_axes(mesh)
     constraints = Constraints(
-        mesh, is_manual, cut.replicas, row_axes, execution.tokens, trace.output_tables, trace.shard_maps, half
+        mesh,
+        is_manual,
+        cut.replicas,
+        row_axes,
+        execution.tokens,
+        trace.output_tables,
+        trace.shard_maps,
+        half,
+        CONSTRAIN not in execution.skipped,
     )
     _, microbatches, *_ = with_leaves(args, range(len(jaxpr.in_avals)))
     run = as_function(constraints.apply(jaxpr, jax.tree.leaves(microbatches.batch), ROWS_DIM, axis_env))

@@ -1,6 +1,7 @@
 """Runners take a replica through some microbatches. Here are what they share, and the one for a loss in one piece."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -14,11 +15,15 @@ from jaxdist._analysis.trace import LossInputs, LossOutputs, MicrobatchLoss
 from jaxdist._analysis.variables import Merge
 from jaxdist._collectives.axes import compiler_axes
 from jaxdist._collectives.mean import safe_divide, scaled
+from jaxdist._common.flax_support import is_overwritten
 from jaxdist._common.loss import PREDICTIONS, Max, Rows, is_wrapped, with_changes
-from jaxdist._common.trees import PyTree, floats, lowest, named_leaves, row, shapes_of, upcast, with_floats
+from jaxdist._common.trees import PyTree, floats, is_inexact, lowest, named_leaves, row, shapes_of, upcast, with_floats
 from jaxdist._execution.batch_cut import Microbatch
 from jaxdist._passes.order import Forward
 from jaxdist._plans.mesh import DATA
+
+# The name under which the new statistics of Flax's float8 layers travel among the totals, since they are maxima.
+STATISTICS = "jaxdist_float8_statistics"
 
 
 class Totals(NamedTuple):
@@ -57,10 +62,12 @@ class Totals(NamedTuple):
 
     def summed(self) -> "Totals":
         """The sum of totals that are stacked on a first dim."""
-        return self.map(lambda x: x.sum(0), lambda x: x.max(0))
+        return self.map(lambda x: x.sum(0), lambda x: _keeping_nan(functools.partial(jnp.max, axis=0), x))
 
     def summed_over(self, axis: str) -> "Totals":
-        return self.map(lambda x: lax.psum(x, axis), lambda x: lax.pmax(x, axis))
+        return self.map(
+            lambda x: lax.psum(x, axis), lambda x: _keeping_nan(functools.partial(lax.pmax, axis_name=axis), x)
+        )
 
     def only(self, is_kept: jax.Array) -> "Totals":
         """Totals that are stacked on a first dim, with nothing for the entries that are not kept."""
@@ -80,6 +87,13 @@ def metrics_of_a_pass(batches: Iterable[Totals]) -> dict[str, Any]:
     if latest is None:
         raise ValueError("The feed has no examples to evaluate. It serves for one pass: call trainer.feed for each.")
     return add(so_far, latest).metrics()
+
+
+def _keeping_nan(maximum: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """A maximum over devices passes over a NaN."""
+    if not is_inexact(x):
+        return maximum(x)
+    return jnp.where(maximum(jnp.isnan(x).astype(jnp.int32)) > 0, jnp.nan, maximum(x))
 
 
 def _along_first(vector: jax.Array, like: jax.Array) -> jax.Array:
@@ -273,6 +287,9 @@ class WholeLoss(NamedTuple):
         loss, pullback, (totals, changes) = backward.passes.vjp(forward, floats(params), has_aux=True)
         cotangent, factor = backward.start(loss, totals.weight)
         (grads,) = pullback(cotangent)
+        names = [name for name, x in named_leaves(params) if is_inexact(x)]
+        if statistics := {i: grads[i] for i, name in enumerate(names) if is_overwritten(name)}:
+            totals = totals._replace(sums=totals.sums | {STATISTICS: Max(statistics)})
         # A mean is undefined where the weight is 0.
         old, new = dict(named_leaves(variables)), dict(named_leaves(with_changes(variables, changes)))
         means = [name for name in changes if self.merges[name] is Merge.WEIGHTED_MEAN]

@@ -1,7 +1,10 @@
 """Runs a loss that has been split: its parts as an ordinary loss on each microbatch, and the rest on each group.
 
-In one pass, a part's loss is its estimate of the group's, and counts by its share. In two, the first pass collects the
-border, `after` gives the cotangents of that, and a part's loss is the product of its own border with them.
+A part hands on its own terms of the sums over the examples, and the rest of the loss runs on their totals. In one pass,
+a part's gradient is that of its term of the loss. In two, the first pass collects the border, `after` gives the
+cotangents of that, and a part's term is the product of its own border with them.
+
+The runners and the chain take weighted means. So a part's term is divided by its share of the group, and weighs that.
 """
 
 import dataclasses
@@ -20,14 +23,13 @@ from jaxdist._collectives.mean import safe_divide, scaled
 from jaxdist._common.loss import PREDICTIONS, Max, Rows, Sum
 from jaxdist._common.trees import PyTree, is_inexact, is_key, named_leaves, row, upcast, weight_dtype, with_leaves
 from jaxdist._execution.batch_cut import BatchCut, Microbatch
-from jaxdist._execution.group_loss import Group
+from jaxdist._execution.group_loss import Group, or_nothing
 from jaxdist._execution.runner import StoredModel, Totals
 from jaxdist._passes.replay import Arrays, Part, Replay, flipped, masked
 from jaxdist._passes.split import PartProgram, Split
 from jaxdist._plans.mesh import DATA
 
 Values = dict[core.Var, Any]
-_LEAST_SHARE = 2.0**-24  # of a replica that has rows but nothing to count. Its other terms must still count.
 
 
 class _Rows(NamedTuple):
@@ -38,16 +40,40 @@ class _Rows(NamedTuple):
     cotangents: Arrays
 
 
+class _Common(NamedTuple):
+    """What all the parts of a group have in common."""
+
+    key: jax.Array
+    early: Arrays
+
+
 class _Meta(NamedTuple):
     """What a part is told. `share` is 0 if it has no examples, and `weight` and `loss` are its group's."""
 
     group: Group
+    common: _Common | None
     part: Part
     share: jax.Array
     weight: jax.Array
-    early: Arrays
     cotangents: Arrays
     loss: jax.Array | None
+
+
+class _Context(NamedTuple):
+    """The user's context. A single group's `common` values go with it, and so stay outside every `vmap`.
+
+    Under one, a branch on them would run both of its sides.
+    """
+
+    given: PyTree
+    common: _Common | None
+
+
+class Given(NamedTuple):
+    """All that the parts of a batch are given besides the model."""
+
+    microbatches: Microbatch
+    context: PyTree
 
 
 class Outcome(NamedTuple):
@@ -63,6 +89,7 @@ class SplitLoss:
 
     Attributes:
         shares_by_count: Whether a replica's share is that of the split's count, such as the tokens, or of the rows.
+        is_reweighted: Whether the caller weighs or drops replicas.
     """
 
     trace: Trace
@@ -70,6 +97,7 @@ class SplitLoss:
     cut: BatchCut
     is_differentiated: bool
     shares_by_count: bool
+    is_reweighted: bool
 
     @property
     def takes_two_passes(self) -> bool:
@@ -85,39 +113,50 @@ class SplitLoss:
         return [var for var, fact in border if _has_cotangent(var, fact) and var in self.split.feeds_loss]
 
     def __call__(self, inputs: LossInputs) -> LossOutputs:
-        meta, split = inputs.meta, self.split
-        results = self.run(split.part, inputs)
-        border, others = dict(zip(split.border, results, strict=False)), results[len(split.border) :]
+        meta, split, values = inputs.meta, self.split, self.values_of_a_part(inputs)
+        by_share = meta.part._replace(share=meta.share)
+        results = _run(split.part, values, by_share if self.is_reweighted else meta.part)
+        border, predictions = dict(zip(split.border, results, strict=False)), results[len(split.border) :]
         rows = {
             var: _rows_first(x, fact, inputs.rows) for var, x in border.items() if _has_rows(fact := split.border[var])
         }
         if meta.part.is_real is not None:
             rows = {var: masked(_plain(x), Fact(Role.ROWS), meta.part.is_real) for var, x in rows.items()}
 
-        def in_group(x: jax.Array) -> Sum:
-            return Sum(jnp.zeros((self.cut.group_rows, *x.shape[1:]), x.dtype).at[meta.part.positions].add(x))
+        def handed_on(var: core.Var, x: jax.Array) -> Sum | Max:
+            match split.border[var].role:
+                case Role.ROWS:
+                    own = _plain(rows[var])
+                    in_group = jnp.zeros((self.cut.group_rows, *own.shape[1:]), own.dtype)
+                    return Sum(in_group.at[meta.part.positions].add(own))
+                case Role.SHARED:
+                    return Sum(jnp.where(meta.part.is_first, _plain(x), 0))
+                case Role.SUM:
+                    return Sum(_plain(x))
+            return Max(_plain(flipped(x) if split.border[var].role is Role.MIN else x))
 
-        metrics = {
+        if split.term is not None:
+            (term,) = _run(split.term, values | border, by_share)
+        else:
+            cotangents = self.joined(self.with_cotangents, inputs.batch.cotangents, meta.cotangents)
+            products = {var: (rows.get(var, border[var]) * x).sum().real for var, x in cotangents.items()}
+            terms = (meta.share * x if split.border[var].role is Role.SHARED else x for var, x in products.items())
+            term = sum((x.astype(meta.loss.dtype) for x in terms), jnp.zeros_like(meta.loss))
+        loss = safe_divide(term, meta.share)
+        results_by_name = {
+            "loss": loss if split.adds_up else _with_value(loss, meta.loss),
             "weight": meta.weight * meta.share,
             "share": Sum(meta.share),
-            "totals": [_as_total(x, split.border[var], meta.share) for var, x in border.items() if var not in rows],
-            "rows": [in_group(_plain(x)) for x in rows.values()],
+            "border": [handed_on(var, x) for var, x in border.items()],
+            PREDICTIONS: Rows(predictions),
         }
-        if split.adds_up:
-            *predictions, loss = others
-            return LossOutputs(metrics | {"loss": loss, PREDICTIONS: Rows(predictions)}, {})
-        cotangents = self.joined(self.with_cotangents, inputs.batch.cotangents, meta.cotangents)
-        terms = (
-            (rows[var] * cotangent).sum() / meta.part.share if var in rows else (border[var] * cotangent).sum()
-            for var, cotangent in cotangents.items()
-        )
-        product = sum((term.real.astype(meta.loss.dtype) for term in terms), jnp.zeros_like(meta.loss))
-        return LossOutputs(metrics | {"loss": _with_value(product, meta.loss)}, {})
+        return LossOutputs(results_by_name, {})
 
-    def run(self, program: PartProgram, inputs: LossInputs) -> Arrays:
-        values = self.values(inputs._replace(meta=inputs.meta.group, batch=inputs.batch.arrays))
-        values |= self.joined(self.split.early, inputs.batch.early, inputs.meta.early)
-        return Replay(inputs.meta.part).run(program.reading, [values.get(var) for var in program.takes])
+    def values_of_a_part(self, inputs: LossInputs) -> Values:
+        key, early = inputs.meta.common or inputs.context.common
+        group = inputs.meta.group._replace(key=key)
+        values = self.values(inputs._replace(meta=group, batch=inputs.batch.arrays, context=inputs.context.given))
+        return values | self.joined(self.split.early, inputs.batch.early, early)
 
     def values(self, inputs: LossInputs) -> Values:
         return {**self.split.constants, **dict(zip(self.split.arguments, inputs.arrays, strict=True))}
@@ -146,8 +185,13 @@ class SplitPass(NamedTuple):
     groups: Microbatch
     context: PyTree
 
-    def microbatches(self) -> Microbatch:
-        """Those of the first pass, whose cotangents are zeros."""
+    def microbatches(self, participating: jax.Array | None = None, *, keeps_counts: bool = False) -> Given:
+        """Those of the first pass, whose cotangents are zeros.
+
+        Args:
+            participating: For each replica.
+            keeps_counts: Whether the caller gives the chain weights of its own, which are for each replica's mean.
+        """
         loss, cut, split = self.loss, self.loss.cut, self.loss.split
         dtype = self._dtype
         before = self._for_each_group(lambda values: split.before(values))
@@ -162,31 +206,34 @@ class SplitPass(NamedTuple):
         share = jnp.asarray(safe_divide(examples, examples.sum(1, keepdims=True)).ravel(), dtype)
         is_first = np.arange(examples.shape[1]) == (examples > 0).argmax(1, keepdims=True)
         is_real = cut.real_rows if cut.is_padded else None
-        part = Part(*jax.tree.map(jnp.asarray, (cut.positions.astype(np.int32), is_real, None, is_first.ravel())))
-        has_loss = None if split.adds_up else jnp.zeros(cut.groups, dtype)
-        meta = cut.by_part(_Meta(self.groups.meta._replace(is_real=None), part, share, weight, early, [], has_loss))
-        group = meta.group._replace(is_real=cut.by_row(self.groups.meta.is_real))
-        batch = cut.by_row(_Rows(self.groups.batch, early_rows, []))
-        microbatches = Microbatch(batch, meta._replace(group=group))
-        if loss.shares_by_count:
-            microbatches = self._shared_by_count(microbatches)
-        share = microbatches.meta.share
-        meta = microbatches.meta._replace(part=meta.part._replace(share=jnp.where(share != 0, share, 1)))
-        return self._with(microbatches._replace(meta=meta), {var: zeros(var) for var in loss.with_cotangents})
+        part = Part(*jax.tree.map(jnp.asarray, (cut.positions.astype(np.int32), is_real, is_first.ravel())))
 
-    def second_pass(self, first: Microbatch, totals: Totals, scale: jax.Array | None) -> Microbatch:
-        """The microbatches with their cotangents, from each replica's `totals` of the first pass."""
+        group, common = self.groups.meta, _Common(self.groups.meta.key, early)
+        context = _Context(self.context, row(common, 0) if cut.groups == 1 else None)
+        has_loss = None if split.adds_up else jnp.zeros(cut.groups, dtype)
+        own = group._replace(key=None, is_real=None), None if cut.groups == 1 else common
+        meta = cut.by_part(_Meta(*own, part, share, weight, [], has_loss))
+        meta = meta._replace(group=meta.group._replace(is_real=cut.by_row(group.is_real)))
+        batch = cut.by_row(_Rows(self.groups.batch, early_rows, []))
+        if loss.shares_by_count:
+            counts = self._counts(Microbatch(batch, meta), context)
+            meta = meta._replace(share=_shares_by_count(meta.share, counts, participating, keeps_counts=keeps_counts))
+        return Given(self._with(Microbatch(batch, meta), {var: zeros(var) for var in loss.with_cotangents}), context)
+
+    def second_pass(self, first: Microbatch, totals: Totals, scale: jax.Array | None) -> tuple[Microbatch, Outcome]:
+        """The microbatches with their cotangents, and the outcome, from each replica's `totals` of the first pass."""
         loss, trace, cut = self.loss, self.loss.trace, self.loss.cut
         is_coupled = "loss" in trace.uses_collectives
 
         def of_a_group(values: Values, totals: Totals, scale: jax.Array) -> Any:
-            border, _ = self._border(totals)
+            border = self._border(totals)
 
-            def after(variable: Arrays) -> tuple[jax.Array, jax.Array]:
-                results = loss.split.after(values | border | dict(zip(loss.with_cotangents, variable, strict=True)))
-                return results[trace.position("loss")], results[trace.position("weight")]
+            def after(variable: Arrays) -> tuple[jax.Array, LossOutputs]:
+                outputs = self._after(values | border | dict(zip(loss.with_cotangents, variable, strict=True)))
+                return outputs.results["loss"], outputs
 
-            value, pullback, weight = jax.vjp(after, [border[var] for var in loss.with_cotangents], has_aux=True)
+            value, pullback, outputs = jax.vjp(after, [border[var] for var in loss.with_cotangents], has_aux=True)
+            weight = outputs.results["weight"]
             # Coupled groups add up their cotangents here, where their weights must already be in proportion.
             unit = lax.pmean(weight, DATA) if is_coupled else weight
             (cotangents,) = pullback((scale * safe_divide(weight, unit)).astype(value.dtype))
@@ -194,37 +241,78 @@ class SplitPass(NamedTuple):
                 _rows_first(x, fact, cut.group_rows) if _has_rows(fact := loss.split.border[var]) else x
                 for var, x in zip(loss.with_cotangents, cotangents, strict=True)
             )
-            return [upcast(x) / scale for x in by_row], *(jnp.asarray(x, self._dtype) for x in (value, unit))
+            for_parts = [upcast(x) / scale for x in by_row], *(jnp.asarray(x, self._dtype) for x in (value, unit))
+            return for_parts, self._outcome(outputs, totals)
 
         scale = jnp.ones(cut.groups, self._dtype) if scale is None else scale[: cut.groups]
-        cotangents, value, weight = self._for_each_group(of_a_group, self._of_groups(totals), scale)
+        (cotangents, value, weight), outcome = self._for_each_group(of_a_group, self._of_groups(totals), scale)
         meta = first.meta._replace(loss=cut.by_part(value), weight=cut.by_part(weight))
-        return self._with(first._replace(meta=meta), dict(zip(loss.with_cotangents, cotangents, strict=True)))
+        return self._with(first._replace(meta=meta), dict(zip(loss.with_cotangents, cotangents, strict=True))), outcome
 
-    def outcome(self, totals: Totals, participating: jax.Array | None = None) -> Outcome:
-        """From each replica's `totals` of its parts. Those of a replica that is not `participating` are left out."""
-        trace, split, cut = self.loss.trace, self.loss.split, self.loss.cut
-        may_lack_parts = participating is not None or (cut.groups > 1 and cut.is_padded)
-        if participating is not None:
-            present = totals.only(participating)
-            totals = present._replace(sums=present.sums | {"rows": totals.sums["rows"]})
+    def outcome(self, totals: Totals) -> Outcome:
+        """From each replica's `totals` of its parts."""
 
         def of_a_group(values: Values, totals: Totals) -> Outcome:
-            border, share = self._border(totals)
-            results, changes = with_leaves(trace.outputs, split.after(values | border))
-            if may_lack_parts:  # Floats are estimates for the whole group, and so is all that `after` has made itself.
-                roles = trace.outputs.by_name(split.roles).results
-
-                def present(name: str, x: jax.Array) -> jax.Array:
-                    if name == "weight" or (trace.kinds[name] is Sum and is_inexact(x)):
-                        return scaled(x, share)
-                    is_estimate = trace.kinds[name] is Sum and roles[name] is not Role.SUM
-                    return jnp.round(x * share).astype(x.dtype) if is_estimate else x
-
-                results = with_leaves(results, [present(name, x) for name, x in named_leaves(results)])
-            return Outcome(Totals.of(results), changes)
+            return self._outcome(self._after(values | self._border(totals)), totals)
 
         return self._for_each_group(of_a_group, self._of_groups(totals))
+
+    def outcome_of_some(self, totals: Totals, participating: jax.Array) -> Outcome:
+        """Likewise for a single group, without the replicas that are not `participating`.
+
+        Counts come from the others' true totals. But a mean divides by the size of the whole batch, which is a constant
+        of the trace. So for the means, the sums are scaled up to the whole batch.
+        """
+        trace, split = self.loss.trace, self.loss.split
+        present = totals.only(participating)
+        pairs = zip(split.border.values(), totals.sums["border"], present.sums["border"], strict=True)
+        border = [of_all if fact.role in (Role.ROWS, Role.SHARED) else x for fact, of_all, x in pairs]
+        from_sums = trace.outputs.by_name(split.from_sums)
+
+        def of_the_group(values: Values, totals: Totals) -> Outcome:
+            border, share = self._border(totals), totals.sums["share"].value
+            counted = self._after(values | border)
+            scaled_up = self._after(values | self._scaled_up(values, border, share))
+            is_missing = share < totals.sums["whole"].value
+
+            def result(name: str, count: jax.Array, mean: jax.Array) -> jax.Array:
+                if name == "weight" or (trace.kinds[name] is Sum and not from_sums.results[name]):
+                    return scaled(count, share) if is_inexact(count) else jnp.round(count * share).astype(count.dtype)
+                return jnp.where(is_missing, mean, count) if trace.kinds[name] is None else count
+
+            counts, means = named_leaves(counted.results), jax.tree.leaves(scaled_up.results)
+            results = [result(name, count, mean) for (name, count), mean in zip(counts, means, strict=True)]
+            changes = {
+                name: jnp.where(is_missing, scaled_up.changes[name], x) if trace.merges[name].is_mean else x
+                for name, x in counted.changes.items()
+            }
+            return Outcome(Totals.of(with_leaves(counted.results, results)), changes)
+
+        sums = present.sums | {"border": border, "whole": totals.sums["share"]}
+        return self._for_each_group(of_the_group, self._of_groups(present._replace(sums=sums)))
+
+    def _after(self, values: Values) -> LossOutputs:
+        split = self.loss.split
+        cast = dict(zip(split.cast, split.casts(values), strict=True))
+        return with_leaves(self.loss.trace.outputs, split.after(cast | values))
+
+    def _scaled_up(self, values: Values, border: Values, share: jax.Array) -> Values:
+        """The border with its sums of floats divided by `share`. An integer is scaled where it becomes a float."""
+        split = self.loss.split
+        sums = {var: x for var, x in border.items() if split.border[var].role is Role.SUM}
+        zeros = {var: jnp.zeros_like(x) for var, x in sums.items()}
+        counted, constant = split.casts(values | border), split.casts(values | border | zeros)
+        floats = {var: safe_divide(x, share).astype(x.dtype) for var, x in sums.items() if is_inexact(x)}
+        for var, x, start in zip(split.cast, counted, constant, strict=True):
+            floats[var] = (start + safe_divide(x - start, share)).astype(x.dtype)
+        return border | floats
+
+    def _outcome(self, outputs: LossOutputs, totals: Totals) -> Outcome:
+        """A group that is all padding counts for nothing."""
+        results, cut = outputs.results, self.loss.cut
+        if cut.groups > 1 and cut.is_padded:
+            results = or_nothing(results, totals.sums["share"].value > 0)
+        return Outcome(Totals.of(results), outputs.changes)
 
     @property
     def _dtype(self) -> Any:
@@ -235,31 +323,23 @@ class SplitPass(NamedTuple):
         by_row, others = self.loss.parted(cotangents)
         return Microbatch(batch._replace(cotangents=cut.by_row(by_row)), meta._replace(cotangents=cut.by_part(others)))
 
-    def _shared_by_count(self, microbatches: Microbatch) -> Microbatch:
-        """A replica's gradient is then that of its own mean, as a chain that weighs or drops replicas expects."""
-        model, count, share = self.model.of_a_replica(), self.loss.split.count, microbatches.meta.share
+    def _counts(self, microbatches: Microbatch, context: _Context) -> jax.Array:
+        """Each part's term of the split's count."""
+        model, count = self.model.of_a_replica(), self.loss.split.count
         assert count is not None
 
         def term(microbatch: Microbatch) -> jax.Array:
-            inputs = LossInputs(
-                model.params, model.frozen, model.variables, microbatch.meta, microbatch.batch, self.context
-            )
-            return self.loss.run(count, inputs)[0].astype(share.dtype)
+            inputs = LossInputs(model.params, model.frozen, model.variables, microbatch.meta, microbatch.batch, context)
+            return _run(count, self.loss.values_of_a_part(inputs), microbatch.meta.part)[0].astype(self._dtype)
 
-        counts = jnp.abs(jax.vmap(jax.vmap(jax.vmap(term)))(microbatches).sum((1, 2), keepdims=True))
-        by_rows = share.sum((1, 2), keepdims=True)
-        by_count = jnp.where(by_rows > 0, jnp.maximum(safe_divide(counts, counts.sum()), _LEAST_SHARE), 0)
-        new = lax.stop_gradient(safe_divide(share, by_rows) * by_count / by_count.sum())
-        return microbatches._replace(meta=microbatches.meta._replace(share=new))
+        return jax.vmap(jax.vmap(jax.vmap(term)))(microbatches)
 
     def _of_groups(self, totals: Totals) -> Totals:
         return totals if self.loss.cut.groups > 1 else jax.tree.map(lambda x: x[None], totals.summed())
 
-    def _border(self, totals: Totals) -> tuple[Values, jax.Array]:
-        """The border of a group, and the share of its parts that have come to it."""
-        border, share = self.loss.split.border, totals.sums["share"].value
-        found = self.loss.joined(border, totals.sums["rows"], totals.sums["totals"])
-        return {var: _from_total(found[var].value, var.aval, fact, share) for var, fact in border.items()}, share
+    def _border(self, totals: Totals) -> Values:
+        pairs = zip(self.loss.split.border.items(), totals.sums["border"], strict=True)
+        return {var: _from_total(total.value, var.aval, fact) for (var, fact), total in pairs}
 
     def _for_each_group(self, fn: Callable[..., Any], *stacks: PyTree) -> Any:
         """`fn(values, *stacks)`, where the values are those of the trace's arguments."""
@@ -275,6 +355,28 @@ class SplitPass(NamedTuple):
         in_axes = jax.tree.map(lambda flag: 0 if flag else None, self.model.is_per_replica)
         mapped = jax.vmap(of_a_group, (in_axes, 0, *[0] * len(stacks)), axis_name=DATA)
         return mapped(self.model.arrays, self.groups, *stacks)
+
+
+def _run(program: PartProgram, values: Values, part: Part) -> Arrays:
+    return Replay(part).run(program.reading, [values.get(var) for var in program.takes])
+
+
+def _shares_by_count(
+    by_rows: jax.Array, counts: jax.Array, participating: jax.Array | None, *, keeps_counts: bool
+) -> jax.Array:
+    """The parts' shares, by which a replica's gradient is that of its own mean. Both arrays are stacked as parts are.
+
+    A replica that counts nothing would weigh nothing, and any other terms that it has of the loss would be lost. In
+    such a step, the replicas divide the same total by their rows.
+    """
+    rows, counted = by_rows.sum((1, 2)), jnp.abs(counts.sum((1, 2)))
+    shares = jnp.where(counted.sum() > 0, safe_divide(counted, counted.sum()), rows)
+    if not keeps_counts:
+        present = rows if participating is None else jnp.where(participating, rows, 0)
+        evenly = safe_divide(present, present.sum()) * shares.sum(where=present > 0)
+        counts_nothing = (present > 0) & (shares == 0)
+        shares = jnp.where(counts_nothing.any() & (present > 0), evenly, shares)
+    return by_rows * safe_divide(shares, rows)[:, None, None]
 
 
 def _has_rows(fact: Fact) -> bool:
@@ -297,19 +399,9 @@ def _plain(x: Any) -> jax.Array:
     return upcast(x) if is_inexact(x) else jnp.asarray(x, jnp.int32 if jnp.result_type(x).itemsize < 4 else None)
 
 
-def _as_total(x: jax.Array, fact: Fact, share: jax.Array) -> Sum | Max:
-    if fact.role in (Role.MAX, Role.MIN):
-        return Max(_plain(flipped(x) if fact.role is Role.MIN else x))
-    if is_inexact(x):
-        return Sum(scaled(x, share))
-    return Sum(_plain(x)) if fact.role is Role.SUM else Max(_plain(x))
-
-
-def _from_total(total: jax.Array, aval: Any, fact: Fact, share: jax.Array) -> jax.Array:
+def _from_total(total: jax.Array, aval: Any, fact: Fact) -> jax.Array:
     if is_key(aval):
         total = jax.random.wrap_key_data(total, dtype=aval.dtype)
-    elif fact.role in (Role.SUM, Role.SHARED) and is_inexact(aval):
-        total = safe_divide(total, share)
     x = jnp.moveaxis(total, 0, fact.dim + 1).reshape(aval.shape) if _has_rows(fact) else total
     x = x if is_key(aval) else x > 0 if aval.dtype == bool else x.astype(aval.dtype)
     return flipped(x) if fact.role is Role.MIN else x

@@ -5,10 +5,20 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend import core
 from jax.sharding import Mesh
 
+from jaxdist._analysis.derivatives import rule_with_closure
 from jaxdist._analysis.examples import Examples
-from jaxdist._analysis.jaxprs import shape_of, users_line
+from jaxdist._analysis.jaxprs import (
+    equations,
+    has_effects,
+    is_array_var,
+    is_ordered,
+    shape_of,
+    users_line,
+    variables_in,
+)
 from jaxdist._analysis.row_rules import ROWS, SHARED
 from jaxdist._analysis.trace import LossInputs, MicrobatchLoss, Setting, Trace, traced
 from jaxdist._common.flax_support import LogicalRules
@@ -31,6 +41,7 @@ class Demands(NamedTuple):
 
     Attributes:
         is_independent: Whether each microbatch is to be a batch of its own.
+        fuses, splits: Whether to run those optional passes. A cut that a setting forces is not optional.
         is_local: Whether the replicas have models of their own, and so each has a batch of its own.
         is_compressed: Whether the chain compresses each replica's gradient.
         weighted_by: The keyword by which the caller weighs or drops replicas, if any.
@@ -40,8 +51,9 @@ class Demands(NamedTuple):
     precision: str | None
     is_differentiated: bool
     is_independent: bool
-    fuses: bool
     logical_rules: LogicalRules
+    fuses: bool = True
+    splits: bool = True
     is_local: bool = False
     is_compressed: bool = False
     weighted_by: str | None = None
@@ -77,10 +89,13 @@ class Way(NamedTuple):
         def microbatches(given: LossInputs) -> Any:
             arrays = given.params, given.variables, given.frozen
             model = StoredModel(arrays, jax.tree.map(lambda _: False, arrays))
-            return SplitPass(split, model, self.cut.grouped(given.batch, given.meta), given.context).microbatches()
+            around = SplitPass(split, model, self.cut.grouped(given.batch, given.meta), given.context)
+            stack, context = around.microbatches()
+            return stack, context._replace(given=None)  # The user's may hold constants, which no trace can return.
 
-        _, shapes = self.trace.setting._replace(replicas=None).run(lambda: traced(microbatches, given))
-        return Trace(split, _with_one(given, shapes, stack_dims=3), self.trace.setting)
+        _, (stack, context) = self.trace.setting._replace(replicas=None).run(lambda: traced(microbatches, given))
+        inputs = _with_one(given, stack, stack_dims=3)._replace(context=context._replace(given=given.context))
+        return Trace(split, inputs, self.trace.setting)
 
 
 def choose_way(fn: LossFn, given: LossInputs, cut: BatchCut, demands: Demands) -> Way:
@@ -121,22 +136,44 @@ def _way(loss: GroupLoss, given: LossInputs, cut: BatchCut, demands: Demands) ->
     is_one_piece = cut.parts == cut.groups and not (cut.is_compact and cut.is_padded)
     trace = _trace(loss, given, cut, demands, is_one_piece)
     trace.places_arrays(differentiated=demands.is_differentiated)  # This finds an axis that only a derivative names.
+    if cut.groups > 1:
+        _require_no_order(trace, _reason_for_groups(cut, demands))
     if is_one_piece:
         return Way(cut, trace, None, _reason_for_groups(cut, demands))
-    if cut.examples == 1 == cut.groups:
-        return Way(cut.whole(batch_shards(demands.mesh)), trace, None, "the whole batch at once, as it is one example")
+
+    def whole_batch(reason: str) -> Way:
+        whole = cut.whole(batch_shards(demands.mesh))
+        own_trace = trace if cut.groups == 1 else _trace(loss, given, whole, demands, True)
+        return Way(whole, own_trace, None, f"the whole batch at once, as {reason}")
 
     forcing = _forcing(cut, demands)
+    if cut.examples == 1 == cut.groups:
+        return whole_batch("it is one example")
+    if not forcing and not demands.splits:
+        return whole_batch("the pass that splits it is skipped")
+    if ref := _first_ref(trace):
+        if forcing:
+            raise _refusal(f"it uses a jax.Ref from outside at {users_line(ref)}", forcing, cut, demands)
+        return whole_batch(f"it uses a jax.Ref from outside at {users_line(ref)}")
+
     split = _split(trace, demands, must=bool(forcing))
-    meeting = f"its examples meet at {users_line(split.cause)}" if split.cause else "a metric needs all the examples"
-    if forcing and not split.adds_up and (not split.is_late or (demands.weighted_by and not demands.is_local)):
-        raise _refusal(meeting, forcing, cut, demands)
+    meeting = _meeting(split)
+    is_reweighted = bool(demands.weighted_by) and cut.groups == 1
+    if forcing and not split.adds_up:
+        if rule := trace.setting.run(lambda: rule_with_closure(split.after.jaxpr)):
+            closure = (
+                f"the custom derivative at {users_line(rule)} closes over an array, and must take it as an argument"
+            )
+            raise _refusal(closure, forcing, cut, demands)
+        if not split.is_late or (demands.weighted_by and not demands.is_local):
+            raise _refusal(meeting, forcing, cut, demands)
+    # With replicas that sit out, the rest of the loss runs once for the counts and once for the means.
+    if is_reweighted and (effect := next(filter(_must_happen_once, equations(split.after.jaxpr)), None)):
+        raise _refusal(f"it has an effect at {users_line(effect)}", forcing, cut, demands)
     saves_memory = not demands.is_differentiated and cut.per_replica > 1
     is_fast = (split.adds_up or not demands.is_differentiated) and not split.has_rows_at_border
     if not forcing and not (split.is_late and (is_fast or saves_memory)):
-        whole = cut.whole(batch_shards(demands.mesh))
-        trace = trace if cut.groups == 1 else _trace(loss, given, whole, demands, True)
-        return Way(whole, trace, None, f"the whole batch at once, as {meeting}")
+        return whole_batch(meeting)
 
     cut = dataclasses.replace(cut, spare=-cut.rows % split.multiple)
     has_count = split.count is not None and split.adds_up and cut.groups == 1 < cut.replicas
@@ -144,7 +181,7 @@ def _way(loss: GroupLoss, given: LossInputs, cut: BatchCut, demands: Demands) ->
     how = "one pass, as the loss is a sum over them" if split.adds_up else f"two passes, as {meeting}"
     reason = f"{cut.parts // cut.groups} parts of the examples in {how}"
     reason += "" if cut.groups == 1 else f", within {_reason_for_groups(cut, demands)}"
-    return Way(cut, trace, SplitLoss(trace, split, cut, demands.is_differentiated, by_count), reason)
+    return Way(cut, trace, SplitLoss(trace, split, cut, demands.is_differentiated, by_count, is_reweighted), reason)
 
 
 def _trace(loss: GroupLoss, given: LossInputs, cut: BatchCut, demands: Demands, is_one_piece: bool) -> Trace:
@@ -174,10 +211,16 @@ def _split(trace: Trace, demands: Demands, *, must: bool) -> Split:
     rules = [HalfPrecision(demands.precision, demands.mesh.devices.flat[0].platform, None)] if demands.precision else []
     has_rows = [field == "batch" or (field, name) == ("meta", "is_real") for field, name in trace.arguments]
     predictions = [position for position, kind in enumerate(trace.kinds.values()) if kind is Rows]
-    goals, rows = Goals(trace.position("loss"), trace.position("weight"), predictions), trace.inputs.rows
+    trained = [position for position, is_trained in enumerate(trace.are("params")) if is_trained]
+    goals, rows = Goals(trace.position("loss"), trace.position("weight"), predictions, trained), trace.inputs.rows
 
     def split(*, draws_rows: bool) -> Split:
-        examples = Examples(rows, is_differentiated=demands.is_differentiated, draws_rows=draws_rows)
+        examples = Examples(
+            rows,
+            is_differentiated=demands.is_differentiated,
+            draws_rows=draws_rows,
+            may_repeat=lambda eqn: must and not _must_happen_once(eqn),
+        )
         arguments = [ROWS if flag else SHARED for flag in has_rows]
         found = split_trace(trace.jaxpr, arguments, trace.are("params", "frozen"), goals, examples, must=must)
         # The parts get the precision as any loss does, but what lies around them is no part of that program.
@@ -191,6 +234,35 @@ def _split(trace: Trace, demands: Demands, *, must: bool) -> Split:
         if found.adds_up and not found.has_rows_at_border:
             return found
     return trace.setting.run(lambda: split(draws_rows=False))
+
+
+def _must_happen_once(eqn: core.JaxprEqn) -> bool:
+    """Whether it has an effect of its own. Only a print that keeps no order may repeat, where a cut is forced."""
+    is_plain_print = eqn.primitive.name == "debug_print" and not is_ordered(eqn)
+    return has_effects(eqn) and not is_plain_print and not any(True for _ in core.jaxprs_in_params(eqn.params))
+
+
+def _meeting(split: Split) -> str:
+    """In words, what keeps the parts from simply adding up."""
+    if cause := split.cause or next(filter(has_effects, split.after.jaxpr.eqns), None):
+        return f"{'it has an effect' if has_effects(cause) else 'its examples meet'} at {users_line(cause)}"
+    return "a metric needs all the examples"
+
+
+def _first_ref(trace: Trace) -> core.JaxprEqn | None:
+    """The first use of a `jax.Ref` that the loss has closed over."""
+    refs = {var for var in trace.jaxpr.jaxpr.constvars if not is_array_var(var)}
+    return (
+        next((eqn for eqn in trace.jaxpr.eqns if not refs.isdisjoint(variables_in(eqn.invars))), None) if refs else None
+    )
+
+
+def _require_no_order(trace: Trace, groups: str) -> None:
+    if eqn := _first_ref(trace) or next(filter(is_ordered, trace.equations), None):
+        raise ValueError(
+            f"The loss has an ordered effect, or uses a jax.Ref from outside, at {users_line(eqn)}. But the step takes "
+            f"{groups}, and these have no order. Return the value in the loss's metrics or variables instead."
+        )
 
 
 def _forcing(cut: BatchCut, demands: Demands) -> list[str]:

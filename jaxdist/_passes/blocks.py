@@ -33,8 +33,7 @@ class Blocks(NamedTuple):
     def parts(self) -> Part:
         slots, rows = np.arange(self.count * self.size).reshape(self.count, -1), self.reading.rows
         is_real = None if slots.size == rows else slots < rows
-        shares = np.full(self.count, 1 / self.count, np.float32)
-        arrays = np.minimum(slots, rows - 1).astype(np.int32), is_real, shares, slots[:, 0] == 0
+        arrays = np.minimum(slots, rows - 1).astype(np.int32), is_real, slots[:, 0] == 0
         return Part(*jax.tree.map(jnp.asarray, arrays))
 
     def cut(self, operands: Sequence[jax.Array]) -> tuple[Arrays, Arrays]:
@@ -61,7 +60,7 @@ class Blocks(NamedTuple):
                 )
                 return lax.collapse(x, fact.dim, fact.dim + 3)
             if fact.role is Role.SUM:
-                return (upcast(x).mean(0) if is_inexact(x) else x.sum(0)).astype(x.dtype)
+                return x.sum(0, x.dtype)
             return x.max(0) if fact.role is Role.MAX else x.min(0) if fact.role is Role.MIN else x[0]
 
         return list(map(whole, stacks, self.reading.results))
@@ -122,7 +121,7 @@ def with_gradient_at_once(blocks: Blocks, loss: int, *operands: jax.Array) -> Ar
                 results = blocks.run(
                     own[0], _with(own[1], wants_rows, some_rows), _with(shared, wants_shared, some_shared)
                 )
-                return results[loss] / blocks.count, results
+                return results[loss], results
 
             (by_row, terms), results = jax.grad(result, (0, 1), has_aux=True)(
                 _some(own[1], wants_rows), _some(shared, wants_shared)
@@ -138,8 +137,8 @@ def with_gradient_at_once(blocks: Blocks, loss: int, *operands: jax.Array) -> Ar
         )
 
     def backward(gradients: Any, cotangents: Arrays) -> Any:
-        # The blocks' results are only ever averaged, so their cotangents are equal.
-        factor = 0 if isinstance(cotangents[loss], jax.custom_derivatives.SymbolicZero) else cotangents[loss].sum()
+        # The blocks' results are only ever added up, so their cotangents are equal.
+        factor = 0 if isinstance(cotangents[loss], jax.custom_derivatives.SymbolicZero) else cotangents[loss][0]
         return jax.tree.map(lambda x: (factor * upcast(x)).astype(x.dtype), gradients)
 
     run.defvjp(forward, backward, symbolic_zeros=True)

@@ -44,6 +44,7 @@ class Forward(NamedTuple):
         precision: The trainer's.
         waits: Whether the residuals wait in a pipeline's buffer, so that even in float32 few should be saved.
         recompute: What the memory limit asks for.
+        saves_less: Whether to change what the backward pass saves at all. If not, the last pass rounds the products.
     """
 
     precision: str | None
@@ -51,10 +52,13 @@ class Forward(NamedTuple):
     opens_heads: bool = False
     waits: bool = False
     recompute: Recompute = Recompute()
+    saves_less: bool = True
 
     def passes(self, differentiated: Collection[int] = ()) -> list[Pass]:
         """`differentiated` has the positions of those results that are."""
         passes = self.before_recompute(differentiated)
+        if not self.saves_less:
+            return passes
         if self.recompute.repeats:
             passes.append(functools.partial(with_checkpoints, recompute=self.recompute, in_loop=self.waits))
         if (self.precision or self.waits) and self.recompute.repeats < Repeats.CHEAP:
@@ -65,7 +69,7 @@ class Forward(NamedTuple):
         passes: list[Pass] = []
         if self.fuses or self.opens_heads:
             passes.append(functools.partial(Fuser(True, self.precision), differentiated=differentiated))
-        if self.precision:
+        if self.precision and self.saves_less:
             passes.append(_on_open(functools.partial(round_products, dtype=jnp.dtype(self.precision))))
         return passes
 
@@ -98,6 +102,7 @@ class Constraints(NamedTuple):
         replicas: How many replicas run it.
         row_axes: The axes that share out the rows of a microbatch.
         output_tables, shard_maps: Those in the loss as it was written.
+        gives_hints: Whether to say how the activations are split. The compiler may otherwise choose a slower way.
     """
 
     mesh: Mesh
@@ -108,9 +113,21 @@ class Constraints(NamedTuple):
     output_tables: Collection[tuple[int, ...]]
     shard_maps: Sequence[core.JaxprEqn]
     half: HalfPrecision | None
+    gives_hints: bool
 
     def apply(self, jaxpr: Jaxpr, batch: Sequence[int], rows_dim: int, axis_env: Sequence[tuple[str, int]]) -> Jaxpr:
         """`batch` has the indices of the batch's leaves among the arguments, and `rows_dim` is their dim of rows."""
+        rules = self._hints(jaxpr, batch, rows_dim) if self.gives_hints else []
+        if self.half:
+            rules.append(self.half)
+        if not self.is_manual:
+            rules += [
+                shard_map_rule(jaxpr, self.shard_maps, self.mesh.shape, self.replicas),
+                *workarounds(jaxpr, self.mesh, self.replicas),
+            ]
+        return rewrite(jaxpr, rules, axis_env)
+
+    def _hints(self, jaxpr: Jaxpr, batch: Sequence[int], rows_dim: int) -> list[Rule]:
         sizes, rules = self.mesh.shape, list[Rule]()
         by_features = [shape for shape in self.output_tables if is_split_by_features(shape, sizes[MODEL])]
         if self.tokens.length:
@@ -119,11 +136,4 @@ class Constraints(NamedTuple):
             rules.append(split_by_examples(jaxpr, batch, rows_dim, self.row_axes, devices, by_features))
         if by_features:
             rules.append(lookups_by_features(by_features))
-        if self.half:
-            rules.append(self.half)
-        if not self.is_manual:
-            rules += [
-                shard_map_rule(jaxpr, self.shard_maps, sizes, self.replicas),
-                *workarounds(self.mesh, self.replicas),
-            ]
-        return rewrite(jaxpr, rules, axis_env)
+        return rules

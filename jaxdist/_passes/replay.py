@@ -6,7 +6,7 @@ back in place of their formulas, for the shapes and the mesh at hand.
 """
 
 import functools
-import math
+import itertools
 from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core, random, source_info_util
+from jax.extend import core, source_info_util
 
 from jaxdist._analysis.derivatives import differentiable
 from jaxdist._analysis.dim_rules import Dims
@@ -22,10 +22,12 @@ from jaxdist._analysis.divergence import draws_apart_from
 from jaxdist._analysis.examples import Examples, Reading, Use, axes_at, scans_rows
 from jaxdist._analysis.follow_dims import follow_dims
 from jaxdist._analysis.jaxprs import Jaxpr, bind_primitive, scan_operands, without_constants
-from jaxdist._analysis.primitives import describe
+from jaxdist._analysis.primitives import Kind, describe
 from jaxdist._analysis.row_rules import SHARED, Fact, Role
 from jaxdist._analysis.trace import LossInputs
-from jaxdist._common.trees import is_inexact, lowest, upcast
+from jaxdist._collectives.mean import scaled
+from jaxdist._common.trees import dtype_of, is_inexact, is_key, is_threefry, lowest
+from jaxdist._passes.random_bits import bits_at, is_counter_based
 
 Arrays = list[jax.Array]
 
@@ -36,19 +38,22 @@ class Part(NamedTuple):
     Attributes:
         positions: That of each of its rows. Padding repeats a real row.
         is_real: For each row, or None if no part has padding.
-        share: Its share of the batch. It divides its terms of a sum by this, so that it gets an estimate of the whole
-            sum. The mean of the parts' estimates, by their shares, is exact, also after any affine function.
-        is_first: Integers cannot be divided, so those add up, and the first part alone adds any constant to them.
+        is_first: Whether it is the one part that adds the constants of a sum. None if the part is the only one.
+        share: If given, each part adds this share of a constant that is a float, and not the first part all of it.
+            That rounds, but each replica then has its share of the constant and of its gradient.
     """
 
     positions: jax.Array
     is_real: jax.Array | None = None
-    share: jax.Array | None = None
     is_first: jax.Array | None = None
+    share: jax.Array | None = None
 
 
 class Replay:
-    """Runs readings for one `part`. Without one, they must have no rows."""
+    """Runs readings for one `part`. Without one, they must have no rows.
+
+    Of a sum over the examples it gives the part's own term, in float32 or wider. The terms add up to the total.
+    """
 
     def __init__(self, part: Part | None) -> None:
         self.part: Any = part
@@ -92,6 +97,8 @@ class Replay:
                 return self._while_loop(use, operands)
             case "cond":
                 return self._cond(use, operands)
+            case "custom_linear_solve":
+                return self._linear_solve(use, operands)
             case "shard_map":
                 return self._shard_map(use, operands)
             case "custom_jvp_call" | "custom_vjp_call" if len(use.bodies) > 1:
@@ -105,9 +112,11 @@ class Replay:
         """A shared array, for use as rows or as a sum."""
         if wanted.role is Role.ROWS:
             return jnp.take(x, self._positions(wanted, whole), wanted.dim, mode="clip")
-        if wanted.role is Role.SUM and not is_inexact(x) and self.part.is_first is not None:
-            return jnp.where(self.part.is_first, x, jnp.zeros_like(x))
-        return x
+        if wanted.role is not Role.SUM or self.part.is_first is None:
+            return x
+        if is_inexact(x) and self.part.share is not None:
+            return scaled(x, self.part.share)
+        return jnp.where(self.part.is_first, _widened(x), 0)
 
     def _positions(self, fact: Fact, whole: int) -> jax.Array:
         """Where the part's entries along the dim of rows stand in the whole array."""
@@ -119,14 +128,28 @@ class Replay:
         fact = use.results[0] if use.results else SHARED
         makes_rows = fact.role is Role.ROWS and all(operand.role is Role.SHARED for operand in use.operands)
         if makes_rows and name == "random_bits":
-            return [self._random_bits(operands[0], eqn.params, fact, whole)]
+            return [self._random_bits(eqn, operands[0], fact, whole)]
         if makes_rows and name == "iota" and eqn.params["dimension"] == fact.dim:
             positions = self._positions(fact, whole).astype(eqn.params["dtype"])
             return [lax.broadcast_in_dim(positions, resized_shape(eqn.params["shape"], fact, self._rows), [fact.dim])]
-        results = bind(eqn, operands, **_resized_params(use, whole, self._rows) if fact.role is Role.ROWS else {})
-        if fact.role is Role.SUM and name == "convert_element_type" and not is_inexact(operands[0]):
-            return [self._estimate(results[0])]
-        return results
+        if fact.role is Role.SUM and not describe(eqn).is_one_to_one:
+            return self._term(eqn, operands)
+        if any(is_key(x) and not is_threefry(x) for x in operands) and describe(eqn).kind is Kind.RANDOM:
+            return _drawn_alone(eqn, operands)
+        return bind(eqn, operands, **_resized_params(use, whole, self._rows) if fact.role is Role.ROWS else {})
+
+    def _term(self, eqn: Any, operands: Arrays) -> Sequence[jax.Array]:
+        """Runs an operation whose result is a term of a sum, with all its floats widened."""
+        if self.part.is_first is None:
+            return bind(eqn, operands)
+        result_types = {name: eqn.params.get(name) for name in ("new_dtype", "preferred_element_type")}
+        wide = {name: _wide_type(dtype) for name, dtype in result_types.items() if dtype is not None}
+        if not isinstance(eqn.params.get("precision"), tuple | None):  # An algorithm names the operands' types.
+            wide["precision"] = (lax.Precision.HIGHEST,) * 2
+        if eqn.primitive.name == "scatter-add":  # It holds its addition as a jaxpr, in the old type.
+            options = {name: eqn.params[name] for name in ("dimension_numbers", "mode")}
+            return [lax.scatter_add(*map(_widened, operands), **options)]
+        return bind(eqn, list(map(_widened, operands)), **wide)
 
     def _reduced(self, use: Use, operands: Arrays) -> Arrays:
         """The part's term of a sum over the examples, or its own extreme."""
@@ -136,36 +159,14 @@ class Replay:
             x = operands[position]
             neutral = 0 if role is Role.SUM else lowest(x.dtype) if role is Role.MAX else flipped(lowest(x.dtype))
             operands[position] = masked(x, use.operands[position], self.part.is_real, neutral)
-        if use.eqn.primitive.name == "scatter-add":
-            start, *others = operands
-            return [start + self._estimate(*bind(use.eqn, [jnp.zeros_like(start), *others]))]
-        (result,) = bind(use.eqn, operands)
-        return [self._estimate(result) if role is Role.SUM else result]
+        return self._term(use.eqn, operands) if role is Role.SUM else bind(use.eqn, operands)
 
-    def _estimate(self, term: jax.Array) -> jax.Array:
-        if self.part.share is None or not is_inexact(term):
-            return term
-        return (upcast(term) / self.part.share).astype(term.dtype)
-
-    def _random_bits(self, key: jax.Array, params: Any, fact: Fact, whole: int) -> jax.Array:
-        """The part's rows of the bits that one device would draw, without drawing the others."""
-        shape, width, fact = params["shape"], params["bit_width"], fact._replace(dim=fact.dim - key.ndim)
-        own_shape, dtype = resized_shape(shape, fact, self._rows), jnp.dtype(f"uint{width}")
-
-        def draw(key: jax.Array) -> jax.Array:
-            if not is_counter_based(key) or math.prod(shape) > 2**32:  # Then the draws are the part's own, but others.
-                return jax.random.bits(jax.random.fold_in(key, self.part.positions[0]), own_shape, dtype)
-            indices = [lax.broadcasted_iota(jnp.uint32, own_shape, dim) for dim in range(len(shape))]
-            positions = self._positions(fact, whole).astype(jnp.uint32)
-            indices[fact.dim] = lax.broadcast_in_dim(positions, own_shape, [fact.dim])
-            counter = sum(index * np.uint32(math.prod(shape[dim + 1 :])) for dim, index in enumerate(indices))
-            # Both words of the counter must be batched alike under a `vmap`.
-            high, low = random.threefry2x32_p.bind(*jax.random.key_data(key), counter & 0, counter)
-            return (high.astype(dtype) << 32) | low.astype(dtype) if width == 64 else (high ^ low).astype(dtype)
-
-        for _ in range(key.ndim):
-            draw = jax.vmap(draw)
-        return draw(key)
+    def _random_bits(self, eqn: Any, key: jax.Array, fact: Fact, whole: int) -> jax.Array:
+        """The part's rows of the bits that one device would draw. JAX's default generator need not draw the others."""
+        if not is_counter_based(key):
+            return self._converted(*_drawn_alone(eqn, [key]), fact, whole)
+        positions = self._positions(fact, whole)
+        return bits_at(key, eqn.params["shape"], eqn.params["bit_width"], fact.dim - key.ndim, positions)
 
     def _jitted(self, use: Use) -> Callable[..., Arrays]:
         """Layers that shared a jaxpr share one again, which spares the compiler's time."""
@@ -190,23 +191,40 @@ class Replay:
         carry, stacked = lax.scan(turn, start, scanned, length, reverse=params["reverse"], unroll=params["unroll"])
         return carry + stacked
 
-    def _while_loop(self, use: Use, operands: Arrays) -> Arrays:
-        (condition, body), first = use.bodies, use.eqn.params["cond_nconsts"]
-        second = first + use.eqn.params["body_nconsts"]
-        return lax.while_loop(
-            lambda carry: self.run(condition, operands[:first] + carry)[0],
-            lambda carry: self.run(body, operands[first:second] + carry),
-            operands[second:],
+    def _while_loop(self, use: Use, operands: Arrays) -> Sequence[jax.Array]:
+        """It is bound as it was, since `lax.while_loop` takes no condition for each example."""
+        (condition, body), part = use.bodies, jax.tree.leaves(self.part)
+        first, second = itertools.accumulate(use.eqn.params[name] for name in ("cond_nconsts", "body_nconsts"))
+        return bind(
+            use.eqn,
+            [*part, *operands[:first], *part, *operands[first:]],
+            cond_jaxpr=self._traced(condition, operands[:first] + operands[second:]),
+            body_jaxpr=self._traced(body, operands[first:]),
+            cond_nconsts=len(part) + first,
+            body_nconsts=len(part) + second - first,
         )
 
     def _cond(self, use: Use, operands: Arrays) -> Sequence[jax.Array]:
         """It is bound as it was, since `lax.switch` cannot say that each branch is for a platform of its own."""
         index, *others = operands
+        branches = tuple(self._traced(branch, others) for branch in use.bodies)
+        return bind(use.eqn, [index, *jax.tree.leaves(self.part), *others], branches=branches)
 
-        def traced(branch: Reading) -> Any:
-            return jax.make_jaxpr(lambda part, *xs: self.for_part(part).run(branch, xs))(self.part, *others)
+    def _linear_solve(self, use: Use, operands: Arrays) -> Sequence[jax.Array]:
+        lengths, part, supply = use.eqn.params["const_lengths"], jax.tree.leaves(self.part), iter(operands)
+        constants = [list(itertools.islice(supply, count)) for count in lengths]
+        vector = list(supply)
+        functions = (self._traced(body, own + vector) for body, own in zip(use.bodies, constants, strict=True))
+        return bind(
+            use.eqn,
+            [*(x for own in constants for x in (*part, *own)), *vector],
+            jaxprs=type(lengths)(*functions),
+            const_lengths=type(lengths)(*(len(part) + count for count in lengths)),
+        )
 
-        return bind(use.eqn, [index, *jax.tree.leaves(self.part), *others], branches=tuple(map(traced, use.bodies)))
+    def _traced(self, body: Reading, arguments: Arrays) -> Jaxpr:
+        """The jaxpr of a body that takes the part's arrays before its own arguments."""
+        return jax.make_jaxpr(lambda part, *xs: self.for_part(part).run(body, xs))(self.part, *arguments)
 
     def _shard_map(self, use: Use, operands: Arrays) -> Arrays:
         params, (body,) = use.eqn.params, use.bodies
@@ -230,9 +248,18 @@ class Replay:
         return Replay(part)
 
 
-def is_counter_based(key: Any) -> bool:
-    """Whether each of the bits that such a key draws follows from its position alone, as by default."""
-    return key.dtype == jax.random.key_dtype("threefry2x32") and jax.config.jax_threefry_partitionable
+def _wide_type(dtype: Any) -> Any:
+    is_narrow_float = jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits < 32
+    return np.dtype(np.float32) if is_narrow_float else dtype
+
+
+def _widened(x: Any) -> jax.Array:
+    return jnp.asarray(x, _wide_type(dtype_of(x)))
+
+
+def _drawn_alone(eqn: Any, operands: Arrays) -> Sequence[jax.Array]:
+    """A draw that no `vmap` of the trainer's can change. A mapped `rbg` draws for all from the first key."""
+    return jax.custom_batching.sequential_vmap(lambda *operands: bind(eqn, operands))(*operands)
 
 
 def row_axes(shard_map: Use) -> tuple[str, ...]:
@@ -277,22 +304,22 @@ def _resized_params(use: Use, whole: int, rows: int) -> dict[str, Any]:
     """The parameters that hold the length of the dim of rows."""
     params, result, source = use.eqn.params, use.results[0], next(iter(use.operands), SHARED)
 
-    def scaled(name: str, dim: int) -> dict[str, Any]:
+    def resized(name: str, dim: int) -> dict[str, Any]:
         return {name: tuple(x * rows // whole if i == dim else x for i, x in enumerate(params[name]))}
 
     match use.eqn.primitive.name:
         case "broadcast_in_dim" | "iota":
-            return scaled("shape", result.dim)
+            return resized("shape", result.dim)
         case "reshape":
-            return scaled("new_sizes", result.dim)
+            return resized("new_sizes", result.dim)
         case "slice":
-            return scaled("start_indices", result.dim) | scaled("limit_indices", result.dim)
+            return resized("start_indices", result.dim) | resized("limit_indices", result.dim)
         case "split" if params["axis"] == result.dim:
             return {"sizes": tuple(fact.size(rows) for fact in use.results)}
         case "tile" if source.role is Role.SHARED:
-            return scaled("reps", result.dim)
+            return resized("reps", result.dim)
         case "gather" | "dynamic_slice" if source.role is Role.ROWS and params["slice_sizes"][source.dim] > 1:
-            return scaled("slice_sizes", source.dim)
+            return resized("slice_sizes", source.dim)
     return {}
 
 

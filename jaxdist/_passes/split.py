@@ -2,9 +2,10 @@
 
 - **before** takes the whole batch, and computes what needs no weights, such as a count of tokens. Those values are
   **early**.
-- **part** takes some rows through the model. It ends at the **border**: the sums over its examples, and whatever else
-  the examples meet in.
-- **after** takes the border of the whole batch to the loss, the metrics and the variables.
+- **part** takes some rows through the model. It ends at the **border**: its own terms of the sums over the examples,
+  and whatever else the examples meet in.
+- **after** takes the border of the whole batch to the loss, the metrics and the variables. So all that follows a sum
+  sees the true total. Effects happen here too, and thus once.
 """
 
 import dataclasses
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 from jax.extend import core
 
 from jaxdist._analysis.derivatives import arguments_with_gradient
-from jaxdist._analysis.divergence import results_that_depend
+from jaxdist._analysis.divergence import depends_on, results_that_depend
 from jaxdist._analysis.examples import (
     PLAIN_CALLS,
     Examples,
@@ -28,7 +29,8 @@ from jaxdist._analysis.examples import (
     scans_rows,
 )
 from jaxdist._analysis.jaxprs import Jaxpr, shape_of, variables_in
-from jaxdist._analysis.row_rules import ROWS, SHARED, Fact, Role
+from jaxdist._analysis.row_rules import ROWS, SHARED, SUM, Fact, Role
+from jaxdist._common.trees import is_inexact
 from jaxdist._passes.flat import Flat, Piece, gather_by_row, unrolled
 from jaxdist._passes.replay import row_axes
 
@@ -37,11 +39,16 @@ _MOST_TURNS = 128  # of a scan that is written out: enough for a model's layers,
 
 
 class Goals(NamedTuple):
-    """The positions, among the results of a trace, of those that are more than metrics."""
+    """The positions, among the results of a trace, of those that are more than metrics.
+
+    Attributes:
+        trained: Those, among its arguments, of the weights by which the loss is differentiated.
+    """
 
     loss: int
     weight: int
     predictions: Sequence[int]
+    trained: Sequence[int]
 
 
 class PartProgram(NamedTuple):
@@ -58,10 +65,12 @@ class Split:
     Attributes:
         arguments, constants: The variables of the trace that all three may take.
         before: Gives the `early` values that the parts take, and then the weight if that is early too.
-        part: Gives the `border`, the predictions, and then the loss if it `adds_up`.
-        after: Gives the results of the trace.
-        roles: The role of each of those results.
-        feeds_loss: The variables of the border that get a gradient from the loss.
+        part: Gives the `border`, and then the predictions.
+        term: If the loss `adds_up`, takes a part's border to its term of the loss. Only its gradient counts.
+        casts: Gives the floats that are made of the border's integer sums, which are `cast`.
+        after: Gives the results of the trace, from the border and those floats.
+        from_sums: For each of those results, whether a sum at the border has a part in it.
+        feeds_loss: The variables of the border that get a gradient from the loss, unless that `adds_up`.
         count: Gives a part's term of the one early sum, such as the tokens, that the weight or the loss depends on.
         cause: Where the examples first meet on the way to the loss or a prediction, unless only to be added up.
         is_late: Whether no weights are applied to the examples after they have met.
@@ -74,8 +83,11 @@ class Split:
     border: Mapping[core.Var, Fact]
     before: Piece
     part: PartProgram
+    term: PartProgram | None
+    cast: list[core.Var]
+    casts: Piece
     after: Piece
-    roles: list[Role]
+    from_sums: list[bool]
     feeds_loss: set[core.Var]
     count: PartProgram | None
     cause: core.JaxprEqn | None
@@ -104,7 +116,8 @@ class _Sorted:
 
     def at_border(self) -> set[core.Var]:
         """All that `after` would take from the parts. The rest it computes from the batch."""
-        apart = (var for var, fact in self.facts.items() if fact.role is not Role.MIXED)
+        on_totals = {var for use in self.uses if _is_on_totals(use) for var in use.eqn.outvars}
+        apart = (var for var, fact in self.facts.items() if fact.role is not Role.MIXED and var not in on_totals)
         return {
             var for var in apart if var in self.with_weights or self.facts[var].role not in (Role.SHARED, Role.ROWS)
         }
@@ -127,22 +140,27 @@ def split_trace(
     predictions = [flat.results[i] for i in goals.predictions]
     effects = {id(eqn) for eqn in flat.effects()}
     late_effects, part_effects = (
-        [use.eqn for use in found.uses if id(use.eqn) in effects and _is_mixed(use) == is_late]
+        [use.eqn for use in found.uses if id(use.eqn) in effects and bool(use.cause) == is_late]
         for is_late in (True, False)
     )
     at_border = found.at_border()
-    after = flat.piece([x for i, x in enumerate(flat.results) if i not in goals.predictions], at_border, late_effects)
-    border = {var: found.facts[var] for var in after.takes if var in at_border}
-    cause, to_loss = _cause(flat, found, loss, weight, predictions), flat.piece([loss], at_border)
+    outputs = [x for i, x in enumerate(flat.results) if i not in goals.predictions]
+    border = {var: found.facts[var] for var in flat.piece(outputs, at_border, late_effects).takes if var in at_border}
+    needed = flat.needed_for(outputs, at_border)
+    cast = [use.eqn.outvars[0] for use in found.uses if _casts_a_count(use, found) and use.eqn.outvars[0] in needed]
+    after = flat.piece(outputs, {*at_border, *cast}, late_effects)
+    to_loss = flat.piece([loss], at_border)
+    cause = _cause(flat, found, loss, weight, predictions) or next(iter(late_effects if predictions else ()), None)
 
     def for_parts(piece: Piece, wanted: Sequence[Fact]) -> PartProgram:
         reading = examples.read(piece.jaxpr, facts_of(piece.takes, found.facts))
         return PartProgram(narrowed(reading, tuple(wanted), [False] * len(piece.takes)), piece.takes)
 
-    direct = [] if cause else [*predictions, loss]
-    wanted = [*border.values(), *([] if cause else [ROWS] * len(predictions) + [*facts_of([loss], found.facts)])]
-    part = for_parts(flat.piece([*border, *direct], found.early, part_effects), wanted)
-    early = {var: found.facts[var] for var in part.takes if var in found.early}
+    rows = [] if cause else predictions
+    border_piece = flat.piece([*border, *rows], found.early, part_effects)
+    part = for_parts(border_piece, [*border.values(), *[ROWS] * len(rows)])
+    term = None if cause else for_parts(flat.piece([loss], {*at_border, *found.early}), [SUM])
+    early = {var: found.facts[var] for var in (*part.takes, *(term.takes if term else ())) if var in found.early}
 
     sums = [var for var in flat.needed_for([weight]) if var in found.early] or list(found.early)
     is_count = len(sums) == 1 and found.early[sums[0]].role is Role.SUM and not shape_of(sums[0])
@@ -153,14 +171,26 @@ def split_trace(
         border,
         flat.piece([*early, *([] if cause else [weight])]),
         part,
+        term,
+        cast,
+        flat.piece(cast, at_border),
         after,
-        [fact.role for fact in facts_of(flat.results, found.facts)],
-        {to_loss.takes[i] for i in arguments_with_gradient(to_loss.jaxpr, 0)} & border.keys(),
+        depends_on(after.jaxpr, [var in cast or border.get(var) == SUM for var in after.takes]),
+        _with_gradient(border_piece, list(border), to_loss, {flat.arguments[i] for i in goals.trained})
+        if cause
+        else set(),
         for_parts(flat.piece(sums), [found.early[sums[0]]]) if is_count else None,
         cause,
         cause is None or (not predictions and _is_late(flat, found, [loss, weight], examples.rows)),
         _multiple(part.reading),
     )
+
+
+def _with_gradient(part: Piece, border: list[core.Var], to_loss: Piece, trained: set[core.Var]) -> set[core.Var]:
+    """The variables of the border through which a gradient passes from the loss to the `trained` weights."""
+    sources = zip(border, arguments_with_gradient(part.jaxpr), strict=False)
+    from_weights = {var for var, positions in sources if any(part.takes[i] in trained for i in positions)}
+    return from_weights & {to_loss.takes[i] for i in arguments_with_gradient(to_loss.jaxpr)[0]}
 
 
 def _sort(
@@ -184,7 +214,7 @@ def _sort(
             use = mixed(eqn, eqn)
         if any(fact.cause for fact in operands):
             after_meeting += [eqn] * (eqn.primitive.name in PLAIN_CALLS)
-        elif _is_mixed(use) and (body := _body_to_open(flat, eqn, operands, must)):
+        elif (use.cause or _holds_a_sum(use)) and (body := _body_to_open(flat, eqn, operands, must)):
             found.bodies[id(eqn)] = body
         found.uses.append(use)
         for var, fact in zip(eqn.outvars, use.results, strict=True):
@@ -217,8 +247,22 @@ def _body_to_open(flat: Flat, eqn: Any, operands: Sequence[Fact], must: bool) ->
     return None
 
 
-def _is_mixed(use: Use) -> bool:
-    return any(fact.cause for fact in (*use.operands, *use.results))
+def _holds_a_sum(use: Use) -> bool:
+    """Whether it is a call in which the examples are added up. What it then does to the sum belongs after the parts."""
+    return use.eqn.primitive.name in PLAIN_CALLS and SUM in use.results and not _is_on_totals(use)
+
+
+def _is_on_totals(use: Use) -> bool:
+    roles = {fact.role for fact in use.operands}
+    return Role.SUM in roles and Role.ROWS not in roles
+
+
+def _casts_a_count(use: Use, found: _Sorted) -> bool:
+    eqn = use.eqn
+    if eqn.primitive.name not in ("convert_element_type", "dot_general") or not is_inexact(eqn.outvars[0].aval):
+        return False
+    counts = [var for var in variables_in(eqn.invars) if found.facts.get(var) == SUM and not is_inexact(var.aval)]
+    return len(counts) == 1 and {*facts_of(eqn.invars, found.facts)} <= {SUM, SHARED}
 
 
 def _cause(flat: Flat, found: _Sorted, loss: Any, weight: Any, predictions: Sequence[Any]) -> core.JaxprEqn | None:
@@ -246,7 +290,7 @@ def _is_late(flat: Flat, found: _Sorted, results: Sequence[Any], rows: int) -> b
         operands, made = variables_in(use.eqn.invars), use.eqn.outvars
         if use.eqn.primitive.name == "broadcast_in_dim" and all(_size(var) == 1 for var in operands):
             weights.difference_update(made)  # A temperature stays one when it is spread out.
-        if not _is_mixed(use) or needed.isdisjoint(made):
+        if not use.cause or needed.isdisjoint(made):
             continue
         has_rows, has_weights = not with_rows.isdisjoint(operands), not weights.isdisjoint(operands)
         if has_rows and has_weights:

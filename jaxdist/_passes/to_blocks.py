@@ -22,7 +22,8 @@ from jaxdist._kernels.operands import can_split_by_hand, device_count, free_axes
 from jaxdist._passes import blocks
 from jaxdist._passes.flat import Flat, Piece
 from jaxdist._passes.precision import half_params, round_products, runs_in_half
-from jaxdist._passes.replay import Arrays, bind, is_counter_based
+from jaxdist._passes.random_bits import is_counter_based
+from jaxdist._passes.replay import Arrays, bind
 from jaxdist._passes.rewrite import equation_for
 from jaxdist._plans.mesh import BATCH_AXES, MODEL, SEQUENCE, STAGE
 

@@ -15,10 +15,10 @@ from jax.extend import core
 from jax.sharding import Mesh
 
 from jaxdist._analysis import dim_rules
-from jaxdist._analysis.jaxprs import as_function, shape_of, source_of
+from jaxdist._analysis.jaxprs import Jaxpr, as_function, equations, has_effects, shape_of, source_of
 from jaxdist._analysis.primitives import Kind, describe
 from jaxdist._common.checks import warn
-from jaxdist._common.trees import PyTree, upcast, with_leaves
+from jaxdist._common.trees import PyTree, is_inexact, upcast, with_leaves
 from jaxdist._passes.rewrite import Bind, Rule, Wrapper, equation_for, map_jaxprs, with_inner_jaxprs
 from jaxdist._plans.mesh import DATA, SEQUENCE, devices_on, shard_axes, shards_of_a_replica
 from jaxdist._plans.specs import without_data
@@ -26,14 +26,15 @@ from jaxdist._plans.specs import without_data
 _FEW_MAXIMA = 8
 
 
-def workarounds(mesh: Mesh, replicas: int) -> list[Rule]:
+def workarounds(jaxpr: Jaxpr, mesh: Mesh, replicas: int) -> list[Rule]:
     """For a function that the compiler splits, and that `vmap` maps if there are several `replicas`."""
-    for_vmap = batch_ragged_products, inline_custom_partitioning
+    for_vmap = branch_within_replicas, batch_ragged_products, inline_custom_partitioning
     by_replicas = convolve_within_replicas, keep_pallas_whole, constrain_within_replicas, pad_lookups
     return [
         *(for_vmap if replicas > 1 else ()),
         *(functools.partial(rule, mesh, replicas) for rule in by_replicas),
         *(functools.partial(rule, mesh) for rule in (pool_whole, transform_whole, scatter_at_int32, top_by_maxima)),
+        *([keep_nan_in_extremes(jaxpr)] if mesh.size > replicas else []),
     ]
 
 
@@ -70,6 +71,44 @@ def sum_batch_groups_by_hand(mesh: Mesh, replicas: int, eqn: core.JaxprEqn) -> W
         return jax.shard_map(on_device, in_specs=in_specs, out_specs=jax.P(), check_vma=False)(*operands)
 
     return wrapper
+
+
+def branch_within_replicas(eqn: core.JaxprEqn) -> Wrapper | None:
+    """`vmap` runs both sides of a branch on which the replicas may differ. One that calls Python takes them in turn."""
+
+    def wrapper(bind: Bind, *operands: jax.Array, **params: Any) -> list[jax.Array]:
+        branch = functools.partial(bind, **params)
+        wrapped = jax.custom_batching.custom_vmap(lambda *operands: branch(*operands))
+
+        @wrapped.def_vmap
+        def _(size: int, is_batched: list[bool], *operands: jax.Array) -> tuple[Any, Any]:
+            each = jax.custom_batching.sequential_vmap(branch) if is_batched[0] else branch
+            results = jax.vmap(each, [0 if flag else None for flag in is_batched], axis_name=DATA)(*operands)
+            return results, [True] * len(results)
+
+        return wrapped(*operands)
+
+    inner = (x for branch in eqn.params["branches"] for x in equations(branch)) if eqn.primitive.name == "cond" else ()
+    return wrapper if any(has_effects(x) or x.primitive.name == "pure_callback" for x in inner) else None
+
+
+def keep_nan_in_extremes(jaxpr: Jaxpr) -> Rule:
+    """A maximum or a minimum over devices passes over a NaN.
+
+    A softmax's is left alone. The NaN shows all the same in the array from which the maximum is subtracted.
+    """
+    shifted = {id(eqn.invars[0]) for eqn in equations(jaxpr) if eqn.primitive.name == "sub"}
+
+    def wrapper(bind: Bind, x: jax.Array, **params: Any) -> jax.Array:
+        return jnp.where(jnp.isnan(x).any(params["axes"]), jnp.nan, bind(x, **params))
+
+    def rule(eqn: Any) -> Wrapper | None:
+        if eqn.primitive.name not in ("reduce_max", "reduce_min") or not is_inexact(eqn.invars[0].aval):
+            return None
+        is_softmax = id(eqn.invars[0]) in shifted and shape_of(eqn.outvars[0])
+        return None if is_softmax else wrapper
+
+    return rule
 
 
 def batch_ragged_products(eqn: core.JaxprEqn) -> Wrapper | None:
@@ -136,20 +175,20 @@ def constrain_within_replicas(mesh: Mesh, replicas: int, eqn: core.JaxprEqn) -> 
 
 
 def pool_whole(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:
-    """XLA gives max pooling a wrong gradient along a dim that is split, as only `sequence` would split it."""
+    """XLA gives max pooling a wrong gradient along a dim that is split, up to jax 0.12.1."""
 
     def wrapper(bind: Bind, *operands: jax.Array, **params: Any) -> jax.Array:
         spec = jax.P(*(None if size > 1 else jax.P.UNCONSTRAINED for size in params["window_dimensions"]))
         return lax.with_sharding_constraint(bind(*lax.with_sharding_constraint(operands, spec), **params), spec)
 
     selects_in_windows = eqn.primitive.name in ("select_and_scatter_add", "select_and_gather_add")
-    return wrapper if selects_in_windows and SEQUENCE in mesh.shape else None
+    return wrapper if selects_in_windows and mesh.size > 1 and jax.__version_info__ < (0, 12, 2) else None
 
 
 def transform_whole(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:
     """On a CPU, XLA gives a Fourier transform along a split dim a layout that it then refuses to run.
 
-    That is so from jax 0.12 on. Earlier versions run the split transform, and refuse the gathered one instead.
+    That is so in jax 0.12.0 and 0.12.1. Earlier versions run the split transform, and refuse the gathered one instead.
     """
 
     def wrapper(bind: Bind, x: jax.Array, **params: Any) -> jax.Array:
@@ -157,8 +196,8 @@ def transform_whole(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:
         spec = jax.P(*[jax.P.UNCONSTRAINED] * (x.ndim - transformed), *[None] * transformed)
         return lax.with_sharding_constraint(bind(lax.with_sharding_constraint(x, spec), **params), spec)
 
-    may_be_split = eqn.primitive.name == "fft" and SEQUENCE in mesh.shape
-    return wrapper if may_be_split and jax.__version_info__ >= (0, 12) else None
+    may_be_split = eqn.primitive.name == "fft" and mesh.size > 1 and mesh.devices.flat[0].platform == "cpu"
+    return wrapper if may_be_split and (0, 12) <= jax.__version_info__ < (0, 12, 2) else None
 
 
 def scatter_at_int32(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:
@@ -169,7 +208,7 @@ def scatter_at_int32(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:
         indices = jnp.clip(indices, max(own.min, wanted.min), min(own.max, wanted.max)).astype(jnp.int32)
         return bind(target, indices, updates, **params)
 
-    if SEQUENCE not in mesh.shape or describe(eqn).dim_rule is not dim_rules.scatter:
+    if mesh.size == 1 or describe(eqn).dim_rule is not dim_rules.scatter or jax.__version_info__ >= (0, 11):
         return None
     target, indices, _ = eqn.invars
     is_int32 = getattr(indices.aval, "dtype", None) == jnp.int32

@@ -278,6 +278,7 @@ class Figures:
             `gathers_again` and `recomputes` what is cheap, how far it has to `accumulate`, the share of the forward
             `products` that it repeats, and the factor by which its `operations` grow.
         offloaded: The bytes of the optimizer's state that the host holds for each device.
+        skipped: The optional passes that the step goes without, each with the reason.
     """
 
     plan: Plan
@@ -296,6 +297,7 @@ class Figures:
     fusions: tuple[Fusion, ...] = ()
     fit: Fit | None = None
     offloaded: int = 0
+    skipped: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def memory_bytes(self) -> int:
@@ -339,6 +341,7 @@ def _headline(report: Figures) -> str:
 def _notes(report: Figures) -> list[str]:
     unknown = any(collective.trips is None for collective in report.collectives)
     notes = [f"The step takes {report.way}.", *(report.cut.unspread if report.cut else ())]
+    notes += [f"It goes without the pass {name!r}, as {reason}." for name, reason in report.skipped.items()]
     if fit := report.fit:
         aim = "To fit in {}" if report.memory_bytes <= fit.limit else "It does not fit in {}. Even so"
         notes.append(f"{aim.format(in_bytes(fit.limit))}, it {fit.describe()}.")

@@ -46,6 +46,7 @@ def read_report(
     way: str,
     fusions: Sequence[Fusion],
     fit: Fit | None,
+    skipped: Mapping[str, str],
 ) -> Report:
     """The report on a compiled step.
 
@@ -75,6 +76,7 @@ def read_report(
         tuple(fusions),
         fit,
         offloaded_bytes(state),
+        dict(skipped),
     )
 
 

@@ -13,6 +13,7 @@ from jax.stages import Compiled
 
 from jaxdist._common.trees import nbytes
 from jaxdist._execution.mapping import Execution
+from jaxdist._passes.effects import Effects
 from jaxdist._plans.batches import to_devices
 from jaxdist._report.display import Fit, in_bytes
 from jaxdist._report.memory import read_memory, read_overflow, state_memory
@@ -28,10 +29,13 @@ class Program(NamedTuple):
     run: Any  # a jitted function of the state and of the call's arrays
     input_shardings: list[NamedSharding]
     execution: Execution
+    effects: Effects
 
     def __call__(self, state: TrainState, call: Call) -> Any:
         pairs = zip(call.arrays, self.input_shardings, strict=True)
-        return self.run(state, [x if getattr(x, "sharding", None) == to else to_devices(x, to) for x, to in pairs])
+        arrays = [x if getattr(x, "sharding", None) == to else to_devices(x, to) for x, to in pairs]
+        with self.effects.shared_refs():
+            return self.run(state, arrays)
 
 
 @dataclasses.dataclass(frozen=True)

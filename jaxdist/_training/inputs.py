@@ -13,6 +13,7 @@ from jaxdist._common.loss import LossFn
 from jaxdist._common.signatures import Signature, Static, is_array
 from jaxdist._common.trees import PyTree, named_leaves
 from jaxdist._passes.checkpoints import Recompute
+from jaxdist._passes.optional import FUSE, Skipped
 from jaxdist._plans.batches import batch_shards, batch_size, batch_spec, checksum
 from jaxdist._plans.mesh import DATA
 from jaxdist._plans.plan import Plan
@@ -33,6 +34,14 @@ class Recipe:
     memory_limit: float | None = None
     offload: bool = False
     may_accumulate: bool = False  # whether the user has left `accumulate` to the memory limit
+    skip_passes: tuple[str, ...] = ()
+
+    @property
+    def skipped(self) -> Skipped:
+        """The optional passes that the user has switched off."""
+        return dict.fromkeys(self.skip_passes, "skip_passes names it") | (
+            {} if self.fuse else {FUSE: "fuse=False says so"}
+        )
 
 
 class Means(NamedTuple):

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxdist._analysis.jaxprs import classic_rules
 from jaxdist._analysis.token_dims import Tokens, find_tokens
 from jaxdist._analysis.trace import LossInputs, Trace
 from jaxdist._common.checks import warn
+from jaxdist._common.flax_support import is_overwritten
 from jaxdist._common.loss import LossFn
 from jaxdist._common.signatures import Signature
 from jaxdist._common.traits import replicas_may_differ, traits_in
@@ -20,6 +22,7 @@ from jaxdist._execution.mapping import Execution
 from jaxdist._execution.runner import Runner, WholeLoss
 from jaxdist._execution.ways import Demands, Way, choose_way
 from jaxdist._kernels.sequence import GATHERS
+from jaxdist._passes.optional import FUSE, SPLIT, Skipped, without_failing_passes
 from jaxdist._pipeline.choices import pipeline_for, refusal, sends_little, side_by_side, warnings_of
 from jaxdist._pipeline.cut_loss import CutLoss
 from jaxdist._pipeline.layers.graph import NoCutError
@@ -34,6 +37,7 @@ from jaxdist._training.state import TrainState, replica_shapes
 class _Choice(NamedTuple):
     way: Way
     in_stages: CutLoss | None  # the loss for a pipeline, if it runs in one
+    skipped: Skipped
 
 
 class Planner:
@@ -63,10 +67,17 @@ class Planner:
             self._layers[key] = LayerNames(in_stages.depth, in_stages.stacks)
         return self._layers.get(key) or guess_stacks(trees, self._stages)
 
-    def execution(self, state: TrainState, inputs: Inputs, means: Means, forward: LossFn | None = None) -> Execution:
-        """For the loss to train, or else for `forward`."""
+    def execution(
+        self,
+        state: TrainState,
+        inputs: Inputs,
+        means: Means,
+        forward: LossFn | None = None,
+        skipped: Skipped | None = None,
+    ) -> Execution:
+        """For the loss to train, or else for `forward`. It goes without the `skipped` passes, and any that fail."""
         recipe, plan, training = self._recipe, self._recipe.plan, forward is None
-        way, in_stages = self._choose(state, inputs, forward, means.accumulate)
+        way, in_stages, skipped = self._choose(state, inputs, forward, means.accumulate, skipped)
         recompute = means.recompute
         runner: Runner = WholeLoss(way.loss, way.trace.merges)
         if in_stages is not None:
@@ -84,7 +95,7 @@ class Planner:
             training,
             tokens,
             way.reason,
-            recipe.fuse,
+            skipped,
             recompute,
         )
         warnings = {"gathering": gathering(tokens)}
@@ -100,23 +111,30 @@ class Planner:
                 self._warned_of.add(topic)
         return execution
 
-    def _choose(self, state: TrainState, inputs: Inputs, forward: LossFn | None, accumulate: int) -> _Choice:
+    def _choose(
+        self, state: TrainState, inputs: Inputs, forward: LossFn | None, accumulate: int, skipped: Skipped | None = None
+    ) -> _Choice:
         fn, model = self._recipe.loss_fn if forward is None else forward, replica_shapes(state)
         given = LossInputs(
             model.params, model.frozen, model.variables, model.key, shapes_of(inputs.batch), inputs.context
         )
         demands = self._demands(model, inputs, training=forward is None)
-        key = id(fn), Signature.of(given), inputs.mask, demands, accumulate
+        skipped = skipped or self._recipe.skipped
+        key = id(fn), Signature.of(given), inputs.mask, demands, accumulate, frozenset(skipped)
         if key not in self._choices:
-            self._choices[key] = fn, self._new_choice(fn, given, inputs.is_real, demands, accumulate)
+
+            def choice(skipped: Skipped) -> _Choice:
+                fewer = demands._replace(fuses=FUSE not in skipped, splits=SPLIT not in skipped)
+                return _Choice(*self._new_choice(fn, given, inputs.is_real, fewer, accumulate), skipped)
+
+            with classic_rules():
+                self._choices[key] = fn, without_failing_passes(choice, skipped)
         return self._choices[key][1]
 
     def _demands(self, model: TrainState, inputs: Inputs, *, training: bool) -> Demands:
         recipe = self._recipe
         rules = tuple((name, tuple(jax.tree.leaves(axes))) for name, axes in recipe.plan.logical_rules or ())
-        demands = Demands(
-            recipe.plan.mesh, recipe.precision, training, recipe.independent_microbatches, recipe.fuse, rules
-        )
+        demands = Demands(recipe.plan.mesh, recipe.precision, training, recipe.independent_microbatches, rules)
         if not training or recipe.plan.mesh.shape[DATA] == 1:
             return demands
         keywords = [name for name in ("participating", "batch_weight") if name in inputs.per_replica]
@@ -128,7 +146,7 @@ class Planner:
 
     def _new_choice(
         self, fn: LossFn, given: LossInputs, is_real: tuple[bool, ...], demands: Demands, accumulate: int
-    ) -> _Choice:
+    ) -> tuple[Way, CutLoss | None]:
         """Under stages, the loss to train must run in a pipeline. Any other function does if that is worth it."""
         recipe, training = self._recipe, demands.is_differentiated
 
@@ -147,16 +165,18 @@ class Planner:
                     way.cut.replicas < recipe.plan.mesh.shape[DATA] or way.cut.parts == 1 < len(is_real)
                 )
                 if training or is_worth_it:
-                    return _Choice(way, in_stages)
+                    return way, in_stages
             except NoCutError as error:
                 if training and any(x.how == "kernel" for x in way.trace.fusions):
                     # A kernel fixes what the model may vary from layer to layer, such as a window.
                     return self._new_choice(fn, given, is_real, demands._replace(fuses=False), accumulate)
                 if training:
                     raise error if by_hand else refusal(error, self._stages) from None
-        return _Choice(way_for(fn, pipelined=False), None)
+        return way_for(fn, pipelined=False), None
 
     def _in_stages(self, trace: Trace, by_hand: StagedLoss | None) -> CutLoss:
+        if names := [name for name, _ in named_leaves(trace.inputs.params) if is_overwritten(name)]:
+            raise NoCutError(f"it keeps float8 statistics in {names[0]}, but a pipeline cannot carry those")
         in_stages, chunks = CutLoss(trace, by_hand), self._recipe.plan.chunks
         names = in_stages.cut.layer_names
         if len(names) < self._stages * chunks:

@@ -8,13 +8,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 from jax.stages import Compiled
 
+from jaxdist._analysis.jaxprs import classic_rules, users_line
+from jaxdist._common.loss import LossFn
 from jaxdist._common.signatures import Signature, hide_statics
 from jaxdist._common.trees import PyTree, on_device, shapes_of
 from jaxdist._execution.mapping import Execution
 from jaxdist._execution.runner import Runner, Totals
+from jaxdist._passes.effects import Effects
+from jaxdist._passes.optional import Skipped, without_failing_passes
 from jaxdist._passes.workarounds import drop_source_lines, options_for_checkpoints
 from jaxdist._pipeline.choices import CutSummary, summarize
 from jaxdist._pipeline.run import Pipeline
@@ -26,15 +30,15 @@ from jaxdist._runtime.progress import throttle
 from jaxdist._training import step as pure
 from jaxdist._training.chain import chain_for
 from jaxdist._training.fitted import Fitted, Program, Step
-from jaxdist._training.inputs import Call, Means, Recipe
+from jaxdist._training.inputs import Call, Inputs, Means, Recipe
 from jaxdist._training.layout import Layout, Layouts
 from jaxdist._training.planning import Planner
 from jaxdist._training.state import TrainState, handed_out, is_stored_like, replica_shapes, stored_like, with_one_model
 from jaxdist._training.step import Metrics, as_loss, predict, specs_without_a_pipeline
 
 _CLOSURE = (
-    "jaxdist traces the loss before it differentiates it, as jax.checkpoint does. So the rule of a custom_jvp or "
-    "custom_vjp may not close over an array that the loss computes. Pass that array to the function as an argument."
+    "Here jaxdist has to trace the loss before it differentiates it, as jax.checkpoint does. So the rule of a "
+    "custom_jvp or custom_vjp may not close over an array that the loss computes. Pass that array as an argument."
 )
 
 
@@ -71,13 +75,13 @@ class Programs:
         # What the last step returned needs none of the checks, whose cost grows with the leaves.
         if self._latest and self._latest.state() is state and self._latest.signature == call.signature:
             program = self._latest.program
-            new, metrics = program(state, call)
+            new, metrics = _run(program, state, call)
         else:
             state = hide_statics(state)  # The user may have put a whole module into it.
             step = self.fitted(state, call).settled()
             self._forward_means = Means(step.means.accumulate)  # What had to be cut to train is cut to evaluate.
             program, resharded = step.program, self._resharded(state, step.layout.shardings)
-            new, metrics = program(resharded, call)
+            new, metrics = _run(program, resharded, call)
             if resharded is not state:  # The original is donated too, but only now that nothing can fail.
                 _delete(state)
         self._latest = _Latest(weakref.ref(new), call.signature, program)
@@ -88,16 +92,15 @@ class Programs:
     def evaluate(self, state: TrainState, call: Call) -> tuple[Metrics, Totals]:
         state = hide_statics(state)
         if (key := _key(state, call)) not in self._evaluations:
-            execution = self._planner.execution(state, call.inputs, self._forward_means, self.recipe.eval_fn)
-            self._evaluations[key] = self._jit(functools.partial(pure.evaluate, execution), execution, call)
-        metrics, totals = self._evaluations[key](state, call)
+            self._evaluations[key] = self._program(pure.evaluate, state, call, self._forward_means, self.recipe.eval_fn)
+        metrics, totals = _run(self._evaluations[key], state, call)
         throttle(metrics["loss"], self.recipe.plan.mesh)
         return metrics, totals
 
     def predict(self, fn: Callable[..., PyTree], state: TrainState, call: Call, results: jax.P) -> PyTree:
         """`results` is the spec that they get."""
         state = hide_statics(state)
-        predictions = self.prediction_for(fn, state, call, results)(state, call)
+        predictions = _run(self.prediction_for(fn, state, call, results), state, call)
         for first in jax.tree.leaves(predictions)[:1]:
             throttle(first, self.recipe.plan.mesh)
         return predictions
@@ -108,10 +111,12 @@ class Programs:
         except TypeError:  # It holds arrays. Its program keeps it alive, so its id stays its own.
             known_by = id(fn)
         if (key := (known_by, _key(state, call), results)) not in self._predictions:
-            execution = self._planner.execution(state, call.inputs, self._forward_means, as_loss(fn))
-            layers = self._planner.layers(state, None)
-            run = functools.partial(predict, execution, specs_without_a_pipeline(execution, state, layers))
-            self._predictions[key] = self._jit(run, execution, call, results=results)
+            shapes, layers = jax.tree.map(_with_sharding, state), self._planner.layers(state, None)
+
+            def run(execution: Execution, state: TrainState, inputs: Inputs) -> PyTree:
+                return predict(execution, specs_without_a_pipeline(execution, shapes, layers), state, inputs)
+
+            self._predictions[key] = self._program(run, state, call, self._forward_means, as_loss(fn), results=results)
         return self._predictions[key]
 
     def step_for(self, state: TrainState, call: Call) -> Step:
@@ -133,48 +138,62 @@ class Programs:
         return self._steps[key]
 
     def _step_with(self, layout: Layout, shapes: TrainState, call: Call, means: Means) -> Step:
-        execution = self._planner.execution(shapes, call.inputs, means)
         tx = chain_for(self.recipe.tx, self.recipe.precision, replica_shapes(shapes).params)
         param_specs = [sharding.spec for sharding in jax.tree.leaves(layout.shardings.params)]
-        step = functools.partial(pure.step, pure.Training(execution, tx, param_specs, layout.grad_specs))
-        program = self._jit(step, execution, call, layout.shardings)
 
-        def sharded(x: jax.ShapeDtypeStruct, sharding: jax.NamedSharding) -> jax.ShapeDtypeStruct:
-            return x.update(sharding=sharding)
+        def step(execution: Execution, state: TrainState, inputs: Inputs) -> tuple[TrainState, Metrics]:
+            return pure.step(pure.Training(execution, tx, param_specs, layout.grad_specs), state, inputs)
 
-        inputs = list(map(sharded, call.signature.shapes(), program.input_shardings))
-        return Step(program, layout, means, jax.tree.map(sharded, shapes, layout.shardings), inputs)
+        state = jax.tree.map(lambda x, sharding: x.update(sharding=sharding), shapes, layout.shardings)
+        program = self._program(step, state, call, means, shardings=layout.shardings)
+        return Step(program, layout, means, state, _input_shapes(call, self.recipe.plan.mesh))
 
-    def _jit(
+    def _program(
         self,
-        fn: Callable[..., Any],
-        execution: Execution,
+        fn: Callable[[Execution, TrainState, Inputs], Any],
+        state: TrainState,
         call: Call,
+        means: Means,
+        forward: LossFn | None = None,
         shardings: TrainState | None = None,
         results: jax.P = jax.P(),
     ) -> Program:
-        """With the state's `shardings`, `fn` is a step: it gets the state donated, and returns the next one."""
+        """`fn`, jitted and traced. JAX finds that trace again when the program is called.
+
+        Args:
+            forward: The function to run, if not the loss to train.
+            shardings: The state's, if `fn` is a step. It then gets the state donated, and returns the next one.
+        """
         mesh, signature = self.recipe.plan.mesh, call.signature
         inputs, placed = call.shardings(mesh), NamedSharding(mesh, results)
-
-        def program(state: TrainState, arrays: list[jax.Array]) -> Any:
-            try:
-                with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-                    return fn(state, signature.fill(arrays))
-            except jax.errors.UnexpectedTracerError as error:
-                error.add_note(_CLOSURE)
-                raise
-
         outputs, donated = (placed, ()) if shardings is None else ((shardings, placed), (0,))
-        options = options_for_checkpoints(mesh) if execution.recompute.repeats else None
-        run = jax.jit(
-            program,
-            in_shardings=(shardings, inputs),
-            out_shardings=outputs,
-            donate_argnums=donated,
-            compiler_options=options,
-        )
-        return Program(run, inputs, execution)
+        execution_without = functools.partial(self._planner.execution, state, call.inputs, means, forward)
+
+        def traced(skipped: Skipped) -> Program:
+            execution = execution_without(skipped)
+            _require_no_closure(execution)
+            effects = Effects(execution.trace, mesh, is_differentiated=execution.is_differentiated)
+            run = effects.on_all_devices(functools.partial(fn, execution))
+
+            def program(state: TrainState, arrays: list[jax.Array]) -> Any:
+                with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), classic_rules():
+                    return run(state, signature.fill(arrays))
+
+            jitted = jax.jit(
+                program,
+                in_shardings=(shardings, inputs),
+                out_shardings=outputs,
+                donate_argnums=donated,
+                compiler_options=options_for_checkpoints(mesh) if execution.recompute.repeats else None,
+            )
+            jitted.trace(state, _input_shapes(call, mesh))
+            return Program(jitted, inputs, execution, effects)
+
+        try:
+            return without_failing_passes(traced, execution_without(None).skipped)
+        except jax.errors.UnexpectedTracerError as error:
+            error.add_note(_CLOSURE)
+            raise
 
     def _resharded(self, state: TrainState, shardings: TrainState) -> TrainState:
         """Reshards `state` if needed. That happens when `init` had no batch, or the user edited the state."""
@@ -189,11 +208,41 @@ class Programs:
         return jax.tree.map(to_devices, state, shardings)
 
 
+def _require_no_closure(execution: Execution) -> None:
+    """The passes and a pipeline differentiate a trace that has ended. The split has looked at the rules itself."""
+    is_traced_first = execution.passes.passes() or execution.runner.runs_stages
+    is_at_risk = execution.is_differentiated and is_traced_first and not execution.split
+    if is_at_risk and (rule := execution.trace.rule_with_closure):
+        raise jax.errors.UnexpectedTracerError(f"The custom derivative at {users_line(rule)} closes over an array.")
+
+
+def _run(program: Program, state: TrainState, call: Call) -> Any:
+    """Calls the program. If `jax.debug_nans` finds a NaN, the loss runs again as it was written, to name its line."""
+    try:
+        return program(state, call)
+    except jax.errors.UnexpectedTracerError as error:
+        error.add_note(_CLOSURE)
+        raise
+    except FloatingPointError as error:
+        in_the_program = error
+    pure.run_as_written(program.execution, state, call.inputs)
+    raise in_the_program
+
+
 def _key(state: TrainState, call: Call) -> Hashable:
     if not isinstance(state, TrainState):
         raise TypeError(f"state is a {type(state).__name__}, but must be what trainer.init(params) or a step returned.")
     leaves, treedef = jax.tree.flatten(state)
     return treedef, tuple([(getattr(x, "shape", ()), getattr(x, "dtype", None)) for x in leaves]), call.signature
+
+
+def _input_shapes(call: Call, mesh: Mesh) -> list[jax.ShapeDtypeStruct]:
+    pairs = zip(call.signature.shapes(), call.shardings(mesh), strict=True)
+    return [x.update(sharding=sharding) for x, sharding in pairs]
+
+
+def _with_sharding(x: Any) -> jax.ShapeDtypeStruct:
+    return shapes_of(x).update(sharding=getattr(x, "sharding", None))
 
 
 def _delete(state: TrainState) -> None:
@@ -221,6 +270,7 @@ def compile_and_report(programs: Programs, state: TrainState, call: Call) -> tup
         way=step.execution.way,
         fusions=trace.fusions,
         fit=fitted.fit,
+        skipped=step.execution.skipped,
     )
 
 

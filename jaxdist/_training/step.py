@@ -14,11 +14,12 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from jaxdist._analysis.trace import LossInputs
 from jaxdist._analysis.variables import Merge
 from jaxdist._collectives.mean import safe_divide
 from jaxdist._common.loss import PREDICTIONS, Loss, LossFn, Rows, with_changes
 from jaxdist._common.traits import cleared, declared_loss_scale, holds_rounds, traits_in
-from jaxdist._common.trees import PyTree, cast_like, is_key, named_leaves, row, upcast, with_leaves
+from jaxdist._common.trees import PyTree, cast_like, floats, is_key, named_leaves, row, upcast, with_floats, with_leaves
 from jaxdist._execution.batch_cut import Microbatch
 from jaxdist._execution.gradients import (
     ReplicaResults,
@@ -30,7 +31,7 @@ from jaxdist._execution.gradients import (
 from jaxdist._execution.mapping import Execution
 from jaxdist._execution.replicas import PER_REPLICA, in_one_shard_map
 from jaxdist._execution.runner import StoredModel, Totals
-from jaxdist._execution.split_loss import Outcome, SplitPass
+from jaxdist._execution.split_loss import Given, Outcome, SplitPass
 from jaxdist._pipeline.staged import StagedLoss
 from jaxdist._plans.layers import LayerNames
 from jaxdist._plans.mesh import DATA, STAGE
@@ -124,7 +125,7 @@ class Training(NamedTuple):
     grad_specs: list[jax.P]
 
 
-class _Given(NamedTuple):
+class _ForReplicas(NamedTuple):
     """What each replica is given for a step. Every array has a first dim of replicas."""
 
     microbatches: Microbatch
@@ -142,33 +143,37 @@ def step(training: Training, state: TrainState, inputs: Inputs) -> tuple[TrainSt
     participating = jnp.broadcast_to(jnp.asarray(True if is_given is None else is_given, bool), cut.replicas)
     # Weights that the caller gives count for the variables as they do for the gradients.
     weights = inputs.per_replica.get("batch_weight")
-    microbatches, around = microbatches_of(execution, state, inputs)
+    has_own_weights = weights is not None or "batch_weight" in inputs.tx_args
+    (microbatches, context), around = microbatches_of(
+        execution, state, inputs, participating, keeps_counts=has_own_weights
+    )
 
-    first_pass = None
+    after_first_pass = None
     if around and around.loss.takes_two_passes:
-        first_pass = replica_totals(execution, stored_model(state), microbatches, inputs.context)
-        microbatches = around.second_pass(microbatches, first_pass, scale)
+        first_pass = replica_totals(execution, stored_model(state), microbatches, context)
+        microbatches, after_first_pass = around.second_pass(microbatches, first_pass, scale)
 
     def outcome_of(results: ReplicaResults) -> Outcome:
         if around is None:
             return Outcome(results.totals, results.variables)
-        parts = first_pass or results.totals
-        is_one_group = cut.groups == 1  # Of several, those that sit out are dropped whole.
-        totals, changes = around.outcome(parts, participating if is_one_group and is_given is not None else None)
-        if is_one_group and weights is not None:
-            _, changes = around.outcome(parts, participating & (weights != 0))
+        if after_first_pass or not around.loss.is_reweighted:
+            totals, changes = after_first_pass or around.outcome(results.totals)
+        else:
+            totals, changes = around.outcome_of_some(results.totals, participating)
+            if weights is not None:
+                _, changes = around.outcome_of_some(results.totals, participating & (weights != 0))
         return Outcome(totals, as_stored(state, changes))
 
     # A round of averaging takes the variables along, so the outcome must then be known before the chain runs.
     ends_first = around is None or cut.groups > 1
     update: Callable[..., Any] = functools.partial(
-        _update, training, inputs.context, inputs.tx_args, outcome_of if ends_first else None
+        _update, training, context, inputs.tx_args, outcome_of if ends_first else None
     )
     if not (around and ends_first):
         specs = replica_specs(state)
         in_specs, out_specs = (specs, PER_REPLICA), (specs.params, specs.opt_state, PER_REPLICA)
         update = in_one_shard_map(update, execution.mesh, execution.manual_axes, in_specs, out_specs)
-    params, opt_state, outcome = update(state, _Given(microbatches, inputs.per_replica, scale, participating))
+    params, opt_state, outcome = update(state, _ForReplicas(microbatches, inputs.per_replica, scale, participating))
 
     examples = cut.real_rows.reshape(cut.replicas, -1).sum(1)
     if ends_first:
@@ -191,7 +196,7 @@ def _update(
     shared: UpdateKeywords,
     outcome_of: Callable[[ReplicaResults], Outcome] | None,
     state: TrainState,
-    given: _Given,
+    given: _ForReplicas,
 ) -> tuple[PyTree, optax.OptState, Outcome]:
     """Each replica's gradient, then the chain. Without `outcome_of`, the outcome is that of the parts."""
     execution, own = training.execution, given.keywords
@@ -236,19 +241,46 @@ def _update(
 
 def evaluate(execution: Execution, state: TrainState, inputs: Inputs) -> tuple[Metrics, Totals]:
     state = with_one_model(state)
-    microbatches, around = microbatches_of(execution, state, inputs)
-    totals = replica_totals(execution, stored_model(state), microbatches, inputs.context)
+    given, around = microbatches_of(execution, state, inputs)
+    totals = replica_totals(execution, stored_model(state), *given)
     totals = (around.outcome(totals).totals if around else totals).summed()
     return totals.metrics(), totals
 
 
-def microbatches_of(execution: Execution, state: TrainState, inputs: Inputs) -> tuple[Microbatch, SplitPass | None]:
-    """The microbatches, and for a loss that is split, what happens around them."""
+def run_as_written(execution: Execution, state: TrainState, inputs: Inputs) -> None:
+    """Runs the loss, and its gradient if the execution takes that, one operation at a time."""
+    state = unpadded(with_one_model(state))
+    groups = execution.cut.grouped(jax.tree.map(jnp.asarray, inputs.batch), jax.random.fold_in(state.key, state.step))
+
+    def run(group: Microbatch) -> Any:
+        def loss(weights: list[jax.Array]) -> jax.Array:
+            params = with_floats(state.params, weights)
+            given = LossInputs(params, state.frozen, state.variables, group.meta, group.batch, inputs.context)
+            return execution.trace.fn(given).results["loss"]
+
+        return (jax.grad(loss) if execution.is_differentiated else loss)(floats(state.params))
+
+    with jax.set_mesh(execution.mesh):
+        if execution.cut.groups == 1:
+            run(row(groups, 0))
+        else:
+            jax.vmap(run, axis_name=DATA)(groups)
+
+
+def microbatches_of(
+    execution: Execution,
+    state: TrainState,
+    inputs: Inputs,
+    participating: jax.Array | None = None,
+    *,
+    keeps_counts: bool = False,
+) -> tuple[Given, SplitPass | None]:
+    """The microbatches with their context, and for a loss that is split, what happens around them."""
     groups = execution.cut.grouped(inputs.batch, jax.random.fold_in(state.key, state.step))
     if execution.split is None:
-        return execution.cut.microbatches(groups), None
+        return Given(execution.cut.microbatches(groups), inputs.context), None
     around = SplitPass(execution.split, stored_model(unpadded(state)), groups, inputs.context)
-    return around.microbatches(), around
+    return around.microbatches(participating, keeps_counts=keeps_counts), around
 
 
 def stored_model(state: TrainState) -> StoredModel:
@@ -287,8 +319,8 @@ def predict(execution: Execution, moved: dict[str, jax.P], state: TrainState, in
     state = with_one_model(state)
     leaves = (lax.with_sharding_constraint(x, moved[name]) if name in moved else x for name, x in named_leaves(state))
     state = with_leaves(state, leaves)
-    microbatches, _ = microbatches_of(execution, state, inputs)
-    rows = execution.cut.in_order(replica_predictions(execution, stored_model(state), microbatches, inputs.context))
+    given, _ = microbatches_of(execution, state, inputs)
+    rows = execution.cut.in_order(replica_predictions(execution, stored_model(state), *given))
     return execution.split.predictions(rows) if execution.split else rows
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from jaxdist._common.loss import LossFn
 from jaxdist._common.signatures import hide_statics, show_statics
 from jaxdist._common.trees import PyTree
 from jaxdist._execution.runner import Totals, metrics_of_a_pass
+from jaxdist._passes.optional import OPTIONAL_PASSES
 from jaxdist._plans.batches import batch_size, batch_spec, spec_of_results
 from jaxdist._plans.plan import Plan, data_parallel
 from jaxdist._report.report import Report
@@ -237,6 +238,7 @@ def distribute(
     fuse: bool = True,
     memory_limit: float | None = None,
     offload: bool = False,
+    skip_passes: Sequence[str] = (),
 ) -> Trainer:
     """A trainer that runs your one-device loss on all the devices of a plan.
 
@@ -257,6 +259,8 @@ def distribute(
         memory_limit: Bytes per device. A step that needs more gathers its weights again, recomputes or accumulates, at
             the least cost that fits. By default 95% of a device's memory, and no limit on host devices.
         offload: Keeps the optimizer's state in the host's memory, from where each step fetches it.
+        skip_passes: Optional rewrites to go without: `"fuse"`, `"split"`, `"recompute"` or `"constrain"`. They only
+            save time or memory, so this is for when `verify` or a warning has found one at fault.
 
     Returns:
         A `Trainer`. Nothing is traced or compiled until it is used.
@@ -284,5 +288,21 @@ def distribute(
     check_instance("plan", plan, Plan, "jaxdist.fully_sharded()")
     check_instance("offload", offload, bool, "True")
     check_memory_limit(memory_limit)
-    memory = memory_limit or plan.memory_limit, offload, accumulate is None
-    return Trainer(loss_fn, tx, plan, eval_fn, accumulate or 1, precision, independent_microbatches, fuse, *memory)
+    skip_passes = (skip_passes,) if isinstance(skip_passes, str) else skip_passes
+    check_instance("skip_passes", skip_passes, Sequence, '("fuse",)')
+    for name in skip_passes:
+        check_choice("skip_passes", name, OPTIONAL_PASSES)
+    return Trainer(
+        loss_fn,
+        tx,
+        plan,
+        eval_fn,
+        accumulate or 1,
+        precision,
+        independent_microbatches,
+        fuse,
+        memory_limit or plan.memory_limit,
+        offload,
+        may_accumulate=accumulate is None,
+        skip_passes=tuple(skip_passes),
+    )

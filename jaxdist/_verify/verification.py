@@ -15,7 +15,6 @@ from jaxdist._analysis.trace import Trace
 from jaxdist._common.checks import check_instance, check_positive
 from jaxdist._common.traits import Traits, replicas_may_differ, traits_in
 from jaxdist._common.trees import PyTree, named_leaves
-from jaxdist._passes.replay import is_counter_based
 from jaxdist._pipeline.layers.graph import NoCutError
 from jaxdist._plans.mesh import DATA
 from jaxdist._plans.plan import data_parallel
@@ -239,9 +238,7 @@ def _check_loss(
 ) -> Iterator[Finding]:
     """With `is_reweighted`, the step has weighed the replicas as the caller said, which one device cannot do."""
     trace, cut = seen.execution.trace, seen.execution.cut
-    keys = [eqn.invars[0].aval for eqn in trace.equations if eqn.primitive.name == "random_bits"]
-    # A single group draws what one device does, unless its generator cannot be entered at any row.
-    is_random = trace.is_random and (cut.groups > 1 or not all(map(is_counter_based, keys)))
+    is_random = trace.is_random and cut.groups > 1  # A single group draws what one device does.
     if is_random and cut.replicas > 1 and _draws_for_examples(trace):
         check_own_draws(trainer, seen, batch, context)
         yield "the replicas draw random numbers of their own", 0.0
