@@ -8,10 +8,14 @@ The suite runs on 8 host devices, unless JAX_PLATFORMS names an accelerator. `--
 
 import collections
 import gc
+import math
 import os
+import random
 
 import jax
 import pytest
+
+from tests.seed import SEED
 
 collect_ignore = ["clusters", "gpu", "tpu", "zoo"]  # Those need programs or libraries of their own. .ci/run has them.
 
@@ -63,13 +67,24 @@ def _add_xla_flag(flag):
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
-    """Of a test that is marked `sweep(every=n)`, every nth case runs by default, and the others are `wider`."""
-    cases_seen = collections.Counter()
+    """Of a test that is marked `sweep(every=n)`, one case in n runs by default, and the others are `wider`."""
+    sweeps = collections.defaultdict(list)
     for item in items:
-        if sweep := item.get_closest_marker("sweep"):
-            if cases_seen[item.function] % sweep.kwargs["every"]:
-                item.add_marker("wider")
-            cases_seen[item.function] += 1
+        if item.get_closest_marker("sweep"):
+            sweeps[item.nodeid.partition("[")[0]].append(item)
+    for name, cases in sweeps.items():
+        every = cases[0].get_closest_marker("sweep").kwargs["every"]
+        # Each test has its own generator, so a seed picks the same cases whichever other tests are collected.
+        random.Random(f"{SEED} {name}").shuffle(cases)
+        for case in cases[math.ceil(len(cases) / every) :]:
+            case.add_marker("wider")
+
+
+@pytest.hookimpl(trylast=True)  # after pytest's own header
+def pytest_sessionstart(session):
+    # `-q` would hide a line from `pytest_report_header`.
+    if reporter := session.config.pluginmanager.get_plugin("terminalreporter"):
+        reporter.write_line(f"sweeps are sampled with JAXDIST_SEED={SEED}")
 
 
 def pytest_sessionfinish():
