@@ -143,13 +143,20 @@ class Rules(NamedTuple):
     backward: Jaxpr | None
 
 
+def function_of(eqn: Any) -> Jaxpr:
+    """What a call with a custom derivative computes. JAX's high-level primitives, such as `ldexp`, are such calls."""
+    if "call_jaxpr" in eqn.params:
+        return eqn.params["call_jaxpr"]
+    return jax.make_jaxpr(lambda *xs: eqn.primitive.to_lojax(*xs, **eqn.params))(*(var.aval for var in eqn.invars))
+
+
 def differentiable(eqn: Any) -> tuple[list[int], list[int]]:
     """The positions of the operands and the results that have derivatives. What the function has captured has none."""
     inputs, outputs = (
         [i for i, var in enumerate(atoms) if jnp.issubdtype(var.aval.dtype, jnp.inexact)]
         for atoms in (eqn.invars, eqn.outvars)
     )
-    return [i for i in inputs if i >= eqn.params["num_consts"]], outputs
+    return [i for i in inputs if i >= eqn.params.get("num_consts", 0)], outputs
 
 
 def rules_of(eqn: Any) -> Rules | None:
@@ -219,7 +226,7 @@ def _traced(eqn: Any) -> Rules:
     def backward(residuals: Sequence[jax.Array], cotangents: Sequence[jax.Array]) -> Any:
         return pullbacks[0].unflatten(residuals)(cotangents)
 
-    if eqn.primitive.name == "custom_jvp_call":
+    if eqn.primitive.name != "custom_vjp_call":
         return Rules(inputs, outputs, jax.make_jaxpr(jvp)(operands, [operands[i] for i in inputs]), None)
     first = jax.make_jaxpr(forward)(operands)
     residuals, cotangents = first.out_avals[len(eqn.outvars) :], [eqn.outvars[i].aval for i in outputs]

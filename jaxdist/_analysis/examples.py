@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import core
 
-from jaxdist._analysis.derivatives import Rules, linear_operands, rules_of
+from jaxdist._analysis.derivatives import Rules, differentiable, function_of, linear_operands, rules_of
 from jaxdist._analysis.jaxprs import (
     Jaxpr,
     as_in_body_of,
@@ -134,6 +134,7 @@ class Examples:
             "shard_map": self._shard_map,
             "custom_jvp_call": self._custom_derivative,
             "custom_vjp_call": self._custom_derivative,
+            "call_hi_primitive": self._custom_derivative,
             "jaxdist_kernel": self._kernel,
         }
         return holders.get(name, self._operation)(eqn, operands)
@@ -241,8 +242,10 @@ class Examples:
         vector, functions = tuple(supply), list(zip(eqn.params["jaxprs"], constants, strict=True))
         if any(fact.role is Role.SUM for fact in operands) or None in eqn.params["jaxprs"]:
             raise _MixedError(eqn)
+        plain = dataclasses.replace(self, is_differentiated=False)
+        readers = self, self, plain, plain  # The matrix and its transpose are differentiated, but not their solvers.
         while True:
-            bodies = [self._apart(jaxpr, own + vector, eqn) for jaxpr, own in functions]
+            bodies = [x._apart(jaxpr, own + vector, eqn) for x, (jaxpr, own) in zip(readers, functions, strict=True)]
             joined = functools.reduce(functools.partial(_joined, eqn), (body.results for body in bodies), vector)
             if joined == vector:
                 break
@@ -270,8 +273,10 @@ class Examples:
         return Use(eqn, formula.arguments, formula.results, (formula,) if _numbers_rows(formula) else ())
 
     def _custom_derivative(self, eqn: Any, operands: Facts) -> Use:
-        body = self._apart(eqn.params["call_jaxpr"], operands, eqn)
-        if not self.is_differentiated:
+        if not all(map(is_array_var, eqn.invars)):
+            raise _MixedError(eqn)
+        body = self._apart(function_of(eqn), operands, eqn)
+        if not self.is_differentiated or not differentiable(eqn)[1]:
             return Use(eqn, operands, body.results, (body,))
         rules = rules_of(eqn)
         if rules is None or {fact.role for fact in (*operands, *body.results)} - {Role.SHARED, Role.ROWS}:

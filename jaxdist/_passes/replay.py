@@ -101,7 +101,7 @@ class Replay:
                 return self._linear_solve(use, operands)
             case "shard_map":
                 return self._shard_map(use, operands)
-            case "custom_jvp_call" | "custom_vjp_call" if len(use.bodies) > 1:
+            case "custom_jvp_call" | "custom_vjp_call" | "call_hi_primitive" if len(use.bodies) > 1:
                 has_rows = any(fact.role is Role.ROWS for fact in use.operands + use.results)
                 return _with_custom_derivative(use, self.for_part)(
                     Part(self.part.positions) if has_rows else None, operands
