@@ -183,7 +183,7 @@ _ELEMENTWISE = """
     random_clone random_fold_in random_seed random_split random_unwrap random_wrap threefry2x32
 """
 _CALLS = """
-    call checkpoint closed_call composite compute_on custom_jvp_call custom_partitioning custom_vjp_call
+    closed_call composite compute_on custom_jvp_call custom_partitioning custom_vjp_call
     custom_vmap_call eval_jaxpr jaxdist_kernel jit remat2 xla_metadata_call
 """
 _ROWS = {
