@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
@@ -30,7 +31,7 @@ def without_calls(jaxpr: Jaxpr) -> Flat:
 
 
 class Boxes:
-    """A program, with a reader for each of its arguments. It computes in NumPy."""
+    """A program, with a reader for each argument. NumPy moves the numbers, and JAX does all that changes them."""
 
     def __init__(self, program: Flat, arguments: Sequence[Reader]) -> None:
         self._program, self._readers = program, dict(zip(program.arguments, arguments, strict=True))
@@ -51,7 +52,7 @@ class Boxes:
         first, params, position = next(iter(eqn.invars), None), eqn.params, eqn.outvars.index(atom)
         match eqn.primitive.name:
             case "convert_element_type":
-                return self._read(first, box).astype(atom.aval.dtype, copy=False)
+                return _cast(self._read(first, box), atom.aval.dtype)
             case "transpose":
                 order = params["permutation"]
                 return self._read(first, tuple(box[dim] for dim in np.argsort(order))).transpose(order)
@@ -67,27 +68,11 @@ class Boxes:
                 return self._joined(eqn, box)
             case "reshape" | "squeeze" | "broadcast_in_dim" | "copy" if is_reshape(eqn):
                 return self._reshaped(first, shape_of(atom), box)
-            case "add_any":
-                return self._summed(atom, box)
         with jax.set_mesh(None):
             operands = [self._read(x, whole(shape_of(x))) for x in eqn.invars]
-            operands = [
-                x if is_key(x) else x.astype(var.aval.dtype) for x, var in zip(operands, eqn.invars, strict=True)
-            ]
             results = bind_primitive(eqn.primitive, *operands, **params)  # type: ignore[arg-type]
             result = results[position] if eqn.primitive.multiple_results else results
             return result[box] if is_key(result) else np.asarray(np.asarray(result)[box])
-
-    def _summed(self, atom: Any, box: Box) -> np.ndarray:
-        """The sum has a term for each use of a tensor. Those may be more than Python would recurse through."""
-        total, pending = np.zeros(_shape(box), np.float32), [atom]
-        while pending:
-            term = pending.pop()
-            if isinstance(term, core.Var) and term in self._makers and self._makers[term].primitive.name == "add_any":
-                pending += self._makers[term].invars
-            else:
-                total = total + self._read(term, box)
-        return total
 
     def _joined(self, eqn: Any, box: Box) -> np.ndarray:
         is_stack = eqn.primitive.name == "stack"
@@ -95,19 +80,13 @@ class Boxes:
         bounds = itertools.pairwise(
             itertools.accumulate((1 if is_stack else shape_of(x)[dim] for x in eqn.invars), initial=0)
         )
-        joined = None
+        joined = np.empty(_shape(box), eqn.outvars[0].aval.dtype)
         for operand, (start, stop) in zip(eqn.invars, bounds, strict=True):
             shared = slice(max(start, box[dim].start), min(stop, box[dim].stop))
             if shared.start < shared.stop:
                 own = box[:dim] + box[dim + 1 :] if is_stack else _with(box, dim, _shifted(shared, -start))
                 part = np.expand_dims(self._read(operand, own), dim if is_stack else ())
-                joined = (
-                    np.empty(_shape(box), part.dtype)
-                    if joined is None
-                    else joined.astype(np.result_type(joined, part), copy=False)
-                )
                 joined[_with(whole(joined.shape), dim, _shifted(shared, -box[dim].start))] = part
-        assert joined is not None
         return joined
 
     def _reshaped(self, operand: Any, shape: tuple[int, ...], box: Box) -> np.ndarray:
@@ -125,8 +104,21 @@ class Boxes:
         return np.asarray(found[tuple(_shifted(part, -read.start) for part, read in zip(box, kept, strict=True))])
 
 
+def filled(value: int, dtype: Any) -> Reader:
+    return lambda box: np.broadcast_to(np.asarray(value, dtype), _shape(box))
+
+
+def _cast(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """NumPy would wrap a float around where JAX clips it to the range of an integer, so it only widens."""
+    if x.dtype == dtype or (x.dtype.name in ("bfloat16", "float16") and dtype == np.float32):
+        return x.astype(dtype, copy=False)
+    with jax.set_mesh(None):
+        return np.asarray(jax.lax.convert_element_type(jnp.asarray(x), dtype))
+
+
 def is_reshape(eqn: Any) -> bool:
-    is_reordered = eqn.primitive.name == "reshape" and eqn.params["dimensions"] is not None
+    order = list(eqn.params.get("broadcast_dimensions", ()))
+    is_reordered = order != sorted(order) or (eqn.primitive.name == "reshape" and eqn.params["dimensions"] is not None)
     return eqn.invars[0].aval.size == eqn.outvars[0].aval.size and not is_reordered
 
 

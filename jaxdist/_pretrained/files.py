@@ -45,13 +45,13 @@ class Tensor(NamedTuple):
         return found
 
     def load(self, box: Box) -> np.ndarray:
-        """As `read`, for JAX, which would wrap a 64-bit integer around."""
+        """As `read`, in the type that JAX gives the tensor. That would wrap a 64-bit integer around."""
         found, narrow = self.read(box), jax.dtypes.canonicalize_dtype(self.dtype)
         if narrow != self.dtype and jnp.issubdtype(narrow, jnp.integer) and (found.astype(narrow) != found).any():
             raise ValueError(
                 f"{self.name} holds integers that do not fit {narrow}. Leave it out in convert, or set jax_enable_x64."
             )
-        return found
+        return found.astype(narrow, copy=False)
 
 
 def whole(shape: tuple[int, ...]) -> Box:

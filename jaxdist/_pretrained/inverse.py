@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,9 +12,12 @@ from jax import lax
 from jax.extend import core
 
 from jaxdist._analysis.jaxprs import bind_primitive, users_line, variables_in
+from jaxdist._common.trees import dtype_of
 from jaxdist._passes.flat import Flat
-from jaxdist._pretrained.boxes import Boxes, Reader, without_calls
+from jaxdist._pretrained.boxes import Boxes, filled, without_calls
 from jaxdist._pretrained.files import Box, Tensor, whole
+from jaxdist._pretrained.ties import Ties
+from jaxdist._pretrained.transpose import Transpose
 
 _MOVES = "broadcast_in_dim concatenate copy pad reshape rev slice split squeeze stack transpose unstack".split()  # noqa: SIM905
 _PICKS = "dynamic_slice", "gather"  # from their first operand
@@ -28,7 +30,8 @@ class Inverse:
         self._tensors, origins = tensors, _origins(convert, tensors)
         _require_nothing_lost(convert, origins, by_name)
         needed = convert.needed_for(convert.results)
-        self._is_read = [var in needed for var in convert.arguments]
+        self._read = {tensor.name for tensor, var in zip(tensors, convert.arguments, strict=True) if var in needed}
+        self._ties = Ties(tensors, self._read)
         is_moved = [isinstance(x, core.Var) and x in origins for x in convert.results]
 
         def transposed(results: list[jax.Array]) -> list[jax.Array]:
@@ -41,52 +44,62 @@ class Inverse:
         program = without_calls(
             jax.make_jaxpr(transposed)([jax.ShapeDtypeStruct(np.shape(x), "float32") for x in leaves])
         )
-        self._sums = Boxes(program, [functools.partial(_on_host, x) for x in leaves])
-        self._counts = Boxes(program, [_filled(1)] * len(leaves))
-        self._squares = Boxes(program, [lambda box, x=x: _on_host(x, box).astype(float) ** 2 for x in leaves])  # type: ignore[misc]
+        readers = [functools.partial(_on_host, x) for x in leaves]
+        self._transpose = Transpose(program, readers, [np.dtype(dtype_of(x)) for x in leaves])
 
     def tensor(self, position: int) -> np.ndarray:
         """All processes must ask for the same tensors in the same order, as their parts may be anywhere."""
         tensor = self._tensors[position]
-        if not self._is_read[position]:
-            twin = self._twin_of(tensor)
-            return tensor.read() if twin is None else self.tensor(twin)
-        box = whole(tensor.shape)
-        counts, values = self._counts.result(position, box), self._sums.result(position, box)
-        if counts.max(initial=0) > 1:
-            values = values.astype(float) / np.maximum(counts, 1)
-            if not np.allclose(
-                self._squares.result(position, box), counts * values**2, rtol=1e-6, atol=0, equal_nan=True
-            ):
+        if tensor.name not in self._read:
+            return self._following_its_twin(tensor)
+        is_new = self._transpose.is_reached(position)
+        if not is_new.any():
+            return tensor.read()
+        values = self._transpose.values(position)
+        if not self._transpose.do_copies_agree(position, values, is_new):
+            raise ValueError(
+                f"convert uses {tensor.name} twice, and the two copies now differ, so it cannot be undone. "
+                "Let convert read it once, and the model use it twice."
+            )
+        if values.dtype == np.float32 and not np.can_cast(tensor.dtype, np.float32):
+            # A number that was rounded to 32 bits, and has not changed since, keeps all its digits.
+            is_new = is_new & (values != tensor.read().astype(np.float32))
+        if not jnp.issubdtype(tensor.dtype, jnp.floating):
+            values = _as_integers(tensor, values, is_new)
+        elif not jnp.issubdtype(values.dtype, jnp.floating):
+            values = values.astype(np.float64)
+        return values if is_new.all() else np.where(is_new, values, tensor.read())
+
+    def _following_its_twin(self, tensor: Tensor) -> np.ndarray:
+        """A tied weight may be stored twice. The copy that `convert` has not read must follow the other."""
+        twins = self._ties.twins_of(tensor)
+        if not twins:
+            return tensor.read()
+        remedy = f"Let convert read {tensor.name} too, and give save the values that it should have."
+        values = self.tensor(self._tensors.index(twins[0]))
+        for other in twins[1:]:
+            if not np.array_equal(self.tensor(self._tensors.index(other)), values, equal_nan=True):
                 raise ValueError(
-                    f"convert uses {tensor.name} twice, and the two copies now differ, so it cannot be undone. "
-                    "Let convert read it once, and the model use it twice."
+                    f"In the files, {tensor.name} equals both {twins[0].name} and {other.name}, as if they were tied. "
+                    f"Those two now differ, so it cannot follow both. {remedy}"
                 )
-        if not np.can_cast(
-            tensor.dtype, np.float32
-        ):  # What went through 32 bits and is still the same keeps its digits.
-            counts = counts * (values != tensor.read().astype(np.float32))
-        return values if counts.all() else np.where(counts > 0, values, tensor.read())
-
-    def _twin_of(self, tensor: Tensor) -> int | None:
-        """A tied table may be stored twice. The copy that `convert` has not read must follow the other."""
-        for position, other in itertools.compress(enumerate(self._tensors), self._is_read):
-            if _may_be_tied(tensor, other):
-                first_row = slice(0, 1), slice(0, tensor.shape[1])
-                if np.array_equal(other.read(first_row), tensor.read(first_row)):
-                    values = tensor.read()
-                    if (values != values.flat[0]).any() and np.array_equal(other.read(), values):
-                        return position
-        return None
+        if self._ties.is_in_doubt(tensor, twins[0]) and not np.array_equal(values, tensor.read()):
+            raise ValueError(
+                f"In the files, {tensor.name} equals {twins[0].name}, which has changed. They do not say whether the "
+                f"two are tied, or belong to two models. {remedy}"
+            )
+        return values
 
 
-def _may_be_tied(first: Tensor, second: Tensor) -> bool:
-    """Equal weights may also be those of a teacher or an average. There the same layer has the same name."""
-    names = first.name.split("."), second.name.split(".")
-    is_table = (
-        bool(re.search("embed|wte|head", first.name + second.name)) and len(first.shape) == 2 and all(first.shape)
-    )
-    return is_table and names[0][-2:] != names[1][-2:] and (first.shape, first.dtype) == (second.shape, second.dtype)
+def _as_integers(tensor: Tensor, values: np.ndarray, is_new: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        integers = values.astype(tensor.dtype)
+    if (is_lost := is_new & (integers != values)).any():
+        raise ValueError(
+            f"{tensor.name} now holds {values[is_lost][0]}, but the files store it as {tensor.dtype}, which cannot "
+            "hold that. Round it and clip it before you save, or keep it with a Checkpointer."
+        )
+    return integers
 
 
 def _require_nothing_lost(convert: Flat, origins: dict[core.Var, str], leaves: Mapping[str, Any]) -> None:
@@ -96,7 +109,8 @@ def _require_nothing_lost(convert: Flat, origins: dict[core.Var, str], leaves: M
         sources = eqn.invars[:1] if eqn.primitive.name in _PICKS else eqn.invars
         if eqn.outvars[0] in origins and all(isinstance(x, core.Var) and x in only_moved for x in sources):
             only_moved.update(eqn.outvars)
-    from_zeros, from_ones = (Boxes(convert, [_filled(value)] * len(convert.arguments)) for value in (0, 1))
+    dtypes = [var.aval.dtype for var in convert.arguments]  # type: ignore[attr-defined]
+    from_zeros, from_ones = (Boxes(convert, [filled(value, dtype) for dtype in dtypes]) for value in (0, 1))
     for position, (name, leaf) in enumerate(leaves.items()):
         if isinstance(atom := convert.results[position], core.Var) and atom in only_moved:
             continue
@@ -143,10 +157,6 @@ def _without_casts(convert: Flat, origins: dict[core.Var, str], arguments: Seque
         results = operands[0] if is_cast else bind_primitive(eqn.primitive, *operands, **eqn.params)
         known.update(zip(eqn.outvars, results if eqn.primitive.multiple_results else [results], strict=True))
     return list(map(read, convert.results))
-
-
-def _filled(value: int) -> Reader:
-    return lambda box: np.broadcast_to(np.uint8(value), [part.stop - part.start for part in box])
 
 
 def _on_host(x: Any, box: Box) -> np.ndarray:

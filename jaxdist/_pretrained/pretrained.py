@@ -59,9 +59,9 @@ class Pretrained:
         """Undoes `convert`, and writes a folder like the source, a tensor at a time. Call it in every process.
 
         The files have the source's names and types, and its settings and tokenizer are copied. So are the tensors that
-        `convert` does not read, except that the second copy of a tied table follows the first. To be undone, `convert`
-        may only move numbers: transpose, reshape, stack, split and cast them. Any that it adds have no place in the
-        files, so they must be as it made them.
+        `convert` does not read, except that every stored copy of a tied weight follows the one that it reads. To be
+        undone, `convert` may only move numbers: transpose, reshape, stack, split and cast them. Any that it adds have
+        no place in the files, so they must be as it made them.
 
         Args:
             params: A tree like that of `convert`, as from `trainer.params(state)`.

@@ -191,6 +191,104 @@ def test_a_save_changes_neither_a_teacher_nor_the_model_beside_an_adapter(source
     assert jd.Pretrained(source).shapes.keys() == TENSORS.keys()
 
 
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda t: jnp.round(t["w"] * 127.5).astype(jnp.int8),
+        lambda t: (t["w"] * 1e10).astype(jnp.int32).T,
+        lambda t: t["w"].astype(jnp.uint8),
+        lambda t: t["double"].astype(jnp.float16),
+        lambda t: t["double"].astype(jnp.int32),
+    ],
+)
+def test_casts_in_convert_are_those_of_jax(tmp_path, convert):
+    # Each of these doubles gives another number if it is not rounded to float32 first.
+    double = np.array([1 + 2**-11 + 2**-40, 3 - 2**-40])
+    tensors = {"w": np.float32([[1, -1, 0.5, np.nan], [300, -300, np.inf, -np.inf]]), "double": double}
+    found = loaded(pretrained_of(tmp_path, tensors, convert))
+    np.testing.assert_array_equal(found, jax.jit(convert)(tensors), strict=True)
+
+
+MOVES = {
+    "whole": lambda x: x,
+    "slices": lambda x: [x[:1], x[1:3, ::-1].T],
+    "picks": lambda x: x[np.array([3, 0, 3])],
+    "copies": lambda x: [x, x[None].repeat(3, 0)],
+    "one entry": lambda x: x[1, 1],
+}
+
+
+@pytest.mark.parametrize("move", MOVES.values(), ids=MOVES)
+def test_changed_numbers_are_saved_to_the_bit(tmp_path, move):
+    steps = np.arange(8).reshape(4, 2)
+    old = {"int32": np.int32(steps + 0x12345680), "uint32": np.uint32(steps), "int64": steps + 2**60}
+    new = {"int32": np.int32(0x12345678 - steps), "uint32": np.uint32(2**32 - 1 - steps), "int64": -(2**62) - steps}
+    old |= {"float64": steps + 0.1, "float32": np.float32(steps), "bool": steps > 3}
+    new |= {"float64": steps + 0.1 + 1e-12, "float32": np.float32(-steps / 7.0), "bool": steps < 6}
+    pretrained = pretrained_of(tmp_path, old, lambda t: jax.tree.map(move, t))
+    pretrained.save(jax.tree.map(move, new), tmp_path / "out")
+    is_read = np.isin(steps, np.concatenate([np.ravel(x) for x in jax.tree.leaves(move(steps))]))
+    for name, saved in tensors_in(tmp_path / "out").items():
+        np.testing.assert_array_equal(saved, np.where(is_read, new[name], old[name]), strict=True)
+
+
+def test_copies_that_differ_in_their_last_bit_are_refused(tmp_path):
+    pretrained = pretrained_of(tmp_path, {"w": np.ones(2, np.float32)}, lambda t: [t["w"], t["w"]])
+    with pytest.raises(ValueError, match="uses w twice"):
+        pretrained.save([np.float32([1, 1]), np.float32([1, 1 + 2**-23])], tmp_path / "out")
+
+
+@pytest.mark.parametrize("value", [0.5, 300.0, np.nan])
+def test_a_number_that_a_tensor_of_integers_cannot_hold_is_refused(tmp_path, value):
+    pretrained = pretrained_of(tmp_path, {"w": np.int8([1, 2])}, lambda t: t["w"].astype(float))
+    with pytest.raises(ValueError, match=f"w now holds {value}, but the files store it as int8"):
+        pretrained.save(np.float32([1, value]), tmp_path / "out")
+
+
+def save_with_ties(tmp_path, groups, read):
+    """The tensors in each group start equal. Each that is read gets a change of its own, which is returned by name."""
+    rng = np.random.default_rng(0)
+    tensors = {}
+    for group in groups:
+        tensors |= dict.fromkeys(group.split(), np.float32(rng.integers(100, size=(4, 3))))
+    pretrained = pretrained_of(tmp_path, tensors, lambda t: [t[name] for name in read.split()])
+    pretrained.save([tensors[name] + i + 1 for i, name in enumerate(read.split())], tmp_path / "out")
+    changes = {name: np.unique(x - tensors[name]).item() for name, x in tensors_in(tmp_path / "out").items()}
+    return {name: change for name, change in changes.items() if change}
+
+
+@pytest.mark.parametrize(
+    ("groups", "read", "followers"),
+    [
+        (["tok_emb.weight output.weight"], "tok_emb.weight", {"output.weight": 1}),
+        (["encoder.embed.w decoder.embed.w shared.w"], "encoder.embed.w", {"decoder.embed.w": 1, "shared.w": 1}),
+        (["enc.embed dec.embed", "enc.mlp", "dec.mlp"], "enc.embed enc.mlp dec.mlp", {"dec.embed": 1}),
+        (["enc.embed dec.embed", "enc.mlp", "dec.mlp", "dec.cross"], "enc.embed enc.mlp", {"dec.embed": 1}),
+        (["embed head ema.embed ema.head", "mlp", "ema.mlp"], "embed mlp", {"head": 1}),
+        (["a.embed a.head b.embed b.head", "a.mlp b.mlp"], "a.embed a.mlp", {"a.head": 1}),
+        (["a.embed a.head b.embed b.head"], "a.embed b.embed", {"a.head": 1, "b.head": 2}),
+        (["embed target.embed", "mlp target.mlp", "target.count"], "embed mlp", {}),
+        (["embed.weight embed.weight_ema"], "embed.weight_ema", {}),
+        (["layers.0.weight layers.1.weight"], "layers.0.weight", {}),
+    ],
+)
+def test_tied_weights_follow_each_other_and_a_second_model_stays(tmp_path, groups, read, followers):
+    changes = save_with_ties(tmp_path, groups, read)
+    assert changes == {name: i + 1 for i, name in enumerate(read.split())} | followers
+
+
+@pytest.mark.parametrize(
+    ("groups", "read", "message"),
+    [
+        (["enc.embed dec.embed shared"], "enc.embed dec.embed", "shared equals both .* cannot follow both"),
+        (["a.embed b.embed", "a.mlp", "b.mlp"], "a.embed a.mlp", "b.embed equals a.embed.*Let convert read b.embed"),
+    ],
+)
+def test_a_tie_that_is_in_doubt_is_refused(tmp_path, groups, read, message):
+    with pytest.raises(ValueError, match=message):
+        save_with_ties(tmp_path, groups, read)
+
+
 def test_a_number_that_its_type_cannot_hold_is_refused(tmp_path):
     pretrained = pretrained_of(tmp_path, {"w": np.array([1e5], np.float32), "ids": np.array([2**40])})
     with pytest.raises(ValueError, match="ids holds integers that do not fit int32"):
