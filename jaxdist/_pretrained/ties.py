@@ -6,7 +6,6 @@ must stay as it is. Such a second model shows in its name, or in the other tenso
 
 import functools
 import itertools
-import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 
@@ -88,4 +87,4 @@ def _modules_around(name: str) -> list[str]:
 
 
 def _shared_depth(first: str, second: str) -> int:
-    return len(_modules_around(os.path.commonprefix([first, second])))
+    return len(set(_modules_around(first)) & set(_modules_around(second)))
