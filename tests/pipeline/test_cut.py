@@ -228,6 +228,28 @@ def test_models_with_dropout_from_the_libraries(name):
     assert (len(cut.layer_names), cut.layer_names[-1], travelling(cut)) == (DEPTH, last_layer, shapes)
 
 
+@pytest.mark.parametrize(("depth", "is_stacked"), [(2, False), (2, True), (4, False)])
+def test_dit_blocks_whose_conditioning_first_meets_the_batch_within_the_first(depth, is_stacked):
+    """The weights have names as in Linen, where only a number tells the matrices of a block apart."""
+
+    def loss_fn(params, batch, key):
+        x, time = embed(params, batch), jax.random.uniform(key, (len(jax.tree.leaves(batch)[0]), 1, WIDTH))
+        condition = jax.nn.silu(time @ params["Dense_0"]) @ params["Dense_1"]
+        for index in range(depth):
+            own = row(params["blocks"], index) if is_stacked else params["blocks"][index]
+            normed = jax.nn.standardize(x) * own["Norm_0"]
+            shift, scale, gate = jnp.split(jax.nn.silu(condition) @ own["Dense_0"], 3, -1)
+            x = x + gate * (jnp.tanh((normed * (1 + scale) + shift) @ own["Dense_1"]) @ own["Dense_2"])
+        return head(params, x, batch)
+
+    stacks = weights(
+        Norm_0=(depth, WIDTH), Dense_0=(depth, WIDTH, 3 * WIDTH), Dense_1=(depth, WIDTH, 32), Dense_2=(depth, 32, WIDTH)
+    )
+    params = weights(Dense_0=(WIDTH, WIDTH), Dense_1=(WIDTH, WIDTH)) | {"table": LISTED["table"]}
+    params["blocks"] = stacks if is_stacked else [row(stacks, index) for index in range(depth)]
+    assert [len(own) for own in assert_parts_match(Case(loss_fn, params)).layers] == [4] * depth
+
+
 def test_only_the_sources_of_what_layers_share_travel():
     cut = cut_loss(Case(layered.with_all_that_layers_share, LISTED, context={"frequency": 0.3})).cut
     key, segments, per_layer = (), (2, TOKENS), (DEPTH, 2)

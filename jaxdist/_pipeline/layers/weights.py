@@ -79,13 +79,18 @@ def proposals(trace: FlatTrace) -> Iterator[tuple[Layers, Layers | None]]:
     do_names_tell = (
         patterns and len(set(patterns)) == len(patterns) and 2 * by_name[0].nbytes >= sum(x.nbytes for x in by_use[:1])
     )
-    # Most of a ResNet's blocks would be left to the first part or the last.
-    if do_names_tell and sum(pattern_of(trace, weight) in patterns for weight in looks) > 2 * len(by_name[0].weights):
-        raise NoCutError(_why_nothing_repeats(trace, list(looks)))
-
-    candidates = [by_name] if do_names_tell else []
     # Two of the largest weights may be the tables at the ends.
-    if by_use and 4 * by_use[0].nbytes >= sum(sorted(trace.weights[weight].nbytes for weight in looks)[:-2]):
+    inner_bytes = sum(sorted(trace.weights[weight].nbytes for weight in looks)[:-2])
+    candidates = []
+    by_number = _by_number(trace, list(looks))
+    if by_number and by_number.nbytes > max([inner_bytes / 2, *(run.nbytes for run in by_name + by_use)]):
+        candidates.append([by_number])
+    elif do_names_tell:
+        # Most of a ResNet's blocks would be left to the first part or the last.
+        if sum(pattern_of(trace, weight) in patterns for weight in looks) > 2 * len(by_name[0].weights):
+            raise NoCutError(_why_nothing_repeats(trace, list(looks)))
+        candidates.append(by_name)
+    if by_use and 4 * by_use[0].nbytes >= inner_bytes:
         candidates += [by_use, _runs(trace, _repeated(looks), starts_late=True)]
     candidates += [by_name] if by_name and 2 * by_name[0].nbytes >= sum(x.nbytes for x in by_use[:1]) else []
     if not candidates:
@@ -178,6 +183,32 @@ def _runs(trace: FlatTrace, looks: Mapping[Weight, Hashable], *, starts_late: bo
             runs.append(run)
             taken.update(run.weights)
     return runs
+
+
+def _by_number(trace: FlatTrace, weights: Sequence[Weight]) -> _Run | None:
+    """The largest set of like layers that a number tells apart, as in `Block_0` and `Block_1`, or as rows of stacks.
+
+    Other weights may first meet the batch in the middle of the first layer, and so break the pattern of use. Those
+    that embed a diffusion model's random timestep do.
+    """
+    families: dict[Hashable, dict[Hashable, dict[Hashable, Weight]]] = collections.defaultdict(dict)
+    for weight in weights:
+        name, value = name_of(trace, weight), trace.weights[weight]
+        # Each way to read the name: as a family of layers, the layer's number, and the weight's part in the layer.
+        readings: list[tuple[Hashable, Hashable, Hashable]]
+        if weight.row is None:
+            readings = [(name[: found.start()], found[0], name[found.end() :]) for found in _NUMBER.finditer(name)]
+        else:
+            readings = [(trace.arguments[weight.argument].shape[weight.dim], weight.row, weight[:2])]
+        for family, number, part in readings:
+            families[family].setdefault(number, {})[part, value.shape, value.dtype] = weight
+
+    runs = []
+    for first, *others in (family.values() for family in families.values()):
+        if others and all(layer.keys() == first.keys() for layer in others):
+            members = [layer[part] for layer in (first, *others) for part in first]
+            runs.append(_Run(members, len(first), sum(trace.weights[weight].nbytes for weight in members)))
+    return max(runs, key=lambda run: run.nbytes, default=None)
 
 
 def _why_nothing_repeats(trace: FlatTrace, weights: Sequence[Weight]) -> str:
