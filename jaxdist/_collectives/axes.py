@@ -72,6 +72,16 @@ def vary_like(tree: ArrayTree, like: ArrayTree) -> ArrayTree:
     return jax.tree.map(lambda x, y: vary(x, varying(y)), tree, like)
 
 
+def axes_that_split(tree: ArrayTree, workers: Axes) -> Axes:
+    """The checked axes, besides those of the `workers`, along which some leaves vary and others do not.
+
+    The devices along such an axis hold parts of one model, so they must agree on what affects all its leaves.
+    """
+    found = [varying(x) for x in jax.tree.leaves(tree) if is_inexact(x)]
+    along_some = {axis for axes in found for axis in axes if not all(axis in others for others in found)}
+    return tuple(sorted(along_some - set(workers)))
+
+
 def refuse_reduced(tree: ArrayTree, axes: Axes) -> None:
     """Raises if autodiff has already summed `tree` over the workers, as their mean would then be that sum."""
     tracked = {axis for axis in checked(axes) if lax.axis_size(axis) > 1}
@@ -92,6 +102,8 @@ def once_every(period: Any, due: jax.Array, run: Callable[[], T], skip: Callable
     if checked(mapped_axes()):  # then both branches must vary over the same axes
         types = jax.eval_shape(run), jax.eval_shape(skip)
         branches = [lambda fn=fn: vary_like(vary_like(fn(), types[0]), types[1]) for fn in branches]  # type: ignore[misc]
+        # Under vmap, JAX masks what the branches close over with `due`. That must not change the types of those arrays.
+        due = _untyped(due.astype(jnp.int32)) != 0
     # The scope's name reaches the compiled program, where the report reads how often this traffic flows.
     with jax.named_scope(f"once_every_{concrete(period) or 1}"):
         return lax.cond(due, *branches)

@@ -15,7 +15,17 @@ import optax
 from chex import ArrayTree
 from jax import lax
 
-from jaxdist._collectives.axes import Axes, any_worker, compiler_axes, mapped_axes, psum, vary_like, worker_count
+from jaxdist._collectives.axes import (
+    Axes,
+    any_worker,
+    axes_that_split,
+    compiler_axes,
+    mapped_axes,
+    psum,
+    vary_like,
+    varying,
+    worker_count,
+)
 from jaxdist._common.checks import check_number
 from jaxdist._common.traits import Traits
 from jaxdist._common.trees import all_finite, dtype_of, is_inexact, upcast, weight_dtype, with_leaves
@@ -58,18 +68,22 @@ MEMBERS = 64  # leaves; the time to compile a concatenation grows faster than th
 
 
 def buckets(leaves: Sequence[jax.Array], alone_from: int = BUCKET) -> Iterator[list[int]]:
-    """Groups the indices of `leaves` by dtype into buckets of bounded size."""
+    """Groups the indices of `leaves` into buckets of bounded size.
+
+    Leaves share a bucket only if they have one dtype and vary over the same axes, since packing would change either.
+    """
     filling: dict[Any, tuple[list[int], int]] = {}
     for index, leaf in enumerate(leaves):
         if leaf.size >= alone_from:
             yield [index]
             continue
-        members, size = filling.pop(leaf.dtype, ([], 0))
+        kind = leaf.dtype, varying(leaf)
+        members, size = filling.pop(kind, ([], 0))
         members.append(index)
         if size + leaf.size >= BUCKET or len(members) == MEMBERS:
             yield members
         else:
-            filling[leaf.dtype] = members, size + leaf.size
+            filling[kind] = members, size + leaf.size
     yield from (members for members, _ in filling.values())
 
 
@@ -128,7 +142,7 @@ def per_bucket(fn: Callable[[list[jax.Array]], Pair], leaves: Sequence[jax.Array
             if sharded:
                 spec = [specs[index] for index in members]
                 rest = set(jax.sharding.get_abstract_mesh().axis_names) - set(mapped_axes())
-                check = any(jax.typeof(leaves[index]).manual_axis_type.varying for index in members)
+                check = any(varying(leaves[index]) for index in members)
                 run = jax.shard_map(fn, in_specs=(spec,), out_specs=(spec, spec), axis_names=rest, check_vma=check)
             results.update(zip(members, zip(*run([leaves[index] for index in members]), strict=True), strict=True))
     return [results[i][0] for i in range(len(leaves))], [results[i][1] for i in range(len(leaves))]
@@ -228,7 +242,7 @@ def _compressed_mean(
     new_state = MeanState(jax.tree.unflatten(treedef, owed), with_leaves(state.memory, memory))
 
     # A compressor may drop the very entry that overflowed, and loss scaling must see it all the same.
-    overflow = any_worker(~all_finite(messages), axes)
+    overflow = any_worker(~all_finite(messages), (*axes, *axes_that_split(messages, axes)))
     means = [jnp.where(overflow, jnp.nan, x) for x in means]
     return means, vary_like(optax.tree.where(overflow, state, new_state), state)
 

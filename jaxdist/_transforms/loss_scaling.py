@@ -8,7 +8,7 @@ import numpy as np
 import optax
 from chex import ArrayTree
 
-from jaxdist._collectives.axes import AxisName, any_worker, as_axes, vary_like, worker_count
+from jaxdist._collectives.axes import AxisName, any_worker, as_axes, axes_that_split, vary_like, worker_count
 from jaxdist._collectives.mean import worker_weight
 from jaxdist._common.checks import check_count, check_number
 from jaxdist._common.traits import Traits, declared_loss_scale
@@ -86,6 +86,8 @@ def loss_scaled(
         wrapped.inspect(updates, state.inner, params, extra)
         counts = worker_weight(extra.get("batch_weight"), extra.get("participating")) != 0
         finite = all_finite(updates)
+        if parts := axes_that_split(updates, axes):
+            finite = ~any_worker(~finite, parts)
         skip = any_worker(counts & ~finite, axes)
         # A worker that does not count may overflow without stopping the others, so its gradient must do no harm.
         grads = jax.tree.map(lambda g: jnp.where(finite, upcast(g) / state.scale, 0) if is_inexact(g) else g, updates)

@@ -104,11 +104,11 @@ def all_reduce(
     def update(
         updates: ArrayTree, state: MeanState, params: ArrayTree = None, **extra: Any
     ) -> tuple[ArrayTree, MeanState]:
-        refuse_reduced(updates, axes)
         note_sync(axes)
         extra = with_worker_keywords(extra)
         weight = worker_weight(extra.get("batch_weight"), extra.get("participating"))
         refuse_if_hidden("all_reduce", axes, is_weighted=isinstance(weight, jax.core.Tracer))
+        refuse_reduced(updates, axes)
         with jax.named_scope("compressed_mean" if compress else EXACT_MEAN):
             return weighted_mean(updates, weight, axes, compress, state)
 

@@ -87,6 +87,22 @@ def test_in_ones_own_step_the_order_that_is_advised_works():
         assert own_step(tx).tolist() == [-1, -1]
 
 
+def test_multi_steps_around_a_sync_is_refused_if_the_state_is_shared_and_the_fix_works():
+    def second_update(tx):
+        @jax.jit
+        @jax.shard_map(mesh=plan_of(data=2).mesh, in_specs=(P(), P(), P("data")), out_specs=P())
+        def step(w, state, x):
+            _, grad = jd.value_and_grad(lambda w: (w * x).mean())(w)
+            return tx.update(grad, state, w)
+
+        _, state = step(0.0, tx.init(0.0), np.float32([1, 3]))
+        return step(0.0, state, np.float32([5, 7]))[0]
+
+    with pytest.raises(ValueError, match=r"inside optax.MultiSteps.*share one state. Keep it outside"):
+        second_update(optax.MultiSteps(synced(SGD), 2))
+    assert second_update(synced(optax.MultiSteps(SGD, 2))) == -0.5 * np.mean([1, 3, 5, 7])
+
+
 @pytest.mark.parametrize("link", [CLIP, optax.adam(0.1)], ids=["clip", "adam"])
 def test_what_is_not_linear_before_the_sync_is_named_unless_it_is_meant(link):
     trainer = jd.distribute(jnp.multiply, optax.chain(link, jd.all_reduce()), plan_of(data=2))

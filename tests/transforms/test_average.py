@@ -165,3 +165,18 @@ def test_an_outer_schedule_counts_rounds():
 def test_errors(attempt, message):
     with pytest.raises(ValueError, match=message):
         attempt()
+
+
+def test_clients_under_vmap_with_states_of_their_own_are_weighted_by_their_sizes():
+    sizes = np.float32([[1, 2, 3], [4, 5, 6]])
+    tx = jd.average_parameters(averaging.federated(sizes.ravel()), every=2, axis_name=("data", "client"))
+
+    def step(w, state, update):
+        update, state = tx.update(update, state, w)
+        return w + update, state
+
+    step = checked(jax.vmap(step, axis_name="client"), 2)
+    w, updates = np.zeros((2, 3), np.float32), random_like(np.empty((2, 3)))
+    w, state = step(w, jax.vmap(jax.vmap(tx.init))(w), updates)
+    assert_close(w, updates)
+    assert_close(step(w, state, updates)[0], np.full((2, 3), np.average(2 * updates, weights=sizes)))

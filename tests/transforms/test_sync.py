@@ -173,3 +173,37 @@ def test_errors():
         once(jd.all_reduce(None))(X, {"batch_weight": -1})
     with pytest.raises(TypeError, match="compress='int8'"):
         jd.all_reduce(compress="int8")
+
+
+def step_with_a_split_leaf(tx, grads):
+    """Each leaf's update on two replicas, in a checked `shard_map` that splits only one of them over `model`."""
+    specs = {"split": jax.P("data", "model"), "whole": jax.P("data")}
+
+    @jax.shard_map(mesh=plan_of(data=2, model=2).mesh, in_specs=(specs,), out_specs=specs)
+    def step(grads):
+        params = optax.tree.zeros_like(grads)
+        return tx.update(grads, tx.init(params), params)[0]
+
+    return jax.jit(step)(grads)
+
+
+MEANS = {
+    "all_reduce": jd.all_reduce(),
+    "parameter server": optax.chain(jd.reduce_to_root(), jd.broadcast()),
+    "round": jd.average_parameters(every=2, start=1),
+    "compressed": jd.all_reduce(compress=jd.compression.bfloat16()),
+    "compressed round": jd.average_parameters(every=2, start=1, compress=jd.compression.top_k(1.0)),
+    "power_sgd": jd.all_reduce(compress=jd.compression.power_sgd(1)),
+    "loss_scaled": jd.loss_scaled(jd.all_reduce(), initial_scale=1),
+}
+
+
+@pytest.mark.parametrize("tx", MEANS.values(), ids=MEANS)
+def test_a_leaf_that_is_whole_along_another_axis_stays_so(tx):
+    grads = {"split": np.float32([[1, 2, 3, 4], [3, 8, 5, 0]]), "whole": np.float32([[1, 2], [5, 0]])}
+    assert_close(step_with_a_split_leaf(tx, grads), jax.tree.map(lambda x: np.tile(x.mean(0), (2, 1)), grads))
+
+
+def test_an_overflow_in_one_part_of_a_split_leaf_skips_the_step_for_all():
+    grads = {"split": np.float32([[1, 2, 3, np.inf], [3, 8, 5, 0]]), "whole": np.ones((2, 2), np.float32)}
+    assert not any(x.any() for x in step_with_a_split_leaf(MEANS["loss_scaled"], grads).values())
