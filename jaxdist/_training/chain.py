@@ -1,6 +1,7 @@
 """The second half of a step: the user's optax chain, which of its results differ between replicas, and its metrics."""
 
 import collections
+import contextlib
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -11,11 +12,12 @@ import optax
 from chex import ArrayTree
 from jax import lax
 from jax.extend import core
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, AxisType, Mesh
 from jax.tree_util import DictKey, GetAttrKey, KeyPath
 
 from jaxdist._analysis.derivatives import nonlinear_before_sum
 from jaxdist._analysis.divergence import find_divergence
+from jaxdist._analysis.jaxprs import equations
 from jaxdist._common.signatures import Signature, has_statics, is_array, only_arrays
 from jaxdist._common.traits import declared_loss_scale, replicas_may_differ, swap_variables, traits_of, walk
 from jaxdist._common.trees import (
@@ -27,13 +29,14 @@ from jaxdist._common.trees import (
     named_leaves,
     on_device,
     path_name,
+    shapes_of,
     with_floats,
     with_leaves,
 )
 from jaxdist._execution.replicas import PER_REPLICA, SHARED, manual_axes_for_chain, over_equal_replicas, over_replicas
 from jaxdist._passes.streaming import streamed
 from jaxdist._passes.workarounds import with_unshared_scalars
-from jaxdist._plans.mesh import DATA
+from jaxdist._plans.mesh import AXES, DATA
 from jaxdist._training.inputs import UpdateKeywords
 from jaxdist._training.state import TrainState, mean_of_replicas, replica_shapes, replica_specs
 from jaxdist._transforms.equal_weights import at_equal_weights
@@ -53,8 +56,18 @@ Chain: TypeAlias = optax.GradientTransformationExtraArgs
 
 def chain_for(tx: optax.GradientTransformation, precision: str | None, params: ArrayTree) -> Chain:
     """The chain that the trainer runs: the user's, with loss scaling around it if float16 needs that."""
-    lacks_scaling = precision == "float16" and declared_loss_scale(jax.eval_shape(tx.init, only_arrays(params))) is None
+    lacks_scaling = precision == "float16" and declared_loss_scale(_shapes_of_state(tx, params)) is None
     return _on_arrays(for_the_trainer(loss_scaled(tx) if lacks_scaling else optax.with_extra_args_support(tx)))
+
+
+def _shapes_of_state(tx: optax.GradientTransformation, params: ArrayTree) -> optax.OptState:
+    with mesh_of_one_device() if jax.sharding.get_abstract_mesh().empty else contextlib.nullcontext():
+        return jax.eval_shape(tx.init, shapes_of(only_arrays(params)))
+
+
+def mesh_of_one_device() -> contextlib.AbstractContextManager[None]:
+    """A context in which a chain's sharding constraints may name the axes of any plan, and split nothing."""
+    return jax.sharding.use_abstract_mesh(AbstractMesh((1,) * len(AXES), AXES, (AxisType.Auto,) * len(AXES)))
 
 
 def _on_arrays(tx: Chain) -> Chain:
@@ -79,6 +92,7 @@ def apply_chain(
     variables: dict[str, jax.Array],
     *,
     is_reduced: bool,
+    has_constraints: bool = False,
 ) -> tuple[TrainState, dict[str, jax.Array]]:
     """Applies the chain on each replica.
 
@@ -87,6 +101,7 @@ def apply_chain(
         shared: The keywords that all replicas have alike.
         variables: What a round of averaging should take along, likewise with a first dim of replicas.
         is_reduced: Whether there is one gradient, that of the whole batch, which then is every replica's.
+        has_constraints: Whether the chain has sharding constraints, which can name only axes that are not manual.
 
     Returns:
         The new state, and `variables` as the chain has left them.
@@ -113,7 +128,7 @@ def apply_chain(
         return unfused(trained), variables
 
     in_specs, out_specs = (trained_specs, PER_REPLICA, PER_REPLICA, PER_REPLICA), (trained_specs, PER_REPLICA)
-    manual = manual_axes_for_chain(mesh)
+    manual = {DATA} if has_constraints else manual_axes_for_chain(mesh)
     is_affected = manual == {DATA} and _is_tpu(mesh)
     if is_reduced:
         grads, in_specs = [g[0] for g in grads], (trained_specs, SHARED, PER_REPLICA, PER_REPLICA)
@@ -135,12 +150,22 @@ def _is_tpu(mesh: Mesh) -> bool:
     return mesh.devices.flat[0].platform == "tpu"
 
 
-def leaves_that_differ(
-    tx: Chain, state: TrainState, replicas: int, shared: UpdateKeywords, own: UpdateKeywords
-) -> tuple[frozenset[str], core.JaxprEqn | None]:
-    """The leaves of `state` that can come to differ between replicas, read from one trace of the chain.
+class ChainFacts(NamedTuple):
+    """What one trace of the chain shows.
 
-    It also gives an operation that is not linear in a replica's own gradient and comes before an exact sync, if any.
+    Attributes:
+        per_replica: The leaves of the state that can come to differ between replicas.
+        before_sync: An operation that is not linear in a replica's own gradient and comes before an exact sync, if any.
+        has_constraints: Whether it has a sharding constraint.
+    """
+
+    per_replica: frozenset[str]
+    before_sync: core.JaxprEqn | None
+    has_constraints: bool
+
+
+def read_chain(tx: Chain, state: TrainState, replicas: int, shared: UpdateKeywords, own: UpdateKeywords) -> ChainFacts:
+    """Traces the chain once. Call it under the plan's mesh, whose axes the chain's constraints may name.
 
     Args:
         state, shared, own: Their shapes will do. `own` is the keywords of one replica.
@@ -159,8 +184,9 @@ def leaves_that_differ(
 
     grads = floats(model.params)
     jaxpr = jax.make_jaxpr(update, axis_env=[(DATA, replicas)])(trained, grads, keywords.shapes())
+    has_constraints = any(eqn.primitive.name == "sharding_constraint" for eqn in equations(jaxpr))
     if replicas == 1:
-        return state.per_replica, None
+        return ChainFacts(state.per_replica, None, has_constraints)
 
     names = [name for name, _ in named_leaves(trained)]
     others = [True] * len(grads) + [part is own for part in (shared, own) for x in jax.tree.leaves(part) if is_array(x)]
@@ -181,7 +207,7 @@ def leaves_that_differ(
         _require_intent(model.opt_state, drifting[0], replicas)
         found |= {name for name, _ in named_leaves({"variables": model.variables})}
     is_gradient = [len(names) <= i < len(names) + len(grads) for i in range(len(jaxpr.in_avals))]
-    return found, nonlinear_before_sum(jaxpr, is_gradient, DATA, EXACT_MEAN)
+    return ChainFacts(found, nonlinear_before_sum(jaxpr, is_gradient, DATA, EXACT_MEAN), has_constraints)
 
 
 def _update(
@@ -301,6 +327,11 @@ _LOOKAHEAD = (
     "and parameters of one structure. For the same method, put jaxdist.average_parameters("
     "jaxdist.averaging.ema(1 - slow_step_size), every=sync_period) after the fast optimizer."
 )
+_CONSTRAINT = (
+    "A sharding constraint in the chain names the axis 'data', but each replica runs the chain on whole gradients of "
+    "its own. Name 'fsdp' in its place. To split the optimizer's state over the devices that split the batch, use "
+    "jaxdist.fully_sharded(shard='optimizer')."
+)
 _DPSGD = (
     "optax.contrib.dpsgd and differentially_private_aggregate need a gradient for each example, but the chain gets "
     "their mean. They would take the rows of each weight for examples, and give no privacy. Use them in a step of "
@@ -337,6 +368,8 @@ def _known_reason(state: optax.OptState, keywords: Mapping[str, Any], message: s
     def lacks(name: str) -> bool:
         return name not in keywords and name in message
 
+    if "can only refer to Auto axes" in message and repr(DATA) in message.partition(" and mesh=")[0]:
+        return _CONSTRAINT
     line_searches = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
     if (lacks("value_fn") or lacks("grad")) and holds(state, line_searches):
         return _LINE_SEARCH

@@ -36,13 +36,14 @@ from jaxdist._pipeline.staged import StagedLoss
 from jaxdist._pipeline.stages import assign_layers
 from jaxdist._plans.batches import to_devices
 from jaxdist._plans.layers import Padding
-from jaxdist._plans.mesh import DATA, HOST_MEMORY, MODEL, STAGE
+from jaxdist._plans.mesh import DATA, FSDP, HOST_MEMORY, MODEL, STAGE, WEIGHT_AXES, memory_of_a_device
 from jaxdist._plans.plan import sharding_rules_of
 from jaxdist._plans.specs import Placement, place, place_state, warn_of_unused_rules, warn_of_whole_leaves
 from jaxdist._pretrained.pretrained import read_to_devices, with_shapes
+from jaxdist._report.display import in_bytes
 from jaxdist._report.memory import state_memory
-from jaxdist._training.chain import REPLICA_LOSS, chain_for, leaves_that_differ
-from jaxdist._training.fitting import Limit, refusal
+from jaxdist._training.chain import REPLICA_LOSS, ChainFacts, chain_for, read_chain
+from jaxdist._training.fitting import DoesNotFitError, Limit, refusal
 from jaxdist._training.inputs import Inputs, Recipe
 from jaxdist._training.planning import Planner
 from jaxdist._training.state import (
@@ -70,6 +71,8 @@ class Layout(NamedTuple):
     params: list[Placement]
     frozen: list[Placement]
     grad_specs: list[jax.P]
+    chain_has_constraints: bool
+    may_split_further: bool  # once the loss can be traced
 
 
 class Layouts:
@@ -83,7 +86,7 @@ class Layouts:
         self._recipe, self._planner = recipe, planner
         self._rules = sharding_rules_of(recipe.plan)._replace(pad_layers=recipe.plan.pad_layers)
         self._placements: dict[Signature, list[list[Placement]]] = {}
-        self._per_replica: dict[tuple[Signature, frozenset[str]], frozenset[str]] = {}
+        self._chains: dict[tuple[Signature, frozenset[str]], ChainFacts] = {}
 
     def __call__(self, state: TrainState, inputs: Inputs, *, at_init: bool = False) -> Layout:
         model = replica_shapes(state)
@@ -97,19 +100,25 @@ class Layouts:
             *(leaf.spec for leaf in frozen),
             jax.P(),
         ]
-        per_replica = state.per_replica
+        chain = ChainFacts(state.per_replica, None, has_constraints=False)
         with contextlib.suppress(TypeError, KeyError) if at_init else contextlib.nullcontext():
-            per_replica = self._leaves_that_differ(state, model, inputs)
-        stacked = with_per_replica(with_leaves(model, specs), per_replica, lambda spec: jax.P(DATA, *spec))
+            chain = self._read_chain(state, model, inputs)
+        stacked = with_per_replica(with_leaves(model, specs), chain.per_replica, lambda spec: jax.P(DATA, *spec))
         shardings = jax.tree.map(functools.partial(NamedSharding, self._recipe.plan.mesh), stacked)
         shardings = dataclasses.replace(shardings, padding=_padding(params=params, opt_state=opt_state, frozen=frozen))
         shardings = _offloaded(shardings, model) if self._recipe.offload else shardings
         grads = [p.state_spec for p, x in zip(params, jax.tree.leaves(model.params), strict=True) if is_inexact(x)]
-        return Layout(shardings, params, frozen, grads)
+        # Only the loss's trace tells how to split along the axes other than `fsdp`.
+        needs_trace = any(self._rules.sizes.get(axis, 1) > 1 for axis in WEIGHT_AXES if axis != FSDP)
+        may_split_further = needs_trace and not self._can_trace(inputs, at_init)
+        return Layout(shardings, params, frozen, grads, chain.has_constraints, may_split_further)
+
+    def _can_trace(self, inputs: Inputs, at_init: bool) -> bool:
+        return not at_init or (inputs.batch is not None and not _needs_context(self._recipe.loss_fn))
 
     def _place(self, model: TrainState, inputs: Inputs, at_init: bool) -> list[list[Placement]]:
         """The placements of the parameters and of the frozen weights."""
-        trees, loss_fn = [model.params, model.frozen], self._recipe.loss_fn
+        trees = [model.params, model.frozen]
         if (key := Signature.of(trees)) in self._placements:
             return self._placements[key]
         # Flax's context may have ended by the first step, so its rules are kept.
@@ -118,7 +127,7 @@ class Layouts:
         )
         sharding = self._rules = self._rules._replace(logical_rules=logical_rules)
 
-        can_trace = not at_init or (inputs.batch is not None and not _needs_context(loss_fn))
+        can_trace = self._can_trace(inputs, at_init)
         layers, stages = self._planner.layers(model, inputs if can_trace else None), sharding.sizes[STAGE]
         if layers and not layers.is_guess:
             assign_layers(layers.depth, stages, sharding.chunks if stages > 1 else 1)
@@ -137,19 +146,20 @@ class Layouts:
             self._placements[key] = [params, frozen]
         return [params, frozen]
 
-    def _leaves_that_differ(self, state: TrainState, model: TrainState, inputs: Inputs) -> frozenset[str]:
+    def _read_chain(self, state: TrainState, model: TrainState, inputs: Inputs) -> ChainFacts:
         usual = {name: jax.ShapeDtypeStruct((), dtype) for name, dtype in _USUAL_KEYWORDS.items()}
         own = {name: x for name, x in usual.items() if name not in inputs.tx_args}
         own |= jax.tree.map(lambda x: x.update(shape=x.shape[1:]), shapes_of(inputs.per_replica))
 
         signature = Signature.of((model, inputs.tx_args, own))
-        if (signature, state.per_replica) not in self._per_replica:
-            tx = chain_for(self._recipe.tx, self._recipe.precision, model.params)
-            found, early = leaves_that_differ(tx, state, self._rules.sizes[DATA], inputs.tx_args, own)
-            if not self._per_replica and (message := _caution_for_chain(self._recipe, model.opt_state, early)):
+        if (signature, state.per_replica) not in self._chains:
+            with jax.sharding.use_abstract_mesh(self._recipe.plan.mesh.abstract_mesh):
+                tx = chain_for(self._recipe.tx, self._recipe.precision, model.params)
+                facts = read_chain(tx, state, self._rules.sizes[DATA], inputs.tx_args, own)
+            if not self._chains and (message := _caution_for_chain(self._recipe, model.opt_state, facts.before_sync)):
                 warn(message)
-            self._per_replica[signature, state.per_replica] = self._per_replica[signature, found] = found
-        return self._per_replica[signature, state.per_replica]
+            self._chains[signature, state.per_replica] = self._chains[signature, facts.per_replica] = facts
+        return self._chains[signature, state.per_replica]
 
 
 def _caution_for_chain(recipe: Recipe, opt_state: PyTree, early: core.JaxprEqn | None) -> str | None:
@@ -211,18 +221,19 @@ def first_state(
         _check_params(trees["params"])
         if recipe.precision:  # In a half type, a step far below a weight would be rounded away.
             trees["params"] = with_floats(trees["params"], map(upcast, floats(trees["params"])))
-        with initializing(ChainSetting(DATA, mesh.shape[DATA], inputs.tx_args)):
+        setting = ChainSetting(DATA, mesh.shape[DATA], inputs.tx_args)
+        with initializing(setting), jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             opt_state = chain_for(recipe.tx, recipe.precision, trees["params"]).init(trees["params"])
         return TrainState(jnp.zeros((), jnp.int32), opt_state=jax.tree.map(_own, opt_state), **trees)
 
     whole = jax.NamedSharding(mesh, jax.P())
     shapes = shapes_of(jax.eval_shape(build, jax.tree.map(lambda x: x.update(sharding=whole), shapes_of(given))))
-    shardings = layouts(shapes, inputs, at_init=True).shardings
+    layout = layouts(shapes, inputs, at_init=True)
+    shardings = layout.shardings
     stored = jax.tree.map(_placed, stored_like(shapes, shardings), shardings)
     if any(isinstance(leaf, jax.ShapeDtypeStruct) and id(leaf) not in readers for leaf in jax.tree.leaves(given)):
         return stored
-    if sum((memory := state_memory(stored)).values()) > (limit := Limit.of(recipe).most):
-        raise refusal(recipe, memory, limit)
+    _require_room(recipe, stored, layout)
     if mesh.is_multi_process:
         _require_agreement(given, makers)
 
@@ -247,6 +258,21 @@ def first_state(
     }
     make = jax.jit(build_for_replicas, out_shardings=as_built, donate_argnums=donated)
     return taken_back(make(*jax.tree.leaves(arrays)), stored)
+
+
+def _require_room(recipe: Recipe, state: TrainState, layout: Layout) -> None:
+    """A state that the first step may split further need only fit the devices. That step holds it to the limit."""
+    memory = state_memory(state)
+    needed, limit = sum(memory.values()), Limit.of(recipe).most
+    if not layout.may_split_further:
+        if needed > limit:
+            raise refusal(recipe, memory, limit)
+    elif needed > (capacity := memory_of_a_device(recipe.plan.mesh.devices.flat)):
+        raise DoesNotFitError(
+            f"The state needs {in_bytes(needed)} on each device, but a device has {in_bytes(capacity)}. Under "
+            f"{recipe.plan}, it takes a trace of the loss to split the weights. Call trainer.init(params, "
+            "batch=batch), and give the loss's context a default if it has one."
+        )
 
 
 def _placed(x: jax.ShapeDtypeStruct, sharding: jax.NamedSharding) -> jax.ShapeDtypeStruct:

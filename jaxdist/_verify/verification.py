@@ -18,7 +18,7 @@ from jaxdist._common.trees import PyTree, named_leaves
 from jaxdist._pipeline.layers.graph import NoCutError
 from jaxdist._plans.mesh import DATA
 from jaxdist._plans.plan import data_parallel
-from jaxdist._training.chain import chain_for
+from jaxdist._training.chain import chain_for, mesh_of_one_device
 from jaxdist._training.inputs import Inputs
 from jaxdist._training.planning import Planner
 from jaxdist._training.state import fetch
@@ -52,8 +52,8 @@ def uncompared_variables(seen: Observation) -> list[str]:
 def _on_the_whole_batch(trainer: Trainer, seen: Observation, batch: PyTree, context: PyTree) -> Observation:
     """A step on one device. A `shard_map` that names its mesh cannot run there, so each replica then gets all rows."""
     if not any(isinstance(eqn.params["mesh"], jax.sharding.Mesh) for eqn in seen.execution.trace.shard_maps):
-        alone = dataclasses.replace(trainer, plan=data_parallel(devices=jax.local_devices()[:1]))
-        return observe(alone, seen.start, batch, context=context)
+        one_device = data_parallel(logical_rules=trainer.plan.logical_rules, devices=jax.local_devices()[:1])
+        return observe(dataclasses.replace(trainer, plan=one_device), seen.start, batch, context=context)
     replicas = trainer.plan.mesh.shape[DATA]
     uncut = dataclasses.replace(
         trainer, plan=dataclasses.replace(trainer.plan, microbatches=1), independent_microbatches=True
@@ -228,7 +228,8 @@ def verify(
         findings = list(_check_loss(trainer, seen, batch, context, rtol, is_reweighted))
         tx = chain_for(trainer.tx, trainer.precision, seen.before.params)
         replay = Replay(tx, seen, tx_args or {}, per_replica or {}, rtol)
-        findings += _check_chain(replay, traits_in(seen.before.opt_state))
+        with mesh_of_one_device():
+            findings += _check_chain(replay, traits_in(seen.before.opt_state))
     errors = {check: error for check, error in findings if error is not None}
     return Verification(errors, tuple(note for note, error in findings if error is None))
 

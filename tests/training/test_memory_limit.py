@@ -244,3 +244,27 @@ def test_auto_plan_counts_the_means_and_its_plan_carries_the_limit(capsys):
     )
     assert "chosen, and fits if it" in " ".join(capsys.readouterr().out.split())
     assert cost(MODELS["scanned"], EXAMPLES, plan=plan)[0].memory_bytes <= limit
+
+
+def test_a_state_that_the_first_step_splits_is_held_to_the_limit_only_then(monkeypatch):
+    def loss_fn(params, x):
+        return ((jnp.tanh(x @ params[0]) @ params[1]) ** 2).mean()
+
+    params, batch = random_like([np.empty((64, 256)), np.empty((256, 64))]), np.ones((2, 64), np.float32)
+    whole = 3 * sum(x.nbytes for x in params)  # with Adam's moments
+
+    def trainer_for(limit):
+        return jd.distribute(loss_fn, synced(ADAM), plan_of(model=8), memory_limit=limit)
+
+    trainer = trainer_for(whole / 2)
+    state, _ = trainer.step(trainer.init(params), batch)
+    assert [x.addressable_shards[0].data.shape for x in state.params] == [(64, 32), (32, 64)]
+
+    trainer = trainer_for(whole / 16)
+    state = trainer.init(params)
+    with pytest.raises(ValueError, match="The step needs"):
+        trainer.step(state, batch)
+
+    monkeypatch.setattr("jaxdist._training.layout.memory_of_a_device", lambda devices: whole / 2)
+    with pytest.raises(ValueError, match=r"a device has 192 KiB.*batch=batch"):
+        trainer_for(None).init(params)

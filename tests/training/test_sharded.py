@@ -175,3 +175,33 @@ def test_small_vectors_are_gathered_together():
     state = assert_matches_one_device(trainer, optax.sgd(1.0), gains, batches)
     gathers = [c for c in trainer.report(state, batches[0]).collectives if c.kind == "all-gather"]
     assert [c.bytes for c in gathers] == [6 * 8 * 4 / 4]
+
+
+def with_constraint(spec):
+    def constrained(tree):
+        return jax.tree.map(lambda x: jax.lax.with_sharding_constraint(x, spec), tree)
+
+    def update(grads, momentum, params):
+        momentum = constrained(optax.tree.add(grads, momentum))
+        return momentum, momentum
+
+    return optax.GradientTransformation(lambda params: constrained(optax.tree.zeros_like(params)), update)
+
+
+@pytest.mark.parametrize(("sizes", "precision"), [({"data": 2, "fsdp": 2}, None), ({"fsdp": 2}, "float16")], ids=str)
+def test_a_chain_may_have_sharding_constraints(sizes, precision):
+    tx = synced(with_constraint(P("fsdp")), optax.sgd(1.0))
+    trainer = jd.distribute(lambda w, x: (w * x).sum(-1), tx, plan_of(**sizes), precision=precision)
+    weights, batch = np.zeros(4, np.float32), np.arange(16, dtype=np.float32).reshape(4, 4)
+    state = trainer.init(weights)
+    for _ in range(2):
+        state, _ = trainer.step(state, batch)
+    np.testing.assert_array_equal(trainer.params(state), -(1 + 2) * batch.mean(0))
+    assert "the updates and the optimizer state match one device" in jd.verify(trainer, weights, batch).errors
+
+
+def test_a_constraint_in_the_chain_that_names_the_replicas_is_refused():
+    tx = synced(with_constraint(P("data")), optax.sgd(1.0))
+    trainer = jd.distribute(lambda w, x: (w * x).sum(-1), tx, plan_of(data=2, fsdp=2))
+    with pytest.raises(ValueError, match=r"names the axis 'data'.*Name 'fsdp' in its place"):
+        trainer.step(trainer.init(np.zeros(4)), np.ones((4, 4)))

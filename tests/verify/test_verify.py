@@ -251,3 +251,13 @@ def test_every_input_reaches_both_sides_and_stays_valid():
 def test_bad_input(keywords, error, message):
     with pytest.raises(error, match=message):
         verify(synced(SGD), **keywords)
+
+
+def test_a_model_with_its_own_name_for_the_replicas():
+    def loss_fn(w, x):
+        hidden = x @ w
+        return jnp.tanh(hidden - lax.pmean(hidden.mean(0), "batch")).sum(-1)
+
+    trainer = jd.distribute(loss_fn, synced(optax.sgd(0.1)), plan_of(data=4, logical_rules=[("batch", "data")]))
+    w, x = random_like([np.empty((3, 2)), np.empty((8, 3))])
+    assert "the loss and its gradients match one device" in jd.verify(trainer, w, x).errors
