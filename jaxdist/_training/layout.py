@@ -156,20 +156,24 @@ class Layouts:
             with jax.sharding.use_abstract_mesh(self._recipe.plan.mesh.abstract_mesh):
                 tx = chain_for(self._recipe.tx, self._recipe.precision, model.params)
                 facts = read_chain(tx, state, self._rules.sizes[DATA], inputs.tx_args, own)
-            if not self._chains and (message := _caution_for_chain(self._recipe, model.opt_state, facts.before_sync)):
+            _require_sync_first(self._recipe, model.opt_state, facts.before_sync)
+            if not self._chains and (message := _caution_for_chain(self._recipe, model.opt_state)):
                 warn(message)
             self._chains[signature, state.per_replica] = self._chains[signature, facts.per_replica] = facts
         return self._chains[signature, state.per_replica]
 
 
-def _caution_for_chain(recipe: Recipe, opt_state: PyTree, early: core.JaxprEqn | None) -> str | None:
+def _require_sync_first(recipe: Recipe, opt_state: PyTree, early: core.JaxprEqn | None) -> None:
     """`early` is an operation that is not linear, and comes before the sync."""
     if early is not None and not (recipe.independent_microbatches or replicas_may_differ(opt_state)):
-        return (
-            f"The chain changes each replica's own gradient before all_reduce, at {source_of(early)}, so it does not "
+        raise ValueError(
+            f"The chain changes each replica's own gradient before all_reduce, at {source_of(early)}, so it would not "
             "train the model that one device would. Put the sync first: optax.chain(jaxdist.all_reduce(), "
             "optax.clip_by_global_norm(1.0), optimizer). If you mean it, pass independent_microbatches=True."
         )
+
+
+def _caution_for_chain(recipe: Recipe, opt_state: PyTree) -> str | None:
     saves_traffic = holds_rounds(opt_state) or any(traits.is_lossy for traits in traits_in(opt_state))
     if saves_traffic and recipe.plan.mesh.shape[DATA] == 1 < recipe.plan.mesh.size:
         return (

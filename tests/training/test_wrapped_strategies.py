@@ -104,9 +104,9 @@ def test_multi_steps_around_a_sync_is_refused_if_the_state_is_shared_and_the_fix
 
 
 @pytest.mark.parametrize("link", [CLIP, optax.adam(0.1)], ids=["clip", "adam"])
-def test_what_is_not_linear_before_the_sync_is_named_unless_it_is_meant(link):
+def test_what_is_not_linear_before_the_sync_is_refused_unless_it_is_meant(link):
     trainer = jd.distribute(jnp.multiply, optax.chain(link, jd.all_reduce()), plan_of(data=2))
-    with pytest.warns(UserWarning, match=r"before all_reduce.*sync first.*independent_microbatches=True"):
+    with pytest.raises(ValueError, match=r"before all_reduce.*sync first.*independent_microbatches=True"):
         trainer.init(0.0)
     dataclasses.replace(trainer, independent_microbatches=True).init(0.0)
     linear = optax.chain(optax.add_decayed_weights(0.1), optax.trace(0.9), jd.all_reduce(), link)
