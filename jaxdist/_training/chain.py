@@ -17,7 +17,7 @@ from jax.tree_util import DictKey, GetAttrKey, KeyPath
 
 from jaxdist._analysis.derivatives import nonlinear_before_sum
 from jaxdist._analysis.divergence import find_divergence
-from jaxdist._analysis.jaxprs import equations
+from jaxdist._analysis.jaxprs import equations, source_of
 from jaxdist._common.signatures import Signature, has_statics, is_array, only_arrays
 from jaxdist._common.traits import declared_loss_scale, replicas_may_differ, swap_variables, traits_of, walk
 from jaxdist._common.trees import (
@@ -171,7 +171,8 @@ def read_chain(tx: Chain, state: TrainState, replicas: int, shared: UpdateKeywor
         state, shared, own: Their shapes will do. `own` is the keywords of one replica.
 
     Raises:
-        ValueError: If the chain could deadlock, or lets the replicas drift apart without saying so.
+        ValueError: If the chain could deadlock, lets the replicas drift apart without saying so, or splits an array
+            over them.
     """
     model = replica_shapes(state)
     trained = {"params": model.params, "opt_state": model.opt_state}
@@ -184,9 +185,11 @@ def read_chain(tx: Chain, state: TrainState, replicas: int, shared: UpdateKeywor
 
     grads = floats(model.params)
     jaxpr = jax.make_jaxpr(update, axis_env=[(DATA, replicas)])(trained, grads, keywords.shapes())
-    has_constraints = any(eqn.primitive.name == "sharding_constraint" for eqn in equations(jaxpr))
+    constraints = [eqn for eqn in equations(jaxpr) if eqn.primitive.name == "sharding_constraint"]
     if replicas == 1:
-        return ChainFacts(state.per_replica, None, has_constraints)
+        return ChainFacts(state.per_replica, None, bool(constraints))
+    for eqn in constraints:
+        _require_within_a_replica(eqn)
 
     names = [name for name, _ in named_leaves(trained)]
     others = [True] * len(grads) + [part is own for part in (shared, own) for x in jax.tree.leaves(part) if is_array(x)]
@@ -207,7 +210,7 @@ def read_chain(tx: Chain, state: TrainState, replicas: int, shared: UpdateKeywor
         _require_intent(model.opt_state, drifting[0], replicas)
         found |= {name for name, _ in named_leaves({"variables": model.variables})}
     is_gradient = [len(names) <= i < len(names) + len(grads) for i in range(len(jaxpr.in_avals))]
-    return ChainFacts(found, nonlinear_before_sum(jaxpr, is_gradient, DATA, EXACT_MEAN), has_constraints)
+    return ChainFacts(found, nonlinear_before_sum(jaxpr, is_gradient, DATA, EXACT_MEAN), bool(constraints))
 
 
 def _update(
@@ -224,6 +227,16 @@ def _update(
 def _in_type_of(new: Any, old: jax.Array) -> jax.Array:
     is_same = isinstance(new, jax.Array) and new.dtype == old.dtype and not jax.typeof(new).weak_type
     return new if is_same else jnp.asarray(new).astype(old.dtype)
+
+
+def _require_within_a_replica(constraint: core.JaxprEqn) -> None:
+    spec = getattr(constraint.params["sharding"], "spec", ())
+    if DATA in jax.tree.leaves(tuple(spec)):
+        raise ValueError(
+            f"The chain's sharding constraint {spec} at {source_of(constraint)} names the axis {DATA!r}, but each "
+            "replica runs the chain on whole gradients of its own. Name 'fsdp' in its place. To split the optimizer's "
+            "state over the devices that split the batch, use jaxdist.fully_sharded(shard='optimizer')."
+        )
 
 
 def _require_intent(opt_state: optax.OptState, leaf: str, replicas: int) -> None:
@@ -327,11 +340,6 @@ _LOOKAHEAD = (
     "and parameters of one structure. For the same method, put jaxdist.average_parameters("
     "jaxdist.averaging.ema(1 - slow_step_size), every=sync_period) after the fast optimizer."
 )
-_CONSTRAINT = (
-    "A sharding constraint in the chain names the axis 'data', but each replica runs the chain on whole gradients of "
-    "its own. Name 'fsdp' in its place. To split the optimizer's state over the devices that split the batch, use "
-    "jaxdist.fully_sharded(shard='optimizer')."
-)
 _DPSGD = (
     "optax.contrib.dpsgd and differentially_private_aggregate need a gradient for each example, but the chain gets "
     "their mean. They would take the rows of each weight for examples, and give no privacy. Use them in a step of "
@@ -368,8 +376,6 @@ def _known_reason(state: optax.OptState, keywords: Mapping[str, Any], message: s
     def lacks(name: str) -> bool:
         return name not in keywords and name in message
 
-    if "can only refer to Auto axes" in message and repr(DATA) in message.partition(" and mesh=")[0]:
-        return _CONSTRAINT
     line_searches = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
     if (lacks("value_fn") or lacks("grad")) and holds(state, line_searches):
         return _LINE_SEARCH

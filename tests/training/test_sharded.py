@@ -204,4 +204,4 @@ def test_a_constraint_in_the_chain_that_names_the_replicas_is_refused():
     tx = synced(with_constraint(P("data")), optax.sgd(1.0))
     trainer = jd.distribute(lambda w, x: (w * x).sum(-1), tx, plan_of(data=2, fsdp=2))
     with pytest.raises(ValueError, match=r"names the axis 'data'.*Name 'fsdp' in its place"):
-        trainer.step(trainer.init(np.zeros(4)), np.ones((4, 4)))
+        trainer.init(np.zeros(4))
