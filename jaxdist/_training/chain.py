@@ -92,7 +92,7 @@ def apply_chain(
     variables: dict[str, jax.Array],
     *,
     is_reduced: bool,
-    has_constraints: bool = False,
+    has_constraints: bool,
 ) -> tuple[TrainState, dict[str, jax.Array]]:
     """Applies the chain on each replica.
 

@@ -142,7 +142,11 @@ class Programs:
         param_specs = [sharding.spec for sharding in jax.tree.leaves(layout.shardings.params)]
 
         def step(execution: Execution, state: TrainState, inputs: Inputs) -> tuple[TrainState, Metrics]:
-            return pure.step(pure.Training(execution, tx, param_specs, layout.grad_specs), state, inputs)
+            return pure.step(
+                pure.Training(execution, tx, param_specs, layout.grad_specs, layout.chain_has_constraints),
+                state,
+                inputs,
+            )
 
         state = jax.tree.map(lambda x, sharding: x.update(sharding=sharding), shapes, layout.shardings)
         program = self._program(step, state, call, means, shardings=layout.shardings)

@@ -123,6 +123,7 @@ class Training(NamedTuple):
     tx: Chain
     param_specs: list[jax.P]
     grad_specs: list[jax.P]
+    chain_has_constraints: bool
 
 
 class _ForReplicas(NamedTuple):
@@ -169,7 +170,7 @@ def step(training: Training, state: TrainState, inputs: Inputs) -> tuple[TrainSt
     update: Callable[..., Any] = functools.partial(
         _update, training, context, inputs.tx_args, outcome_of if ends_first else None
     )
-    if not (around and ends_first):
+    if not (around and ends_first) and not training.chain_has_constraints:
         specs = replica_specs(state)
         in_specs, out_specs = (specs, PER_REPLICA), (specs.params, specs.opt_state, PER_REPLICA)
         update = in_one_shard_map(update, execution.mesh, execution.manual_axes, in_specs, out_specs)
@@ -234,7 +235,15 @@ def _update(
     updated = own_variables(state, updated, totals.weight)
     travelling = {} if execution.is_reduced else for_a_round(state, updated, execution.merges)
     new, averaged = apply_chain(
-        training.tx, execution.mesh, state, results.grads, shared, own, travelling, is_reduced=is_reduced
+        training.tx,
+        execution.mesh,
+        state,
+        results.grads,
+        shared,
+        own,
+        travelling,
+        is_reduced=is_reduced,
+        has_constraints=training.chain_has_constraints,
     )
     return new.params, new.opt_state, Outcome(totals, updated | averaged)
 

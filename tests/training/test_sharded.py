@@ -188,7 +188,9 @@ def with_constraint(spec):
     return optax.GradientTransformation(lambda params: constrained(optax.tree.zeros_like(params)), update)
 
 
-@pytest.mark.parametrize(("sizes", "precision"), [({"data": 2, "fsdp": 2}, None), ({"fsdp": 2}, "float16")], ids=str)
+@pytest.mark.parametrize(
+    ("sizes", "precision"), [({"data": 4}, None), ({"data": 2, "fsdp": 2}, None), ({"fsdp": 2}, "float16")], ids=str
+)
 def test_a_chain_may_have_sharding_constraints(sizes, precision):
     tx = synced(with_constraint(P("fsdp")), optax.sgd(1.0))
     trainer = jd.distribute(lambda w, x: (w * x).sum(-1), tx, plan_of(**sizes), precision=precision)
