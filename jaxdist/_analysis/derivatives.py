@@ -66,7 +66,7 @@ def _keeps_sums(operand: Any, eqn: Any) -> bool:
     """Whether the types let a sum pass. Integers wrap around, each type at its own size, so they must keep theirs."""
     old, new = operand.aval.dtype, eqn.outvars[0].aval.dtype
     if jnp.issubdtype(old, jnp.inexact):
-        return jnp.issubdtype(new, jnp.inexact) and (new.itemsize >= 2 or new == old)
+        return jnp.issubdtype(new, jnp.inexact) and (min(old.itemsize, new.itemsize) >= 2 or new == old)
     return jnp.issubdtype(old, jnp.integer) and new == old
 
 

@@ -15,6 +15,7 @@ import jax
 from jax.extend import core
 
 from jaxdist._analysis.kernel_calls import looks_up_experts
+from jaxdist._common.trees import is_key, is_threefry
 
 
 @dataclasses.dataclass(eq=False)
@@ -123,10 +124,17 @@ def unrelated(groups: DimGroups, op: Operation) -> None:
 
 def dim_by_dim(groups: DimGroups, op: Operation) -> None:
     """Elementwise operations, and all others that keep the rank: slices, pads, concatenations, windows and sorts."""
+    if op.eqn.primitive.name.startswith("random_") and _has_joint_keys(op.eqn):
+        return unknown(groups, op)
     for x in op.operands:
         for result in op.results:
             for before, after in zip(x.dims, result.dims, strict=False):
                 _carry_over(groups, x, before, after)
+
+
+def _has_joint_keys(eqn: Any) -> bool:
+    """Whether it takes an array of keys whose draws depend on each other. `rbg` draws for all from the first."""
+    return any(var.aval.shape and is_key(var.aval) and not is_threefry(var.aval) for var in eqn.invars)
 
 
 def one_to_one(groups: DimGroups, op: Operation) -> None:
@@ -165,6 +173,8 @@ def reshape(groups: DimGroups, op: Operation) -> None:
     (x,), (result,) = op.operands, op.results
     if any(dim.size == 0 for dim in x.dims):
         return
+    if op.eqn.primitive.name == "reshape" and op.eqn.params["dimensions"]:
+        x = x._replace(dims=tuple(_at(x, op.eqn.params["dimensions"])))
     for old, new in matching_runs(x.dims, result.dims):
         unpacks_qkv = x.is_activation and len(old) == 1 and len(new) > 2 and new[0].size == 3
         if unpacks_qkv:  # The new dims are (3, heads, features), of which the heads are the one to split.
@@ -225,6 +235,8 @@ def convolution(groups: DimGroups, op: Operation) -> None:
     examples, channels = _at(x, numbers.lhs_spec[:2])
     writes, reads = _at(kernel, numbers.rhs_spec[:2])
     _join([examples, writes], _at(op.results[0], numbers.out_spec[:2]))
+    if op.eqn.params["batch_group_count"] > 1:
+        groups.forbid([examples, writes], "in batch groups")
 
     feature_groups = op.eqn.params["feature_group_count"]
     if feature_groups > 1:
@@ -303,6 +315,9 @@ def cudnn_attention(groups: DimGroups, op: Operation) -> None:
 
 def cudnn_attention_gradient(groups: DimGroups, op: Operation) -> None:
     """The gradients come in the order of the operands."""
+    *_, statistics, result, cotangent = op.operands
+    cudnn_attention(groups, Operation(op.eqn, op.operands, [result, statistics]))
+    result.join(cotangent)
     for x, gradient in zip(op.operands, op.results, strict=False):
         x.join(gradient)
 

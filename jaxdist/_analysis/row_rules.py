@@ -14,7 +14,6 @@ from jaxdist._analysis import dim_rules
 from jaxdist._analysis.dim_rules import DimGroups, Dims, Operation
 from jaxdist._analysis.jaxprs import shape_of
 from jaxdist._analysis.primitives import Kind, describe
-from jaxdist._common.trees import is_key, is_threefry
 
 
 class Role(enum.Enum):
@@ -66,8 +65,6 @@ def rows_through(eqn: Any, position: int, fact: Fact, rows: int) -> list[Fact] |
         or any(0 in shape for shape in shapes)
     ):
         return None
-    if primitive.kind is not Kind.COPY and primitive.kind is not Kind.LINEAR and _has_joint_keys(eqn):
-        return None
     if primitive.dim_rule is dim_rules.reshape:
         return None if name == "reshape" and eqn.params["dimensions"] else _reshaped(shapes, position, fact)
     if name in ("concatenate", "split", "slice", "tile") and len({shape[fact.dim] for shape in shapes}) > 1:
@@ -91,12 +88,6 @@ def rows_through(eqn: Any, position: int, fact: Fact, rows: int) -> list[Fact] |
     if name == "conv_general_dilated" and not _is_plain_convolution(eqn, tied[0]):
         return None
     return [fact._replace(dim=dims[0]) if dims else SHARED for dims in tied]
-
-
-def _has_joint_keys(eqn: Any) -> bool:
-    """Whether it takes an array of keys whose draws depend on each other. `rbg` draws for all from the first."""
-    keys = (var.aval for var in eqn.invars if shape_of(var) and is_key(var.aval))
-    return not all(map(is_threefry, keys))
 
 
 def _reshaped(shapes: Sequence[tuple[int, ...]], position: int, fact: Fact) -> list[Fact] | None:

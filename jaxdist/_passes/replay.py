@@ -164,7 +164,7 @@ class Replay:
     def _random_bits(self, eqn: Any, key: jax.Array, fact: Fact, whole: int) -> jax.Array:
         """The part's rows of the bits that one device would draw. JAX's default generator need not draw the others."""
         if not is_counter_based(key):
-            return self._converted(*_drawn_alone(eqn, [key]), fact, whole)
+            return self._converted(_drawn_alone(eqn, [key])[0], fact, whole)
         positions = self._positions(fact, whole)
         return bits_at(key, eqn.params["shape"], eqn.params["bit_width"], fact.dim - key.ndim, positions)
 

@@ -56,7 +56,7 @@ SQUARES = floats(4, 3, 3) @ floats(4, 3, 3).mT + 2 * np.eye(3, dtype=np.float32)
 UNARY = """
     abs acos acospi asin asinh asinpi atan atanh atanpi bessel_i0e bessel_i1e cbrt ceil cos cosh cospi digamma erf
     erf_inv erfc exp exp2 exp2m1 expm1 floor is_finite lgamma log log1p log2 log2p1 logistic neg one_minus_square round
-    rsqrt sign sin sinh sinpi sqrt square stage stop_gradient tan tanh tanpi
+    rsqrt sign sin sinh sinpi sqrt square stop_gradient tan tanh tanpi
 """
 BINARY = """
     add add_any atan2 atan2pi complex div eq eq_to ge gt igamma igamma_grad_a igammac le le_to lt lt_to max min mul ne
@@ -76,10 +76,11 @@ ELEMENTWISE = {
     "div": [(lax.div, X, Y), (lax.div, 9 * N, np.int32(2))],
     "bitcast_convert_type": [(lambda x, t=t: lax.bitcast_convert_type(x, t), X) for t in ("int32", "uint8")],
     "convert_element_type": [
-        (lambda x, new=new: x.astype(new), (20 * X).astype(old))
+        (lambda x, new=new: x.astype(new), (9 * N).astype(old))
         for old, new in itertools.permutations(["float32", "float16", "int32", "uint8", "float8_e4m3fn"], 2)
         if "float32" in (old, new) or "float" not in old + new
     ],
+    "stage": [(lambda: jnp.asarray(X) if False else lax.stage(X),)],
     "copy": [(jnp.copy, X)],
     "integer_pow": [(lambda x: x**3, X)],
     "name": [(lambda x: checkpoint_name(x, "saved"), X)],
@@ -303,7 +304,7 @@ CONTROL_FLOW = {
     ],
     "scan": [
         (lambda x, start: lax.scan(lambda total, x: (total + x,) * 2, start, x), X, floats(3)),
-        (lambda x: lax.scan(lambda total, x: (total + x.sum(), None), 1.0, x), X),
+        (lambda x: lax.scan(lambda total, x: (total + x.sum(), x), 1.0, x), X),
         (lambda x: lax.map(jnp.cumsum, x), X),
     ],
     "shard_map": [

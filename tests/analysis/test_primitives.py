@@ -59,13 +59,13 @@ def isolated(name, fn, *arguments):
 
 
 def row_claims(program, operands, whole):
-    """For each dim that is said to keep its rows apart: the results of two parts put together, and those of the whole."""
+    """For each dim that is said to keep its rows apart: the results of two parts, and those of the whole."""
     arrays = [*program.in_avals, *program.out_avals]
     for position, dim, rows in ((i, d, n) for i, x in enumerate(arrays) for d, n in enumerate(x.shape) if n > 1):
         facts = [Fact(Role.ROWS, dim) if i == position else SHARED for i in range(len(arrays))]
         reading = Examples(rows, is_differentiated=False).read(program, facts[: len(operands)])
         wanted = reading.results if position < len(operands) else tuple(facts[len(operands) :])
-        reading = narrowed(reading, wanted, [True] * len(operands))
+        reading = reading if reading.cause else narrowed(reading, wanted, [True] * len(operands))
         if reading.cause or set(reading.uses[-1].operands + reading.uses[-1].results) <= {SHARED}:
             continue
         # The parts have their rows in another order, and one may have a single row.
@@ -81,7 +81,7 @@ def row_claims(program, operands, whole):
         terms = []
         for part in parts:
             own = [taken(x, fact, part) for x, fact in zip(operands, reading.arguments, strict=True)]
-            terms.append(Replay(Part(jnp.asarray(part), is_first=part is parts[0])).run(reading, own))
+            terms.append(Replay(Part(jnp.asarray(part), is_first=jnp.asarray(part is parts[0]))).run(reading, own))
         for expected, fact, first, second in zip(whole, reading.results, *terms, strict=True):
             join = {Role.SUM: jnp.add, Role.MAX: jnp.maximum, Role.MIN: jnp.minimum}.get(fact.role)
             found = [join(first, second)] if join else [first, second]
@@ -93,7 +93,7 @@ def row_claims(program, operands, whole):
 
 
 def dim_claims(program, operands, whole, run):
-    """Dims that may be split together may also be reordered together, as a device does not know which entries it has."""
+    """Dims that may be split together may also be reordered together, as no device knows which entries it has."""
     arguments = [Dims.of(aval) for aval in program.in_avals]
     groups = follow_dims(program, arguments, 1)
     if describe(program.eqns[-1]).kind in (Kind.CALL, Kind.COND, Kind.WHILE, Kind.SCAN):
@@ -125,38 +125,44 @@ def linear_claims(eqn, operands, whole, run):
         yield f"linear in {list(positions)}", [x + y for x, y in zip(first, second, strict=True)], whole
 
 
-def held(claims):
+def held(claims, *operands):
     """Runs all the claims in one program, and gives their names."""
     names = []
 
-    def pairs():
-        for name, *both in claims():
+    def pairs(operands):
+        for name, *both in claims(*operands):
             names.append(name)
             yield jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, both)
 
-    results = jax.jit(lambda: list(pairs()))()
+    results = jax.jit(lambda *operands: list(pairs(operands)))(*operands)
     for name, (found, expected) in zip(names, results, strict=True):
         for x, y in zip(found, expected, strict=True):
-            rounding = 64 * jnp.finfo(y.dtype).eps.item() if jnp.issubdtype(y.dtype, jnp.inexact) else 0
+            rounding = 64 * jnp.finfo(x.dtype).eps.item() if jnp.issubdtype(x.dtype, jnp.inexact) else 0
             np.testing.assert_allclose(np.asarray(x, complex), np.asarray(y, complex), rounding, rounding, err_msg=name)
     return names
+
+
+def context_for(name):
+    if name == "reshard":
+        return jax.set_mesh(operations.mesh(jax.sharding.AxisType.Explicit))
+    return cudnn_here() if name in CUDNN else contextlib.nullcontext()
 
 
 @in_this_jax(FUNCTIONS)
 def test_rows_dims_and_linearity(name):
     checked = []
-    with cudnn_here() if name in CUDNN else contextlib.nullcontext():
+    with context_for(name):
         for case in FUNCTIONS[name]:
             program, operands = isolated(name, *case)
 
-            def claims(program=program, operands=operands):
-                run, arrays = as_function(program), list(map(jnp.asarray, operands))
+            def claims(*arrays, program=program):
+                run = as_function(program)
                 whole = run(*arrays)
                 yield from row_claims(program, arrays, whole)
                 yield from dim_claims(program, arrays, whole, run)
                 yield from linear_claims(program.eqns[-1], arrays, whole, run)
 
-            checked += held(claims)
+            checked += held(claims, *operands)
     claims_nothing = _TABLE[name].dim_rule in (dim_rules.unknown, dim_rules.unrelated)
     assert checked or claims_nothing
 

@@ -118,10 +118,8 @@ LOSSES = {
     **dict.fromkeys(["hinge_loss", "perceptron_loss"], lambda h, y: (h, signs(y, h))),
     **dict.fromkeys(["convex_kl_divergence", "generalized_kl_divergence", "kl_divergence"], soft_targets),
     **dict.fromkeys(["ctc_loss", "ctc_loss_with_forward_probs"], for_ctc),
-    **dict.fromkeys(
-        ["multiclass_hinge_loss", "multiclass_perceptron_loss", "multiclass_sparsemax_loss"],
-        lambda h, y: (h.mean(1), y[:, 0]),
-    ),
+    **dict.fromkeys(["multiclass_hinge_loss", "multiclass_perceptron_loss"], lambda h, y: (h.mean(1), y[:, 0])),
+    "multiclass_sparsemax_loss": lambda h, y: (h.mean(1).astype("float32"), y[:, 0]),  # It has no gradient in halves.
     "kl_divergence_with_log_targets": lambda h, y: (jax.nn.log_softmax(h), jax.nn.log_softmax(signs(y, h))),
     "make_fenchel_young_loss": lambda h, y: (h, one_hot(y, h)),
     "ntxent": lambda h, y: (h.mean(1), lax.iota(int, len(h)) % 2),
