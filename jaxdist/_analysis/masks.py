@@ -211,7 +211,9 @@ class Masks(NamedTuple):
     def _constant(self, value: Any, atom: Any, layout: Layout) -> Choice | _Position | None:
         if isinstance(value, jax.core.Tracer) or not getattr(value, "is_fully_addressable", True):
             return None
-        array = np.asarray(value, atom.aval.dtype)
+        # The array may be a larger table, of which the program takes the start of each dim.
+        corner = tuple(slice(math.prod(label.size for label in dim)) for dim in layout)
+        array = np.asarray(value, atom.aval.dtype)[(*corner, ...)]
         if (array == array.flat[0]).all():
             return Choice((), array.flat[0], array.flat[0])
         labels, array = [dim for dim in layout if dim], array.squeeze()

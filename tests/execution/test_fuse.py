@@ -37,6 +37,10 @@ def distance():
     return jnp.arange(TOKENS)[:, None] - jnp.arange(TOKENS)
 
 
+def row_0():
+    return jnp.asarray(np.stack([np.arange(200), -np.arange(200)]))[0, :TOKENS]
+
+
 def keys_of(b):
     return b["real"][:, None, None]
 
@@ -71,6 +75,10 @@ KERNEL = {
     "no mask, fewer keys": lambda q, k, v, b: by_hand(normalise=own_softmax)(q, k[:, :40], v[:, :40], b),
     "tril": by_hand(lambda s, b: jnp.where(jnp.tril(jnp.ones((TOKENS, TOKENS))) == 0, -jnp.inf, s)),
     "table": by_hand(lambda s, b: jnp.where(jnp.asarray(np.tri(200, dtype=bool))[:TOKENS, :TOKENS], s, -1e9)),
+    "row 0 of a table of positions": by_hand(lambda s, b: jnp.where(row_0()[:, None] >= row_0(), s, LOWEST)),
+    "first of a table of masks": by_hand(
+        lambda s, b: jnp.where(jnp.asarray(np.stack([CAUSAL, CAUSAL.T]))[0], s, LOWEST)
+    ),
     "additive": by_hand(lambda s, b: s + (1.0 - (distance() >= 0)) * -1e9),
     "left padding": by_hand(lambda s, b: jnp.where(keys_of(b) & (distance() >= 0), s, LOWEST)),
     "additive padding": by_hand(lambda s, b: s + jnp.where(keys_of(b) & CAUSAL, 0, LOWEST)),
