@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 
 from jaxdist._analysis.examples import PLAIN_CALLS, body_of
 from jaxdist._analysis.jaxprs import shape_of
 from jaxdist._analysis.masks import MOVES, Band, Choice, Flags, Label, Layout, Masks, SameSegment, Scope, Source, moved
 
-_HIDES = -1e4  # A score this low has no weight in float32, beside any that is not hidden.
-_SWALLOWS = -1e30  # Added to a score, it leaves nothing of that.
+_WEAKEST_FILL = -1e3  # Under a weaker mask, ordinary scores would already keep a kernel from hiding the keys.
 _JAX = Path(jax.__file__).parent
 
 
@@ -26,10 +26,38 @@ class NoKernelError(Exception):
 class Blind(enum.Enum):
     """What a query gets that sees no key."""
 
-    MEAN = enum.auto()  # of the values, as from a kernel
-    MEAN_WITH_SLOPE = enum.auto()  # the same, but the mask was added, so the gradient still reaches the scores
+    AS_COMPUTED = enum.auto()  # what the kernel gives it: the mean of the values, or what follows from the `Fill`
+    MEAN_WITH_SLOPE = enum.auto()  # the mean, but the mask was added, so the gradient still reaches the scores
     ZERO = enum.auto()
     NAN = enum.auto()
+
+
+class Fill(NamedTuple):
+    """What a model's mask does to the score of a hidden key.
+
+    Attributes:
+        value: The number that replaces the score, or with `is_added` is added to it.
+        dtype: The type to which the result is rounded.
+        is_zeroed: Whether the key's weight is also set to 0 after the softmax.
+    """
+
+    value: float
+    is_added: bool
+    dtype: Any
+    is_zeroed: bool = False
+
+    @property
+    def always_hides(self) -> bool:
+        """Whether a hidden key has no weight beside a visible one, for any scores that are not about to overflow."""
+        is_below_all = not self.is_added and self.value <= float(jnp.finfo(self.dtype).min)
+        return is_below_all or self.value <= float(jnp.finfo(jnp.promote_types(self.dtype, jnp.float32)).min) / 2
+
+    def converted(self, dtype: Any) -> "Fill":
+        """The same, once the masked scores have been cast."""
+        if dtype.itemsize > self.dtype.itemsize:
+            return self
+        with np.errstate(over="ignore"):
+            return self._replace(value=float(np.asarray(self.value).astype(dtype)), dtype=dtype)
 
 
 class Attention(NamedTuple):
@@ -39,6 +67,7 @@ class Attention(NamedTuple):
         batch: The labels that the queries share with the keys and the values.
         groups: Those that only the queries have, besides their positions.
         conditions: A query sees a key where all hold.
+        fill: That of the mask, if scores that are large enough would give the hidden keys some weight.
     """
 
     query: Source
@@ -55,6 +84,7 @@ class Attention(NamedTuple):
     conditions: tuple[Band | SameSegment | Flags, ...]
     soft_cap: float | None
     blind: Blind
+    fill: Fill | None
 
 
 class _Stage(enum.Enum):
@@ -70,7 +100,7 @@ class _State(NamedTuple):
 
     Attributes:
         before_tanh: The scale under a soft cap's `tanh`. `scale` is then the one after it.
-        fills: For each mask, what a hidden score becomes, and whether that is added to it.
+        fills: One for each mask.
         origin: Stands for one array of exponentials, which their total must share.
     """
 
@@ -79,7 +109,7 @@ class _State(NamedTuple):
     scale: float = 1.0
     conditions: tuple[Band | SameSegment | Flags, ...] = ()
     before_tanh: float | None = None
-    fills: tuple[tuple[float, bool], ...] = ()
+    fills: tuple[Fill, ...] = ()
     is_shifted: bool = False
     is_masked_again: bool = False  # after the softmax, with zeros
     origin: Any = None
@@ -101,7 +131,9 @@ def read_attention(scope: Scope, eqns: Sequence[Any]) -> Attention:
                 states = {first.outvars[0]: _State(_Stage.SCORES, _product_layout(first, layouts))}
                 _Softmax(Masks(scope, queries, keys)).run(middle, scope, states)
                 weights, value, value_features, result = _mixing(last, states, batch, keys)
-                blind = _blind(weights, queries, keys)
+                _require_diagonal(weights, queries, keys)
+                fill = _weak_fill(weights)
+                blind = Blind.AS_COMPUTED if fill and not fill.is_zeroed else _blind(weights)
             except NoKernelError as error:
                 errors.append(error)
                 continue
@@ -109,7 +141,7 @@ def read_attention(scope: Scope, eqns: Sequence[Any]) -> Attention:
             groups = [label for label in free[1 - side] if label is not queries]
             labels = batch, groups, queries, keys, features, value_features
             scale, cap = weights.scale * (weights.before_tanh or 1), weights.before_tanh and weights.scale
-            return Attention(query, key, value, result, *labels, scale, weights.conditions, cap, blind)
+            return Attention(query, key, value, result, *labels, scale, weights.conditions, cap, blind, fill)
     raise errors[0] if errors else NoKernelError("its scores do not have one dim of keys")
 
 
@@ -155,22 +187,36 @@ def _mixing(
     return weights, Source(product.invars[1 - side], layout), features, _product_layout(product, layouts)
 
 
-def _blind(weights: _State, queries: Label, keys: Label) -> Blind:
+def _require_diagonal(weights: _State, queries: Label, keys: Label) -> None:
     bands = [x for x in weights.conditions if isinstance(x, Band)]
     if any(not band.least <= 0 <= band.most for band in bands) or (bands and queries.size != keys.size):
         raise NoKernelError("its mask is a band off the diagonal")
+
+
+def _weak_fill(weights: _State) -> Fill | None:
+    """The fill that the kernel has to apply as the model does, since it may not hide its keys."""
+    if all(fill.always_hides for fill in weights.fills):
+        return None
+    fill, *others = weights.fills
+    # A key that two masks hide would have two fills added to its score.
+    if others and (fill.is_added or set(others) != {fill}):
+        raise NoKernelError("it applies several masks with finite values. Join them into one, or use -inf")
+    return fill._replace(is_zeroed=weights.is_masked_again)
+
+
+def _blind(weights: _State) -> Blind:
     if not any(isinstance(x, Flags) for x in weights.conditions):
-        return Blind.MEAN  # Every query sees itself.
-    (fill, is_added), *others = weights.fills
-    if weights.is_masked_again and all(other > -math.inf for other, _ in weights.fills) and not others:
+        return Blind.AS_COMPUTED  # Every query sees itself.
+    fill, *others = weights.fills
+    if weights.is_masked_again and fill.value > -math.inf and not others:
         return Blind.ZERO
     if weights.is_masked_again:
         raise NoKernelError("it masks its weights too")
-    if all(other == -math.inf for other, _ in weights.fills):
+    if all(other.value == -math.inf for other in weights.fills):
         return Blind.NAN
-    if not is_added and set(others) <= {(fill, False)}:
-        return Blind.MEAN
-    if is_added and fill <= _SWALLOWS and not others and weights.before_tanh is None:
+    if not fill.is_added and set(others) <= {fill}:
+        return Blind.AS_COMPUTED
+    if fill.is_added and not others and weights.before_tanh is None:
         return Blind.MEAN_WITH_SLOPE
     raise NoKernelError("its mask may hide every key from a query, which then does not get the mean of the values")
 
@@ -206,7 +252,10 @@ class _Softmax(NamedTuple):
             return x._replace(layout=layout) if layout is not None and not is_spread else None
         if name == "convert_element_type":
             dtype = eqn.outvars[0].aval.dtype
-            return x if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize >= 2 else None
+            if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
+                return None
+            is_score = x.stage is _Stage.SCORES
+            return x._replace(fills=tuple(fill.converted(dtype) for fill in x.fills)) if is_score else x
         if name in ("copy", "name", "sharding_constraint") or (x.stage is _Stage.SHIFT and name == "stop_gradient"):
             return x
         if name in ("reduce_max", "reduce_sum"):
@@ -284,9 +333,10 @@ def _holding(choice: Choice, value: float) -> Choice | None:
 def _masked(x: _State, seen: Choice | None, *, added: bool) -> _State | None:
     if seen is None or not seen.conditions:
         return seen and x
-    if not float(seen.no) <= _HIDES or x.is_shifted:
+    if not float(seen.no) <= _WEAKEST_FILL or x.is_shifted:
         return None
-    return x._replace(conditions=x.conditions + seen.conditions, fills=(*x.fills, (float(seen.no), added)))
+    fill = Fill(float(seen.no), added, seen.no.dtype)
+    return x._replace(conditions=x.conditions + seen.conditions, fills=(*x.fills, fill))
 
 
 def _is_jaxs_own(eqn: Any) -> bool:

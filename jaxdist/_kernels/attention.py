@@ -96,15 +96,11 @@ def attention(
     query, key, value = map(jnp.asarray, (query, key, value))
     _check_shapes(query, key, value)
     *leading, queries, heads, features = query.shape
-    result_type, precision = dtype or jnp.result_type(query, key, value, float), asked_precision(precision)
+    result_type = dtype or jnp.result_type(query, key, value, float)
 
     scale = features**-0.5 if scale is None else scale
-    # The kernels take only a constant. In a pipeline one call serves all the layers, whose scales may differ.
-    if not isinstance(scale, numbers.Real) or jax.sharding.get_abstract_mesh().shape.get(STAGE, 1) > 1:
+    if not isinstance(scale, numbers.Real):  # The kernels take only a constant.
         query, scale = query * _checked("scale", scale, ()), 1.0
-    working_type = jnp.dtype(half_type(precision) or result_type)
-    if working_type.itemsize < 4:  # Products of half operands are as precise as they can be.
-        precision = None
     query, key, value = (_with_one_leading_dim(x, leading, 3) for x in (query, key, value))
 
     scores = *leading, heads, queries, key.shape[1]
@@ -119,7 +115,7 @@ def attention(
     if segment_ids is not None:
         segment_ids = _segment_ids(jnp.asarray(segment_ids), leading, queries, key.shape[1])
     if sinks is not None:
-        sinks = _sinks(jnp.asarray(sinks), heads).astype(jnp.promote_types(working_type, jnp.float32))
+        sinks = _sinks(jnp.asarray(sinks), heads)
     rate = 0.0 if deterministic else dropout_rate
     seeds = _seeds(rate, dropout_rng, (1, 1) if broadcast_dropout else (len(query), heads))
 
@@ -130,11 +126,25 @@ def attention(
             "keys. With a cache, give mask=positions[:, None] >= jnp.arange(keys) in their place."
         )
     options = Options(float(scale), before, 0 if is_causal else after, rate, precision, checked_cap(soft_cap))
-    query, key, value, *others = varying_alike((query, key, value, bias, mask, segment_ids, seeds, None, sinks))
-    query, key, value = (x.astype(working_type) for x in (query, key, value))
-    operands = Operands(query, key, value, *others)
-    mixed = run_attention(operands, options)
-    return mixed.reshape(*leading, *mixed.shape[1:]).astype(result_type)
+    mixed = attend(Operands(query, key, value, bias, mask, segment_ids, seeds, sinks=sinks), options, result_type)
+    return mixed.reshape(*leading, *mixed.shape[1:])
+
+
+def attend(x: Operands, options: Options, dtype: DTypeLike) -> jax.Array:
+    """Attention for operands that are known to be well formed. It runs in the trainer's precision, or else in `dtype`."""
+    if jax.sharding.get_abstract_mesh().shape.get(STAGE, 1) > 1:
+        # In a pipeline one call serves all the layers, whose scales may differ.
+        x, options = x._replace(query=x.query * jnp.asarray(options.scale)), options._replace(scale=1.0)
+    precision = asked_precision(options.precision)
+    working_type = jnp.dtype(half_type(precision) or dtype)
+    if working_type.itemsize < 4:  # Products of half operands are as precise as they can be.
+        precision = None
+    if x.sinks is not None:
+        x = x._replace(sinks=x.sinks.astype(jnp.promote_types(working_type, jnp.float32)))
+    x = varying_alike(x)
+    query, key, value = (array.astype(working_type) for array in (x.query, x.key, x.value))
+    x = x._replace(query=query, key=key, value=value)
+    return run_attention(x, options._replace(precision=precision)).astype(dtype)
 
 
 def _check_shapes(query: jax.Array, key: jax.Array, value: jax.Array) -> None:

@@ -43,9 +43,14 @@ def at_once(
     scores = masked(
         capped(products.reshape(examples, heads, queries, keys), options), x, options, first_query, first_key
     )
-    weights = (
-        _weights(scores, x, options, first_query).astype(x.value.dtype).reshape(examples, key_heads, -1, queries, keys)
-    )
+    weights = _weights(scores, x, options, first_query)
+    if (
+        options.fill
+        and options.fill.is_zeroed
+        and (seen := _seen(scores, x, options, first_query, first_key)) is not None
+    ):
+        weights = jnp.where(seen, weights, 0)
+    weights = weights.astype(x.value.dtype).reshape(examples, key_heads, -1, queries, keys)
     mixed = jnp.einsum("bkgqs,bskf->bqkgf", weights, x.value, precision=options.precision)
     return mixed.reshape(examples, queries, heads, -1)
 
@@ -61,8 +66,18 @@ def masked(
     """`scores` is `[examples, heads, queries, keys]`, in at least float32."""
     if x.bias is not None:
         scores += x.bias.astype(scores.dtype)
-    seen = visible(x, options, first_query + jnp.arange(scores.shape[2]), first_key + jnp.arange(scores.shape[3]))
-    return scores if seen is None else jnp.where(seen, scores, UNSEEN)
+    if (seen := _seen(scores, x, options, first_query, first_key)) is None:
+        return scores
+    if (fill := options.fill) is None:
+        return jnp.where(seen, scores, UNSEEN)
+    hidden = (scores + fill.value).astype(fill.dtype).astype(scores.dtype) if fill.is_added else fill.value
+    return jnp.where(seen, scores, hidden)
+
+
+def _seen(
+    scores: jax.Array, x: Operands, options: Options, first_query: jax.Array | int, first_key: jax.Array | int
+) -> jax.Array | None:
+    return visible(x, options, first_query + jnp.arange(scores.shape[2]), first_key + jnp.arange(scores.shape[3]))
 
 
 def _weights(scores: jax.Array, x: Operands, options: Options, first_query: jax.Array | int) -> jax.Array:
@@ -89,8 +104,8 @@ def _spans(x: Operands, options: Options) -> list[tuple[range, int]]:
     queries, keys = x.lengths
     blocks = round_up(queries, BLOCK) // BLOCK
     # Keys are left out only where every query sees itself. A mask or a bias may leave it nothing, and
-    # it then takes a mean over the keys that are hidden.
-    if x.mask is not None or x.bias is not None or queries != keys or options.after is None:
+    # it then takes a mean over the keys that are hidden. Under a fill, any of those may have weight.
+    if x.mask is not None or x.bias is not None or options.fill or queries != keys or options.after is None:
         return [(range(blocks), keys)]
     if options.before is not None:
         return [(range(blocks), min(keys, options.before + BLOCK + options.after))]

@@ -3,17 +3,21 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from jaxdist._kernels import residuals
-from jaxdist._kernels.operands import UNSEEN, Operands, Options, Partial, pad_to, round_up, visible
+from jaxdist._kernels import residuals, tiles
+from jaxdist._kernels.operands import UNSEEN, Operands, Options, Partial, is_hidden_by, pad_to, round_up, visible
+
+T = TypeVar("T")
 
 NAME, PLATFORM = "cuDNN", "cuda"
 _SHORTEST = 16
 _LARGEST_MASK = 2**29  # entries, which are a GiB as a half bias
+_FLOAT16_FILL = -(2.0**15)  # what JAX's wrapper adds to a masked score in that type
 
 
 def lacks(x: Operands, options: Options) -> str | None:
@@ -41,12 +45,35 @@ def compute_capability() -> int:
 
 
 def attend_partly(x: Operands, options: Options) -> Partial:
+    return _unless_mask_leaks(_attend_partly, tiles.attend_partly, x, options)
+
+
+def gradients(x: Operands, options: Options, whole: Partial, cotangent: jax.Array) -> residuals.Arrays:
+    return _unless_mask_leaks(_gradients, tiles.gradients, x, options, whole, cotangent)
+
+
+def _unless_mask_leaks(
+    by_kernel: Callable[..., T], in_tiles: Callable[..., T], x: Operands, options: Options, *others: Any
+) -> T:
+    """The kernel takes a mask as a bias, which in float16 is too weak to hide keys under very large scores."""
+    if x.query.dtype != jnp.float16 or not _needs_mask(x, options):
+        return by_kernel(x, options, *others)
+    kernel = functools.partial(by_kernel, x, options, *others)
+
+    def instead() -> T:
+        results = in_tiles(x, options, *others)
+        return jax.tree.map(lambda array, like: array.astype(like.dtype), results, jax.eval_shape(kernel))
+
+    return lax.cond(is_hidden_by(_FLOAT16_FILL, x, options), kernel, instead)
+
+
+def _attend_partly(x: Operands, options: Options) -> Partial:
     # JAX has the normalizer as a result too, but rounds it to the half type, which is off by several percent.
     mixed, normalizer = residuals.forward(_kernel(x, options), tuple(map(_even, x[:3])))
     return jax.tree.map(lambda array: array[:, : x.query.shape[1]], Partial(mixed, normalizer.swapaxes(1, 2)))
 
 
-def gradients(x: Operands, options: Options, whole: Partial, cotangent: jax.Array) -> residuals.Arrays:
+def _gradients(x: Operands, options: Options, whole: Partial, cotangent: jax.Array) -> residuals.Arrays:
     normalizer = _even(whole.normalizer, -UNSEEN).swapaxes(1, 2)  # A query that pads then has no weights.
     found = residuals.backward(
         _kernel(x, options), tuple(map(_even, x[:3])), _even(whole.mixed), normalizer, _even(cotangent)

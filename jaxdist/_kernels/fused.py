@@ -18,7 +18,16 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jaxdist._kernels import blockwise, tiles
-from jaxdist._kernels.operands import UNSEEN, Operands, Options, Partial, on_shards, sees_nothing, wide_type
+from jaxdist._kernels.operands import (
+    UNSEEN,
+    Operands,
+    Options,
+    Partial,
+    is_hidden_by,
+    on_shards,
+    sees_nothing,
+    wide_type,
+)
 from jaxdist._kernels.residuals import Arrays
 
 _NO_WEIGHT = 1e30  # a normalizer under which every weight is 0
@@ -93,6 +102,36 @@ class _Call:
 
 def _differentiable(x: Operands) -> tuple[Any, ...]:
     return x[:3] if x.sinks is None else (*x[:3], x.sinks)
+
+
+def _unless_fill_shows(
+    by_back_end: Callable[..., Sequence[jax.Array]],
+    in_blocks: Callable[..., Sequence[jax.Array]],
+    back_end: Any,
+    call: _Call,
+    x: Operands,
+    *others: jax.Array,
+) -> Sequence[jax.Array]:
+    """One of the passes. A back end gives hidden keys no weight, so it runs only where the model's mask gives none.
+
+    Each device decides for its own arrays, and alike in both passes. Neither branch communicates.
+    """
+    if (fill := call.options.fill) is None:
+        return by_back_end(back_end, call, x, *others)
+    hides = is_hidden_by(fill.value, x, call.options)
+    if fill.is_added and (is_blind := call.blind(x)) is not None:  # Such a query still weighs its keys by their scores.
+        hides &= ~is_blind.any()
+    without_fill = dataclasses.replace(call, options=call.options._replace(fill=None))
+    return lax.cond(
+        hides,
+        lambda: list(by_back_end(back_end, without_fill, x, *others)),
+        lambda: list(in_blocks(call, x, *others)),
+    )
+
+
+def _forward_in_blocks(call: _Call, x: Operands) -> Sequence[jax.Array]:
+    """Its backward pass is `_backward_by_jax`, which needs no normalizer."""
+    return blockwise.attend(x, call.options), jnp.zeros_like(x.query[..., 0], wide_type(x.query))
 
 
 def _forward(back_end: Any, call: _Call, x: Operands) -> Sequence[jax.Array]:
@@ -211,8 +250,18 @@ def _result_types(x: Any) -> list[Any]:
     return [x.query.update(shape=(*rows, x.value.shape[-1])), normalizer]
 
 
-_forward_p = _primitive("forward", _result_types, functools.partial(_forward, tiles), _forward)
-_backward_p = _primitive("backward", lambda x: list(_differentiable(x)), _backward_by_jax, _backward)
+_forward_p = _primitive(
+    "forward",
+    _result_types,
+    functools.partial(_forward, tiles),
+    functools.partial(_unless_fill_shows, _forward, _forward_in_blocks),
+)
+_backward_p = _primitive(
+    "backward",
+    lambda x: list(_differentiable(x)),
+    _backward_by_jax,
+    functools.partial(_unless_fill_shows, _backward, _backward_by_jax),
+)
 # It is linear in the tangents of what is `_differentiable`, and its transpose is the backward pass.
 _tangent_p = _primitive("tangent", lambda x: _result_types(x)[:1], _tangent_in_blocks)
 

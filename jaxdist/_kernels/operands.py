@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxdist._analysis.softmax import Fill
 from jaxdist._collectives.axes import checked, compiler_axes, mapped_axes, vary, varying
 from jaxdist._common.checks import check_number
 from jaxdist._common.trees import PyTree
@@ -172,6 +173,7 @@ class Options(NamedTuple):
     Attributes:
         before, after: How many tokens before and after its own a query sees. None is no limit, and `after=0` is causal.
         precision: What the products ask for, or None.
+        fill: What a model's own mask does to the hidden scores. With None, hidden keys have no weight.
     """
 
     scale: float
@@ -180,6 +182,7 @@ class Options(NamedTuple):
     dropout_rate: float
     precision: Any
     soft_cap: float | None = None
+    fill: Fill | None = None
 
 
 class Partial(NamedTuple):
@@ -229,6 +232,18 @@ def visible(x: Operands, options: Options, queries: jax.Array, keys: jax.Array) 
         own, others = jnp.take(x.segment_ids, queries, axis=1, mode="clip"), jnp.take(x.key_ids, keys, 1, mode="clip")
         conditions.append(own[:, None, :, None] == others[:, None, None, :])
     return jax.tree.reduce(jnp.logical_and, conditions) if conditions else None
+
+
+def is_hidden_by(fill: float, x: Operands, options: Options) -> jax.Array:
+    """Whether a mask with this value is sure to leave a key no weight beside any other. It reads no scores.
+
+    No score is larger than the norm of the longest query times that of the longest key.
+    """
+    wide = wide_type(x.query)
+    query_norm, key_norm = (jnp.sqrt(jnp.square(array.astype(wide)).sum(-1).max()) for array in (x.query, x.key))
+    largest_score = jnp.minimum(abs(options.scale) * query_norm * key_norm, options.soft_cap or math.inf)
+    underflow = math.log(jnp.finfo(wide).smallest_normal)
+    return fill + 2 * largest_score < underflow
 
 
 def checked_cap(soft_cap: Any) -> float | None:

@@ -108,7 +108,8 @@ def method_for(x: Operands, options: Options) -> Method | None:
     if _has_rows(x.bias) or _has_rows(x.mask):  # Those are larger than the keys, so they are what stays split.
         return Method.GATHER
     has_band = (options.before, options.after) != (None, None)
-    if x.bias is not None or x.mask is not None or (has_band and queries != keys):
+    # A ring leaves out the keys that are hidden, to which a fill may give weight.
+    if x.bias is not None or x.mask is not None or options.fill or (has_band and queries != keys):
         return Method.HEADS
     # An all-to-all sends each array once, and a ring sends the keys to every device. A window needs less than either.
     options = _without_idle_window(options, keys)

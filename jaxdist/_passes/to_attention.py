@@ -13,7 +13,7 @@ from jax.extend import core
 from jaxdist._analysis.jaxprs import shape_of
 from jaxdist._analysis.masks import Band, Flags, Label, Layout, SameSegment, Scope, moved
 from jaxdist._analysis.softmax import Attention, Blind
-from jaxdist._kernels.attention import attention
+from jaxdist._kernels import attention
 from jaxdist._kernels.operands import Operands, Options, sees_nothing
 
 
@@ -61,34 +61,19 @@ def attend(
             else:
                 masks.append(own[..., None] == own[..., None, :])
     last = found.keys.size - 1
-    has_window = before < last or 0 < after < last
+    tokens_before, tokens_after = (int(reach) if reach < last else None for reach in (before, after))
+    if tokens_before is not None or tokens_after:  # A window has both of its sides.
+        tokens_before, tokens_after = int(min(before, last)), int(min(after, last))
     mask = functools.reduce(jnp.logical_and, masks) if masks else None
-    mixed = attention(
-        query,
-        key,
-        value,
-        mask=mask,
-        scale=found.scale,
-        is_causal=after == 0,
-        segment_ids=ids,
-        local_window_size=(int(min(before, last)), int(min(after, last))) if has_window else None,
-        soft_cap=found.soft_cap,
-        precision=precision,
-    )
-    if found.blind is not Blind.MEAN:
-        x = Operands(query, key, value, None, mask, ids, None)
-        band = Options(
-            found.scale,
-            int(min(before, last)) if before < last else None,
-            int(after) if after < last else None,
-            0,
-            None,
-        )
+    x = Operands(query, key, value, None, mask, ids, None)
+    options = Options(found.scale, tokens_before, tokens_after, 0.0, precision, found.soft_cap, found.fill)
+    mixed = attention.attend(x, options, jnp.result_type(query, key, value, float))
+    if found.blind is not Blind.AS_COMPUTED:
         if found.blind is Blind.MEAN_WITH_SLOPE:
             for_blind = mixed + _slope_of_the_mean(x, found.scale).astype(mixed.dtype)
         else:
             for_blind = jnp.full_like(mixed, 0 if found.blind is Blind.ZERO else jnp.nan)
-        mixed = jnp.where(sees_nothing(x, band)[..., None], for_blind, mixed)
+        mixed = jnp.where(sees_nothing(x, options)[..., None], for_blind, mixed)
     layout = tuple(map(tuple, (examples, queries, heads, found.value_features)))
     return [_arranged(mixed, layout, found.result).reshape(shape_of(product.outvars[0]))]
 

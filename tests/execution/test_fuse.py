@@ -95,6 +95,7 @@ KERNEL = {
 }
 BLOCKS = {
     "added twice": by_hand(lambda s, b: s + jnp.where(keys_of(b), 0, LOWEST / 4) + jnp.where(CAUSAL, 0, LOWEST / 4)),
+    "two finite masks": by_hand(lambda s, b: jnp.where(CAUSAL, s, -1e4) + jnp.where(keys_of(b), 0, -1e4)),
     "weak mask": by_hand(lambda s, b: jnp.where(CAUSAL, s, -3.0)),
     "strictly earlier": by_hand(lambda s, b: jnp.where(distance() > 0, s, -1e9)),
     "alibi": by_hand(lambda s, b: s - 0.1 * jnp.abs(distance())),
@@ -164,6 +165,75 @@ def test_attention(name, how):
     trainer = jd.distribute(model((KERNEL | BLOCKS | WHOLE)[name]), TX, plan_of(data=1 if "rbg" in name else 2))
     assert fusions(trainer) == [("attention", how)]
     assert_exact(trainer, PARAMS, BATCH, tolerance=1e-4)
+
+
+def exact_scores(mask, size, normalise=jax.nn.softmax, dtype=jnp.float32):
+    """Attention whose scores are `size` for the last key and `-size` for the others. Powers of 4 are not rounded."""
+
+    def attend(q, k, v, b):
+        q = jnp.zeros_like(q).at[..., 0].set(size**0.5)
+        k = (-q).at[:, -1].multiply(-1)
+        scores = jnp.einsum("bqhf,bkhf->bhqk", q.astype(dtype), k.astype(dtype))
+        return jnp.einsum("bhqk,bkhf->bqhf", normalise(mask(scores, b)), v.astype(dtype)).astype(v.dtype)
+
+    return attend
+
+
+FINITE_MASKS = {
+    "selected": lambda fill: lambda s, b: jnp.where(CAUSAL, s, fill),
+    "added": lambda fill: lambda s, b: s + jnp.where(CAUSAL, 0, fill).astype(s.dtype),
+    "selected, with padding": lambda fill: lambda s, b: jnp.where(keys_of(b), jnp.where(CAUSAL, s, fill), fill),
+    "added, with padding": lambda fill: lambda s, b: s + jnp.where(keys_of(b) & CAUSAL, 0, fill).astype(s.dtype),
+}
+
+
+@pytest.mark.sweep(every=3)
+@pytest.mark.parametrize(("fill", "size"), [(-1e4, 2.0**14), (-1e4, 1.0), (-1e9, 2.0**30), (-(2.0**100), 2.0**102)])
+@pytest.mark.parametrize("name", FINITE_MASKS)
+def test_a_finite_mask_hides_only_what_it_hides_in_the_model(name, fill, size):
+    trainer = jd.distribute(model(exact_scores(FINITE_MASKS[name](fill), size)), TX, plan_of(data=2))
+    assert fusions(trainer) == [("attention", "kernel")]
+    assert_exact(trainer, PARAMS, BATCH, tolerance=1e-4)
+
+
+@pytest.mark.sweep(every=2)
+@pytest.mark.parametrize("sizes", [{"sequence": 4}, {"data": 2, "fsdp": 2}, {"data": 2, "model": 2}], ids=str)
+def test_a_finite_mask_has_the_models_gradient_under_any_plan(sizes):
+    # The first example's scores are around the fill, so its hidden keys share the weight with the others.
+    def attend(q, k, v, b):
+        offset = jnp.where(b["real"][:, :1, None], -1e3, 0)
+        q, k = q.at[..., 0].set(offset), k.at[..., 0].set(8**0.5)
+        return by_hand(lambda s, b: jnp.where(CAUSAL, s, -1e3))(q, k, v, b)
+
+    trainer = jd.distribute(model(attend), TX, plan_of(**sizes))
+    assert fusions(trainer) == [("attention", "kernel")]
+    assert_exact(trainer, PARAMS, BATCH, tolerance=1e-3)
+
+
+def test_weights_that_are_zeroed_after_a_finite_mask_have_still_taken_their_share():
+    zeroed = lambda s: jnp.where(CAUSAL, jax.nn.softmax(s), 0)  # noqa: E731
+    attend = exact_scores(FINITE_MASKS["selected"](-1e4), 2.0**14, normalise=zeroed)
+    trainer = jd.distribute(model(attend), TX, plan_of())
+    assert fusions(trainer) == [("attention", "kernel")]
+    assert_exact(trainer, PARAMS, BATCH, tolerance=1e-4)
+
+
+@pytest.mark.sweep(every=3)
+@pytest.mark.parametrize(
+    ("dtype", "name", "fill", "size"),
+    [
+        ("float16", "selected, with padding", -np.inf, 2.0**14),
+        ("bfloat16", "added, with padding", -1e4, 1.0),
+        ("float16", "added", -65504, 1.0),
+        ("bfloat16", "added", -1e4, 2.0**14),
+    ],
+)
+def test_cudnn_runs_only_where_it_hides_what_the_model_hides(dtype, name, fill, size):
+    batch = BATCH | {"real": np.ones_like(BATCH["real"])}
+    with cudnn_here() as calls:
+        trainer = jd.distribute(model(exact_scores(FINITE_MASKS[name](fill), size, dtype=dtype)), TX, plan_of())
+        assert_exact(trainer, PARAMS, batch, tolerance=2**-5)
+    assert calls
 
 
 @pytest.mark.sweep(every=2)

@@ -15,7 +15,7 @@ CALLS = []  # the shape of the queries of each forward pass that is lowered
 
 def formula(query, key, value, bias, *, scale, variadic_args, mask_type, sliding_window_length, **_):
     (examples, queries, heads, _), keys = query.shape, key.shape[1]
-    assert query.dtype == jnp.bfloat16 and len(key) == examples and queries % 2 == keys % 2 == 0
+    assert query.dtype in (jnp.bfloat16, jnp.float16) and len(key) == examples and queries % 2 == keys % 2 == 0
     query, key, value = (jnp.repeat(x, heads // x.shape[2], 2).astype(float) for x in (query, key, value))
     scores = scale * jnp.einsum("bqhf,bkhf->bhqk", query, key)
     if variadic_args[0]:
