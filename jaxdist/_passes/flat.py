@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
+from jax.extend import core, source_info_util
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxdist._analysis.examples import body_of
@@ -209,6 +209,7 @@ _ON_INDICES: dict[str, Callable[..., Any]] = {
     "lt": lambda x, y: x < y,
     "select_n": lambda which, *cases: np.choose(which, cases),
     "convert_element_type": lambda x, new_dtype, **_: x.astype(new_dtype),
+    "reshape": lambda x, new_sizes, dimensions, **_: (x.transpose(dimensions) if dimensions else x).reshape(new_sizes),
     "iota": lambda shape, dimension, **_: np.indices(shape)[dimension],
     "broadcast_in_dim": lambda x, shape, broadcast_dimensions, **_: np.broadcast_to(
         np.expand_dims(x, [dim for dim in range(len(shape)) if dim not in broadcast_dimensions]), shape
@@ -216,11 +217,10 @@ _ON_INDICES: dict[str, Callable[..., Any]] = {
 }
 
 
-def gather_by_row(flat: Flat, gather: Any, dim: int, index_dim: int) -> Jaxpr | None:
+def gather_by_row(flat: Flat, gather: Any) -> Jaxpr | None:
     """`logits[arange(n), labels]` as the batched gather that it is, in which no index names a row.
 
-    Args:
-        dim, index_dim: Where the operand and the indices have their rows.
+    Returns None if none of the indices merely counts along a dim.
     """
     numbers, makers = gather.params["dimension_numbers"], {var: eqn for eqn in flat.eqns for var in eqn.outvars}
 
@@ -233,27 +233,38 @@ def gather_by_row(flat: Flat, gather: Any, dim: int, index_dim: int) -> Jaxpr | 
         eqn, operands = makers[atom], list(map(constant, makers[atom].invars))
         return None if any(x is None for x in operands) else _ON_INDICES[eqn.primitive.name](*operands, **eqn.params)
 
-    shape, joined = shape_of(gather.invars[1]), makers.get(next(iter(variables_in(gather.invars[1:])), None))
-    has_columns = joined and joined.primitive.name == "concatenate" and joined.params["dimension"] == len(shape) - 1
-    if not joined or not has_columns or len(joined.invars) != shape[-1]:
-        return None
-    if dim not in numbers.collapsed_slice_dims or dim not in numbers.start_index_map:
-        return None
-    column = numbers.start_index_map.index(dim)
-    is_own_row = np.array_equal(constant(joined.invars[column]), np.indices((*shape[:-1], 1))[index_dim])  # type: ignore[arg-type]
-    if not is_own_row or shape[index_dim] != shape_of(gather.invars[0])[dim]:
+    operand_shape, (*index_shape, columns) = map(shape_of, gather.invars)
+    joined = makers.get(next(iter(variables_in(gather.invars[1:])), None))
+    has_columns = joined and joined.primitive.name == "concatenate" and joined.params["dimension"] == len(index_shape)
+    if not joined or not has_columns or len(joined.invars) != columns:
         return None
 
+    paired: dict[int, int] = {}  # for a dim of the operand, the dim of the indices along which its index counts
+    for column, dim in zip(joined.invars, numbers.start_index_map, strict=True):
+        values = constant(column) if dim in numbers.collapsed_slice_dims else None
+        if values is None or len(paired) == columns - 1:  # A gather needs at least one index.
+            continue
+        for index_dim, positions in enumerate(np.indices((*index_shape, 1))[:-1]):
+            is_free = index_dim not in (*paired.values(), *numbers.start_indices_batching_dims)
+            if is_free and index_shape[index_dim] == operand_shape[dim] and np.array_equal(values, positions):
+                paired[dim] = index_dim
+    if not paired:
+        return None
+
+    batching = sorted(
+        [*zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True), *paired.items()]
+    )
     batched = numbers._replace(
-        collapsed_slice_dims=tuple(d for d in numbers.collapsed_slice_dims if d != dim),
-        start_index_map=tuple(d for d in numbers.start_index_map if d != dim),
-        operand_batching_dims=(*numbers.operand_batching_dims, dim),
-        start_indices_batching_dims=(*numbers.start_indices_batching_dims, index_dim),
+        collapsed_slice_dims=tuple(dim for dim in numbers.collapsed_slice_dims if dim not in paired),
+        start_index_map=tuple(dim for dim in numbers.start_index_map if dim not in paired),
+        operand_batching_dims=tuple(dim for dim, _ in batching),
+        start_indices_batching_dims=tuple(index_dim for _, index_dim in batching),
     )
 
     def run(operand: jax.Array, indices: jax.Array) -> jax.Array:
-        others = jnp.concatenate([indices[..., :column], indices[..., column + 1 :]], -1)
+        kept = [indices[..., i : i + 1] for i, dim in enumerate(numbers.start_index_map) if dim not in paired]
         options = {name: gather.params[name] for name in ("slice_sizes", "mode", "fill_value")}
-        return lax.gather(operand, others, batched, **options)
+        return lax.gather(operand, jnp.concatenate(kept, -1), batched, **options)
 
-    return jax.make_jaxpr(run)(*(var.aval for var in gather.invars))
+    with source_info_util.user_context(gather.source_info.traceback):
+        return jax.make_jaxpr(run)(*(var.aval for var in gather.invars))

@@ -239,9 +239,8 @@ def _body_to_open(flat: Flat, eqn: Any, operands: Sequence[Fact], must: bool) ->
     name = eqn.primitive.name
     if name in PLAIN_CALLS:
         return body_of(eqn)
-    if name == "gather" and all(fact.role is Role.ROWS for fact in operands):
-        table, indices = operands
-        return gather_by_row(flat, eqn, table.dim, indices.dim) if table._replace(dim=indices.dim) == indices else None
+    if name == "gather":
+        return gather_by_row(flat, eqn)
     if name == "scan" and must and 0 < eqn.params["length"] <= _MOST_TURNS:
         return None if scans_rows(Use(eqn, tuple(operands), ())) else unrolled(eqn)
     return None
