@@ -6,7 +6,7 @@ Attention's scores are one, and so are a head's logits. Both are known by a sum 
 import collections
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from jax.extend import core
 
@@ -15,6 +15,9 @@ from jaxdist._analysis.primitives import describe
 from jaxdist._common.trees import is_inexact
 
 SHORTEST = 16  # tokens or words, below which nothing is gained
+
+# For each variable, the equations that take it, with their positions.
+Users: TypeAlias = dict[core.Var, list[tuple[int, Any]]]
 
 
 class Region(NamedTuple):
@@ -28,7 +31,7 @@ class Region(NamedTuple):
         return self.core[0]
 
 
-def users_of(eqns: Sequence[Any]) -> dict[core.Var, list[tuple[int, Any]]]:
+def users_of(eqns: Sequence[Any]) -> Users:
     users = collections.defaultdict(list)
     for position, eqn in enumerate(eqns):
         for var in variables_in(eqn.invars):
@@ -36,7 +39,7 @@ def users_of(eqns: Sequence[Any]) -> dict[core.Var, list[tuple[int, Any]]]:
     return users
 
 
-def region_of(product: Any, users: dict[core.Var, list[tuple[int, Any]]]) -> Region | None:
+def region_of(product: Any, users: Users) -> Region | None:
     """None unless the product's result is exponentiated and added up, as a softmax does."""
     _, (batch, _) = product.params["dimension_numbers"]
     result = product.outvars[0]
@@ -61,14 +64,14 @@ def region_of(product: Any, users: dict[core.Var, list[tuple[int, Any]]]) -> Reg
         if not wide.isdisjoint(variables_in(eqn.invars)) or not needed.isdisjoint(eqn.outvars):
             core_eqns.append(eqn)
             needed.update(variables_in(eqn.invars))
-    inner = {x.primitive.name for eqn in core_eqns if not multiplies_matrices(eqn) for x in _with_inner(eqn)}
+    inner = {x.primitive.name for eqn in core_eqns if not multiplies_matrices(eqn) for x in with_inner(eqn)}
     if not {"exp", "reduce_sum"} <= inner or any(map(has_effects, core_eqns)):
         return None
     later = [eqn for eqn in eqns if not multiplies_matrices(eqn) and not any(eqn is x for x in core_eqns)]
     return Region([product, *reversed(core_eqns)], later, wide, any(map(multiplies_matrices, core_eqns)))
 
 
-def _with_inner(eqn: Any) -> Iterator[Any]:
+def with_inner(eqn: Any) -> Iterator[Any]:
     yield eqn
     for jaxpr in core.jaxprs_in_params(eqn.params):
         yield from equations(jaxpr)
@@ -83,7 +86,7 @@ def multiplies_matrices(eqn: Any) -> bool:
         contracted, batch = x.params["dimension_numbers"]
         return all(len(shape_of(x.invars[i])) > len(contracted[i]) + len(batch[i]) for i in (0, 1))
 
-    return any(map(is_of_matrices, _with_inner(eqn)))
+    return any(map(is_of_matrices, with_inner(eqn)))
 
 
 def candidates(eqns: Sequence[Any]) -> list[Any]:
@@ -92,6 +95,6 @@ def candidates(eqns: Sequence[Any]) -> list[Any]:
     for eqn in reversed(eqns):
         if multiplies_matrices(eqn):
             found += [eqn] * (eqn.primitive.name == "dot_general" and eqn.outvars[0] in leads_to_one)
-        elif not leads_to_one.isdisjoint(eqn.outvars) or any(x.primitive.name == "exp" for x in _with_inner(eqn)):
+        elif not leads_to_one.isdisjoint(eqn.outvars) or any(x.primitive.name == "exp" for x in with_inner(eqn)):
             leads_to_one.update(variables_in(eqn.invars))
     return found[::-1]

@@ -1,7 +1,9 @@
 """Proves that some equations compute attention: a product, a scale, masks, a softmax along the keys, and a product."""
 
 import enum
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,10 +14,12 @@ import numpy as np
 from jax.extend import core
 
 from jaxdist._analysis.examples import PLAIN_CALLS, body_of
-from jaxdist._analysis.jaxprs import shape_of
+from jaxdist._analysis.jaxprs import shape_of, variables_in
 from jaxdist._analysis.masks import MOVES, Band, Choice, Flags, Label, Layout, Masks, SameSegment, Scope, Source, moved
+from jaxdist._analysis.regions import multiplies_matrices, with_inner
 
 _WEAKEST_FILL = -1e3  # Under a weaker mask, ordinary scores would already keep a kernel from hiding the keys.
+_NEARBY = 64  # equations before attention, in which to look for the reshape that has merged examples and heads
 _JAX = Path(jax.__file__).parent
 
 
@@ -120,7 +124,7 @@ def read_attention(scope: Scope, eqns: Sequence[Any]) -> Attention:
     first, *middle, last = eqns
     if last.primitive.name != "dot_general":
         raise NoKernelError(f"it ends in a {last.primitive.name}")
-    layouts, batch, features, free = _labelled(first)
+    layouts, batch, features, free = _labelled(first, _reshapes_near(scope, eqns))
     errors = []
     for side in (1, 0):  # The softmax says which operand has the keys.
         if len(free[side]) != 1 or not free[1 - side]:
@@ -145,10 +149,41 @@ def read_attention(scope: Scope, eqns: Sequence[Any]) -> Attention:
     raise errors[0] if errors else NoKernelError("its scores do not have one dim of keys")
 
 
-def _labelled(product: Any) -> tuple[list[Layout], list[Label], list[Label], list[list[Label]]]:
+def _reshapes_near(scope: Scope, eqns: Sequence[Any]) -> list[Any]:
+    """The reshapes among `eqns`, and then those that make their operands after the last matmul before them."""
+    found, seen = list(eqns), set(map(id, eqns))
+    for eqn in found:
+        for var in variables_in(eqn.invars) if len(found) < len(eqns) + _NEARBY else ():
+            maker = scope.makers.get(var)
+            if maker and id(maker) not in seen and not multiplies_matrices(maker):
+                seen.add(id(maker))
+                found.append(maker)
+    return [inner for eqn in found for inner in with_inner(eqn) if inner.primitive.name == "reshape"]
+
+
+def _factors(size: int, reshapes: Sequence[Any]) -> list[int]:
+    """The dims that seem to have been merged into one of this size, as examples and heads are for PyTorch's `bmm`.
+
+    It is a guess. A wrong one can only make the proof fail, since that follows the labels through every reshape.
+    """
+    for eqn in reshapes:
+        for merged, parted in itertools.permutations([shape_of(eqn.invars[0]), shape_of(eqn.outvars[0])]):
+            for dim in (dim for dim, length in enumerate(merged) if length == size):
+                before = math.prod(merged[:dim])
+                ends = (end // before for end in itertools.accumulate(parted, operator.mul) if end % before == 0)
+                if cuts := sorted({end for end in ends if 1 < end < size and size % end == 0}):
+                    return [stop // start for start, stop in itertools.pairwise([1, *cuts, size])]
+    return [size] * (size > 1)
+
+
+def _labelled(
+    product: Any, reshapes: Sequence[Any]
+) -> tuple[list[Layout], list[Label], list[Label], list[list[Label]]]:
     """The layouts of a product's operands, the labels that they share and sum over, and those of each alone."""
     contracted, batch = product.params["dimension_numbers"]
     left, right = ([(Label(size),) * (size > 1) for size in shape_of(var)] for var in product.invars)
+    if len(batch[0]) == 1:
+        left[batch[0][0]] = tuple(map(Label, _factors(shape_of(product.invars[0])[batch[0][0]], reshapes)))
     for mine, theirs in zip((*contracted[0], *batch[0]), (*contracted[1], *batch[1]), strict=True):
         right[theirs] = left[mine]
     shared, summed = ([label for dim in dims[0] for label in left[dim]] for dims in (batch, contracted))

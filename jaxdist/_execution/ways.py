@@ -196,7 +196,7 @@ def _trace(loss: GroupLoss, given: LossInputs, cut: BatchCut, demands: Demands, 
         trace = Trace(dataclasses.replace(loss, has_own_draws=True), inputs, setting)
     if not demands.fuses:
         return trace
-    fuser = Fuser(builds_blocks=False, precision=demands.precision)
+    fuser = Fuser(builds_blocks=False, precision=demands.precision, shares=cut.parts // cut.groups * cut.devices)
     fused = setting.run(lambda: fuser(trace.jaxpr))
     return trace.fused(fused, tuple(dict.fromkeys(fuser.fusions)))
 

@@ -131,7 +131,7 @@ def attention(
 
 
 def attend(x: Operands, options: Options, dtype: DTypeLike) -> jax.Array:
-    """Attention for operands that are known to be well formed. It runs in the trainer's precision, or else in `dtype`."""
+    """Attention for operands that have been checked. It runs in the trainer's precision, or else in `dtype`."""
     if jax.sharding.get_abstract_mesh().shape.get(STAGE, 1) > 1:
         # In a pipeline one call serves all the layers, whose scales may differ.
         x, options = x._replace(query=x.query * jnp.asarray(options.scale)), options._replace(scale=1.0)
@@ -284,4 +284,6 @@ def _formula(x: Operands, options: Options) -> jax.Array:
         x = x._replace(key=jnp.take(x.key, owners, axis=2), value=jnp.take(x.value, owners, axis=2))
     # Half products have a derivative of their own, in whose body the analyses would not see the formula's scope.
     query, key = (array.astype(wide_type(array)) for array in (x.query, x.key))
-    return blockwise.at_once(x._replace(query=query, key=key), options)
+    # Nor could they cut the operands of a custom softmax by example, where only the values differ between examples.
+    with jax.softmax_custom_jvp(False):
+        return blockwise.at_once(x._replace(query=query, key=key), options)

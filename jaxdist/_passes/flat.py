@@ -24,6 +24,7 @@ from jaxdist._analysis.jaxprs import (
     variables_in,
     without_constants,
 )
+from jaxdist._passes.rewrite import equation_for
 
 
 class Piece(NamedTuple):
@@ -132,9 +133,9 @@ class Flat:
         is_whole = len(before) + len(after) + len(eqns) == len(self.eqns)
         return is_whole and made_after.isdisjoint(variables_in([x for eqn in eqns for x in eqn.invars]))
 
-    def replace(self, eqns: Sequence[Any], new: Any) -> None:
+    def replace(self, eqns: Sequence[Any], *new: Any) -> None:
         before, after = self._around(eqns)
-        self.eqns = [*before, new, *after]
+        self.eqns = [*before, *new, *after]
 
     def _around(self, eqns: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """The other equations, as those that can run before these and those that cannot. Few change their order."""
@@ -186,6 +187,16 @@ def _free_variables(eqns: Sequence[Any], results: Sequence[Any]) -> list[core.Va
     made = {var for eqn in eqns for var in eqn.outvars}
     used = variables_in([*(atom for eqn in eqns for atom in eqn.invars), *results])
     return [var for var in dict.fromkeys(used) if var not in made]
+
+
+def call_for(fn: Callable[..., Any], operands: Sequence[Any], results: Sequence[core.Var], beside: Any) -> Any:
+    """One equation that calls `fn`, and gives these variables. It has the source line of the equation `beside`."""
+
+    def fused(*arrays: jax.Array) -> Any:
+        return [lax.convert_element_type(x, var.aval.dtype) for x, var in zip(fn(*arrays), results, strict=True)]  # type: ignore[attr-defined]
+
+    with source_info_util.user_context(beside.source_info.traceback):  # Errors then name the user's line.
+        return equation_for(jax.jit(fused), operands, beside).replace(outvars=list(results))
 
 
 def unrolled(scan: Any) -> Jaxpr:

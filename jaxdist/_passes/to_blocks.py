@@ -63,8 +63,10 @@ def _reading(piece: Piece, operand: int, dim: int) -> Reading | None:
     return Examples(rows, is_differentiated=True).read(piece.jaxpr, facts) if rows > 1 else None
 
 
-def find_cut(flat: Flat, region: Region) -> Cuttable | str:
-    """How the region can be cut, or why it cannot."""
+def find_cut(flat: Flat, region: Region, shares: int) -> Cuttable | str:
+    """How the region can be cut, or why it cannot, once its examples have been divided into so many `shares`."""
+    if draw := next(filter(draws_whole, region.core), None):
+        return f"the random draws at {source_of(draw)} cannot be made in blocks"
     product = region.product
     contracted, batch = product.params["dimension_numbers"]
     free = [
@@ -72,7 +74,7 @@ def find_cut(flat: Flat, region: Region) -> Cuttable | str:
     ]
     widest = sorted(shape_of(product.invars[i])[d] for i, d in free)[-2:]
     cheap = (eqn for eqn in flat.eqns if eqn.outvars and _spans(eqn, widest) and not has_effects(eqn))
-    made_here = {var for eqn in cheap if not (multiplies_matrices(eqn) or _draws_whole(eqn)) for var in eqn.outvars}
+    made_here = {var for eqn in cheap if not (multiplies_matrices(eqn) or draws_whole(eqn)) for var in eqn.outvars}
 
     def piece_of(eqns: list[Any]) -> tuple[list[core.Var], Piece]:
         results, own = flat.results_of(eqns), {var for eqn in eqns for var in eqn.outvars}
@@ -82,6 +84,8 @@ def find_cut(flat: Flat, region: Region) -> Cuttable | str:
     cause, (results, piece) = product, piece_of(region.core)
     for side, dim in sorted(free, key=lambda pair: -shape_of(product.invars[pair[0]])[pair[1]]):
         var = product.invars[side]
+        if dim == 0 and len(shape_of(var)) > 2 and shape_of(var)[0] <= shares:
+            continue  # A share has one example, so a block of examples would be all of it.
         reading = _reading(piece, piece.takes.index(var), dim) if var in piece.takes else None
         if (
             reading is None
@@ -107,7 +111,7 @@ def _spans(eqn: Any, widest: Sequence[int]) -> bool:
     return not collections.Counter(widest) - collections.Counter(shape_of(eqn.outvars[0]))
 
 
-def _draws_whole(eqn: Any) -> bool:
+def draws_whole(eqn: Any) -> bool:
     """Whether it draws from a generator that cannot give a block's part of the bits."""
     inner = (x for jaxpr in core.jaxprs_in_params(eqn.params) for x in equations(jaxpr))
     return any(x.primitive.name == "random_bits" and not is_counter_based(x.invars[0].aval) for x in (eqn, *inner))

@@ -11,7 +11,7 @@ from jax import lax
 
 import jaxdist as jd
 from jaxdist._report.work import read_work
-from tests.execution.test_exact import TX, assert_exact
+from tests.execution.test_exact import TX, assert_exact, way_of
 from tests.kernels.cases import plain_cross_entropy
 from tests.kernels.real_wrapper import cudnn_here
 from tests.models import plan_of, random_like
@@ -65,6 +65,35 @@ def with_sink(s):
     return jax.nn.softmax(jnp.concatenate([s, jnp.ones_like(s[..., :1])], -1))[..., :-1]
 
 
+def by_bmm(change=lambda s, b: s):
+    """As in PyTorch, whose batched matmul has the examples and the heads in one dim."""
+
+    def attend(q, k, v, b):
+        rows = len(q)
+        q, k, v = (x.transpose(0, 2, 1, 3).reshape(rows * HEADS, TOKENS, -1) for x in (q, k, v))
+        weights = jax.nn.softmax(change(q @ k.mT / 8**0.5, b))
+        return (weights @ v).reshape(rows, HEADS, TOKENS, -1).transpose(0, 2, 1, 3)
+
+    return attend
+
+
+def masked_apart(s, b):
+    return jnp.where(keys_of(b) & CAUSAL, s.reshape(-1, HEADS, TOKENS, TOKENS), LOWEST).reshape(s.shape)
+
+
+def masked_merged(s, b):
+    bias = jnp.broadcast_to(jnp.where(keys_of(b), 0, -jnp.inf), (len(b["real"]), HEADS, 1, TOKENS))
+    return s + bias.reshape(-1, 1, TOKENS)
+
+
+def with_precisions(first, second):
+    def attend(q, k, v, b):
+        weights = jax.nn.softmax(jnp.einsum("bqhf,bkhf->bhqk", q, k, precision=first))
+        return jnp.einsum("bhqk,bkhf->bqhf", weights, v, precision=second)
+
+    return attend
+
+
 KERNEL = {
     "jax": lambda q, k, v, b: jax.nn.dot_product_attention(q, k, v, is_causal=True),
     "jax, grouped, window": lambda q, k, v, b: jax.nn.dot_product_attention(
@@ -90,6 +119,12 @@ KERNEL = {
     "a scale in bfloat16": by_hand(lambda s, b: s * (1 / jnp.sqrt(3).astype(jnp.bfloat16)).astype(s.dtype)),
     "half positions": by_hand(
         lambda s, b: jnp.where(jnp.asarray(np.arange(TOKENS) + 0.5)[:, None] + 1 > jnp.arange(TOKENS), s, -1e30)
+    ),
+    "bmm, masked with the heads apart": by_bmm(masked_apart),
+    "bmm, with a merged mask": by_bmm(masked_merged),
+    "bmm, causal": by_bmm(lambda s, b: jnp.where(CAUSAL, s, -jnp.inf)),
+    "only the values differ by example": lambda q, k, v, b: by_hand()(
+        *[jnp.sin(jnp.cumsum(jnp.ones_like(q), 1))] * 2, v, b
     ),
     "soft cap": by_hand(lambda s, b: jnp.where(CAUSAL, 2 * jnp.tanh(s / 3), -1e9)),
 }
@@ -129,11 +164,19 @@ def smoothed(logits, labels, b):
     return losses.mean() + 0.1 * (jax.nn.logsumexp(logits, -1) ** 2).mean()
 
 
+def like_pytorch(logits, labels, b):
+    return -jax.nn.log_softmax(logits.reshape(-1, logits.shape[-1]))[jnp.arange(labels.size), labels.ravel()].mean()
+
+
 HEADS_BY_NAME = {
     "optax": optax_loss,
     "accuracy": with_accuracy,
     "cap, smoothing and z-loss": smoothed,
     "flattened": lambda logits, labels, b: optax_loss(logits.reshape(-1, WORDS), labels.ravel(), b),
+    "indexed by arange": lambda z, y, b: (
+        -jax.nn.log_softmax(z)[jnp.arange(len(y))[:, None], jnp.arange(TOKENS), y].mean()
+    ),
+    "like PyTorch": like_pytorch,
     "preference": lambda z, y, b: jnp.tanh(optax.softmax_cross_entropy_with_integer_labels(z, y).mean(1) - 7).prod(),
 }
 
@@ -243,6 +286,140 @@ def test_logits(name):
     assert fusions(trainer) == [("logits", "blocks")]
     assert_exact(trainer, PARAMS, BATCH, tolerance=1e-4)
     assert f"[4,{TOKENS},{WORDS}]" not in trainer.lower(trainer.init(PARAMS), BATCH).as_text("hlo")
+
+
+def shifted(head):
+    return lambda logits, labels, b: head(logits[:, :-1], labels[:, 1:], b)
+
+
+def shifted_twice(logits, labels, b):
+    logits = 3 * jnp.tanh((logits + jnp.broadcast_to(jnp.sin(jnp.arange(WORDS)), logits.shape)) / 3)
+    accuracy = (logits[:, :-1].argmax(-1) == labels[:, 1:]).mean()
+    return jd.Loss(optax_loss(logits[:, :-1], labels[:, 1:], b), metrics={"accuracy": accuracy})
+
+
+SLICED = {
+    "shifted": shifted(optax_loss),
+    "shifted and flattened": shifted(like_pytorch),
+    "twice, after a bias and a cap": shifted_twice,
+    "after the softmax": lambda z, y, b: -jnp.take_along_axis(jax.nn.log_softmax(z)[:, 3:], y[:, 3:, None], -1).mean(),
+    "with some words": lambda z, y, b: optax_loss(z[:, 1:, :-8], y[:, 1:] % 500, b),
+    "after a scale by position": lambda z, y, b: optax_loss(
+        (z * jnp.cos(jnp.arange(TOKENS))[:, None])[:, 5:], y[:, 5:], b
+    ),
+}
+
+
+@pytest.mark.sweep(every=2)
+@pytest.mark.parametrize("name", SLICED)
+def test_logits_whose_tokens_are_sliced(name):
+    trainer = jd.distribute(model(lambda q, k, v, b: q, SLICED[name]), TX, plan_of())
+    assert fusions(trainer) == [("logits", "blocks")]
+    assert_exact(trainer, PARAMS, BATCH, tolerance=1e-4)
+    assert f",{TOKENS},{WORDS}]" not in trainer.lower(trainer.init(PARAMS), BATCH).as_text("hlo")
+
+
+@pytest.mark.sweep(every=3)
+@pytest.mark.optimized
+@pytest.mark.parametrize("rows", [1, 4])
+@pytest.mark.parametrize("head", [shifted(optax_loss), like_pytorch], ids=["shifted", "like PyTorch"])
+def test_a_head_as_people_write_it_holds_a_fraction_of_its_logits(head, rows):
+    tokens, words = 2048, 8192
+    params = {"qkv": PARAMS["qkv"], "table": jax.ShapeDtypeStruct((words, WIDTH), "float32")}
+    trainer = jd.distribute(model(lambda q, k, v, b: q, head), TX, plan_of())
+    report = trainer.report(trainer.init(params), {"ids": np.zeros((rows, tokens + 1), int)})
+    assert [x.how for x in report.fusions] == ["blocks"]
+    assert report.memory["temporaries"] < 0.25 * rows * tokens * words * 4
+
+
+@pytest.mark.sweep(every=2)
+@pytest.mark.parametrize("sizes", [{"data": 2}, {"fsdp": 2, "model": 2}], ids=str)
+def test_pytorchs_loss_takes_one_pass(sizes):
+    params = PARAMS | {"table": np.tile(PARAMS["table"], (8, 1))}
+    trainer = jd.distribute(model(by_bmm(masked_apart), shifted(like_pytorch)), TX, plan_of(**sizes), accumulate=2)
+    assert "in one pass" in way_of(trainer, params, BATCH)
+    assert fusions(trainer, params) == [("attention", "kernel"), ("logits", "blocks")]
+    assert_exact(trainer, params, BATCH, tolerance=1e-4)
+
+
+@pytest.mark.sweep(every=3)
+@pytest.mark.parametrize("sizes", [{"sequence": 2, "model": 2}, {"data": 2, "fsdp": 2}, {"stage": 2}], ids=str)
+def test_a_shifted_head_under_plans(sizes):
+    def loss_fn(params, b):
+        x = params["table"][b["ids"]]
+        for qkv in params["qkv"]:
+            x += KERNEL["jax"](*((x @ w).reshape(*x.shape[:2], HEADS, -1) for w in qkv), b).reshape(x.shape)
+        return optax_loss((jnp.sin(x) @ params["table"].T)[:, :-1], b["ids"][:, 1:], b)
+
+    params = {"table": np.tile(PARAMS["table"], (4, 1)), "qkv": np.stack([PARAMS["qkv"], -PARAMS["qkv"]])}
+    trainer, batch = jd.distribute(loss_fn, TX, plan_of(**sizes)), {"ids": np.tile(IDS, (2, 1))}
+    assert fusions(trainer, params, batch)[-1] == ("logits", "blocks")
+    assert_exact(trainer, params, batch, tolerance=1e-4)
+    assert f",{TOKENS + 1},{4 * WORDS}]" not in trainer.lower(trainer.init(params), batch).as_text("hlo")
+
+
+@pytest.mark.parametrize(("replicas", "how"), [(2, "blocks"), (4, "whole")])
+def test_logits_whose_tokens_meet_are_whole_on_a_device_with_one_example(replicas, how):
+    head = lambda z, y, b: optax_loss(z[:, :-1] + z[:, 1:], y[:, 1:], b)  # noqa: E731
+    trainer = jd.distribute(model(lambda q, k, v, b: q, head), TX, plan_of(data=replicas))
+    assert fusions(trainer) == [("logits", how)]
+
+
+def test_a_slice_of_the_examples_logits_can_still_be_accumulated():
+    head = lambda z, y, b: optax_loss(z[:-1], y[:-1], b)  # noqa: E731
+    params = PARAMS | {"table": np.tile(PARAMS["table"], (2, 1))}
+    assert_exact(
+        jd.distribute(model(lambda q, k, v, b: q, head), TX, plan_of(), accumulate=2), params, BATCH, tolerance=1e-4
+    )
+
+
+@pytest.mark.parametrize(("first", "second"), [("highest", None), (None, "highest"), ("highest", "highest")])
+def test_each_matmul_of_attention_keeps_its_precision(first, second):
+    with jax.default_matmul_precision(None):
+        trainer = jd.distribute(model(with_precisions(first, second)), TX, plan_of())
+        assert fusions(trainer) == [("attention", "kernel" if first == second else "blocks")]
+        program = trainer.lower(trainer.init(PARAMS), BATCH).as_text()
+    # Only attention's matmuls have batch dims.
+    are_precise = {
+        "HIGHEST" in line for line in program.splitlines() if "dot_general" in line and "batching_dims" in line
+    }
+    assert are_precise == {first == "highest", second == "highest"}
+
+
+def by_experts(params, b):
+    x = params["table"][b["ids"]]
+    gates, choices = lax.top_k(jax.nn.softmax(x[..., :3]), 2)
+    return jnp.sin(jd.experts(lambda own, rows: jnp.tanh(rows @ own), params["qkv"], x, choices, gates)).mean()
+
+
+def by_ragged_dot(params, b):
+    return jnp.sin(
+        lax.ragged_dot(params["table"][b["ids"].ravel()], params["qkv"], jnp.array([300, 48, 200], "int32"))
+    ).mean()
+
+
+def by_cross_entropy(params, b):
+    return jd.cross_entropy(params["table"][b["ids"][:, :-1]], params["table"], b["ids"][:, 1:]).mean()
+
+
+IN_FLOAT64 = {
+    "head": model(lambda q, k, v, b: q, shifted(optax_loss)),  # in three blocks, whose shares would be rounded
+    "attention": model(KERNEL["additive padding"]),
+    "attention in blocks": model(BLOCKS["alibi"]),
+    "finite mask": model(KERNEL["table"]),
+    "cross_entropy": by_cross_entropy,
+    "experts": by_experts,
+    "ragged_dot": by_ragged_dot,
+}
+
+
+@pytest.mark.sweep(every=5)
+@pytest.mark.parametrize("sizes", [{}, {"fsdp": 2, "model": 3}], ids=str)
+@pytest.mark.parametrize("name", IN_FLOAT64)
+def test_float64_stays_float64(name, sizes):
+    with jax.enable_x64(True):
+        params = jax.tree.map(lambda x: np.asarray(x, float) / 3, PARAMS | {"table": np.tile(PARAMS["table"], (2, 1))})
+        assert_exact(jd.distribute(IN_FLOAT64[name], TX, plan_of(**sizes)), params, BATCH, tolerance=1e-11)
 
 
 def scanned(layer):

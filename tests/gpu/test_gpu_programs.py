@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import optax
 import pytest
 
+import jaxdist as jd
 from benchmarks.absent_gpu import h200s
 from jaxdist._report.work import read_work
-from tests.gpu.gpt import GPT
+from tests.gpu.gpt import ADAMW, GPT, weight
 
 MODEL = GPT(layers=8, width=1024, words=8192, rows=16, length=2048)
 MESHES = {
@@ -142,3 +143,58 @@ def test_temporaries_are_linear_in_the_length(attention):
 def test_the_head_holds_under_a_third_of_its_logits():
     model = GPT(layers=0, is_scanned=False)
     assert model.report().memory["temporaries"] <= 0.3 * 4 * model.rows * model.length * model.words
+
+
+def attending_by(attention):
+    @dataclasses.dataclass(frozen=True)
+    class Model(GPT):
+        def loss(self, params, batch):
+            return super().loss(params, batch, attention)
+
+    return Model
+
+
+def masked_with(fill):
+    def attention(query, key, value, is_causal):
+        hidden = jnp.where(jnp.tri(query.shape[1], dtype=bool), 0, fill)
+        weights = jax.nn.softmax(jnp.einsum("bqhf,bkhf->bhqk", query, key) / 8 + hidden)
+        return jnp.einsum("bhqk,bkhf->bqhf", weights, value)
+
+    return attention
+
+
+def by_bmm(query, key, value, is_causal):
+    rows, length, heads, _ = query.shape
+    query, key, value = (x.swapaxes(1, 2).reshape(rows * heads, length, -1) for x in (query, key, value))
+    scores = jnp.where(jnp.tri(length, dtype=bool), (query @ key.mT / 8).reshape(rows, heads, length, length), -jnp.inf)
+    weights = jax.nn.softmax(scores).reshape(-1, length, length)
+    return (weights @ value).reshape(rows, heads, length, -1).swapaxes(1, 2)
+
+
+def test_a_finite_mask_keeps_cudnn_and_its_memory():
+    finite, infinite = (
+        attending_by(masked_with(fill))(layers=4, is_scanned=False).report() for fill in (-1e4, -jnp.inf)
+    )
+    print(finite.memory, infinite.memory, finite.attention)
+    assert "with cuDNN" in finite.attention
+    assert finite.memory["temporaries"] <= 1.1 * infinite.memory["temporaries"]
+
+
+def test_examples_and_heads_in_one_dim_get_cudnn_and_send_no_more():
+    sizes, small = {"fsdp": 2, "model": 4}, {"layers": 2, "words": 8192}
+    merged, apart = attending_by(by_bmm)(**small).report(sizes), GPT(**small).report(sizes)
+    print(merged.fusions, merged.bytes_per_step, apart.bytes_per_step, merged.memory, apart.memory)
+    assert merged.attention == ("with cuDNN",) and merged.bytes_per_step <= 1.05 * apart.bytes_per_step
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_jaxs_own_attention_in_a_half_type_gets_cudnn(dtype, is_masked):
+    def loss_fn(qkv, x):
+        mask = (x[:, None, None, :, 0] > 0) if is_masked else None
+        operands = jnp.einsum("btd,dchf->cbthf", x.astype(dtype), qkv.astype(dtype))
+        return jax.nn.dot_product_attention(*operands, mask=mask, is_causal=True).astype(jnp.float32).mean()
+
+    trainer, x = jd.distribute(loss_fn, ADAMW, jd.data_parallel(devices=h200s()[:2])), weight(4, 512, 256)
+    program = trainer.lower(trainer.init(weight(256, 3, 4, 64), batch=x), x).compile().as_text()
+    assert "__cudnn$fmha" in program and "Backward" in program
