@@ -191,9 +191,9 @@ def _by_kernel(flat: Flat, region: Region, results: Sequence[core.Var], scope: S
         precision = _precision_of([region.product, region.core[-1]])
     except NoKernelError as error:
         return str(error)
-    examples = to_attention.examples_of(found, scope)
-    call = functools.partial(to_attention.attend, found, examples, precision, region.core[-1])
-    flat.replace(region.core, call_for(call, to_attention.operands_of(found), results, region.core[-1]))
+    found, eqns = to_attention.with_heads_apart(found, flat, region.core)
+    call = functools.partial(to_attention.attend, found, to_attention.examples_of(found, scope), precision, eqns[-1])
+    flat.replace(eqns, call_for(call, to_attention.operands_of(found), eqns[-1].outvars, region.core[-1]))
     return ""
 
 

@@ -10,16 +10,48 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from jaxdist._analysis.jaxprs import shape_of
-from jaxdist._analysis.masks import Band, Flags, Label, Layout, SameSegment, Scope, moved
+from jaxdist._analysis.jaxprs import shape_of, variables_in
+from jaxdist._analysis.masks import Band, Flags, Label, Layout, SameSegment, Scope, Source, moved
 from jaxdist._analysis.softmax import Attention, Blind
 from jaxdist._kernels import attention
 from jaxdist._kernels.operands import Operands, Options, sees_nothing
+from jaxdist._passes.flat import Flat
 
 
 def operands_of(found: Attention) -> list[core.Var]:
     masks = [x.ids if isinstance(x, SameSegment) else x.source for x in found.conditions if not isinstance(x, Band)]
     return [source.var for source in (found.query, found.key, found.value, *masks)]
+
+
+def with_heads_apart(found: Attention, flat: Flat, region: list[Any]) -> tuple[Attention, list[Any]]:
+    """Takes in the reshapes that merge examples and heads, and the one that parts them again.
+
+    Through a merged dim, neither the trainer nor the compiler could split the heads over `model`.
+    """
+    makers = {var: eqn for eqn in flat.eqns for var in eqn.outvars}
+
+    def is_merged(layout: Layout) -> bool:
+        return any(len(dim) > 1 for dim in layout)
+
+    def before_merging(source: Source) -> Source:
+        var, layout = source
+        while is_merged(layout):
+            eqn = makers.get(var)
+            is_move = eqn and eqn.primitive.name in ("reshape", "transpose") and isinstance(eqn.invars[0], core.Var)
+            if not eqn or not is_move or (before := moved(eqn, layout, backward=True)) is None:
+                return source
+            var, layout = eqn.invars[0], before
+        return Source(var, layout)
+
+    query, key, value = map(before_merging, (found.query, found.key, found.value))
+    found = found._replace(query=query, key=key, value=value)
+    (result,) = region[-1].outvars
+    users = [eqn for eqn in flat.eqns if result in variables_in(eqn.invars)] if is_merged(found.result) else []
+    if len(users) == 1 and users[0].primitive.name == "reshape" and result not in variables_in(flat.results):
+        layout = moved(users[0], found.result)
+        if layout is not None and flat.can_replace(region + users):
+            return found._replace(result=layout), region + users
+    return found, region
 
 
 def examples_of(found: Attention, scope: Scope) -> list[Label]:
@@ -36,9 +68,9 @@ def examples_of(found: Attention, scope: Scope) -> list[Label]:
 
 
 def attend(
-    found: Attention, examples: list[Label], precision: Any, product: Any, *arrays: jax.Array
+    found: Attention, examples: list[Label], precision: Any, last_eqn: Any, *arrays: jax.Array
 ) -> list[jax.Array]:
-    """The result of the last `product`, from the arrays of `operands_of(found)`."""
+    """The result of `last_eqn`, from the arrays of `operands_of(found)`."""
     key_heads = [label for label in found.batch if label not in examples]
     heads, queries, keys = key_heads + found.groups, [found.queries], [found.keys]
     query = _arranged(arrays[0], found.query.layout, [examples, queries, heads, found.features])
@@ -75,7 +107,7 @@ def attend(
             for_blind = jnp.full_like(mixed, 0 if found.blind is Blind.ZERO else jnp.nan)
         mixed = jnp.where(sees_nothing(x, options)[..., None], for_blind, mixed)
     layout = tuple(map(tuple, (examples, queries, heads, found.value_features)))
-    return [_arranged(mixed, layout, found.result).reshape(shape_of(product.outvars[0]))]
+    return [_arranged(mixed, layout, found.result).reshape(shape_of(last_eqn.outvars[0]))]
 
 
 def _arranged(x: jax.Array, layout: Layout, wanted: Sequence[Sequence[Label]]) -> jax.Array:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from flax import nnx
 
 import jaxdist as jd
 from benchmarks.absent_gpu import h200s
@@ -175,7 +176,6 @@ def test_a_finite_mask_keeps_cudnn_and_its_memory():
     finite, infinite = (
         attending_by(masked_with(fill))(layers=4, is_scanned=False).report() for fill in (-1e4, -jnp.inf)
     )
-    print(finite.memory, infinite.memory, finite.attention)
     assert "with cuDNN" in finite.attention
     assert finite.memory["temporaries"] <= 1.1 * infinite.memory["temporaries"]
 
@@ -183,18 +183,22 @@ def test_a_finite_mask_keeps_cudnn_and_its_memory():
 def test_examples_and_heads_in_one_dim_get_cudnn_and_send_no_more():
     sizes, small = {"fsdp": 2, "model": 4}, {"layers": 2, "words": 8192}
     merged, apart = attending_by(by_bmm)(**small).report(sizes), GPT(**small).report(sizes)
-    print(merged.fusions, merged.bytes_per_step, apart.bytes_per_step, merged.memory, apart.memory)
     assert merged.attention == ("with cuDNN",) and merged.bytes_per_step <= 1.05 * apart.bytes_per_step
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("is_masked", [False, True])
-def test_jaxs_own_attention_in_a_half_type_gets_cudnn(dtype, is_masked):
-    def loss_fn(qkv, x):
-        mask = (x[:, None, None, :, 0] > 0) if is_masked else None
-        operands = jnp.einsum("btd,dchf->cbthf", x.astype(dtype), qkv.astype(dtype))
-        return jax.nn.dot_product_attention(*operands, mask=mask, is_causal=True).astype(jnp.float32).mean()
+@pytest.mark.parametrize("layer", ["jax", "nnx", "nnx with a mask"])
+def test_stock_attention_in_a_half_type_gets_cudnn(dtype, layer):
+    graph, params = nnx.split(nnx.MultiHeadAttention(4, 256, dtype=dtype, decode=False, rngs=nnx.Rngs(0)))
+
+    def loss_fn(params, x):
+        model = nnx.merge(graph, params)
+        if layer == "jax":
+            mixed = jax.nn.dot_product_attention(model.query(x), model.key(x), model.value(x), is_causal=True)
+        else:
+            mixed = model(x, mask=x[:, None, None, :, 0] > 0 if "mask" in layer else None)
+        return mixed.astype(jnp.float32).mean()
 
     trainer, x = jd.distribute(loss_fn, ADAMW, jd.data_parallel(devices=h200s()[:2])), weight(4, 512, 256)
-    program = trainer.lower(trainer.init(weight(256, 3, 4, 64), batch=x), x).compile().as_text()
-    assert "__cudnn$fmha" in program and "Backward" in program
+    program = trainer.lower(trainer.init(jax.eval_shape(lambda: params), batch=x), x).compile().as_text()
+    assert program.count('custom_call_target="opaque_attention') == 2  # cuDNN's forward and backward pass
