@@ -213,7 +213,7 @@ class Masks(NamedTuple):
             return None
         # The array may be a larger table, of which the program takes the start of each dim.
         corner = tuple(slice(math.prod(label.size for label in dim)) for dim in layout)
-        array = np.asarray(value, atom.aval.dtype)[(*corner, ...)]
+        array = np.asarray(np.asarray(value, atom.aval.dtype)[corner])
         if (array == array.flat[0]).all():
             return Choice((), array.flat[0], array.flat[0])
         labels, array = [dim for dim in layout if dim], array.squeeze()

@@ -24,7 +24,16 @@ from jaxdist._analysis.kernel_calls import KERNEL_CALLS
 from jaxdist._analysis.masks import Lookup, Scope
 from jaxdist._analysis.primitives import Kind, describe
 from jaxdist._analysis.products import Fusion
-from jaxdist._analysis.regions import SHORTEST, Region, Users, candidates, region_of, users_of
+from jaxdist._analysis.regions import (
+    SHORTEST,
+    Region,
+    Users,
+    candidates,
+    multiplies_matrices,
+    region_of,
+    users_of,
+    with_inner,
+)
 from jaxdist._analysis.softmax import NoKernelError, read_attention
 from jaxdist._common.trees import is_inexact
 from jaxdist._kernels.blockwise import BLOCK
@@ -67,7 +76,7 @@ class Fuser:
         if not any(eqn.primitive.name in ("exp", "ragged_dot_general") for eqn in equations(closed)):
             return closed
         flat, given = Flat.of(closed), scope or Scope(closed)
-        flat.open({id(eqn): body_of(eqn) for eqn in flat.eqns if _wraps_a_product(eqn)})
+        flat.open({id(eqn): body_of(eqn) for eqn in flat.eqns if _wraps_a_product(eqn) or _slices_logits(eqn)})
         has_changed = _batch_gathers(flat)
         scope, before = Scope(flat.closed(), given.outside), list(flat.eqns)
         scope.lookups = given.lookups
@@ -172,6 +181,14 @@ def _wraps_a_product(eqn: Any) -> bool:
     """A small `jit` around a product, as a library's `einsum` is, would hide where a region starts or ends."""
     inner = body_of(eqn).eqns if eqn.primitive.name == "jit" and _is_open(eqn) else ()
     return len(inner) <= 8 and any(describe(x).is_product for x in inner)
+
+
+def _slices_logits(eqn: Any) -> bool:
+    """A loss under a `jit` of its own would hide that it shifts the logits."""
+    if eqn.primitive.name != "jit" or not _is_open(eqn) or multiplies_matrices(eqn):
+        return False
+    has_slice = any(x.primitive.name == "slice" and x.invars[0].aval.size > FEW_LOGITS for x in body_of(eqn).eqns)
+    return has_slice and any(x.primitive.name == "exp" for x in with_inner(eqn))
 
 
 def _is_large(region: Region) -> bool:

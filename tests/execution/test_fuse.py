@@ -10,6 +10,7 @@ import pytest
 from jax import lax
 
 import jaxdist as jd
+from jaxdist._kernels import blockwise
 from jaxdist._report.work import read_work
 from tests.execution.test_exact import TX, assert_exact, way_of
 from tests.kernels.cases import plain_cross_entropy
@@ -253,6 +254,12 @@ def test_a_finite_mask_has_the_models_gradient_under_any_plan(sizes):
     assert_exact(trainer, PARAMS, BATCH, tolerance=1e-3)
 
 
+@pytest.mark.parametrize("name", ["additive", "table"])
+def test_a_finite_mask_over_ordinary_scores_needs_no_blocks(name, monkeypatch):
+    monkeypatch.setattr(blockwise, "attend", lambda x, options: jnp.nan * x.query)
+    assert_exact(jd.distribute(model(KERNEL[name]), TX, plan_of()), PARAMS, BATCH, tolerance=1e-4)
+
+
 def test_weights_that_are_zeroed_after_a_finite_mask_have_still_taken_their_share():
     zeroed = lambda s: jnp.where(CAUSAL, jax.nn.softmax(s), 0)  # noqa: E731
     attend = exact_scores(FINITE_MASKS["selected"](-1e4), 2.0**14, normalise=zeroed)
@@ -301,6 +308,7 @@ def shifted_twice(logits, labels, b):
 SLICED = {
     "shifted": shifted(optax_loss),
     "shifted and flattened": shifted(like_pytorch),
+    "under jit": jax.jit(shifted(like_pytorch)),
     "twice, after a bias and a cap": shifted_twice,
     "after the softmax": lambda z, y, b: -jnp.take_along_axis(jax.nn.log_softmax(z)[:, 3:], y[:, 3:, None], -1).mean(),
     "with some words": lambda z, y, b: optax_loss(z[:, 1:, :-8], y[:, 1:] % 500, b),
