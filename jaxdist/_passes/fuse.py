@@ -165,7 +165,8 @@ class Fuser:
         return has_changed
 
     def _replace_by_blocks(self, flat: Flat, region: Region, found: to_blocks.Cuttable, goals: Sequence[Any]) -> None:
-        needed = flat.needed_for(goals)
+        # A sum from which the blocks themselves compute the loss needs no gradient of its own.
+        needed = flat.needed_for(goals, set(found.results))
         with_gradient = [i for i, var in enumerate(found.results) if var in needed and is_inexact(var.aval)]
         again = functools.partial(Fuser(self.builds_blocks, self.precision), differentiated=with_gradient)
         run = functools.partial(to_blocks.run_in_blocks, found, with_gradient, self.precision, again)
