@@ -22,6 +22,8 @@ from jaxdist._analysis.jaxprs import (
 )
 from jaxdist._analysis.primitives import Kind, describe
 
+_CUSTOM_CALLS = "custom_jvp_call", "custom_vjp_call"
+
 
 class _Degree(enum.Enum):
     ZERO = enum.auto()
@@ -51,6 +53,8 @@ def linear_operands(eqn: Any) -> list[Sequence[int]]:
             candidates = [[0]]
         case Kind.SELECT:
             candidates = [everything[1:]]
+        case Kind.NONLINEAR if str(eqn.params.get("prim")) == "maybe_set":  # Equinox's write into a buffer
+            candidates = [[1, 2]]
         case Kind.SCATTER_ADD:
             candidates = [[0, 2]]
     return [positions for positions in candidates if all(_keeps_sums(eqn.invars[i], eqn) for i in positions)]
@@ -106,12 +110,18 @@ def arguments_with_gradient(jaxpr: Jaxpr) -> list[frozenset[int]]:
     """For each result, the positions of the arguments that get a gradient from it. A `jax.Ref` is not followed."""
     body, _ = without_constants(jaxpr)
     positions = range(len(body.invars))
-    if not all(is_array_var(var) for eqn in equations(jaxpr) for var in eqn.outvars):
+    if _has_refs(jaxpr):
         return [frozenset(positions)] * len(body.outvars)
     return _Gradients().run(jaxpr, [frozenset([position]) for position in positions])
 
 
-class _Gradients(Interpreter[frozenset[int]]):
+def _has_refs(jaxpr: Jaxpr) -> bool:
+    return not all(is_array_var(var) for eqn in equations(jaxpr) for var in eqn.outvars)
+
+
+class _Gradients(Interpreter[frozenset[Any]]):
+    """A fact is the set of the sources from which an array has a gradient."""
+
     def constant(self, aval: Any, value: Any) -> frozenset[int]:
         return frozenset()
 
@@ -119,7 +129,7 @@ class _Gradients(Interpreter[frozenset[int]]):
         return first | second
 
     def equation(self, eqn: core.JaxprEqn, operands: list[frozenset[int]]) -> list[frozenset[int]]:
-        has_own_rule = eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call")
+        has_own_rule = eqn.primitive.name in _CUSTOM_CALLS
         return self.apply(eqn, operands) if has_own_rule else super().equation(eqn, operands)
 
     def apply(self, eqn: Any, operands: list[frozenset[int]]) -> list[frozenset[int]]:
@@ -127,18 +137,75 @@ class _Gradients(Interpreter[frozenset[int]]):
         return [passed if jnp.issubdtype(var.aval.dtype, jnp.inexact) else frozenset() for var in eqn.outvars]
 
 
+class Perturbed(NamedTuple):
+    """The operands of a call that have tangents, and the results that may get cotangents.
+
+    It holds the call, whose id so stays its own.
+    """
+
+    call: core.JaxprEqn
+    operands: set[int]
+    results: set[int]
+
+
+def perturbed_operands(jaxpr: Jaxpr, is_trained: Sequence[bool]) -> dict[int, Perturbed]:
+    """That of each custom derivative by its id, if the program has any of the user's."""
+    is_users = (x.primitive.name in _CUSTOM_CALLS and not has_jaxs_own_rule(x) for x in equations(jaxpr))
+    if not any(is_users) or _has_refs(jaxpr):
+        return {}
+    gradients = _CustomGradients()
+    results = gradients.run(jaxpr, [frozenset([_TRAINED] if flag else []) for flag in is_trained])
+    for call, position in frozenset().union(*results) - {_TRAINED}:
+        gradients.perturbed[call].results.add(position)
+    return gradients.perturbed
+
+
+_TRAINED = 0, 0
+
+
+class _CustomGradients(_Gradients):
+    """Its sources are the trained arguments, and each result of a `custom_vjp` by the call's id and its position."""
+
+    def __init__(self) -> None:
+        self.perturbed: dict[int, Perturbed] = {}
+
+    def apply(self, eqn: Any, operands: list[frozenset[Any]]) -> list[frozenset[Any]]:
+        results = super().apply(eqn, operands)
+        if eqn.primitive.name not in _CUSTOM_CALLS:
+            return results
+        found = self.perturbed.setdefault(id(eqn), Perturbed(eqn, set(), set()))
+        found.operands.update(i for i, sources in enumerate(operands) if _TRAINED in sources)
+        if eqn.primitive.name == "custom_jvp_call":
+            found.results.update(range(len(results)))
+            return self._through_rule(eqn, operands) or results
+        return [sources and sources | {(id(eqn), position)} for position, sources in enumerate(results)]
+
+    def _through_rule(self, eqn: Any, operands: list[frozenset[Any]]) -> list[frozenset[Any]] | None:
+        """A call with several results may pass each of its operands on to one of them, as a check does."""
+        derived, none = differentiable(eqn, self.perturbed[id(eqn)]), frozenset[Any]()
+        if len(derived.outputs) < 2 or not derived.inputs or (rules := rules_of(eqn, derived)) is None:
+            return None
+        tangents = _Gradients().run(rules.forward, [none] * len(operands) + [operands[i] for i in derived.inputs])
+        by_position = dict(zip(derived.outputs, tangents[len(eqn.outvars) :], strict=True))
+        return [by_position.get(position, none) for position in range(len(eqn.outvars))]
+
+
+class Derived(NamedTuple):
+    """The positions of the operands and the results of a call that have derivatives."""
+
+    inputs: list[int]
+    outputs: list[int]
+
+
 class Rules(NamedTuple):
     """The derivative of one call.
 
     Attributes:
-        inputs, outputs: The positions of the operands and the results that have derivatives.
         forward: For a `custom_jvp`, from the operands and their tangents to the results and theirs. For a
             `custom_vjp`, from the operands to the results and the residuals.
         backward: From the residuals and the results' cotangents to those of the operands. None for a `custom_jvp`.
     """
 
-    inputs: list[int]
-    outputs: list[int]
     forward: Jaxpr
     backward: Jaxpr | None
 
@@ -150,20 +217,25 @@ def function_of(eqn: Any) -> Jaxpr:
     return jax.make_jaxpr(lambda *xs: eqn.primitive.to_lojax(*xs, **eqn.params))(*(var.aval for var in eqn.invars))
 
 
-def differentiable(eqn: Any) -> tuple[list[int], list[int]]:
-    """The positions of the operands and the results that have derivatives. What the function has captured has none."""
+def differentiable(eqn: Any, perturbed: Perturbed | None = None) -> Derived:
+    """By default, every float that the call takes. What its function has captured has no derivative."""
     inputs, outputs = (
         [i for i, var in enumerate(atoms) if jnp.issubdtype(var.aval.dtype, jnp.inexact)]
         for atoms in (eqn.invars, eqn.outvars)
     )
-    return [i for i in inputs if i >= eqn.params.get("num_consts", 0)], outputs
+    if perturbed is not None:
+        inputs, outputs = (
+            sorted(perturbed.operands.intersection(inputs)),
+            sorted(perturbed.results.intersection(outputs)),
+        )
+    return Derived([i for i in inputs if i >= eqn.params.get("num_consts", 0)], outputs)
 
 
-def rules_of(eqn: Any) -> Rules | None:
+def rules_of(eqn: Any, derived: Derived) -> Rules | None:
     """None if they cannot be traced, or if the parts of a cotangent would not add up, as when it is clipped."""
     try:
         with eqn.ctx.manager:
-            rules = _traced(eqn)
+            rules = _traced(eqn, derived)
     except NameError:  # The rule names an axis, which the caller must hear of.
         raise
     except Exception:  # A rule may refuse, in any way, a derivative that the step would never ask for.
@@ -172,8 +244,8 @@ def rules_of(eqn: Any) -> Rules | None:
         return None
     if rules.backward is None:
         return rules
-    residuals = len(rules.backward.in_avals) - len(rules.outputs)
-    return rules if is_linear(rules.backward, [False] * residuals + [True] * len(rules.outputs)) else None
+    residuals = len(rules.backward.in_avals) - len(derived.outputs)
+    return rules if is_linear(rules.backward, [False] * residuals + [True] * len(derived.outputs)) else None
 
 
 def rule_with_closure(jaxpr: Jaxpr) -> core.JaxprEqn | None:
@@ -182,11 +254,11 @@ def rule_with_closure(jaxpr: Jaxpr) -> core.JaxprEqn | None:
     def has_closure(eqn: core.JaxprEqn) -> bool:
         try:
             with eqn.ctx.manager:
-                return _holds_tracers(_traced(eqn))
+                return _holds_tracers(_traced(eqn, differentiable(eqn)))
         except Exception as error:
             return isinstance(error, jax.errors.UnexpectedTracerError)
 
-    calls = (eqn for eqn in equations(jaxpr) if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call"))
+    calls = (eqn for eqn in equations(jaxpr) if eqn.primitive.name in _CUSTOM_CALLS)
     distinct = {id(eqn): eqn for eqn in calls if not has_jaxs_own_rule(eqn)}
     return next(filter(has_closure, distinct.values()), None)
 
@@ -202,8 +274,8 @@ def _holds_tracers(rules: Rules) -> bool:
     return any(isinstance(x, jax.core.Tracer) for jaxpr in jaxprs for x in without_constants(jaxpr)[1])
 
 
-def _traced(eqn: Any) -> Rules:
-    inputs, outputs = differentiable(eqn)
+def _traced(eqn: Any, derived: Derived) -> Rules:
+    inputs, outputs = derived
     operands = [var.aval for var in eqn.invars]
     pullbacks: list[Any] = []
 
@@ -227,10 +299,10 @@ def _traced(eqn: Any) -> Rules:
         return pullbacks[0].unflatten(residuals)(cotangents)
 
     if eqn.primitive.name != "custom_vjp_call":
-        return Rules(inputs, outputs, jax.make_jaxpr(jvp)(operands, [operands[i] for i in inputs]), None)
+        return Rules(jax.make_jaxpr(jvp)(operands, [operands[i] for i in inputs]), None)
     first = jax.make_jaxpr(forward)(operands)
     residuals, cotangents = first.out_avals[len(eqn.outvars) :], [eqn.outvars[i].aval for i in outputs]
-    return Rules(inputs, outputs, first, jax.make_jaxpr(backward)(residuals, cotangents))
+    return Rules(first, jax.make_jaxpr(backward)(residuals, cotangents))
 
 
 def nonlinear_before_sum(jaxpr: Jaxpr, variable: Sequence[bool], axis: str, scope: str) -> core.JaxprEqn | None:

@@ -258,6 +258,15 @@ def each_matrix(groups: DimGroups, op: Operation) -> None:
         groups.forbid(x.dims[len(stacked) :], f"kept whole by {op.eqn.primitive.name}")
 
 
+def mapped(groups: DimGroups, op: Operation) -> None:
+    """Any operation under a `vmap`. Its results have the mapped dim first, and it says where its operands have it."""
+    positions = *op.eqn.params["__batch_axes"], *[0] * len(op.results)
+    for x, position in zip((*op.operands, *op.results), positions, strict=True):
+        own = [] if position is None else [position]
+        _join(_at(x, own), op.results[0].dims[: len(own)])
+        groups.forbid(_without(x, own), f"kept whole by {op.eqn.params['prim']}")
+
+
 def gather(groups: DimGroups, op: Operation) -> None:
     (table, indices), (result,), numbers = op.operands, op.results, op.eqn.params["dimension_numbers"]
     kept = _without(table, (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims))

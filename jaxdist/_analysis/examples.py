@@ -10,7 +10,15 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import core
 
-from jaxdist._analysis.derivatives import Rules, differentiable, function_of, linear_operands, rules_of
+from jaxdist._analysis.derivatives import (
+    Derived,
+    Perturbed,
+    differentiable,
+    function_of,
+    linear_operands,
+    perturbed_operands,
+    rules_of,
+)
 from jaxdist._analysis.jaxprs import (
     Jaxpr,
     as_in_body_of,
@@ -45,6 +53,7 @@ class Use(NamedTuple):
     Attributes:
         bodies: The jaxprs that it holds. For a custom derivative, the function and then its rules.
         cause: If it takes the whole batch, the operation that has mixed the examples.
+        derived: For a custom derivative, what its rules are for.
     """
 
     eqn: Any
@@ -52,6 +61,7 @@ class Use(NamedTuple):
     results: Facts
     bodies: tuple["Reading", ...] = ()
     cause: core.JaxprEqn | None = None
+    derived: Derived | None = None
 
     @property
     def reduces_rows(self) -> bool:
@@ -83,6 +93,8 @@ class Examples:
         is_differentiated: Whether custom derivatives must keep the examples apart too.
         axes: In the body of a `shard_map`, the axes that share out the rows.
         draws_rows: Whether to take random draws for rows if they have as many, as the noise of a GAN does.
+        trusts_unvmap: Whether Equinox's `unvmap_any` and its like may look at a part's rows alone. They decide whether
+            a mapped loop goes on or a check fails, and Equinox sees to it that no example's result depends on that.
         may_repeat: Says of an operation with an effect whether each part may run it. Any other takes the whole batch.
     """
 
@@ -91,9 +103,15 @@ class Examples:
     is_differentiated: bool
     axes: frozenset[str] = frozenset()
     draws_rows: bool = False
+    trusts_unvmap: bool = False
     may_repeat: Callable[[core.JaxprEqn], bool] = lambda eqn: True
+    _perturbed: dict[int, Perturbed] = dataclasses.field(default_factory=dict, init=False)
     _uses: dict[Hashable, Use] = dataclasses.field(default_factory=dict, init=False)
     _readings: dict[Hashable, Reading] = dataclasses.field(default_factory=dict, init=False)
+
+    def note_gradients(self, jaxpr: Jaxpr, is_trained: Sequence[bool]) -> None:
+        """Says by which arguments `jaxpr` is differentiated. A custom derivative may refuse any other derivative."""
+        self._perturbed.update(perturbed_operands(jaxpr, is_trained) if self.is_differentiated else {})
 
     def read(self, jaxpr: Jaxpr, arguments: Sequence[Fact]) -> Reading:
         key = id(jaxpr), tuple(arguments)
@@ -154,6 +172,8 @@ class Examples:
             return Use(eqn, operands, operands)
         if self.axes.intersection(named_axes(eqn)):
             return self._across_shards(eqn, operands)
+        if eqn.primitive.name.startswith("unvmap_") and roles == {Role.ROWS} and self.trusts_unvmap:
+            return Use(eqn, operands, (SHARED,))
         if not eqn.outvars and roles <= {Role.SHARED, Role.ROWS}:  # such as a print, which then shows a part's rows
             return Use(eqn, operands, ())
         if Role.ROWS in roles:
@@ -252,7 +272,7 @@ class Examples:
             vector = joined
         bodies = [body._replace(results=vector + body.results[len(vector) :]) for body in bodies]
         results = max((body.results for body in bodies), key=len)  # A solver may return more than its solution.
-        if {fact.role for fact in results} - {Role.SHARED, Role.ROWS}:
+        if not _are_shared_or_rows(results):
             raise _MixedError(eqn)
         return Use(eqn, operands[: -len(vector)] + vector, results, tuple(bodies))
 
@@ -266,46 +286,48 @@ class Examples:
     def _kernel(self, eqn: Any, operands: Facts) -> Use:
         """The formula says which operands have rows. The kernel must get them all cut, as it cannot cut any itself."""
         formula = self._apart(eqn.params["formula"], operands, eqn)
-        if {fact.role for fact in (*operands, *formula.results)} - {Role.SHARED, Role.ROWS}:
+        if not _are_shared_or_rows(operands + formula.results):
             raise _MixedError(eqn)
         formula = narrowed(formula, formula.results, [True] * len(operands))
         # A kernel counts positions from 0, so only the formula can run on a part whose rows are its queries.
         return Use(eqn, formula.arguments, formula.results, (formula,) if _numbers_rows(formula) else ())
 
     def _custom_derivative(self, eqn: Any, operands: Facts) -> Use:
+        """A tangent or a cotangent has its rows where its array has them. That of a shared array is a sum."""
         if not all(map(is_array_var, eqn.invars)):
             raise _MixedError(eqn)
-        body = self._apart(function_of(eqn), operands, eqn)
-        if not self.is_differentiated or not differentiable(eqn)[1]:
-            return Use(eqn, operands, body.results, (body,))
-        rules = rules_of(eqn)
-        if rules is None or {fact.role for fact in (*operands, *body.results)} - {Role.SHARED, Role.ROWS}:
-            raise _MixedError(eqn)
-        return Use(eqn, operands, body.results, (body, *self._rules(eqn, rules, operands, body.results)))
-
-    def _rules(self, eqn: Any, rules: Rules, operands: Facts, results: Facts) -> list[Reading]:
-        """A tangent or a cotangent has its rows where its array has them. That of a shared array is a sum."""
-        # A rule often calls its own function, and is not differentiated again.
+        # The function and its rules are not differentiated themselves, and a rule often calls its own function.
         plain = dataclasses.replace(self, is_differentiated=False, draws_rows=False)
-        inputs, outputs = tuple(operands[i] for i in rules.inputs), tuple(results[i] for i in rules.outputs)
+        function, derived = function_of(eqn), differentiable(eqn, self._perturbed.get(id(eqn)))
+        body = plain._apart(function, operands, eqn)
+        if not (self.is_differentiated and derived.inputs and derived.outputs):
+            return Use(eqn, operands, body.results, (body,))
+        rules, results = rules_of(eqn, derived), body.results
+        if rules is None or not _are_shared_or_rows(operands + results):
+            raise _MixedError(eqn)
+        inputs, outputs = tuple(operands[i] for i in derived.inputs), tuple(results[i] for i in derived.outputs)
 
-        def giving(body: Reading, wanted: Facts) -> Reading:
-            if not all(given in (need, SHARED) for given, need in zip(body.results, wanted, strict=False)):
+        def giving(rule: Reading, wanted: Facts) -> Reading:
+            if not all(given in (need, SHARED) for given, need in zip(rule.results, wanted, strict=False)):
                 raise _MixedError(eqn)
-            return body._replace(results=wanted + body.results[len(wanted) :])
+            return rule._replace(results=wanted + rule.results[len(wanted) :])
 
         if rules.backward is None:
-            return [giving(plain._apart(rules.forward, operands + inputs, eqn), results + outputs)]
+            jvp = giving(plain._apart(rules.forward, operands + inputs, eqn), results + outputs)
+            return Use(eqn, operands, results, (body, jvp), derived=derived)
         forward = giving(plain._apart(rules.forward, operands, eqn), results)
         residuals = forward.results[len(results) :]
         backward = plain._apart(rules.backward, residuals + outputs, eqn)
-        sums = (Fact(Role.SUM, is_local=is_local) for is_local in (False, True))
-        shared = {SHARED, *sums}
+        cotangents = dict(zip(derived.inputs, backward.results, strict=True))
+        # An array that is shared but has an entry for each example, such as zeros to start from, is taken by rows.
+        if by_rows := {i: x for i, x in cotangents.items() if operands[i] == SHARED and x.role is Role.ROWS}:
+            return self._custom_derivative(eqn, tuple(by_rows.get(i, fact) for i, fact in enumerate(operands)))
+        shared = {SHARED, SUM, SUM._replace(is_local=True)}
         pairs = zip(inputs, backward.results, strict=True)
         wanted = tuple(found if fact.role is Role.SHARED and found in shared else fact for fact, found in pairs)
-        if {fact.role for fact in residuals} - {Role.SHARED, Role.ROWS}:
+        if not _are_shared_or_rows(residuals):
             raise _MixedError(eqn)
-        return [forward, giving(backward, wanted)]
+        return Use(eqn, operands, results, (body, forward, giving(backward, wanted)), derived=derived)
 
     def _shard_map(self, eqn: Any, operands: Facts) -> Use:
         """Its body is a program on the rows of one device, if all that have rows are split alike along them."""
@@ -336,6 +358,10 @@ class Examples:
             if not is_sound:
                 raise _MixedError(eqn)
         return Use(eqn, operands, body.results, (body,))
+
+
+def _are_shared_or_rows(facts: Facts) -> bool:
+    return all(fact.role in (Role.SHARED, Role.ROWS) for fact in facts)
 
 
 def _numbers_rows(reading: Reading) -> bool:

@@ -189,7 +189,7 @@ _CALLS = """
 _ROWS = {
     # Elementwise operations.
     _ELEMENTWISE: Primitive(Kind.NONLINEAR),
-    "convert_element_type copy name pvary reduce_precision stage stop_gradient": Primitive(Kind.COPY),
+    "convert_element_type copy name pvary reduce_precision stop_gradient": Primitive(Kind.COPY),
     "add add_any": Primitive(Kind.ADD),
     "complex conj imag neg real sub": Primitive(Kind.LINEAR),
     "mul": Primitive(Kind.MULTIPLY),
@@ -264,6 +264,11 @@ _ROWS = {
     "scan": Primitive(Kind.SCAN),
     "shard_map": Primitive(Kind.SHARD_MAP, dim_rules.shard_map, places_arrays=True),
     "pallas_call": Primitive(Kind.PALLAS, dim_rules.unknown),
+    # Those with which Equinox writes the loops of Diffrax and its other libraries.
+    "nonbatchable": Primitive(Kind.COPY),
+    "select_if_vmap": Primitive(Kind.SELECT),
+    "vprim": Primitive(Kind.NONLINEAR, dim_rules.mapped),
+    # cuDNN's attention.
     "dot_product_attention_fwd_wrapper": Primitive(Kind.UNKNOWN, dim_rules.cudnn_attention),
     "dot_product_attention_bwd_wrapper": Primitive(Kind.UNKNOWN, dim_rules.cudnn_attention_gradient),
 }

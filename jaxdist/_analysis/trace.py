@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from chex import ArrayTree
 from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr_consts
@@ -19,7 +20,6 @@ from jaxdist._analysis.jaxprs import (
     Jaxpr,
     classic_rules,
     equations,
-    is_array_var,
     shape_of,
     users_line,
     variables_in,
@@ -271,7 +271,7 @@ class Trace:
     @functools.cached_property
     def sees_cotangents(self) -> bool:
         """Whether their size matters: to a backward pass of the user's own, or to a type that soon overflows."""
-        dtypes = {var.aval.dtype for eqn in self.equations for var in eqn.outvars if is_array_var(var)}
+        dtypes = {getattr(var.aval, "dtype", np.bool) for eqn in self.equations for var in eqn.outvars}
         is_narrow = any(jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).nexp < 8 for dtype in dtypes)
         return is_narrow or any(x.primitive.name in ("custom_vjp_call", "custom_linear_solve") for x in self.equations)
 

@@ -93,7 +93,8 @@ class Way(NamedTuple):
             stack, context = around.microbatches()
             return stack, context._replace(given=None)  # The user's may hold constants, which no trace can return.
 
-        _, (stack, context) = self.trace.setting._replace(replicas=None).run(lambda: traced(microbatches, given))
+        shapes: Any = self.trace.setting._replace(replicas=None).run(lambda: traced(microbatches, given))[1]
+        stack, context = shapes
         inputs = _with_one(given, stack, stack_dims=3)._replace(context=context._replace(given=given.context))
         return Trace(split, inputs, self.trace.setting)
 
@@ -211,7 +212,7 @@ def _split(trace: Trace, demands: Demands, *, must: bool) -> Split:
     rules = [HalfPrecision(demands.precision, demands.mesh.devices.flat[0].platform, None)] if demands.precision else []
     has_rows = [field == "batch" or (field, name) == ("meta", "is_real") for field, name in trace.arguments]
     predictions = [position for position, kind in enumerate(trace.kinds.values()) if kind is Rows]
-    trained = [position for position, is_trained in enumerate(trace.are("params")) if is_trained]
+    trained = {position for position, is_trained in enumerate(trace.are("params")) if is_trained}
     goals, rows = Goals(trace.position("loss"), trace.position("weight"), predictions, trained), trace.inputs.rows
 
     def split(*, draws_rows: bool) -> Split:
@@ -219,6 +220,7 @@ def _split(trace: Trace, demands: Demands, *, must: bool) -> Split:
             rows,
             is_differentiated=demands.is_differentiated,
             draws_rows=draws_rows,
+            trusts_unvmap=must,
             may_repeat=lambda eqn: must and not _must_happen_once(eqn),
         )
         arguments = [ROWS if flag else SHARED for flag in has_rows]

@@ -16,7 +16,6 @@ import numpy as np
 from jax import lax
 from jax.extend import core, source_info_util
 
-from jaxdist._analysis.derivatives import differentiable
 from jaxdist._analysis.dim_rules import Dims
 from jaxdist._analysis.divergence import draws_apart_from
 from jaxdist._analysis.examples import Examples, Reading, Use, axes_at, scans_rows
@@ -147,11 +146,11 @@ class Replay:
         if not isinstance(eqn.params.get("precision"), tuple | None):  # An algorithm names the operands' types.
             wide["precision"] = (lax.Precision.HIGHEST,) * 2
         if eqn.primitive.name == "scatter-add":  # It holds its addition as a jaxpr, in the old type.
-            options = {name: eqn.params[name] for name in ("dimension_numbers", "mode")}
-            return [lax.scatter_add(*map(_widened, operands), **options)]
+            target, indices, updates = map(_widened, operands)
+            return [lax.scatter_add(target, indices, updates, eqn.params["dimension_numbers"], mode=eqn.params["mode"])]
         return bind(eqn, list(map(_widened, operands)), **wide)
 
-    def _reduced(self, use: Use, operands: Arrays) -> Arrays:
+    def _reduced(self, use: Use, operands: Arrays) -> Sequence[jax.Array]:
         """The part's term of a sum over the examples, or its own extreme."""
         role = use.results[0].role
         position = max(i for i, fact in enumerate(use.operands) if fact.role is Role.ROWS)
@@ -316,6 +315,8 @@ def _resized_params(use: Use, whole: int, rows: int) -> dict[str, Any]:
             return resized("start_indices", result.dim) | resized("limit_indices", result.dim)
         case "split" if params["axis"] == result.dim:
             return {"sizes": tuple(fact.size(rows) for fact in use.results)}
+        case "vprim":
+            return {"__axis_size": result.size(rows)}
         case "tile" if source.role is Role.SHARED:
             return resized("reps", result.dim)
         case "gather" | "dynamic_slice" if source.role is Role.ROWS and params["slice_sizes"][source.dim] > 1:
@@ -327,7 +328,8 @@ def _with_custom_derivative(
     use: Use, replay: Callable[[Part | None], Replay]
 ) -> Callable[[Part | None, Arrays], Arrays]:
     """The rules run when JAX differentiates, long after this trace, so they get the part as an operand."""
-    (function, rule, *others), (inputs, outputs), count = use.bodies, differentiable(use.eqn), len(use.results)
+    assert use.derived is not None
+    (function, rule, *others), (inputs, outputs), count = use.bodies, use.derived, len(use.results)
 
     def call(part: Part | None, operands: Arrays) -> Arrays:
         return replay(part).run(function, operands)

@@ -10,7 +10,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jax.extend import core
@@ -48,7 +48,7 @@ class Goals(NamedTuple):
     loss: int
     weight: int
     predictions: Sequence[int]
-    trained: Sequence[int]
+    trained: Collection[int]
 
 
 class PartProgram(NamedTuple):
@@ -137,7 +137,7 @@ def split_trace(
         flat.open(found.bodies)
 
     loss, weight = flat.results[goals.loss], flat.results[goals.weight]
-    predictions = [flat.results[i] for i in goals.predictions]
+    predictions, trained = [flat.results[i] for i in goals.predictions], {flat.arguments[i] for i in goals.trained}
     effects = {id(eqn) for eqn in flat.effects()}
     late_effects, part_effects = (
         [use.eqn for use in found.uses if id(use.eqn) in effects and bool(use.cause) == is_late]
@@ -153,6 +153,7 @@ def split_trace(
     cause = _cause(flat, found, loss, weight, predictions) or next(iter(late_effects if predictions else ()), None)
 
     def for_parts(piece: Piece, wanted: Sequence[Fact]) -> PartProgram:
+        examples.note_gradients(piece.jaxpr, [var in trained or var in border for var in piece.takes])
         reading = examples.read(piece.jaxpr, facts_of(piece.takes, found.facts))
         return PartProgram(narrowed(reading, tuple(wanted), [False] * len(piece.takes)), piece.takes)
 
@@ -176,9 +177,7 @@ def split_trace(
         flat.piece(cast, at_border),
         after,
         depends_on(after.jaxpr, [var in cast or border.get(var) == SUM for var in after.takes]),
-        _with_gradient(border_piece, list(border), to_loss, {flat.arguments[i] for i in goals.trained})
-        if cause
-        else set(),
+        _with_gradient(border_piece, list(border), to_loss, trained) if cause else set(),
         for_parts(flat.piece(sums), [found.early[sums[0]]]) if is_count else None,
         cause,
         cause is None or (not predictions and _is_late(flat, found, [loss, weight], examples.rows)),
@@ -202,6 +201,7 @@ def _sort(
     with_rows = [var for var, fact in found.facts.items() if fact.role is Role.ROWS]
     one_example = max(math.prod(shape_of(var)[1:]) for var in with_rows)
 
+    examples.note_gradients(flat.closed(), [i in goals.trained for i in range(len(flat.arguments))])
     after_meeting: list[core.JaxprEqn] = []
     for eqn in flat.eqns:
         operands = facts_of(eqn.invars, found.facts)

@@ -4,12 +4,14 @@ import functools
 import gc
 import itertools
 
+import equinox.internal
 import jax
 import jax.experimental.compute_on
 import jax.experimental.pallas as pl
 import jax.experimental.xla_metadata
 import jax.numpy as jnp
 import numpy as np
+from equinox.internal._loop.common import _maybe_set
 from jax import P, lax, random
 from jax._src.cudnn.fused_attention_stablehlo import dot_product_attention as cudnn_attention
 from jax.ad_checkpoint import checkpoint_name
@@ -80,7 +82,6 @@ ELEMENTWISE = {
         for old, new in itertools.permutations(["float32", "float16", "int32", "uint8", "float8_e4m3fn"], 2)
         if "float32" in (old, new) or "float" not in old + new
     ],
-    "stage": [(lambda: jnp.asarray(X) if False else lax.stage(X),)],
     "copy": [(jnp.copy, X)],
     "integer_pow": [(lambda x: x**3, X)],
     "name": [(lambda x: checkpoint_name(x, "saved"), X)],
@@ -135,6 +136,10 @@ def scatters(method):
         (lambda x, y: getattr(x.at[1:3, np.array([2, 0])], method)(y), X, floats(2, 2)),
         (jax.vmap(lambda x, i, y: getattr(x.at[i], method)(y)), X, ints(4, below=3), floats(4)),
     ]
+
+
+def write_if(flag, xs, x):
+    return _maybe_set(jnp.asarray(flag), xs, x, 1, kwargs={}, makes_false_steps=True)
 
 
 ON_DIMS = {
@@ -224,6 +229,9 @@ ON_DIMS = {
     "random_wrap": [(random.wrap_key_data, np.uint32(N[:2, :2]))],
     "threefry2x32": [(bound("threefry2x32"), *(np.uint32(ints(4)) for _ in range(4)))],
     "rng_bit_generator": [(lambda state: lax.rng_bit_generator(state, (4, 3)), np.uint32(N[:, 0]))],
+    "nonbatchable": [(equinox.internal.nonbatchable, X)],
+    "select_if_vmap": [(bound("select_if_vmap"), N > 3, X, Y)],
+    "vprim": [(jax.vmap(lambda xs, x: write_if(True, xs, x), (1, 0)), CUBE, floats(3, 5))],
     "optimization_barrier": [(lambda *xs: lax.optimization_barrier(xs), X, CUBE)],
     "device_put": [(jax.device_put, X)],
     "sharding_constraint": [(lambda x: lax.with_sharding_constraint(x, jax.NamedSharding(mesh(), P())), X)],

@@ -3,12 +3,14 @@
 import functools
 import warnings
 
+import diffrax
 import jax
 import numpy as np
 import pytest
 
 import jaxdist as jd
-from tests.execution.test_exact import TX
+from tests.execution.test_exact import TX, assert_exact
+from tests.losses import BATCH, W
 from tests.models import plan_of
 from tests.test_docs import BLOCKS
 from tests.zoo.animals import ANIMALS
@@ -82,3 +84,17 @@ def test_the_recipes_in_the_manual(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(BLOCKS["models.md"]), "models.md", "exec"), {})
     assert (tmp_path / "tuned" / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize("sizes", [{"data": 2}, {"data": 2, "fsdp": 2}], ids=str)
+def test_an_adaptive_solver_for_each_example_can_be_accumulated(sizes):
+    def loss_fn(w, x):
+        def solve(start):
+            term, controller = diffrax.ODETerm(lambda t, y, w: jax.nn.tanh(y @ w)), diffrax.PIDController(1e-3, 1e-3)
+            options = {"args": w, "stepsize_controller": controller, "max_steps": 32}
+            return diffrax.diffeqsolve(term, diffrax.Heun(), 0, 1, 0.1, start, **options).ys[-1]
+
+        return (jax.vmap(solve)(x @ w) ** 2).mean()
+
+    trainer = jd.distribute(loss_fn, TX, plan_of(**sizes), accumulate=2)
+    assert_exact(trainer, W / 4, BATCH["x"][:7, 0], tolerance=1e-4)
