@@ -26,7 +26,7 @@ from jaxdist._analysis.jaxprs import (
     is_array_var,
     named_axes,
     scan_operands,
-    source_of,
+    users_frame,
     without_constants,
 )
 from jaxdist._analysis.primitives import Collective, Kind, describe
@@ -66,7 +66,7 @@ class Use(NamedTuple):
     @property
     def reduces_rows(self) -> bool:
         has_rows = any(fact.role is Role.ROWS for fact in self.operands)
-        return not self.bodies and has_rows and any(fact.role is not Role.ROWS for fact in self.results)
+        return not self.bodies and has_rows and not _are_shared_or_rows(self.results)
 
 
 class Reading(NamedTuple):
@@ -130,8 +130,8 @@ class Examples:
             try:
                 self._uses[key] = self._use(eqn, operands)
             except _MixedError as error:
-                # What `jax.numpy` holds in a `jit` of its own has no line of the user's.
-                self._uses[key] = mixed(eqn, error.cause if source_of(error.cause) else eqn)
+                is_named = any(fact.cause for fact in operands) or users_frame(error.cause)
+                self._uses[key] = mixed(eqn, error.cause if is_named else eqn)
         return self._uses[key]
 
     def _use(self, eqn: Any, operands: Facts) -> Use:

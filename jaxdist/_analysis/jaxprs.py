@@ -78,11 +78,17 @@ def source_of(eqn: core.JaxprEqn) -> str:
 
 def users_line(eqn: core.JaxprEqn) -> str:
     """Where an equation came from, and if that is in a library, the line of the user's own code that has called it."""
+    source, caller = source_of(eqn), users_frame(eqn)
+    return source if source.startswith(caller) else f"{caller}, in {source}" if source else caller
+
+
+def users_frame(eqn: core.JaxprEqn) -> str:
+    """The innermost file and line outside all libraries. What a library holds in a `jit` of its own has none."""
     libraries = sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]) + os.sep
     frames: Any = eqn.source_info.traceback.frames if eqn.source_info.traceback else ()
-    own = (f"{x.file_name}:{x.line_num}" for x in frames if not x.file_name.startswith((*libraries, "<frozen")))
-    source, caller = source_of(eqn), next(own, "")
-    return source if source.startswith(caller) else f"{caller}, in {source}" if source else caller
+    return next(
+        (f"{x.file_name}:{x.line_num}" for x in frames if not x.file_name.startswith((*libraries, "<frozen"))), ""
+    )
 
 
 def shape_of(var: Any) -> tuple[int, ...]:

@@ -21,6 +21,7 @@ from jaxdist._analysis.jaxprs import (
     scan_operands,
     shape_of,
     source_of,
+    users_frame,
     variables_in,
     without_constants,
 )
@@ -77,9 +78,10 @@ class Flat:
             inside = {var: core.Var(var.aval) for var in (*body.constvars, *made)}
             inside |= zip(body.invars, operands, strict=True)
             self.constants |= zip(_renamed(body.constvars, inside), constants, strict=True)
+            has_own_lines = any(map(users_frame, body.eqns[:1] + body.eqns[-1:])) or not users_frame(eqn)
             for inner in body.eqns:
                 scopes = eqn.source_info.name_stack + inner.source_info.name_stack
-                source = (inner if source_of(inner) else eqn).source_info.replace(name_stack=scopes)
+                source = (inner if has_own_lines and source_of(inner) else eqn).source_info.replace(name_stack=scopes)
                 atoms = {"invars": _renamed(inner.invars, inside), "outvars": _renamed(inner.outvars, inside)}
                 eqns.append(inner.replace(**atoms, source_info=source))
             checkpoint = eqn if "prevent_cse" in eqn.params else self._checkpoint_of(eqn)

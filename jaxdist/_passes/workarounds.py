@@ -5,7 +5,7 @@ Each has a test in `tests/execution/test_workarounds.py` that fails once JAX no 
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import jax
@@ -33,8 +33,11 @@ def workarounds(jaxpr: Jaxpr, mesh: Mesh, replicas: int) -> list[Rule]:
     return [
         *(for_vmap if replicas > 1 else ()),
         *(functools.partial(rule, mesh, replicas) for rule in by_replicas),
-        *(functools.partial(rule, mesh) for rule in (pool_whole, transform_whole, scatter_at_int32, top_by_maxima)),
-        *([keep_nan_in_extremes(jaxpr)] if mesh.size > replicas else []),
+        *(
+            functools.partial(rule, mesh)
+            for rule in (pool_whole, clamp_updates, transform_whole, scatter_at_int32, top_by_maxima)
+        ),
+        *([functools.partial(keep_nan_in_extremes, _shifted(jaxpr))] if mesh.size > replicas else []),
     ]
 
 
@@ -92,23 +95,24 @@ def branch_within_replicas(eqn: core.JaxprEqn) -> Wrapper | None:
     return wrapper if any(has_effects(x) or x.primitive.name == "pure_callback" for x in inner) else None
 
 
-def keep_nan_in_extremes(jaxpr: Jaxpr) -> Rule:
+def keep_nan_in_extremes(shifted: Container[int], eqn: Any) -> Wrapper | None:
     """A maximum or a minimum over devices passes over a NaN.
 
     A softmax's is left alone. The NaN shows all the same in the array from which the maximum is subtracted.
     """
-    shifted = {id(eqn.invars[0]) for eqn in equations(jaxpr) if eqn.primitive.name == "sub"}
 
     def wrapper(bind: Bind, x: jax.Array, **params: Any) -> jax.Array:
         return jnp.where(jnp.isnan(x).any(params["axes"]), jnp.nan, bind(x, **params))
 
-    def rule(eqn: Any) -> Wrapper | None:
-        if eqn.primitive.name not in ("reduce_max", "reduce_min") or not is_inexact(eqn.invars[0].aval):
-            return None
-        is_softmax = id(eqn.invars[0]) in shifted and shape_of(eqn.outvars[0])
-        return None if is_softmax else wrapper
+    if eqn.primitive.name not in ("reduce_max", "reduce_min") or not is_inexact(eqn.invars[0].aval):
+        return None
+    is_softmax = id(eqn.invars[0]) in shifted and shape_of(eqn.outvars[0])
+    return None if is_softmax else wrapper
 
-    return rule
+
+def _shifted(jaxpr: Jaxpr) -> set[int]:
+    """The ids of the variables from which something is subtracted."""
+    return {id(eqn.invars[0]) for eqn in equations(jaxpr) if eqn.primitive.name == "sub"}
 
 
 def batch_ragged_products(eqn: core.JaxprEqn) -> Wrapper | None:
@@ -183,6 +187,18 @@ def pool_whole(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:
 
     selects_in_windows = eqn.primitive.name in ("select_and_scatter_add", "select_and_gather_add")
     return wrapper if selects_in_windows and mesh.size > 1 and jax.__version_info__ < (0, 12, 2) else None
+
+
+def clamp_updates(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:
+    """An update that would stick out of its array is moved inside. Along a split dim, XLA drops it instead."""
+
+    def wrapper(bind: Bind, x: jax.Array, update: jax.Array, *starts: jax.Array) -> jax.Array:
+        lasts = (
+            min(whole - part, jnp.iinfo(starts[0].dtype).max) for whole, part in zip(x.shape, update.shape, strict=True)
+        )
+        return bind(x, update, *(jnp.clip(start, 0, last) for start, last in zip(starts, lasts, strict=True)))
+
+    return wrapper if eqn.primitive.name == "dynamic_update_slice" and mesh.size > 1 else None
 
 
 def transform_whole(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:

@@ -27,6 +27,19 @@ def rnn(h):
     return states.swapaxes(0, 1)
 
 
+def counted(h):
+    """How often each feature is the largest."""
+    return jax.nn.one_hot(h.argmax(-1), h.shape[-1]).sum(range(h.ndim - 1))
+
+
+def from_the_host(x):
+    return jax.pure_callback(np.sign, jax.ShapeDtypeStruct(x.shape, x.dtype), lax.stop_gradient(x))
+
+
+def with_metric(z, metric):
+    return jd.Loss(z.mean(), metrics={"metric": metric})
+
+
 def two_views(h):
     first, second = jnp.split(jnp.sin(jnp.concatenate([h, 2 * h])), 2)
     return first * second
@@ -59,6 +72,14 @@ APART = {
     "key per example": lambda h, m, key: h * jax.vmap(jax.random.uniform)(jax.random.split(key, len(h)))[:, None, None],
     "scaled gradient": lambda h, m, key: with_backward(lambda g: g / 2)(h),
     "by the count": lambda h, m, key: h * m.mean(),
+    "half mask": lambda h, m, key: h * (1 + m[..., None].astype("bfloat16") / 4),
+    "integer matmul": lambda h, m, key: (
+        h + lax.dot(m.astype("int8"), jnp.tri(TOKENS, dtype="int8"), preferred_element_type="int32")[..., None]
+    ),
+    "unsigned mask": lambda h, m, key: h * (1 + (m.astype("uint8") - 1) / 255)[..., None],
+    "by a count": lambda h, m, key: h * (1 + (m.astype("float16").sum(0).astype(int) % 2)[:, None]),
+    "host on the batch": lambda h, m, key: h * (2 + from_the_host(m.mean() - 0.6)),
+    "beta": lambda h, m, key: h * jax.random.beta(key, 2, 2, (len(h), 1, 1)),
     "branch on the batch": lambda h, m, key: lax.cond(m[:, -1].any(), jnp.sin, jnp.cos, h),
 }
 MIXING = {
@@ -76,6 +97,10 @@ MIXING = {
     "similar": lambda h, m, key: jnp.einsum("ntf,mtf,mtg->ntg", h, h, h) / 16,
     "over examples": lambda h, m, key: lax.scan(lambda s, x: (s / 2 + x,) * 2, jnp.zeros(h.shape[1:]), h)[1],
     "clipped gradient": lambda h, m, key: with_backward(lambda g: g.clip(-0.01, 0.01))(h),
+    "host": lambda h, m, key: h + from_the_host(h) / 4,
+    "callback": lambda h, m, key: jax.debug.callback(lambda _: None, h) or h,
+    "callback on cotangents": lambda h, m, key: with_backward(lambda g: jax.debug.callback(lambda _: None, g) or g)(h),
+    "balanced": lambda h, m, key: h * jnp.where(counted(h) >= 2, 1, 0.5),
     "centred gradient": lambda h, m, key: with_backward(lambda g: g - g.mean(0))(h),
 }
 # From the losses of the tokens and their mask, to what the loss function returns.
@@ -88,10 +113,21 @@ SUMS = {
     "weighted": lambda z, m: jd.Loss(z.mean(where=m) + 1, m.sum(), {"top": jd.Max(z.max()), "n": jd.Sum(m.sum())}),
     "two counts": lambda z, m: z.mean(where=m) - z[:, 0] @ z[:, 1] / (1 + m[:, -1].sum()),
     "by class": lambda z, m: (jax.ops.segment_sum(z[:, 0], m.sum(1), 4) / (1 + jnp.bincount(m.sum(1), length=4))).sum(),
+    "cast count": lambda z, m: with_metric(z, jd.Sum(counted(z).astype("int16"))),
+    "unsigned count": lambda z, m: with_metric(z, (z.size - (z > z[:, :1]).astype("uint8").sum()) / z.size),
+    "counts times floats": lambda z, m: with_metric(z, jnp.bincount(z.argmax(1), length=TOKENS) @ jnp.arange(3.0)),
+    "half count": lambda z, m: jd.Loss(z.mean(), m.sum(), {"n": jd.Sum((z > z[:, :1]).astype("float16").sum())}),
+    "counted and not": lambda z, m: jd.Loss(
+        (z * m).sum() / jnp.maximum(m[:, -1].sum(), 1) + z.mean(), 1 + m[:, -1].sum()
+    ),
+    "last tokens": lambda z, m: jd.Loss(z.mean(), jnp.maximum(m[:, -1].sum(), 1)),
+    "callback on the loss": lambda z, m: jax.debug.callback(lambda _: None, z.mean()) or z.mean(),
     "median metric": lambda z, m: jd.Loss(z.mean(), metrics={"median": jnp.median(z), "low": z.min()}),
 }
 MEETINGS = {
     "root": lambda z, m: jnp.sqrt(z.mean()),
+    "compared count": lambda z, m: jnp.where(counted(z) >= 2, z.sum(0), 0).sum(),
+    "times a count": lambda z, m: z.mean() * (z > z[:, :1]).sum(dtype="uint8"),
     "variance": lambda z, m: z.var(),
     "largest": lambda z, m: z.max(0).sum(),
     "contrastive": lambda z, m: jax.nn.logsumexp(z @ z.T, 1).mean(),
@@ -143,6 +179,7 @@ def test_a_drawn_loss_equals_one_device_or_is_refused(seed):
         "x": random_like(np.empty((rows, TOKENS, WIDTH)), seed=seed),
         "mask": np.arange(TOKENS) <= np.random.default_rng(seed).integers(TOKENS, size=(rows, 1)),
     }
+    batch["mask"][: rng.choice([0, rows // 2]), 1:] = False  # Some replicas then have no last token to count.
     print(names, sizes, accumulate, rows)
     trainer = jd.distribute(loss_fn, synced(optax.sgd(1.0)), plan_of(**sizes), accumulate=accumulate)
     expected = on_one_device(loss_fn, PARAMS, batch)

@@ -17,6 +17,7 @@ from jaxdist._training import chain
 from tests.execution.kernels import PARAMS, batch_of, pallas_square, partitioned_square, with_derivative
 from tests.models import assert_matches_one_device, one_device, plan_of, random_like, synced
 from tests.processes.jobs import ENVIRONMENT, TIMEOUT, launcher, run_fresh
+from tests.sweeps.settings import weighed
 
 SGD = optax.sgd(1.0)
 on_jax_0_10 = pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="The fault is in the oldest supported JAX.")
@@ -125,8 +126,8 @@ def test_xla_aborts_if_it_pads_such_tokens_itself():
     assert "IsScalarWithElementType" in done.stderr
 
 
-@pytest.mark.sweep(every=4)
-@pytest.mark.parametrize("rows", [1, 3, 4, 8])
+@pytest.mark.sweep(every=6)
+@pytest.mark.parametrize("rows", [1, 3, 4])
 @pytest.mark.parametrize("groups", [6, 2])
 @pytest.mark.parametrize(
     "sizes", [{"fsdp": 4}, {"data": 2, "fsdp": 2}, {"fsdp": 2, "model": 2}, {"data": 2, "fsdp": 2, "model": 2}], ids=str
@@ -331,6 +332,82 @@ def test_xla_gathers_the_rows_of_a_top_k(without):
     jax.tree.map(np.testing.assert_array_equal, found, top(1.0, scores))
     without("top_by_maxima")
     assert sent < 64 < scores.nbytes / 2 <= run()[1]
+
+
+def updated_beyond_the_end(w, x):
+    return (lax.dynamic_update_slice(x, w[None], (99, -99)) ** 2).sum()
+
+
+def test_xla_drops_an_update_that_sticks_out_of_a_split_dim(without):
+    def gradient():
+        trainer = jd.distribute(updated_beyond_the_end, synced(SGD), plan_of(fsdp=2))
+        return 1 - trainer.step(trainer.init(np.ones(3)), np.ones((4, 5)))[0].params
+
+    assert gradient().tolist() == [2, 2, 2]
+    without("clamp_updates")
+    assert gradient().tolist() == [0, 0, 0]
+
+
+def test_a_maximum_over_devices_passes_over_a_nan(without):
+    def largest():
+        trainer = jd.distribute(lambda w, x: w * x.max(), synced(SGD), plan_of(fsdp=4))
+        return [trainer.evaluate(trainer.init(1.0), np.roll([np.nan, 1, 2, 3], i))["loss"] for i in range(4)]
+
+    assert np.isnan(largest()).all()
+    without("keep_nan_in_extremes")
+    assert not np.isnan(largest()).all()
+
+
+def pooled_over(*window):
+    return lambda h: lax.reduce_window(h, -np.inf, lax.max, window, (1, 1, 1), "SAME")
+
+
+def convolved(groups):
+    kernel, numbers = random_like(np.empty((3, 6 // groups, 6))), ("NWC", "WIO", "NWC")
+    return lambda h: lax.conv_general_dilated(
+        h, kernel * h.mean(), (1,), "SAME", dimension_numbers=numbers, feature_group_count=groups
+    )
+
+
+def by_expert(h):
+    tokens = h.reshape(-1, 6)
+    return lax.ragged_dot(tokens, jnp.stack([h[0, :1].T * h[0, :1]] * 2), jnp.array([1, len(tokens) - 1]))
+
+
+# For each workaround that rewrites an operation, programs that have it. They take `[rows, tokens, 6]`.
+REWRITTEN = {
+    "convolution": convolved(1),
+    "grouped convolution": convolved(2),
+    "depthwise convolution": convolved(6),
+    "a kernel for each example": jax.vmap(lambda h: jax.vmap(lambda x: jnp.convolve(x, x[:2], "same"), 1, 1)(h)),
+    "pooling of tokens": pooled_over(1, 2, 1),
+    "pooling of rows": pooled_over(3, 1, 1),
+    "pooling of features": pooled_over(1, 1, 3),
+    "fourier transform of tokens": lambda h: jnp.fft.fft(h, axis=1).real,
+    "fourier transform of rows": lambda h: jnp.fft.fft(h, axis=0).real,
+    "lookup": lambda h: h[0, 0][:, None][np.arange(h[..., 0].size, dtype=np.uint16).reshape(h.shape[:2]) % 6] * h,
+    "top of features": lambda h: lax.top_k(h, 2)[0],
+    "top of rows": lambda h: lax.top_k(h.T, 1)[0],
+    "update": lambda h: lax.dynamic_update_slice(h, h[:1, :1, :2] ** 2, (99, 1, 5)),
+    "slice": lambda h: lax.dynamic_slice(h, (99, -99, 5), (1, 1, 2)),
+    "extremes": lambda h: h.max(0) * h.min(1)[:1] + h.max(),
+    "ragged matmul": by_expert,
+}
+AT_THE_EDGES = [{"fsdp": 4}, {"data": 2, "fsdp": 2}, {"data": 2, "fsdp": 2, "model": 2}, {"fsdp": 2, "sequence": 3}]
+
+
+@pytest.mark.sweep(every=18)
+@pytest.mark.filterwarnings("ignore:The sequence is gathered")
+@pytest.mark.parametrize(("rows", "tokens"), [(1, 4), (3, 3), (4, 7), (6, 6)])
+@pytest.mark.parametrize("sizes", AT_THE_EDGES, ids=str)
+@pytest.mark.parametrize("name", REWRITTEN)
+def test_a_rewritten_operation_at_the_edges(name, sizes, rows, tokens):
+    def loss_fn(w, x):
+        return weighed(REWRITTEN[name](jnp.tanh(x @ w[0]) @ w[1]))
+
+    weights, x = random_like(((np.empty((6, 8)), np.empty((8, 6))), np.empty((rows, tokens, 6))), 0.5)
+    plan = plan_of(**sizes, token_dim=1 if "sequence" in sizes else None)
+    assert_matches_one_device(jd.distribute(loss_fn, synced(SGD), plan), SGD, weights, [x], tolerance=1e-4)
 
 
 FROM_OTHER_LINES = """

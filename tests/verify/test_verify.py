@@ -261,3 +261,33 @@ def test_a_model_with_its_own_name_for_the_replicas():
     trainer = jd.distribute(loss_fn, synced(optax.sgd(0.1)), plan_of(data=4, logical_rules=[("batch", "data")]))
     w, x = random_like([np.empty((3, 2)), np.empty((8, 3))])
     assert "the loss and its gradients match one device" in jd.verify(trainer, w, x).errors
+
+
+def with_wrong_hints(*_):
+    return lambda eqn: (lambda bind, *xs, **params: 2 * bind(*xs, **params)) if eqn.primitive.name == "tanh" else None
+
+
+@pytest.mark.parametrize(
+    ("target", "fault", "cause"),
+    [
+        (
+            "order.split_by_examples",
+            with_wrong_hints,
+            r"pass 'constrain'.*fault of jaxdist.*skip_passes=\('constrain',\)",
+        ),
+        ("replay.Replay._term", lambda self, eqn, xs: [2 * xs[0].sum(eqn.params["axes"])], "pass 'split'"),
+        ("workarounds.pool_whole", lambda mesh, eqn: mesh.size > 1 and with_wrong_hints()(eqn), "neither rounding nor"),
+    ],
+    ids=["constrain", "split", "a workaround"],
+)
+def test_a_fault_of_the_librarys_own_is_named_and_not_blamed_on_rounding(target, fault, cause, monkeypatch):
+    monkeypatch.setattr(f"jaxdist._passes.{target}", fault)
+    trainer = jd.distribute(lambda p, b: mlp(p, b).sum(), synced(SGD), plan_of(data=2, fsdp=2))
+    with pytest.raises(AssertionError, match=f"Likely cause: .*{cause}") as caught:
+        jd.verify(trainer, PARAMS, BATCH)
+    assert "Raise rtol" not in str(caught.value)
+
+
+def test_rounding_is_blamed_where_the_loss_magnifies_it():
+    with pytest.raises(AssertionError, match=r"Likely cause: rounding.*Raise rtol"):
+        verify(synced(SGD), lambda p, b: jnp.sin(1e7 * jnp.tanh(b["x"] @ p["w1"]).mean(0)).sum())
