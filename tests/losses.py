@@ -11,6 +11,8 @@ from jax.experimental import pallas as pl
 import jaxdist as jd
 from tests.models import random_like
 
+# The key that the trainer gives the loss in its first step.
+KEY = jax.random.fold_in(jax.random.fold_in(jax.random.fold_in(jax.random.key(0), 0), 0), 0)
 ROWS, TOKENS, WIDTH = 16, 5, 6
 W = random_like(np.empty((WIDTH, WIDTH)))
 BATCH = {

@@ -13,12 +13,10 @@ import pytest
 import jaxdist as jd
 from jaxdist._training.inputs import checked_call
 from tests.blocks import CNN
-from tests.losses import BATCH, NAMED, ONE_PASS, TWO_PASSES, WHOLE, UNet, ViT, W, hidden
+from tests.losses import BATCH, KEY, NAMED, ONE_PASS, TWO_PASSES, WHOLE, UNet, ViT, W, hidden
 from tests.models import plan_of, synced
 
 TX = synced(optax.sgd(1.0))
-# That which the trainer gives the loss in its first step.
-KEY = jax.random.fold_in(jax.random.fold_in(jax.random.fold_in(jax.random.key(0), 0), 0), 0)
 
 
 def on_one_device(loss_fn, params, batch, **keywords):

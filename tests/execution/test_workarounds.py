@@ -334,18 +334,14 @@ def test_xla_gathers_the_rows_of_a_top_k(without):
     assert sent < 64 < scores.nbytes / 2 <= run()[1]
 
 
-def updated_beyond_the_end(w, x):
-    return (lax.dynamic_update_slice(x, w[None], (99, -99)) ** 2).sum()
-
-
 def test_xla_drops_an_update_that_sticks_out_of_a_split_dim(without):
-    def gradient():
-        trainer = jd.distribute(updated_beyond_the_end, synced(SGD), plan_of(fsdp=2))
-        return 1 - trainer.step(trainer.init(np.ones(3)), np.ones((4, 5)))[0].params
+    def updated():
+        trainer = jd.distribute(lambda w, x: w * x, synced(SGD), plan_of(fsdp=2))
+        return trainer.predict(lambda w, x: lax.dynamic_update_slice(x, w[None], [99]), trainer.init(2.0), np.ones(4))
 
-    assert gradient().tolist() == [2, 2, 2]
+    assert updated().tolist() == [1, 1, 1, 2]
     without("clamp_updates")
-    assert gradient().tolist() == [0, 0, 0]
+    assert updated().tolist() == [1, 1, 1, 1]
 
 
 def test_a_maximum_over_devices_passes_over_a_nan(without):

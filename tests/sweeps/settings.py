@@ -13,7 +13,7 @@ import optax
 import pytest
 
 import jaxdist as jd
-from tests.execution.test_exact import KEY
+from tests.losses import KEY
 from tests.models import plan_of
 from tests.seed import SEED
 
@@ -127,7 +127,7 @@ def assert_like_jit(build, dtype, setting, *, may_be_refused=False):
         exact = under_jit(wide_fn, *same_numbers)
         allowed = tolerance + 2 * max(errors(expected, exact).values())
         wrong = {name: error for name, error in errors(found, exact).items() if name in wrong and error > allowed}
-    assert not wrong
+    assert not wrong, wrong
 
 
 def weighed(y, seed=0):

@@ -69,7 +69,9 @@ LINEN = {
     "MGUCell": linen_rnn(nn.MGUCell),
     "MultiHeadAttention": entry(lambda t: nn.MultiHeadAttention(2, dtype=t), (18, WIDTH), causal),
     "MultiHeadDotProductAttention: with dropout": entry(
-        lambda t: nn.MultiHeadDotProductAttention(2, dtype=t, dropout_rate=0.2, deterministic=False, normalize_qk=True)
+        lambda t: nn.MultiHeadDotProductAttention(
+            2, qkv_features=16, dtype=t, dropout_rate=0.2, deterministic=False, normalize_qk=True
+        )
     ),
     "OptimizedLSTMCell": linen_rnn(nn.OptimizedLSTMCell),
     "PReLU": entry(lambda t: nn.PReLU()),
