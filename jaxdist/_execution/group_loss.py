@@ -21,7 +21,8 @@ from jaxdist._common.flax_support import LogicalRules
 from jaxdist._common.loss import Keywords, LossFn, Max, Rows, Sum, call, is_wrapped, kinds_of, named_results
 from jaxdist._common.trees import is_inexact, lowest, named_leaves, upcast, weight_dtype, with_leaves
 from jaxdist._passes.own_axes import with_own_axes
-from jaxdist._passes.replay import Part, Replay, masked, run_with_own_draws
+from jaxdist._passes.own_draws import run_with_own_draws
+from jaxdist._passes.replay import Part, Replay, masked
 from jaxdist._plans.mesh import DATA
 
 

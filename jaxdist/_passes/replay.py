@@ -7,7 +7,7 @@ back in place of their formulas, for the shapes and the mesh at hand.
 
 import functools
 import itertools
-from collections.abc import Callable, Container, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,14 +16,10 @@ import numpy as np
 from jax import lax
 from jax.extend import core, source_info_util
 
-from jaxdist._analysis.dim_rules import Dims
-from jaxdist._analysis.divergence import draws_apart_from
-from jaxdist._analysis.examples import Examples, Reading, Use, axes_at, scans_rows
-from jaxdist._analysis.follow_dims import follow_dims
+from jaxdist._analysis.examples import Reading, Use, axes_at, scans_rows
 from jaxdist._analysis.jaxprs import Jaxpr, bind_primitive, scan_operands, without_constants
 from jaxdist._analysis.primitives import Kind, describe
 from jaxdist._analysis.row_rules import SHARED, Fact, Role
-from jaxdist._analysis.trace import LossInputs
 from jaxdist._collectives.mean import scaled
 from jaxdist._common.trees import dtype_of, is_inexact, is_key, is_threefry, lowest
 from jaxdist._passes.random_bits import bits_at, is_counter_based
@@ -357,45 +353,3 @@ def _with_custom_derivative(
     with_vjp = jax.custom_vjp(call)
     with_vjp.defvjp(forward, backward)
     return with_vjp
-
-
-def run_with_own_draws(jaxpr: Jaxpr, inputs: LossInputs, index: jax.Array, axis: str) -> Arrays:
-    """Runs `jaxpr` with `index` folded into the keys of the draws that are not the replica's own already.
-
-    Only draws for the examples change. Any other, such as a fixed random projection, must stay the same for all.
-    """
-    fields = [field for field, _ in inputs.arguments]
-    arguments = [Dims.of(aval) for aval in jaxpr.in_avals]
-    operations = follow_dims(jaxpr, arguments, 1).operations
-    examples = {x.dims[0].group for x, field in zip(arguments, fields, strict=True) if field == "batch"}
-    others = {dim.group for x in arguments for dim in x.dims} - examples
-
-    def is_for_examples(drawn: Dims) -> bool:
-        """The noise of a GAN never meets the batch, and is known only by its length."""
-        is_as_long = any(dim.size == inputs.rows and dim.group not in others for dim in drawn.dims[:1])
-        return is_as_long or any(dim.group in examples for dim in drawn.dims)
-
-    shared = set(map(id, draws_apart_from(jaxpr, [field == "meta" for field in fields], axis)))
-    draws = {id(op.eqn) for op in operations if id(op.eqn) in shared and is_for_examples(op.results[0])}
-    reading = Examples(inputs.rows, is_differentiated=False).read(jaxpr, [SHARED] * len(fields))
-    return _Folding(index, draws).run(reading, inputs.arrays)
-
-
-class _Folding(Replay):
-    """Its `part` is the index, which so reaches the bodies that cannot capture it."""
-
-    def __init__(self, index: Any, draws: Container[int]) -> None:
-        super().__init__(None)
-        self.part, self._draws = index, draws
-
-    def equation(self, use: Use, operands: Arrays, whole: int) -> Sequence[jax.Array]:
-        if id(use.eqn) in self._draws:
-            key, *others = operands
-            folded = jax.vmap(jax.random.fold_in, (0, None))(key.ravel(), self.part).reshape(key.shape)
-            return bind(use.eqn, [folded, *others])
-        if use.eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call", "shard_map"):
-            return bind(use.eqn, operands)
-        return super().equation(use, operands, whole)
-
-    def for_part(self, part: Any) -> Replay:
-        return _Folding(part, self._draws)

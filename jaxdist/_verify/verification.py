@@ -33,7 +33,7 @@ def check_own_draws(trainer: Trainer, seen: Observation, batch: PyTree, context:
     if any(stack.any() for stack in stacks) and all((stack == stack[0]).all() for stack in stacks):
         raise AssertionError(
             "The loss draws random numbers for its examples, but all replicas draw the same ones. Likely cause: a key "
-            "that is the same everywhere, used where it cannot be reached, as in a shard_map or a custom_vjp. Declare "
+            "that is the same everywhere, used where it cannot be reached, as in a shard_map. Declare "
             "key in the loss, and draw from that."
         )
 

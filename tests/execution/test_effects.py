@@ -64,6 +64,7 @@ def calls_of(run, effect):
     return calls, result
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(
     ("sizes", "accumulate"), [({"data": 4}, 1), ({"data": 2, "fsdp": 2}, 1), ({"data": 2}, 2)], ids=str
 )

@@ -213,6 +213,10 @@ def test_masks_that_the_replicas_share_are_caught():
         return x * jax.random.bernoulli(jax.random.key(0), 0.5, x.shape)
 
     hidden_dropout.defjvp(lambda x, tangents: (hidden_dropout(*x), hidden_dropout(*tangents)))
+    with pytest.raises(ValueError, match=r"custom derivative at .*test_verify.py.*Declare key"):
+        verify(local, lambda p, b: mlp(p, b | {"x": hidden_dropout(b["x"])}))
+
+    hidden_dropout = jax.shard_map(hidden_dropout.fun, in_specs=jax.P(), out_specs=jax.P())
     with pytest.raises(AssertionError, match="all replicas draw the same ones"):
         verify(local, lambda p, b: mlp(p, b | {"x": hidden_dropout(b["x"])}))
 

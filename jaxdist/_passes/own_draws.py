@@ -1,0 +1,64 @@
+"""Gives each batch of its own, such as a replica's under local SGD, random draws of its own from any key."""
+
+from collections.abc import Container, Sequence
+from typing import Any
+
+import jax
+
+from jaxdist._analysis.dim_rules import Dims
+from jaxdist._analysis.divergence import draws_apart_from
+from jaxdist._analysis.examples import Examples, Use
+from jaxdist._analysis.follow_dims import follow_dims
+from jaxdist._analysis.jaxprs import Jaxpr, equations, users_line
+from jaxdist._analysis.row_rules import SHARED
+from jaxdist._analysis.trace import LossInputs
+from jaxdist._passes.replay import Arrays, Replay, bind
+
+
+def run_with_own_draws(jaxpr: Jaxpr, inputs: LossInputs, index: jax.Array, axis: str) -> Arrays:
+    """Runs `jaxpr` with `index` folded into the keys of the draws that are not the replica's own already.
+
+    Only draws for the examples change. Any other, such as a fixed random projection, must stay the same for all.
+    """
+    fields = [field for field, _ in inputs.arguments]
+    arguments = [Dims.of(aval) for aval in jaxpr.in_avals]
+    operations = follow_dims(jaxpr, arguments, 1).operations
+    examples = {x.dims[0].group for x, field in zip(arguments, fields, strict=True) if field == "batch"}
+    others = {dim.group for x in arguments for dim in x.dims} - examples
+
+    def is_for_examples(drawn: Dims) -> bool:
+        """The noise of a GAN never meets the batch, and is known only by its length."""
+        is_as_long = any(dim.size == inputs.rows and dim.group not in others for dim in drawn.dims[:1])
+        return is_as_long or any(dim.group in examples for dim in drawn.dims)
+
+    shared = set(map(id, draws_apart_from(jaxpr, [field == "meta" for field in fields], axis)))
+    draws = {id(op.eqn) for op in operations if id(op.eqn) in shared and is_for_examples(op.results[0])}
+    for call in (eqn for eqn in equations(jaxpr) if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call")):
+        if draw := next((eqn for eqn in equations(call.params["call_jaxpr"]) if id(eqn) in draws), None):
+            raise ValueError(
+                f"The custom derivative at {users_line(draw)} draws random numbers for its examples from a key that is "
+                "the same everywhere, so all replicas or microbatches would draw the same. Declare key in the loss, "
+                "and draw from that."
+            )
+    reading = Examples(inputs.rows, is_differentiated=False).read(jaxpr, [SHARED] * len(fields))
+    return _Folding(index, draws).run(reading, inputs.arrays)
+
+
+class _Folding(Replay):
+    """Its `part` is the index, which so reaches the bodies that cannot capture it."""
+
+    def __init__(self, index: Any, draws: Container[int]) -> None:
+        super().__init__(None)
+        self.part, self._draws = index, draws
+
+    def equation(self, use: Use, operands: Arrays, whole: int) -> Sequence[jax.Array]:
+        if id(use.eqn) in self._draws:
+            key, *others = operands
+            folded = jax.vmap(jax.random.fold_in, (0, None))(key.ravel(), self.part).reshape(key.shape)
+            return bind(use.eqn, [folded, *others])
+        if use.eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call", "shard_map"):
+            return bind(use.eqn, operands)
+        return super().equation(use, operands, whole)
+
+    def for_part(self, part: Any) -> Replay:
+        return _Folding(part, self._draws)
