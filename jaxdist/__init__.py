@@ -8,9 +8,9 @@ from jaxdist._config import DistributedStrategy, DistributedTrainingConfig, Grad
 from jaxdist._kernels.attention import attention
 from jaxdist._kernels.cross_entropy import cross_entropy
 from jaxdist._passes.experts import experts
-from jaxdist._pipeline.schedule import Schedule
 from jaxdist._pipeline.staged import staged_loss
 from jaxdist._plans.plan import Plan, data_parallel, fully_sharded, hybrid_parallel, model_parallel, pipeline_parallel
+from jaxdist._plans.schedule import Schedule
 from jaxdist._pretrained.pretrained import Pretrained
 from jaxdist._runtime import initialize, simulate_devices
 from jaxdist._runtime.stopping import stop_requested

@@ -22,8 +22,6 @@ from jaxdist._analysis.jaxprs import (
 )
 from jaxdist._analysis.primitives import Kind, describe
 
-_CUSTOM_CALLS = "custom_jvp_call", "custom_vjp_call"
-
 
 class _Degree(enum.Enum):
     ZERO = enum.auto()
@@ -106,6 +104,18 @@ class _Degrees(Interpreter[_Degree]):
         return carry if predicate in (_Degree.ZERO, _Degree.CONSTANT) else [_Degree.OTHER] * len(carry)
 
 
+def passes_gradient(eqn: core.JaxprEqn, result: Any) -> bool:
+    """Whether a gradient can pass from this result of the equation back to its operands."""
+    is_float = jnp.issubdtype(getattr(result.aval, "dtype", np.bool), jnp.inexact)
+    return is_float and eqn.primitive.name != "stop_gradient"
+
+
+def variables_with_gradient(jaxpr: Jaxpr, is_trained: Sequence[bool]) -> set[core.Var]:
+    """The variables of `jaxpr` from which a gradient can reach a trained argument."""
+    sources = _Gradients().facts(jaxpr, [frozenset([_TRAINED] if flag else []) for flag in is_trained])
+    return {var for var in sources if sources[var]}
+
+
 def arguments_with_gradient(jaxpr: Jaxpr) -> list[frozenset[int]]:
     """For each result, the positions of the arguments that get a gradient from it. A `jax.Ref` is not followed."""
     body, _ = without_constants(jaxpr)
@@ -129,12 +139,11 @@ class _Gradients(Interpreter[frozenset[Any]]):
         return first | second
 
     def equation(self, eqn: core.JaxprEqn, operands: list[frozenset[int]]) -> list[frozenset[int]]:
-        has_own_rule = eqn.primitive.name in _CUSTOM_CALLS
-        return self.apply(eqn, operands) if has_own_rule else super().equation(eqn, operands)
+        return self.apply(eqn, operands) if describe(eqn).has_custom_derivative else super().equation(eqn, operands)
 
     def apply(self, eqn: Any, operands: list[frozenset[int]]) -> list[frozenset[int]]:
-        passed = frozenset[int]().union(*(() if eqn.primitive.name == "stop_gradient" else operands))
-        return [passed if jnp.issubdtype(var.aval.dtype, jnp.inexact) else frozenset() for var in eqn.outvars]
+        sources = frozenset[int]().union(*operands)
+        return [sources if passes_gradient(eqn, var) else frozenset() for var in eqn.outvars]
 
 
 class Perturbed(NamedTuple):
@@ -150,7 +159,7 @@ class Perturbed(NamedTuple):
 
 def perturbed_operands(jaxpr: Jaxpr, is_trained: Sequence[bool]) -> dict[int, Perturbed]:
     """That of each custom derivative by its id, if the program has any of the user's."""
-    is_users = (x.primitive.name in _CUSTOM_CALLS and not has_jaxs_own_rule(x) for x in equations(jaxpr))
+    is_users = (describe(x).has_custom_derivative and not has_jaxs_own_rule(x) for x in equations(jaxpr))
     if not any(is_users) or _has_refs(jaxpr):
         return {}
     gradients = _CustomGradients()
@@ -171,7 +180,7 @@ class _CustomGradients(_Gradients):
 
     def apply(self, eqn: Any, operands: list[frozenset[Any]]) -> list[frozenset[Any]]:
         results = super().apply(eqn, operands)
-        if eqn.primitive.name not in _CUSTOM_CALLS:
+        if not describe(eqn).has_custom_derivative:
             return results
         found = self.perturbed.setdefault(id(eqn), Perturbed(eqn, set(), set()))
         found.operands.update(i for i, sources in enumerate(operands) if _TRAINED in sources)
@@ -258,7 +267,7 @@ def rule_with_closure(jaxpr: Jaxpr) -> core.JaxprEqn | None:
         except Exception as error:
             return isinstance(error, jax.errors.UnexpectedTracerError)
 
-    calls = (eqn for eqn in equations(jaxpr) if eqn.primitive.name in _CUSTOM_CALLS)
+    calls = (eqn for eqn in equations(jaxpr) if describe(eqn).has_custom_derivative)
     distinct = {id(eqn): eqn for eqn in calls if not has_jaxs_own_rule(eqn)}
     return next(filter(has_closure, distinct.values()), None)
 

@@ -22,6 +22,7 @@ from jaxdist._analysis.derivatives import (
 from jaxdist._analysis.jaxprs import (
     Jaxpr,
     as_in_body_of,
+    body_of,
     has_effects,
     is_array_var,
     named_axes,
@@ -33,18 +34,6 @@ from jaxdist._analysis.primitives import Collective, Kind, describe
 from jaxdist._analysis.row_rules import ROWS, SHARED, SUM, Fact, Role, rows_through
 
 Facts = tuple[Fact, ...]
-
-# The calls that mean no more than their bodies do. Any other may have rules of its own that are written for one shape.
-PLAIN_CALLS = "jit", "remat2", "checkpoint", "closed_call", "call", "eval_jaxpr", "custom_partitioning"
-_REDUCTIONS = {
-    "reduce_sum": Role.SUM,
-    "dot_general": Role.SUM,
-    "scatter-add": Role.SUM,
-    "reduce_max": Role.MAX,
-    "reduce_or": Role.MAX,
-    "reduce_min": Role.MIN,
-    "reduce_and": Role.MIN,
-}
 
 
 class Use(NamedTuple):
@@ -140,8 +129,7 @@ class Examples:
         is_unreadable = not all(map(is_array_var, eqn.outvars))  # What is written into a `jax.Ref` cannot be followed.
         if is_unreadable or any(fact.role in (Role.MAX, Role.MIN) for fact in operands):
             raise _MixedError(eqn)
-        name = eqn.primitive.name
-        if name in PLAIN_CALLS:
+        if describe(eqn).is_plain_call:
             body = self._apart(body_of(eqn), operands, eqn)
             return Use(eqn, operands, body.results, (body,))
         holders: dict[str, Callable[[Any, Facts], Use]] = {
@@ -155,7 +143,7 @@ class Examples:
             "call_hi_primitive": self._custom_derivative,
             "jaxdist_kernel": self._kernel,
         }
-        return holders.get(name, self._operation)(eqn, operands)
+        return holders.get(eqn.primitive.name, self._operation)(eqn, operands)
 
     def _apart(self, jaxpr: Jaxpr, arguments: Sequence[Fact], eqn: Any) -> Reading:
         """The reading of a jaxpr that `eqn` holds, in which nothing may mix the examples."""
@@ -192,10 +180,8 @@ class Examples:
             raise _MixedError(eqn)
         needs, results = facts[: len(operands)], facts[len(operands) :]
         if not all(result.role is Role.ROWS for result in results):
-            if eqn.primitive.name not in _REDUCTIONS:
-                raise _MixedError(eqn)
-            results = [Fact(_REDUCTIONS[eqn.primitive.name], is_local=bool(self.axes))]
-            if eqn.primitive.name == "scatter-add":  # It adds the sum of its updates to its first operand.
+            results = [Fact(_role_of_reduction(eqn), is_local=bool(self.axes))]
+            if describe(eqn).kind is Kind.SCATTER_ADD:  # It adds the sum of its updates to its first operand.
                 if needs[2].role is not Role.ROWS:
                     raise _MixedError(eqn)
                 needs[0] = SUM
@@ -371,8 +357,14 @@ def _numbers_rows(reading: Reading) -> bool:
     return is_along_rows or any(_numbers_rows(body) for use in reading.uses for body in use.bodies)
 
 
-def body_of(call: core.JaxprEqn) -> Jaxpr:
-    return next(call.params[name] for name in ("jaxpr", "call_jaxpr", "call") if name in call.params)
+def _role_of_reduction(eqn: core.JaxprEqn) -> Role:
+    """The role of the result of an equation that takes the dim of rows away."""
+    primitive = describe(eqn)
+    if primitive.is_sum:
+        return Role.SUM
+    if primitive.is_reduction and primitive.kind in (Kind.MAX, Kind.MIN):
+        return Role.MAX if primitive.kind is Kind.MAX else Role.MIN
+    raise _MixedError(eqn)
 
 
 def mixed(eqn: core.JaxprEqn, cause: core.JaxprEqn) -> Use:
@@ -451,7 +443,7 @@ def narrowed(reading: Reading, results: Facts, may_narrow: Sequence[bool]) -> Re
 
 def _narrowed_use(use: Use, results: Facts, rows: int) -> Use:
     eqn, name = use.eqn, use.eqn.primitive.name
-    if name in PLAIN_CALLS:
+    if describe(eqn).is_plain_call:
         body = narrowed(use.bodies[0], results, [True] * len(use.operands))
         return Use(eqn, body.arguments, results, (body,))
     if name == "scan" and not scans_rows(use):

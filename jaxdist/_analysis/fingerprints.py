@@ -9,12 +9,13 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jaxdist._analysis.derivatives import has_jaxs_own_rule
 from jaxdist._analysis.jaxprs import Jaxpr, bind_primitive, shape_of, without_constants
 from jaxdist._common.trees import floats, shapes_of, with_floats
 
 # For each primitive, the parameters that JAX makes anew at every call, and that have no part in the forward pass.
 _DERIVATIVES = {"custom_jvp_call": {"jvp_jaxpr_fun"}, "custom_vjp_call": {"fwd_jaxpr_thunk", "bwd", "out_trees"}}
-_IGNORED = _DERIVATIVES | {"remat2": {"policy"}, "checkpoint": {"policy"}, "jit": {"name"}}
+_IGNORED = _DERIVATIVES | {"remat2": {"policy"}, "jit": {"name"}}
 
 
 class Fingerprints:
@@ -68,6 +69,9 @@ class Fingerprints:
         return self._known[id(closed), derive][1]
 
     def _of_derivative(self, eqn: core.JaxprEqn) -> Hashable:
+        if has_jaxs_own_rule(eqn):  # It follows from the function, so it need not be traced.
+            return eqn.params["jvp_jaxpr_fun"].debug_info.func_src_info
+
         def both_passes(constants: list[jax.Array], operands: list[jax.Array], cotangents: list[jax.Array]) -> Any:
             def forward(inexact: list[jax.Array]) -> list[jax.Array]:
                 return floats(bind_primitive(eqn.primitive, *constants, *with_floats(operands, inexact), **eqn.params))

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import os
 import sysconfig
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -64,6 +64,23 @@ def counted_equations(
 
 def equations(jaxpr: Jaxpr, *, enter: Callable[[core.JaxprEqn], bool] = lambda eqn: True) -> Iterator[core.JaxprEqn]:
     return (eqn for eqn, _ in counted_equations(jaxpr, enter=enter))
+
+
+def with_inner(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
+    """The equation itself, and all those in the jaxprs that it holds."""
+    yield eqn
+    for jaxpr in core.jaxprs_in_params(eqn.params):
+        yield from equations(jaxpr)
+
+
+def body_of(call: core.JaxprEqn) -> Jaxpr:
+    """The jaxpr that a call runs. For one of the library's kernels, that is its formula."""
+    return next(call.params[name] for name in ("jaxpr", "call_jaxpr", "call", "formula") if name in call.params)
+
+
+def is_remat(eqn: core.JaxprEqn) -> bool:
+    """Whether it is a call of `jax.checkpoint`."""
+    return eqn.primitive.name == "remat2"
 
 
 def without_constants(jaxpr: Jaxpr) -> tuple[Jaxpr, Sequence[Any]]:
@@ -187,17 +204,21 @@ class Interpreter(abc.ABC, Generic[Fact]):
 
     def run(self, jaxpr: Jaxpr, arguments: Sequence[Fact]) -> list[Fact]:
         """The facts about the results of `jaxpr`. A jaxpr that several layers share is run once for each."""
-        consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
+        known = self.facts(jaxpr, arguments)
+        return [self._read(atom, known) for atom in without_constants(jaxpr)[0].outvars]
+
+    def facts(self, closed: Jaxpr, arguments: Sequence[Fact]) -> dict[core.Var, Fact]:
+        """The fact about each variable of the jaxpr."""
+        jaxpr, constants = without_constants(closed)
         known = dict(zip(jaxpr.invars, arguments, strict=True))
-        known |= {var: self.constant(var.aval, x) for var, x in itertools.zip_longest(jaxpr.constvars, consts)}
-
-        def read(var: Any) -> Fact:
-            return self.constant(var.aval, var.val) if isinstance(var, core.Literal) else known[var]
-
+        known |= {var: self.constant(var.aval, x) for var, x in itertools.zip_longest(jaxpr.constvars, constants)}
         for eqn in jaxpr.eqns:
-            results = self.equation(eqn, [read(var) for var in eqn.invars])
+            results = self.equation(eqn, [self._read(atom, known) for atom in eqn.invars])
             known.update(zip(eqn.outvars, results, strict=True))
-        return [read(var) for var in jaxpr.outvars]
+        return known
+
+    def _read(self, atom: Any, known: dict[core.Var, Fact]) -> Fact:
+        return self.constant(atom.aval, atom.val) if isinstance(atom, core.Literal) else known[atom]
 
     def equation(self, eqn: core.JaxprEqn, operands: list[Fact]) -> list[Fact]:
         match describe(eqn).kind:
@@ -254,3 +275,12 @@ def scan_operands(eqn: core.JaxprEqn, operands: list[Fact]) -> ScanOperands[Fact
 def variables_in(atoms: Sequence[Any]) -> list[core.Var]:
     """Those that are no literals."""
     return [atom for atom in atoms if isinstance(atom, core.Var)]
+
+
+def operands_of(eqns: Iterable[core.JaxprEqn]) -> list[core.Var]:
+    """The variables that these equations take."""
+    return [atom for eqn in eqns for atom in eqn.invars if isinstance(atom, core.Var)]
+
+
+def results_of(eqns: Iterable[core.JaxprEqn]) -> list[core.Var]:
+    return [var for eqn in eqns for var in eqn.outvars]

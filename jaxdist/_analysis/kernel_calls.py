@@ -1,7 +1,7 @@
 """While a loss is being read, a call of one of the library's kernels is a single equation that holds its formula.
 
 A kernel's loops and shards would hide which dims and examples belong together, and they are chosen for one shape and
-one mesh. The formula shows the analyses what is computed. The kernel itself is called when the trace is replayed.
+one mesh. The formula shows the analyses what is computed. A pass puts the kernel itself in once the shapes are final.
 """
 
 import contextlib
@@ -21,8 +21,8 @@ T = TypeVar("T")
 ATTENTION, CROSS_ENTROPY, EXPERTS = "jaxdist_attention", "jaxdist_cross_entropy", "jaxdist_experts"
 # Those around the lookup of each choice's weights in a formula, and around the loops that only a skewed router enters.
 EXPERT_LOOKUP, OVERFLOW = "jaxdist_expert_lookup", "jaxdist_overflow"
-# The functions under `jit` that hold a kernel or its formula. Around them, the two traces are the same.
-KERNEL_CALLS = "run_attention", "_losses", "run_experts"
+# The functions under `jit` that hold a kernel or its formula, so that layers share one trace of it.
+_ENTRY_POINTS = {"run_attention": ATTENTION, "run_cross_entropy": CROSS_ENTROPY, "run_experts": EXPERTS}
 
 # JAX keys its caches by this context, so a layer under `jit` is not mistaken for its formula later.
 _is_reading = jax.make_user_context(False)
@@ -35,18 +35,6 @@ def reading() -> contextlib.AbstractContextManager[Any]:
 
 def is_reading() -> bool:
     return _is_reading.value
-
-
-_is_fusing = jax.make_user_context(False)
-
-
-def fusing(*, is_on: bool) -> contextlib.AbstractContextManager[Any]:
-    """Within it, `cross_entropy` may be traced as its formula, since the fuse pass will find that."""
-    return _is_fusing(is_on)
-
-
-def is_fusing() -> bool:
-    return _is_fusing.value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +66,16 @@ def kernel_call(
     return _bind(
         _Bound(kernel, structure, settings), jax.named_scope(scope)(_Bound(formula, structure, settings)), leaves
     )
+
+
+def is_placeholder(eqn: core.JaxprEqn) -> bool:
+    """Whether it is an equation from `kernel_call`. Its parameters are the `kernel` and the `formula`."""
+    return eqn.primitive is _primitive
+
+
+def called_kernel(eqn: core.JaxprEqn) -> str | None:
+    """The kernel's name, if the equation is the `jit` around one. No pass may inline that."""
+    return _ENTRY_POINTS.get(eqn.params["name"]) if eqn.primitive.name == "jit" else None
 
 
 def kernel_of(eqn: core.JaxprEqn) -> str | None:

@@ -7,16 +7,16 @@ has the labels of each dim: several if it merges them, and none if it has a sing
 import dataclasses
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 from jax.extend import core
 
-from jaxdist._analysis.examples import PLAIN_CALLS, body_of
-from jaxdist._analysis.jaxprs import Jaxpr, shape_of, without_constants
-from jaxdist._common.trees import is_inexact
+from jaxdist._analysis.folding import fold, folds_elementwise
+from jaxdist._analysis.jaxprs import Jaxpr, body_of, shape_of, without_constants
+from jaxdist._analysis.primitives import describe
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -116,29 +116,8 @@ class _Position(NamedTuple):
     offset: int
 
 
-_COMPARISONS = {name: getattr(operator, name) for name in ("ge", "gt", "le", "lt", "eq", "ne")}
-_ARITHMETIC: dict[str, Callable[..., Any]] = _COMPARISONS | {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": lambda x, y: x / y if is_inexact(x) else np.trunc(x / y),
-    "neg": operator.neg,
-    "and": operator.and_,
-    "or": operator.or_,
-    "not": np.invert,
-    "max": np.maximum,
-    "min": np.minimum,
-    "pow": np.power,
-    "sqrt": np.sqrt,
-    "rsqrt": lambda x: x**-0.5,
-    "select_n": lambda which, *cases: cases[int(which)],
-    **dict.fromkeys(("convert_element_type", "copy", "stop_gradient", "stage", "name"), lambda x: x),
-}
-MOVES = "broadcast_in_dim", "reshape", "squeeze", "transpose"
-
-
 def moved(eqn: Any, layout: Layout, *, backward: bool = False) -> Layout | None:
-    """The layout of the result of one of the `MOVES`, or with `backward` of its operand. None if it parts a label."""
+    """The layout of the result of a move, or with `backward` of its operand. None if it parts a label."""
     before, after = shape_of(eqn.invars[0]), shape_of(eqn.outvars[0])
     if eqn.primitive.name == "transpose":
         order = eqn.params["permutation"]
@@ -200,12 +179,10 @@ class Masks(NamedTuple):
         if not any(self.query in dim for dim in layout):
             return False
         eqn = scope.makers.get(atom) if isinstance(atom, core.Var) else None
-        if eqn and eqn.primitive.name in MOVES and (before := moved(eqn, layout, backward=True)) is not None:
+        if eqn and describe(eqn).is_move and (before := moved(eqn, layout, backward=True)) is not None:
             return self._differs_by_query(eqn.invars[0], scope, before)
         return (
-            not eqn
-            or eqn.primitive.name not in _ARITHMETIC
-            or any(self._differs_by_query(x, scope, layout) for x in eqn.invars)
+            not eqn or not folds_elementwise(eqn) or any(self._differs_by_query(x, scope, layout) for x in eqn.invars)
         )
 
     def _constant(self, value: Any, atom: Any, layout: Layout) -> Choice | _Position | None:
@@ -230,10 +207,10 @@ class Masks(NamedTuple):
 
     def _result(self, eqn: Any, atom: Any, scope: Scope, layout: Layout) -> Choice | _Position | Source | None:
         name = eqn.primitive.name
-        if name in PLAIN_CALLS:
+        if describe(eqn).is_plain_call:
             inside = scope.inside(body_of(eqn), eqn.invars)
             return self._read(inside.jaxpr.outvars[eqn.outvars.index(atom)], inside, layout)
-        if name in MOVES:
+        if describe(eqn).is_move:
             before = moved(eqn, layout, backward=True)
             return None if before is None else self._read(eqn.invars[0], scope, before)
         if name == "iota":
@@ -242,11 +219,11 @@ class Masks(NamedTuple):
             return _Position(int(along == (self.query,)), int(along == (self.key,)), 0) if is_exact else None
         if name in ("slice", "dynamic_slice"):
             return self._corner(eqn, scope, layout)
-        if name not in _ARITHMETIC:
+        if not folds_elementwise(eqn):
             return None
         operands: list[Any] = [self._read(x, scope, layout) for x in eqn.invars]
         if all(isinstance(x, Choice) for x in operands):
-            return _of_choices(name, operands, atom.aval.dtype)
+            return _of_choices(eqn, operands)
         if name == "eq" and all(isinstance(x, Source) for x in operands):
             return self._same_segment(*operands)
         return _of_positions(name, operands, atom.aval.dtype)
@@ -273,14 +250,12 @@ def _counts_up(array: np.ndarray) -> bool:
     return bool(np.isfinite(numbers[0]) and (numbers == int(numbers[0]) + np.arange(len(numbers))).all())
 
 
-def _of_choices(name: str, operands: Sequence[Choice], dtype: Any) -> Choice | None:
+def _of_choices(eqn: Any, operands: Sequence[Choice]) -> Choice | None:
     """It stays a choice if all ways to fail the conditions give one number, as under `and`."""
     varying = [i for i, x in enumerate(operands) if x.conditions]
 
     def value(failing: Sequence[int]) -> Any:
-        with np.errstate(all="ignore"):
-            numbers = (x.no if i in failing else x.yes for i, x in enumerate(operands))
-            return np.asarray(_ARITHMETIC[name](*numbers)).astype(dtype)[()]
+        return fold(eqn, [x.no if i in failing else x.yes for i, x in enumerate(operands)])[()]
 
     if len(varying) < 2:
         return Choice(operands[varying[0]].conditions if varying else (), value([]), value(varying))
@@ -309,7 +284,7 @@ def _of_positions(name: str, operands: Sequence[Any], dtype: Any) -> Choice | _P
     if name in ("convert_element_type", "copy", "stop_gradient"):
         return positions[0] if dtype.itemsize >= 4 else None
     if name in ("add", "sub"):
-        return _Position(*map(_ARITHMETIC[name], *positions)) if dtype.itemsize >= 4 else None
+        return _Position(*map(getattr(operator, name), *positions)) if dtype.itemsize >= 4 else None
     if name not in ("ge", "gt", "le", "lt"):
         return None
     larger, smaller = positions if name in ("ge", "gt") else positions[::-1]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -64,6 +65,9 @@ class Primitive:
         flops: For a product (of matrices, or a convolution), its floating-point operations. None for all others.
         collective: How it communicates, if it does.
         places_arrays: Whether it tells the compiler where an array lives.
+        is_elementwise: Whether each entry of its result depends only on the operands' entries at the same position.
+        is_plain_call: Whether it means no more than the jaxpr that it holds, so that it may be inlined.
+        has_custom_derivative: Whether it is a call with rules of its own for differentiation.
     """
 
     kind: Kind
@@ -73,6 +77,9 @@ class Primitive:
     linear_in: tuple[int, ...] = ()
     collective: Collective | None = None
     places_arrays: bool = False
+    is_elementwise: bool = False
+    is_plain_call: bool = False
+    has_custom_derivative: bool = False
 
     @property
     def is_product(self) -> bool:
@@ -82,6 +89,40 @@ class Primitive:
     def is_one_to_one(self) -> bool:
         """Whether each result depends on one operand alone."""
         return self.dim_rule is dim_rules.one_to_one
+
+    @property
+    def is_move(self) -> bool:
+        """Whether it only reshapes, transposes or broadcasts its operand."""
+        return self.dim_rule in (dim_rules.broadcast, dim_rules.reshape, dim_rules.transpose)
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether it is linear in all its operands together, so that its derivative needs none of their values."""
+        return self.kind in (Kind.COPY, Kind.ADD, Kind.LINEAR)
+
+    @property
+    def is_reduction(self) -> bool:
+        return self.dim_rule is dim_rules.reduce
+
+    @property
+    def is_sum(self) -> bool:
+        """Whether it adds up its entries along some dims: a plain sum, a matmul or a histogram."""
+        is_plain_sum = self.is_reduction and self.kind is Kind.ADD
+        return is_plain_sum or self.dim_rule is dim_rules.dot or self.kind is Kind.SCATTER_ADD
+
+    @property
+    def is_cheap(self) -> bool:
+        """Whether it is one pass of arithmetic over its operands, which XLA can fuse with its neighbours."""
+        if self.is_product or self.collective or self.is_one_to_one:
+            return False
+        is_simple = self.kind in (Kind.MAX, Kind.MIN) or self.is_linear
+        return is_simple or self.is_elementwise
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether it may take much longer than one pass over its operands. A call costs what its body does."""
+        costly_kinds = Kind.UNKNOWN, Kind.COND, Kind.WHILE, Kind.SCAN, Kind.SHARD_MAP, Kind.PALLAS, Kind.SORT
+        return self.is_product or self.collective is not None or self.kind in costly_kinds
 
 
 def describe(eqn: core.JaxprEqn) -> Primitive:
@@ -174,31 +215,34 @@ def _convolution_flops(eqn: Any) -> int:
 
 UNKNOWN = Primitive(Kind.UNKNOWN, dim_rules.unknown)
 
-_ELEMENTWISE = """
-    abs acos acosh acospi and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e
-    bitcast_convert_type cbrt ceil clamp clz cos cosh cospi digamma erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma
-    fmuladd igamma igamma_grad_a igammac integer_pow lgamma log log1p log2 log2p1 logistic mulhi nextafter not
-    one_minus_square or polygamma polynomial population_count pow regularized_incomplete_beta rem round rsqrt shift_left
-    shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square tan tanh tanpi xor zeta
-    random_clone random_fold_in random_seed random_split random_unwrap random_wrap threefry2x32
+_NONLINEAR_FUNCTIONS = """
+    abs acos acosh acospi and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e cbrt ceil clamp
+    clz cos cosh cospi digamma erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd igamma igamma_grad_a igammac
+    integer_pow lgamma log log1p log2 log2p1 logistic mulhi nextafter not one_minus_square or polygamma
+    population_count pow regularized_incomplete_beta rem round rsqrt shift_left shift_right_arithmetic
+    shift_right_logical sign sin sinh sinpi sqrt square tan tanh tanpi xor zeta polynomial
 """
-_CALLS = """
-    closed_call composite compute_on custom_jvp_call custom_partitioning custom_vjp_call
-    custom_vmap_call eval_jaxpr jaxdist_kernel jit remat2 xla_metadata_call
+# These work entry by entry too, but an entry may be a key or several words, and so take up a last dim.
+_ON_KEYS_AND_BITS = """
+    bitcast_convert_type random_clone random_fold_in random_seed random_split random_unwrap random_wrap threefry2x32
 """
+_OTHER_CALLS = "composite compute_on custom_vmap_call jaxdist_kernel xla_metadata_call"
+_elementwise = functools.partial(Primitive, is_elementwise=True)
+_call = functools.partial(Primitive, Kind.CALL, dim_rules.unknown)
 _ROWS = {
     # Elementwise operations.
-    _ELEMENTWISE: Primitive(Kind.NONLINEAR),
-    "convert_element_type copy name pvary reduce_precision stop_gradient": Primitive(Kind.COPY),
-    "add add_any": Primitive(Kind.ADD),
-    "complex conj imag neg real sub": Primitive(Kind.LINEAR),
-    "mul": Primitive(Kind.MULTIPLY),
-    "div": Primitive(Kind.DIVIDE),
-    "max": Primitive(Kind.MAX),
-    "min": Primitive(Kind.MIN),
-    "ge gt le le_to lt lt_to": Primitive(Kind.COMPARE),
-    "eq eq_to is_finite ne": Primitive(Kind.TEST),
-    "select_n": Primitive(Kind.SELECT),
+    _NONLINEAR_FUNCTIONS: _elementwise(Kind.NONLINEAR),
+    _ON_KEYS_AND_BITS: Primitive(Kind.NONLINEAR),
+    "convert_element_type copy name pvary reduce_precision stop_gradient": _elementwise(Kind.COPY),
+    "add add_any": _elementwise(Kind.ADD),
+    "complex conj imag neg real sub": _elementwise(Kind.LINEAR),
+    "mul": _elementwise(Kind.MULTIPLY),
+    "div": _elementwise(Kind.DIVIDE),
+    "max": _elementwise(Kind.MAX),
+    "min": _elementwise(Kind.MIN),
+    "ge gt le le_to lt lt_to": _elementwise(Kind.COMPARE),
+    "eq eq_to is_finite ne": _elementwise(Kind.TEST),
+    "select_n": _elementwise(Kind.SELECT),
     # Products.
     "dot_general": Primitive(Kind.MULTIPLY, dim_rules.dot, _contracted, _dot_flops),
     "ragged_dot_general": Primitive(Kind.MULTIPLY, dim_rules.ragged_dot, _every_dim, _ragged_dot_flops),
@@ -258,7 +302,9 @@ _ROWS = {
     ),
     "ppermute": Primitive(Kind.LINEAR, collective=Collective.EXCHANGE),
     # Control flow and kernels.
-    _CALLS: Primitive(Kind.CALL, dim_rules.unknown),
+    "closed_call custom_partitioning eval_jaxpr jit remat2": _call(is_plain_call=True),
+    "custom_jvp_call custom_vjp_call": _call(has_custom_derivative=True),
+    _OTHER_CALLS: _call(),
     "cond": Primitive(Kind.COND),
     "while": Primitive(Kind.WHILE),
     "scan": Primitive(Kind.SCAN),
@@ -266,7 +312,7 @@ _ROWS = {
     "pallas_call": Primitive(Kind.PALLAS, dim_rules.unknown),
     # Those with which Equinox writes the loops of Diffrax and its other libraries.
     "nonbatchable": Primitive(Kind.COPY),
-    "select_if_vmap": Primitive(Kind.SELECT),
+    "select_if_vmap": _elementwise(Kind.SELECT),
     "vprim": Primitive(Kind.NONLINEAR, dim_rules.mapped),
     # cuDNN's attention.
     "dot_product_attention_fwd_wrapper": Primitive(Kind.UNKNOWN, dim_rules.cudnn_attention),

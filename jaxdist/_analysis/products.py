@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import core
 
+from jaxdist._analysis.derivatives import passes_gradient
 from jaxdist._analysis.dim_rules import Dim, Dims
 from jaxdist._analysis.follow_dims import follow_dims, with_weights
 from jaxdist._analysis.jaxprs import Interpreter, Jaxpr, ScanOperands, shape_of, source_of, users_line
 from jaxdist._analysis.kernel_calls import kernel_of
 from jaxdist._analysis.primitives import describe
-from jaxdist._common.trees import is_inexact
 
 
 def training_flops(jaxpr: Jaxpr, is_trained: Sequence[bool]) -> int:
@@ -40,8 +40,7 @@ class _Counter(Interpreter[bool]):
         elif eqn.primitive.name == "dot_product_attention_fwd_wrapper":  # cuDNN's, which holds two products
             keys = shape_of(eqn.invars[1])[2 if eqn.params["layout"] else 1]
             self.flops += 4 * math.prod(shape_of(eqn.invars[0])) * keys * (3 if any(operands) else 1)
-        passes_on = any(operands) and eqn.primitive.name != "stop_gradient"
-        return [passes_on and hasattr(var.aval, "dtype") and is_inexact(var.aval) for var in eqn.outvars]
+        return [any(operands) and passes_gradient(eqn, var) for var in eqn.outvars]
 
     def until_settled(self, body: Callable[[list[bool]], list[bool]], carry: list[bool]) -> list[bool]:
         before = self.flops

@@ -3,21 +3,19 @@
 Attention's scores are one, and so are a head's logits. Both are known by a sum of exponentials.
 """
 
-import collections
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from jax.extend import core
 
-from jaxdist._analysis.jaxprs import equations, has_effects, shape_of, variables_in
+from jaxdist._analysis.flat import Flat
+from jaxdist._analysis.jaxprs import has_effects, shape_of, variables_in, with_inner
 from jaxdist._analysis.primitives import describe
 from jaxdist._common.trees import is_inexact
 
 SHORTEST = 16  # tokens or words, below which nothing is gained
-
-# For each variable, the equations that take it, with their positions.
-Users: TypeAlias = dict[core.Var, list[tuple[int, Any]]]
+_LARGEST_REGION = 200  # equations
 
 
 class Region(NamedTuple):
@@ -31,28 +29,20 @@ class Region(NamedTuple):
         return self.core[0]
 
 
-def users_of(eqns: Sequence[Any]) -> Users:
-    users = collections.defaultdict(list)
-    for position, eqn in enumerate(eqns):
-        for var in variables_in(eqn.invars):
-            users[var].append((position, eqn))
-    return users
-
-
-def region_of(product: Any, users: Users) -> Region | None:
+def region_of(flat: Flat, product: Any) -> Region | None:
     """None unless the product's result is exponentiated and added up, as a softmax does."""
     _, (batch, _) = product.params["dimension_numbers"]
     result = product.outvars[0]
     sizes = sorted(shape_of(result)[len(batch) :])
     if len(sizes) < 2 or sizes[-2] < 2 or sizes[-1] < SHORTEST or not is_inexact(result.aval):
         return None
-    wide, reached, pending = {result}, dict[int, Any](), [result]
+    wide, reached, pending = {result}, set[Any](), [result]
     while pending:
-        for position, eqn in users[pending.pop()]:
-            if position not in reached and len(reached) < 200:
-                reached[position] = eqn
+        for eqn in flat.users(pending.pop()):
+            if eqn not in reached and len(reached) < _LARGEST_REGION:
+                reached.add(eqn)
                 pending += [] if multiplies_matrices(eqn) else eqn.outvars
-    eqns = [reached[position] for position in sorted(reached)]
+    eqns = flat.in_order(reached)
     for eqn in eqns:
         is_wide = not multiplies_matrices(eqn) and (
             not wide.isdisjoint(variables_in(eqn.invars)) or eqn.primitive.name == "broadcast_in_dim"
@@ -67,14 +57,8 @@ def region_of(product: Any, users: Users) -> Region | None:
     inner = {x.primitive.name for eqn in core_eqns if not multiplies_matrices(eqn) for x in with_inner(eqn)}
     if not {"exp", "reduce_sum"} <= inner or any(map(has_effects, core_eqns)):
         return None
-    later = [eqn for eqn in eqns if not multiplies_matrices(eqn) and not any(eqn is x for x in core_eqns)]
+    later = [eqn for eqn in eqns if not multiplies_matrices(eqn) and eqn not in core_eqns]
     return Region([product, *reversed(core_eqns)], later, wide, any(map(multiplies_matrices, core_eqns)))
-
-
-def with_inner(eqn: Any) -> Iterator[Any]:
-    yield eqn
-    for jaxpr in core.jaxprs_in_params(eqn.params):
-        yield from equations(jaxpr)
 
 
 def multiplies_matrices(eqn: Any) -> bool:

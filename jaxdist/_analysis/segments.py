@@ -18,15 +18,16 @@ from jax.extend import core
 from jaxdist._analysis.jaxprs import (
     Jaxpr,
     counted_equations,
-    equations,
     has_effects,
     is_array_var,
+    is_remat,
     scan_operands,
     shape_of,
     variables_in,
+    with_inner,
     without_constants,
 )
-from jaxdist._analysis.kernel_calls import KERNEL_CALLS
+from jaxdist._analysis.kernel_calls import called_kernel
 from jaxdist._analysis.primitives import Kind, describe
 from jaxdist._common.trees import nbytes
 
@@ -76,13 +77,12 @@ class Choice(NamedTuple):
 
 def is_heavy(eqn: Any) -> bool:
     """Whether it is a product or holds one. A back end's kernel may show none."""
-    inner = (x for jaxpr in core.jaxprs_in_params(eqn.params) for x in equations(jaxpr))
-    return any(describe(x).is_product or _is_kernel(x) for x in itertools.chain([eqn], inner))
+    return any(describe(x).is_product or _is_kernel(x) for x in with_inner(eqn))
 
 
 def _is_kernel(eqn: Any) -> bool:
     is_opaque = describe(eqn).kind is Kind.PALLAS or eqn.primitive.name == "dot_product_attention_fwd_wrapper"
-    return is_opaque or (eqn.primitive.name == "jit" and eqn.params["name"] in KERNEL_CALLS)
+    return is_opaque or called_kernel(eqn) is not None
 
 
 def hides_products(eqn: Any) -> bool:
@@ -198,7 +198,7 @@ class Spans:
     def _work_of(self, eqn: Any) -> Work:
         if has_effects(eqn) or not all(map(is_array_var, (*eqn.invars, *eqn.outvars))):
             return Work.FIXED
-        if eqn.primitive.name == "remat2":
+        if is_remat(eqn):
             return Work.FIXED if is_heavy(eqn) else Work.CHEAP
         if describe(eqn).is_product:
             return Work.PRODUCT
@@ -272,4 +272,4 @@ def _is_linear(eqn: Any) -> bool:
         return all(map(_is_linear, eqn.params["jaxpr"].eqns))
     is_scaling = kind in (Kind.MULTIPLY, Kind.DIVIDE) and isinstance(eqn.invars[1], core.Literal)
     is_scaling |= kind is Kind.MULTIPLY and isinstance(eqn.invars[0], core.Literal)
-    return is_scaling or kind in (Kind.COPY, Kind.ADD, Kind.LINEAR, Kind.SELECT)
+    return is_scaling or describe(eqn).is_linear or kind is Kind.SELECT

@@ -5,22 +5,20 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxdist._analysis.examples import PLAIN_CALLS, body_of
-from jaxdist._analysis.jaxprs import shape_of, variables_in
-from jaxdist._analysis.masks import MOVES, Band, Choice, Flags, Label, Layout, Masks, SameSegment, Scope, Source, moved
+from jaxdist._analysis.derivatives import has_jaxs_own_rule
+from jaxdist._analysis.jaxprs import body_of, shape_of, variables_in
+from jaxdist._analysis.masks import Band, Choice, Flags, Label, Layout, Masks, SameSegment, Scope, Source, moved
+from jaxdist._analysis.primitives import describe
 from jaxdist._analysis.regions import multiplies_matrices, with_inner
 
 _WEAKEST_FILL = -1e3  # Under a weaker mask, ordinary scores would already keep a kernel from hiding the keys.
 _NEARBY = 64  # equations before attention, in which to look for the reshape that has merged examples and heads
-_JAX = Path(jax.__file__).parent
 
 
 class NoKernelError(Exception):
@@ -265,7 +263,7 @@ class _Softmax(NamedTuple):
             operands = [states.get(var) if isinstance(var, core.Var) else None for var in eqn.invars]
             if not any(operands):
                 continue
-            if eqn.primitive.name in PLAIN_CALLS or _is_jaxs_own(eqn):
+            if describe(eqn).is_plain_call or _is_jaxs_own(eqn):
                 inside = scope.inside(body_of(eqn), eqn.invars)
                 found = {var: x for var, x in zip(inside.jaxpr.invars, operands, strict=True) if x}
                 self.run(inside.jaxpr.eqns, inside, found)
@@ -278,7 +276,7 @@ class _Softmax(NamedTuple):
 
     def _step(self, eqn: Any, scope: Scope, operands: list[_State | None]) -> _State | None:
         name, (x, *others), along_keys = eqn.primitive.name, [x for x in operands if x], (self.masks.key,)
-        if name in MOVES:
+        if describe(eqn).is_move:
             layout = moved(eqn, x.layout)
             is_spread = eqn.outvars[0].aval.size > eqn.invars[0].aval.size
             if layout and is_spread and x.stage in (_Stage.SHIFT, _Stage.TOTAL):
@@ -376,5 +374,4 @@ def _masked(x: _State, seen: Choice | None, *, added: bool) -> _State | None:
 
 def _is_jaxs_own(eqn: Any) -> bool:
     """Whether it is JAX's softmax, whose custom derivative is the true one. Anyone else's need not be."""
-    rule = eqn.params["jvp_jaxpr_fun"].debug_info if eqn.primitive.name == "custom_jvp_call" else None
-    return bool(rule and rule.func_name == "_softmax_jvp" and Path(rule.func_filename).is_relative_to(_JAX))
+    return has_jaxs_own_rule(eqn) and eqn.params["jvp_jaxpr_fun"].debug_info.func_name == "_softmax_jvp"

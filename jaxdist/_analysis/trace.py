@@ -219,24 +219,30 @@ class Trace:
         return {name: merge(name) for name in updates}
 
     def _counts_own_rows(self, variable: str) -> bool:
-        """Whether the constant that updates it is the length of its own batch, or follows from that alone."""
+        """Whether the constant that updates it follows from the length of a replica's batch, as in `seen += len(x)`.
 
-        def update(rows: int, replicas: int | None) -> str | None:
+        A trace does not say where a constant came from, so the loss is traced for other sizes and the updates compared.
+        """
+
+        def update(rows: int, replicas: int) -> str:
             inputs = self.inputs.with_rows(rows)._replace(meta=self.inputs.meta._replace(is_real=None))
-            with contextlib.suppress(Exception):  # A loss may be written for one size, and fail on another in any way.
-                jaxpr, _ = self.setting._replace(replicas=replicas).run(
-                    lambda: traced(lambda x: self.fn(x).changes[variable], inputs)
-                )
-                return str(dce_jaxpr_consts(jaxpr.jaxpr, [True])[0])
-            return None
+            setting = self.setting._replace(replicas=replicas)
+            jaxpr, _ = setting.run(lambda: traced(lambda x: self.fn(x).changes[variable], inputs))
+            return str(dce_jaxpr_consts(jaxpr.jaxpr, [True])[0])
 
         rows, replicas = self.inputs.rows, self.setting.replicas
-        if replicas is None or variable in self.uses_collectives:
+        counts_draws = variable in flax_support.held_in("RngState", self.inputs.variables)
+        if replicas is None or counts_draws or variable in self.uses_collectives:
             return False
-        return (
-            update(2 * rows, replicas) not in (None, own := update(rows, replicas))
-            and update(rows, 2 * replicas) == own
-        )
+        own = update(rows, replicas)
+        try:
+            return update(2 * rows, replicas) != own and update(rows, 2 * replicas) == own
+        except Exception as error:
+            raise ValueError(
+                f"The loss updates the variable {variable!r} by a constant. Only another size of batch could tell "
+                f"whether that counts the {rows} examples or the steps, but the loss fails on that. Let it take "
+                "its sizes from the batch. To count steps, pass state.step as context= in place of the variable."
+            ) from error
 
     @functools.cached_property
     def lost_updates(self) -> list[str]:

@@ -41,6 +41,15 @@ def worker_count(axes: Axes) -> int:
         ) from None
 
 
+def is_bound(axis: str) -> bool:
+    """Whether an enclosing `shard_map`, `pmap` or `vmap` has this axis."""
+    try:
+        lax.axis_size(axis)
+    except NameError:
+        return False
+    return True
+
+
 def mapped_axes() -> Axes:
     """The axes that an enclosing `shard_map` or `pmap` binds: the manual ones. Those of `vmap` are not."""
     return tuple(jax.sharding.get_abstract_mesh().manual_axes)

@@ -17,6 +17,7 @@ from jaxdist._common.trees import PyTree
 from jaxdist._config.values import DistributedStrategy, GradientStrategy, LearningRateScaling, make
 from jaxdist._plans.mesh import BATCH_AXES, DATA, EXPERT, FSDP, MODEL, SEQUENCE, STAGE, devices_on
 from jaxdist._plans.plan import hybrid_parallel
+from jaxdist._plans.schedule import DEFAULT_SCHEDULE
 from jaxdist._search.auto import auto_plan
 from jaxdist._training.trainer import Trainer, distribute
 from jaxdist._transforms.average import average_parameters
@@ -45,7 +46,7 @@ class Settings:
     rules: Sequence[tuple[str, PartitionSpec]] | None = None
     shard: str = "all"
     microbatches: int | None = None
-    schedule: str = "1f1b"
+    schedule: str = DEFAULT_SCHEDULE
     chunks: int | None = None
     recompute: bool | None = None
     pad_layers: bool = False

@@ -15,8 +15,10 @@ from typing import Any, Self, TypeVar
 from jax.sharding import PartitionSpec
 
 from jaxdist import averaging, compression
+from jaxdist._analysis.precision import PRECISIONS
 from jaxdist._plans.mesh import AXES
-from jaxdist._plans.plan import SCHEDULES, ZERO_STAGES
+from jaxdist._plans.plan import ZERO_STAGES
+from jaxdist._plans.schedule import SCHEDULES
 from jaxdist._runtime import BACKENDS
 
 T = TypeVar("T")
@@ -175,7 +177,7 @@ def _precision(value: Any) -> bool | str:
     if not isinstance(value, type) and literal(value) in (True, False):
         return _flag(value)
     name = getattr(value, "__name__", getattr(value, "name", value))  # jnp.bfloat16, or a dtype
-    return choose("precision", name, ["true", "false", "bfloat16", "float16"], {"bf16": "bfloat16", "fp16": "float16"})
+    return choose("precision", name, ["true", "false", *PRECISIONS], {"bf16": "bfloat16", "fp16": "float16"})
 
 
 def _scaling(value: Any) -> LearningRateScaling | float:
@@ -248,7 +250,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "rules": _rules,
     "shard": lambda value: choose("value", value, ZERO_STAGES),
     "microbatches": _whole,
-    "schedule": lambda value: choose("schedule", value, SCHEDULES),
+    "schedule": lambda value: choose("schedule", value, list(SCHEDULES)),
     "chunks": _whole,
     "recompute": _flag,
     "pad_layers": _flag,

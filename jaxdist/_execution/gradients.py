@@ -45,9 +45,7 @@ def replica_totals(execution: Execution, model: StoredModel, microbatches: Micro
 
     def replica(model: Model, microbatches: Microbatch) -> Totals:
         model = execution.runner.gather(model)
-        totals = lax.map(
-            execution.passes.fused(lambda group: execution.runner.evaluate(model, group, context)), microbatches
-        )
+        totals = lax.map(lambda group: execution.runner.evaluate(model, group, context), microbatches)
         return sum_of_pipelines(totals.summed(), execution.cut)
 
     return map_over_plan(execution, replica, model, microbatches, out_specs=PER_REPLICA)
@@ -58,9 +56,7 @@ def replica_predictions(execution: Execution, model: StoredModel, microbatches: 
 
     def replica(model: Model, microbatches: Microbatch) -> PyTree:
         model = execution.runner.gather(model)
-        rows = lax.map(
-            execution.passes.fused(lambda group: execution.runner.predict(model, group, context)), microbatches
-        )
+        rows = lax.map(lambda group: execution.runner.predict(model, group, context), microbatches)
         return rows_of_pipelines(rows, execution.cut)
 
     return map_over_plan(execution, replica, model, microbatches, out_specs=PER_REPLICA)
@@ -96,7 +92,7 @@ def replica_gradients(
     def replica(
         model: Model, microbatches: Microbatch, scale: jax.Array | None, is_present: jax.Array, unit: Any, given: Any
     ) -> ReplicaResults:
-        backward = Backward(scale, cut.parts, is_coupled, execution.passes, unit)
+        backward = Backward(scale, cut.parts, is_coupled, unit)
         if is_coupled and shares_params:
             backward = dataclasses.replace(
                 backward, is_present=is_present, weight=None if given is None else given / cut.per_replica

@@ -13,6 +13,7 @@ from jaxdist._analysis.dim_rules import DimGroups, Dims
 from jaxdist._analysis.examples import Examples
 from jaxdist._analysis.follow_dims import Follower
 from jaxdist._analysis.jaxprs import Jaxpr, users_line
+from jaxdist._analysis.primitives import describe
 from jaxdist._analysis.row_rules import ROWS, SHARED, Fact, Role
 from jaxdist._analysis.trace import LossInputs, LossOutputs, traced
 from jaxdist._analysis.variables import Merge, merges_of
@@ -132,8 +133,12 @@ class GroupLoss:
             return proved
         try:
             _, longer = traced(self._as_written, inputs.with_rows(2 * inputs.rows))
-        except Exception:  # A loss that is written for one size of batch may fail on another in any way.
-            return proved
+        except Exception as error:
+            raise ValueError(
+                f"The first dim of the metric {min(suspects)!r} is as long as the batch, {inputs.rows}. Only another "
+                "size of batch could tell whether it counts examples, but the loss fails on that. Reduce it over the "
+                "examples yourself, or if it is as long by chance, give it a first dim of 1."
+            ) from error
         return proved | {name for name, x in named_leaves(longer.results) if name in suspects and len(x) != inputs.rows}
 
 
@@ -147,7 +152,7 @@ def _are_histograms(jaxpr: Jaxpr, arguments: list[Fact]) -> list[bool]:
     def has_examples(arrays: list[Dims]) -> bool:
         return any(dim.group in examples for x in arrays for dim in x.dims)
 
-    sums = (op for op in groups.operations if op.eqn.primitive.name in ("scatter-add", "reduce_sum", "dot_general"))
+    sums = (op for op in groups.operations if describe(op.eqn).is_sum)
     over_examples = (op for op in sums if has_examples(op.operands) and not has_examples(op.results))
     bins = {dim.group for op in over_examples for dim in op.results[0].dims}
     return [bool(x.dims) and x.dims[0].group in bins for x in results]

@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import Mesh
 
 from jaxdist._analysis.divergence import find_divergence
-from jaxdist._analysis.jaxprs import Jaxpr, as_function
+from jaxdist._analysis.jaxprs import Jaxpr, as_function, with_axes
 from jaxdist._analysis.token_dims import Tokens
 from jaxdist._analysis.trace import Trace
 from jaxdist._analysis.variables import Merge
@@ -30,11 +30,11 @@ from jaxdist._execution.replicas import (
 )
 from jaxdist._execution.runner import Model, Parts, Runner, StoredModel
 from jaxdist._execution.split_loss import SplitLoss
-from jaxdist._passes.checkpoints import Recompute
-from jaxdist._passes.fuse import finds_all_heads
-from jaxdist._passes.optional import CONSTRAIN, FUSE, RECOMPUTE, Skipped
-from jaxdist._passes.order import Constraints, Forward
-from jaxdist._passes.precision import HalfPrecision, in_precision
+from jaxdist._passes.call_kernels import call_kernels
+from jaxdist._passes.constrain import Constraints
+from jaxdist._passes.optional import CONSTRAIN, Skipped
+from jaxdist._passes.options import PassOptions
+from jaxdist._passes.precision import RemainingMatmuls, in_precision
 from jaxdist._passes.shard_maps import vmap_can_split
 from jaxdist._plans.mesh import DATA, FSDP, STAGE
 
@@ -56,30 +56,16 @@ class Execution:
     runner: Runner
     trace: Trace
     split: SplitLoss | None
-    precision: str | None
+    passes: PassOptions
     is_differentiated: bool
     tokens: Tokens
     way: str
     skipped: Skipped
-    recompute: Recompute
 
     @property
     def merges(self) -> Mapping[str, Merge]:
         """For each variable that the loss updates."""
         return self.trace.merges
-
-    @functools.cached_property
-    def passes(self) -> Forward:
-        """A split loss has its kernels already, from the trace."""
-        left = [x for x in self.trace.fusions if x.how == "blocks" or (x.how == "kernel" and self.split is None)]
-        opens_heads = FUSE not in self.skipped and finds_all_heads(self.trace.as_written)
-        return Forward(
-            self.precision,
-            fuses=bool(left),
-            opens_heads=opens_heads,
-            recompute=self.recompute,
-            saves_less=RECOMPUTE not in self.skipped,
-        )
 
     @property
     def is_coupled(self) -> bool:
@@ -158,14 +144,15 @@ def _arrange(execution: Execution, field: str, tree: ArrayTree, flags: PyTree) -
 
 def _rewritten(execution: Execution, fn: Callable[..., Any], in_specs: PyTree, args: PyTree) -> Callable[..., Any]:
     """`fn` for arguments like `args`, after its one trace has been checked and rewritten."""
-    mesh = execution.mesh
-    half = HalfPrecision(execution.precision, mesh.devices.flat[0].platform) if execution.precision else None
-    cut = execution.cut
-    axis_env = [(DATA, cut.replicas)] if cut.replicas > 1 else []
-    if execution.manual_axes:  # The axis is bound already. As one call, the jaxpr need not be run equation by equation.
-        fn, axis_env = jax.jit(fn), []
-    with in_precision(execution.precision):
-        jaxpr, out = jax.make_jaxpr(fn, axis_env=axis_env, return_shape=True)(*args)
+    mesh, cut, precision = execution.mesh, execution.cut, execution.passes.precision
+    half = RemainingMatmuls(precision, mesh.devices.flat[0].platform) if precision else None
+    # Where the axis is manual, it is bound already.
+    axis_env = [(DATA, cut.replicas)] if cut.replicas > 1 and not execution.manual_axes else []
+    with in_precision(precision):
+        # Under `jit` the program is one equation, which is quicker to put into the step than all of its own.
+        jaxpr, out = jax.make_jaxpr(jax.jit(fn), axis_env=axis_env, return_shape=True)(*args)
+        # A custom derivative that was traced for the analyses still has placeholders for the kernels that it calls.
+        jaxpr = with_axes(axis_env, lambda: call_kernels(jaxpr, execution.passes))
     if cut.replicas > 1:
         _refuse_deadlock(jaxpr, jax.tree.leaves(jax.tree.broadcast(jax.tree.map(is_per_replica, in_specs), args)))
 

@@ -11,15 +11,28 @@ import numpy as np
 from chex import ArrayTree
 from jax import lax
 
-from jaxdist._analysis.trace import LossInputs, LossOutputs, MicrobatchLoss
+from jaxdist._analysis.jaxprs import as_function
+from jaxdist._analysis.trace import LossInputs, LossOutputs, Trace
 from jaxdist._analysis.variables import Merge
 from jaxdist._collectives.axes import compiler_axes
 from jaxdist._collectives.mean import safe_divide, scaled
 from jaxdist._common.flax_support import is_overwritten
 from jaxdist._common.loss import PREDICTIONS, Max, Rows, is_wrapped, with_changes
-from jaxdist._common.trees import PyTree, floats, is_inexact, lowest, named_leaves, row, shapes_of, upcast, with_floats
+from jaxdist._common.trees import (
+    PyTree,
+    floats,
+    is_inexact,
+    lowest,
+    named_leaves,
+    row,
+    shapes_of,
+    upcast,
+    with_floats,
+    with_leaves,
+)
 from jaxdist._execution.batch_cut import Microbatch
-from jaxdist._passes.order import Forward
+from jaxdist._passes.options import PassOptions
+from jaxdist._passes.order import apply_passes
 from jaxdist._plans.mesh import DATA
 
 # The name under which the new statistics of Flax's float8 layers travel among the totals, since they are maxima.
@@ -108,7 +121,6 @@ class Backward:
         scale: The loss scale, if there is one.
         parts: The number of microbatches in the global batch.
         is_coupled: Whether one replica's loss depends on the others' through a collective.
-        passes: Those that come before it.
         unit: The mean weight of the microbatches, where each has divided its sums by a share of its own.
         is_present, weight: What the caller says of a coupled replica, in place of what its loss does.
     """
@@ -116,7 +128,6 @@ class Backward:
     scale: jax.Array | None
     parts: int
     is_coupled: bool
-    passes: Forward
     unit: jax.Array | None = None
     is_present: jax.Array | bool = True
     weight: jax.Array | None = None
@@ -237,13 +248,17 @@ class Runner(Protocol):
 
 
 class WholeLoss(NamedTuple):
-    """Calls the loss in one piece, on a stack of one microbatch.
+    """Runs the loss in one piece, on a stack of one microbatch.
 
     Attributes:
+        trace: That of the loss on a microbatch.
+        passes: None to call the function as it was written. That is the last resort once all optional passes have
+            failed, and the only way to differentiate a custom derivative that closes over one of the loss's arrays.
         merges: The kind of each variable that the loss updates.
     """
 
-    loss: MicrobatchLoss
+    trace: Trace
+    passes: PassOptions | None
     merges: Mapping[str, Merge]
     runs_stages: bool = False
     needs_compiler: bool = False
@@ -281,10 +296,12 @@ class WholeLoss(NamedTuple):
         params, variables = model.params.shared, model.variables.shared
 
         def forward(weights: list[jax.Array]) -> tuple[jax.Array, Any]:
-            results, changes = self._call(with_floats(params, weights), model, microbatches, context)
+            results, changes = self._call(
+                with_floats(params, weights), model, microbatches, context, differentiated=True
+            )
             return results["loss"], (Totals.of(results), changes)
 
-        loss, pullback, (totals, changes) = backward.passes.vjp(forward, floats(params), has_aux=True)
+        loss, pullback, (totals, changes) = jax.vjp(forward, floats(params), has_aux=True)
         cotangent, factor = backward.start(loss, totals.weight)
         (grads,) = pullback(cotangent)
         names = [name for name, x in named_leaves(params) if is_inexact(x)]
@@ -296,6 +313,21 @@ class WholeLoss(NamedTuple):
         changes |= {name: jnp.where(totals.weight != 0, new[name], old[name]) for name in means}
         return Gradients(Parts(grads, []), factor, totals, Parts(with_changes(variables, changes), None))
 
-    def _call(self, params: ArrayTree, model: Model, microbatches: Microbatch, context: PyTree) -> LossOutputs:
+    def _call(
+        self,
+        params: ArrayTree,
+        model: Model,
+        microbatches: Microbatch,
+        context: PyTree,
+        *,
+        differentiated: bool = False,
+    ) -> LossOutputs:
         batch, meta = row(microbatches, 0)
-        return self.loss(LossInputs(params, model.frozen.shared, model.variables.shared, meta, batch, context))
+        trace, inputs = (
+            self.trace,
+            LossInputs(params, model.frozen.shared, model.variables.shared, meta, batch, context),
+        )
+        if self.passes is None:
+            return trace.fn(inputs)
+        options = self.passes._replace(differentiated=[trace.position("loss")] if differentiated else [])
+        return with_leaves(trace.outputs, as_function(apply_passes(trace.jaxpr, options))(*inputs.arrays))

@@ -19,8 +19,9 @@ from jaxdist._analysis.jaxprs import (
     users_line,
     variables_in,
 )
+from jaxdist._analysis.precision import Precision
 from jaxdist._analysis.row_rules import ROWS, SHARED
-from jaxdist._analysis.trace import LossInputs, MicrobatchLoss, Setting, Trace, traced
+from jaxdist._analysis.trace import LossInputs, Setting, Trace, traced
 from jaxdist._common.flax_support import LogicalRules
 from jaxdist._common.loss import LossFn, Rows
 from jaxdist._common.trees import PyTree
@@ -28,8 +29,8 @@ from jaxdist._execution.batch_cut import BatchCut, Microbatch
 from jaxdist._execution.group_loss import GroupLoss, UnmaskableError
 from jaxdist._execution.runner import StoredModel
 from jaxdist._execution.split_loss import SplitLoss, SplitPass
-from jaxdist._passes.fuse import Fuser
-from jaxdist._passes.precision import HalfPrecision, in_precision
+from jaxdist._passes.fuse import fuse
+from jaxdist._passes.precision import RemainingMatmuls, in_precision
 from jaxdist._passes.rewrite import rewrite
 from jaxdist._passes.split import Goals, Split, split_trace
 from jaxdist._plans.batches import batch_shards
@@ -48,7 +49,7 @@ class Demands(NamedTuple):
     """
 
     mesh: Mesh
-    precision: str | None
+    precision: Precision | None
     is_differentiated: bool
     is_independent: bool
     logical_rules: LogicalRules
@@ -72,10 +73,6 @@ class Way(NamedTuple):
     trace: Trace
     split: SplitLoss | None
     reason: str
-
-    @property
-    def loss(self) -> MicrobatchLoss:
-        return self.split or self.trace.fn
 
     def with_cut(self, cut: BatchCut) -> "Way":
         """The same groups, cut into other microbatches."""
@@ -108,18 +105,14 @@ def choose_way(fn: LossFn, given: LossInputs, cut: BatchCut, demands: Demands) -
         cut = dataclasses.replace(cut, groups=cut.replicas)
     try:
         return _with_any_axis(loss, given, cut, demands)
-    except UnmaskableError as error:
-        raise _padding_refusal(error, cut) from None
     except ValueError as error:
-        if "should match the mesh passed to shard_map" in str(error):
-            raise ValueError(
-                "A shard_map in the loss names another mesh than the plan's. Leave mesh= out, and it takes that of "
-                "whichever plan it runs under."
-            ) from error
-        if "shard_map" not in str(error) or not (cut.is_compact and cut.is_padded):
+        if not (cut.is_compact and cut.is_padded):
             raise
-    # A `shard_map` refuses rows that its axes do not divide, so it must be given the padding too.
-    return choose_way(fn, given, dataclasses.replace(cut, keeps_padding=True), demands)
+        # A `shard_map` refuses rows that its axes do not divide, so a loss that has one gets the padding too.
+        padded = _with_any_axis(loss, given, dataclasses.replace(cut, keeps_padding=True), demands)
+        if not padded.trace.shard_maps:
+            raise error
+        return padded
 
 
 def _with_any_axis(loss: GroupLoss, given: LossInputs, cut: BatchCut, demands: Demands) -> Way:
@@ -192,14 +185,16 @@ def _trace(loss: GroupLoss, given: LossInputs, cut: BatchCut, demands: Demands, 
     if is_one_piece and not cut.real_rows.any(1).all():
         groups = groups._replace(meta=groups.meta._replace(has_examples=jax.ShapeDtypeStruct((cut.groups,), bool)))
     inputs = _with_one(given, groups, stack_dims=1)
-    trace = Trace(loss, inputs, setting)
+    try:
+        trace = Trace(loss, inputs, setting)
+    except UnmaskableError as error:
+        raise _padding_refusal(error, cut) from None
     if cut.groups > 1 and trace.draws_without_its_key:
         trace = Trace(dataclasses.replace(loss, has_own_draws=True), inputs, setting)
     if not demands.fuses:
         return trace
-    fuser = Fuser(builds_blocks=False, precision=demands.precision, shares=cut.parts // cut.groups * cut.devices)
-    fused = setting.run(lambda: fuser(trace.jaxpr))
-    return trace.fused(fused, tuple(dict.fromkeys(fuser.fusions)))
+    shares = cut.parts // cut.groups * cut.devices
+    return trace.fused(*setting.run(lambda: fuse(trace.jaxpr, shares)))
 
 
 def _with_one(given: LossInputs, stack: PyTree, *, stack_dims: int) -> LossInputs:
@@ -209,7 +204,8 @@ def _with_one(given: LossInputs, stack: PyTree, *, stack_dims: int) -> LossInput
 
 
 def _split(trace: Trace, demands: Demands, *, must: bool) -> Split:
-    rules = [HalfPrecision(demands.precision, demands.mesh.devices.flat[0].platform, None)] if demands.precision else []
+    platform = demands.mesh.devices.flat[0].platform
+    rules = [RemainingMatmuls(demands.precision, platform, ambient=None)] if demands.precision else []
     has_rows = [field == "batch" or (field, name) == ("meta", "is_real") for field, name in trace.arguments]
     predictions = [position for position, kind in enumerate(trace.kinds.values()) if kind is Rows]
     trained = {position for position, is_trained in enumerate(trace.are("params")) if is_trained}
@@ -226,7 +222,7 @@ def _split(trace: Trace, demands: Demands, *, must: bool) -> Split:
         arguments = [ROWS if flag else SHARED for flag in has_rows]
         found = split_trace(trace.jaxpr, arguments, trace.are("params", "frozen"), goals, examples, must=must)
         # The parts get the precision as any loss does, but what lies around them is no part of that program.
-        before, after = (piece._replace(jaxpr=rewrite(piece.jaxpr, rules, ())) for piece in (found.before, found.after))
+        before, after = (piece._replace(jaxpr=rewrite(piece.jaxpr, rules)) for piece in (found.before, found.after))
         return dataclasses.replace(found, before=before, after=after)
 
     # Noise with a row for each example may never meet the batch, as in a GAN. It may also be as long by chance.

@@ -136,7 +136,7 @@ def attend(x: Operands, options: Options, dtype: DTypeLike) -> jax.Array:
         # In a pipeline one call serves all the layers, whose scales may differ.
         x, options = x._replace(query=x.query * jnp.asarray(options.scale)), options._replace(scale=1.0)
     precision = asked_precision(options.precision)
-    working_type = jnp.dtype(half_type(precision) or dtype)
+    working_type = jnp.dtype(dtype if (half := half_type(precision)) is None else half)
     if working_type.itemsize < 4:  # Products of half operands are as precise as they can be.
         precision = None
     if x.sinks is not None:

@@ -210,14 +210,14 @@ def cross_entropy(
     hidden, table, labels, bias = varying_alike((hidden, table, labels, bias))
     precision = asked_precision()
     half = half_type(precision)
-    dtype = half or jnp.result_type(hidden, table, float)
+    dtype = jnp.result_type(hidden, table, float) if half is None else half
     hidden, table = hidden.astype(dtype), table.astype(dtype)
     # If a bias of -inf banned all of one device's words, their logsumexp would have no gradient.
     head = Head(table, None if bias is None else jnp.maximum(bias.astype(wide_type(table)), NEVER))
     labels = labels.astype(jnp.int32)
     targets = 1 - float(label_smoothing), float(label_smoothing) / len(table)
     arithmetic = Arithmetic(precision, half is not None, checked_cap(soft_cap), *targets, float(z_loss))
-    losses = _call((hidden, head, labels), arithmetic)
+    losses = run_cross_entropy((hidden, head, labels), arithmetic)
     return jnp.where(labels < 0, 0, jnp.where(labels < len(table), losses, jnp.nan))
 
 
@@ -236,17 +236,10 @@ def _check(hidden: jax.Array, table: jax.Array, labels: jax.Array, bias: jax.Arr
         raise ValueError(f"bias has shape {bias.shape}, but must have one entry for each of the {len(table)} words.")
 
 
-def _call(operands: _Operands, arithmetic: Arithmetic) -> jax.Array:
-    """The fuse pass takes the formula in three products, where the kernel needs four. Only this splits the words."""
-    is_plain_product = arithmetic.rounds_logits or operands[0].dtype == wide_type(operands[0])
-    is_left_to_pass = kernel_calls.is_fusing() and is_plain_product and not free_axes(MODEL, STAGE)
-    return _formula(operands, arithmetic) if is_left_to_pass else _losses(operands, arithmetic)
-
-
 @functools.partial(jax.jit, static_argnums=1)
-def _losses(operands: _Operands, arithmetic: Arithmetic) -> jax.Array:
+def run_cross_entropy(operands: _Operands, arithmetic: Arithmetic) -> jax.Array:
     if kernel_calls.is_reading():
-        return kernel_calls.kernel_call(kernel_calls.CROSS_ENTROPY, _call, _formula, operands, arithmetic)
+        return kernel_calls.kernel_call(kernel_calls.CROSS_ENTROPY, run_cross_entropy, _formula, operands, arithmetic)
 
     def on_all_devices(x: _Operands) -> jax.Array:
         return _on_all_devices(*x, arithmetic).losses(arithmetic.z_loss)

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxdist._analysis.precision import Precision
 from jaxdist._analysis.softmax import Fill
-from jaxdist._collectives.axes import checked, compiler_axes, mapped_axes, vary, varying
+from jaxdist._collectives.axes import checked, compiler_axes, is_bound, mapped_axes, vary, varying
 from jaxdist._common.checks import check_number
 from jaxdist._common.trees import PyTree
 from jaxdist._plans.mesh import AXES, BATCH_AXES, SEQUENCE
@@ -30,7 +31,7 @@ def can_split_by_hand() -> bool:
 
 def free_axes(*names: str) -> tuple[str, ...]:
     """Those of `names` that a kernel can split its work over. The trainer's `vmap` has taken `data` already."""
-    return tuple(name for name in names if name in compiler_axes() and not _is_bound(name))
+    return tuple(name for name in names if name in compiler_axes() and not is_bound(name))
 
 
 def device_count(axes: Iterable[str]) -> int:
@@ -76,22 +77,14 @@ def in_any_mesh(fn: Callable[[PyTree], jax.Array], operands: PyTree, result_dims
         return fn(operands)
 
 
-def _is_bound(axis: str) -> bool:
-    try:
-        lax.axis_size(axis)
-    except NameError:
-        return False
-    return True
-
-
 # JAX keys its caches by this context, so two trainers with different precisions can share a layer under `jit`.
-_half_type = jax.make_user_context(None)
+_precision = jax.make_user_context(None)
 _DEFAULT_PRECISIONS = None, "default", lax.Precision.DEFAULT, lax.DotAlgorithmPreset.DEFAULT
 
 
-def kernels_in(dtype: str) -> contextlib.AbstractContextManager[Any]:
-    """Within it, kernels round their operands to this half type."""
-    return _half_type(dtype)
+def kernels_in(precision: Precision) -> contextlib.AbstractContextManager[Any]:
+    """Within it, kernels run in this precision."""
+    return _precision(precision)
 
 
 def asked_precision(precision: Any = None) -> Any:
@@ -100,9 +93,15 @@ def asked_precision(precision: Any = None) -> Any:
     return None if asked in _DEFAULT_PRECISIONS else asked
 
 
-def half_type(precision: Any) -> str | None:
-    """The trainer's half type, unless the products ask for a `precision` of their own."""
-    return _half_type.value if precision is None else None
+def trainers_precision(asked: Any) -> Precision | None:
+    """The precision of the trainer around this call, unless the matmuls have `asked` for one of their own."""
+    return _precision.value if asked is None else None
+
+
+def half_type(asked: Any) -> Any:
+    """The type to which that precision rounds, or None."""
+    precision = trainers_precision(asked)
+    return precision.dtype if precision else None
 
 
 def wide_type(x: jax.Array) -> Any:

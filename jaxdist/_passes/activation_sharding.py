@@ -85,14 +85,18 @@ def _constraining(operations: Iterable[Operation], specs: Callable[[Operation], 
         if describe(op.eqn).is_product or op.eqn.primitive.name in ("gather", "scatter-add"):
             wanted[id(op.eqn)].add(specs(op))
 
-    def constrained(specs: _Specs, bind: Bind, first: jax.Array, *others: jax.Array, **params: Any) -> jax.Array:
-        first = first if specs[0] is None else lax.with_sharding_constraint(first, specs[0])
-        return lax.with_sharding_constraint(bind(first, *others, **params), specs[1])
+    @functools.cache  # Equations that are alike and get the same wrapper are traced only once.
+    def wrapper_for(specs: _Specs) -> Wrapper:
+        def constrained(bind: Bind, first: jax.Array, *others: jax.Array, **params: Any) -> jax.Array:
+            first = first if specs[0] is None else lax.with_sharding_constraint(first, specs[0])
+            return lax.with_sharding_constraint(bind(first, *others, **params), specs[1])
+
+        return constrained
 
     def rule(eqn: core.JaxprEqn) -> Wrapper | None:
         # Layers share equations, so one is constrained only if all its uses agree.
         first, *others = wanted.get(id(eqn), [(None, None)])
-        return None if first[1] is None or others else functools.partial(constrained, first)
+        return None if first[1] is None or others else wrapper_for(first)
 
     return rule
 

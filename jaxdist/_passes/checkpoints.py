@@ -1,37 +1,22 @@
 """Puts parts of a forward pass under `jax.checkpoint`, for a step that would not fit otherwise."""
 
 import collections
-import enum
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.extend import core
 
-from jaxdist._analysis.jaxprs import Jaxpr, as_function, scan_operands, variables_in
+from jaxdist._analysis.flat import Flat, jaxpr_of
+from jaxdist._analysis.jaxprs import Jaxpr, ScanOperands, as_function, scan_operands, variables_in
 from jaxdist._analysis.primitives import Kind, describe
 from jaxdist._analysis.segments import Segment, Spans, Work, hides_products, is_heavy
-from jaxdist._passes.flat import Flat
-from jaxdist._passes.rewrite import equation_for, jaxpr_of, map_jaxprs
-
-
-class Repeats(enum.IntEnum):
-    """What the backward pass does again. Each includes those before it."""
-
-    NOTHING = 0
-    GATHERS = 1  # of the weights that `fsdp` splits
-    CHEAP = 2  # all but the products
-
-
-class Recompute(NamedTuple):
-    """`products` is the share to free of the bytes that repeating products can."""
-
-    repeats: Repeats = Repeats.NOTHING
-    products: float = 0.0
+from jaxdist._passes.options import PassOptions, Repeats
+from jaxdist._passes.rewrite import equation_for, with_equations, with_inner_jaxprs
+from jaxdist._passes.scans import scan_with_body
 
 
 def spans_of(closed: Jaxpr) -> tuple[Jaxpr, Spans]:
@@ -42,23 +27,22 @@ def spans_of(closed: Jaxpr) -> tuple[Jaxpr, Spans]:
 
 def _opened(closed: Jaxpr) -> Jaxpr:
     flat = Flat.of(closed)
-    flat.open_all(hides_products)
-    for position, eqn in enumerate(flat.eqns):
-        if describe(eqn).kind is Kind.SCAN and is_heavy(eqn):
-            flat.eqns[position] = eqn.replace(params=eqn.params | {"jaxpr": _opened(eqn.params["jaxpr"])})
+    flat.inline_calls(hides_products)
+    loops = {eqn for eqn in flat.eqns if describe(eqn).kind is Kind.SCAN and is_heavy(eqn)}
+    flat.eqns = [with_inner_jaxprs(eqn, _opened) if eqn in loops else eqn for eqn in flat.eqns]
     return flat.closed()
 
 
-def with_checkpoints(closed: Jaxpr, recompute: Recompute, *, in_loop: bool) -> Jaxpr:
+def recompute_to_fit(closed: Jaxpr, options: PassOptions) -> Jaxpr:
+    """The pass that recomputes as much as the memory limit asks for."""
+    recompute = options.recompute
+    if not (options.differentiated and recompute and recompute.repeats):
+        return closed
     opened, spans = spans_of(closed)
     if recompute.repeats is Repeats.GATHERS:
-        return _with_equations(opened, _gathering_again(spans))
+        return with_equations(opened, _gathering_again(spans))
     segments = spans.choose(recompute.products) if recompute.products else ()
-    return _with_equations(opened, _in_segments(spans, segments, in_loop=in_loop))
-
-
-def _with_equations(closed: Jaxpr, eqns: list[Any]) -> Jaxpr:
-    return map_jaxprs(closed, lambda jaxpr: jaxpr.replace(eqns=eqns))
+    return with_equations(opened, _in_segments(spans, segments, in_loop=options.in_loop))
 
 
 def _gathering_again(spans: Spans) -> list[Any]:
@@ -73,7 +57,7 @@ def _gathering_again(spans: Spans) -> list[Any]:
 
     def wrapped(eqn: Any) -> Any:
         casts = [cast for _, cast in sorted(casts_for(eqn).items())]
-        return _checkpoint([*casts, eqn], eqn.outvars, spans.jaxpr, in_loop=False)
+        return _checkpoint([*casts, eqn], eqn.outvars, in_loop=False)
 
     return [
         wrapped(eqn) if describe(eqn).is_product and not spans.views.isdisjoint(variables_in(eqn.invars)) else eqn
@@ -88,7 +72,7 @@ def _in_segments(spans: Spans, segments: Sequence[Segment], *, in_loop: bool) ->
     ends = list(itertools.accumulate(len(span.eqns) for span in spans.spans))
 
     def checkpoint(eqns: Sequence[Any], stop: int) -> Any:
-        return _checkpoint(eqns, spans.results_of(eqns, ends[stop - 1]), spans.jaxpr, in_loop=in_loop)
+        return _checkpoint(eqns, spans.results_of(eqns, ends[stop - 1]), in_loop=in_loop)
 
     def alone(index: int) -> list[Any]:
         eqns, work, _ = spans.spans[index]
@@ -107,9 +91,9 @@ def _in_segments(spans: Spans, segments: Sequence[Segment], *, in_loop: bool) ->
     return eqns
 
 
-def _checkpoint(eqns: Sequence[Any], results: Sequence[core.Var], like: core.Jaxpr, *, in_loop: bool) -> Any:
+def _checkpoint(eqns: Sequence[Any], results: Sequence[core.Var], *, in_loop: bool) -> Any:
     """Without a barrier, XLA would merge the two passes again, unless a loop keeps them apart."""
-    body = jaxpr_of(eqns, like, results)
+    body = jaxpr_of(eqns, results)
     blank = equation_for(
         jax.checkpoint(jnp.negative, prevent_cse=not in_loop), [core.Literal(0.0, jax.typeof(0.0))], eqns[-1]
     )
@@ -123,22 +107,18 @@ def _loop(scan: Any, body: Spans, segments: Sequence[Segment], turns: int) -> An
     length, reverse = scan.params["length"], scan.params["reverse"]
     parts = [(segments, 0, turns), ((), turns, length)]
 
-    def turn(segments: Sequence[Segment], constants: list[jax.Array], carry: Any, slices: Any) -> Any:
-        eqns = _in_segments(body, segments, in_loop=True)
-        results = as_function(_with_equations(scan.params["jaxpr"], eqns))(*constants, *carry, *slices)
-        return results[: len(carry)], results[len(carry) :]
+    def run_body(segments: Sequence[Segment], arguments: Sequence[jax.Array]) -> list[jax.Array]:
+        return as_function(with_equations(scan.params["jaxpr"], _in_segments(body, segments, in_loop=True)))(*arguments)
 
     @jax.jit
     def in_parts(*operands: jax.Array) -> list[jax.Array]:
         (constants, carry, scanned), stacks = scan_operands(scan, list(operands)), []
         for own, start, stop in (part for part in parts if part[1] < part[2] or not length):
             rows = slice(length - stop, length - start) if reverse else slice(start, stop)
-            run, options = (
-                functools.partial(turn, own, constants),
-                {"reverse": reverse, "unroll": scan.params["unroll"]},
-            )
-            carry, stacked = lax.scan(run, carry, [x[rows] for x in scanned], stop - start, **options)
-            stacks.append(stacked)
+            own_operands = ScanOperands(constants, carry, [x[rows] for x in scanned])
+            results = scan_with_body(scan, functools.partial(run_body, own), own_operands, stop - start)
+            carry = results[: len(carry)]
+            stacks.append(results[len(carry) :])
         return carry + [jnp.concatenate(ys[::-1] if reverse else ys) for ys in zip(*stacks, strict=True)]
 
     return equation_for(in_parts, scan.invars, scan).replace(outvars=scan.outvars)

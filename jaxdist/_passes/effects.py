@@ -17,7 +17,7 @@ from jaxdist._analysis.jaxprs import Jaxpr, as_function, bind_primitive, is_orde
 from jaxdist._analysis.trace import Trace
 from jaxdist._common.signatures import Signature, is_array
 from jaxdist._common.trees import PyTree, with_leaves
-from jaxdist._passes.rewrite import equation_for, map_jaxprs, with_inner_jaxprs
+from jaxdist._passes.rewrite import equation_for, once_per_jaxpr, with_inner_jaxprs
 
 
 class Effects:
@@ -61,11 +61,12 @@ def _with_callbacks(closed: Jaxpr, a_print: core.JaxprEqn) -> Jaxpr:
     def renewed(effects: Any) -> Any:
         return effects if old.isdisjoint(effects) else (effects - old) | new
 
+    @once_per_jaxpr
     def rebuild(jaxpr: core.Jaxpr) -> core.Jaxpr:
         eqns = (_as_callback(eqn) if _is_ordered_print(eqn) else with_inner_jaxprs(eqn, rebuild) for eqn in jaxpr.eqns)
         return jaxpr.replace(eqns=[x.replace(effects=renewed(x.effects)) for x in eqns], effects=renewed(jaxpr.effects))
 
-    return map_jaxprs(closed, rebuild)
+    return rebuild(closed)
 
 
 def _is_ordered_print(eqn: core.JaxprEqn) -> bool:

@@ -15,17 +15,19 @@ from jax.extend import core
 from jax.typing import ArrayLike
 
 from jaxdist._analysis import kernel_calls
-from jaxdist._analysis.examples import PLAIN_CALLS, Examples
+from jaxdist._analysis.examples import Examples
 from jaxdist._analysis.fingerprints import are_alike
-from jaxdist._analysis.jaxprs import Jaxpr, equations, shape_of, users_line, variables_in
+from jaxdist._analysis.flat import Flat, new_jaxpr
+from jaxdist._analysis.jaxprs import Jaxpr, shape_of, users_line, variables_in, with_inner
+from jaxdist._analysis.precision import Precision
 from jaxdist._analysis.primitives import Kind, Primitive, describe
 from jaxdist._analysis.row_rules import ROWS, SHARED
 from jaxdist._common.signatures import hide_statics, show_statics
 from jaxdist._common.trees import PyTree, is_inexact, named_leaves, with_leaves
 from jaxdist._kernels.dispatch import Expert, Weights, mix
-from jaxdist._kernels.operands import asked_precision, half_type, in_any_mesh, varying_alike
-from jaxdist._passes.flat import Flat
-from jaxdist._passes.precision import round_products, runs_in_half
+from jaxdist._kernels.operands import asked_precision, in_any_mesh, trainers_precision, varying_alike
+from jaxdist._passes.options import PassOptions
+from jaxdist._passes.precision import round_matmuls
 from jaxdist._passes.replay import Replay
 from jaxdist._passes.rewrite import Bind, Wrapper, rewrite
 
@@ -40,13 +42,13 @@ class _Traced:
     """
 
     jaxpr: core.Jaxpr
-    half: str | None
+    precision: Precision | None
 
     def __hash__(self) -> int:
         return hash(tuple(eqn.primitive for eqn in self.jaxpr.eqns))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Traced) and self.half == other.half and are_alike(self.jaxpr, other.jaxpr)
+        return isinstance(other, _Traced) and self.precision == other.precision and are_alike(self.jaxpr, other.jaxpr)
 
 
 def experts(
@@ -106,25 +108,25 @@ def experts(
         )
     _require_rows_apart(jax.make_jaxpr(on_rows)(one_expert, entry(tokens, (2, tokens.shape[-1]))))
     flat, (result,) = Flat.of(closed), closed.out_avals
-    flat.open_all(lambda eqn: eqn.primitive.name == "jit" and _holds(eqn, lambda x: x.is_product))
-    jaxpr = core.Jaxpr((), [*flat.constants, *flat.arguments], flat.results, flat.eqns, closed.effects, flat.debug_info)
+    flat.inline_calls(lambda eqn: eqn.primitive.name == "jit" and _holds(eqn, lambda x: x.is_product))
+    jaxpr = new_jaxpr([*flat.constants, *flat.arguments], flat.eqns, flat.results)
     _, shared = varying_alike((tokens, list(map(jnp.asarray, flat.constants.values()))))
     dtype = jnp.result_type(result.dtype, gates)
     if not choices.size:
         return jnp.zeros((*choices.shape[:-1], *result.shape), dtype)
-    mixed = run_experts((tokens, Weights(own, shared), choices, gates), _Traced(jaxpr, half_type(asked_precision())))
+    traced = _Traced(jaxpr, trainers_precision(asked_precision()))
+    mixed = run_experts((tokens, Weights(own, shared), choices, gates), traced)
     return jnp.where((choices < len(own[0])).all(-1, keepdims=True), mixed, jnp.nan).astype(dtype)
 
 
 def _holds(eqn: core.JaxprEqn, is_wanted: Callable[[Primitive], bool]) -> bool:
-    inner = (x for jaxpr in core.jaxprs_in_params(eqn.params) for x in equations(jaxpr))
-    return any(is_wanted(describe(x)) for x in (eqn, *inner))
+    return any(is_wanted(describe(x)) for x in with_inner(eqn))
 
 
 def _require_rows_apart(on_two_rows: Jaxpr) -> None:
     """The caller vouches for what cannot be read, so only a sum or an extreme over the rows is refused."""
     flat = Flat.of(on_two_rows)
-    flat.open_all(lambda eqn: eqn.primitive.name in PLAIN_CALLS)
+    flat.inline_calls(lambda eqn: describe(eqn).is_plain_call)
     reading = Examples(2, is_differentiated=False).read(flat.closed(), [SHARED] * (len(flat.arguments) - 1) + [ROWS])
     if mixing := next((use.eqn for use in reading.uses if use.reduces_rows), None):
         raise ValueError(
@@ -188,17 +190,17 @@ def _formula(operands: _Operands, traced: _Traced) -> jax.Array:
 
 def _kernel(traced: _Traced, operands: _Operands) -> jax.Array:
     """What only half products take or give is rounded before it travels, which changes no number."""
-    (tokens, weights, choices, gates), jaxpr, half = operands, traced.jaxpr, traced.half
+    (tokens, weights, choices, gates), jaxpr, precision = operands, traced.jaxpr, traced.precision
     (result,) = (jax.ShapeDtypeStruct(shape_of(var), var.aval.dtype) for var in jaxpr.outvars)  # type: ignore[attr-defined]
-    if half:
-        products = [eqn for eqn in jaxpr.eqns if runs_in_half(eqn, jnp.dtype(half))]
+    if precision:
+        half, products = precision.dtype, list(filter(precision.takes, jaxpr.eqns))
         rounded = _only_for(products, jaxpr)
         arrays = [*weights.shared, *weights.own, tokens]
         *arrays, tokens = (x.astype(half) if var in rounded else x for x, var in zip(arrays, jaxpr.invars, strict=True))
         weights = Weights(arrays[len(weights.shared) :], arrays[: len(weights.shared)])
         result = result.update(dtype=half) if _is_from(products, jaxpr) else result
-        jaxpr = round_products(jaxpr, jnp.dtype(half))
-    jaxpr = rewrite(jaxpr, [_on_a_vector], ())
+        jaxpr = round_matmuls(jaxpr, PassOptions(precision))
+    jaxpr = rewrite(jaxpr, [_on_a_vector])
 
     def run(weights: Weights, row: jax.Array) -> jax.Array:
         return _replayed(jaxpr, weights, row).astype(result.dtype)
@@ -220,7 +222,7 @@ def _on_a_vector(eqn: Any) -> Wrapper | None:
 
 
 def _is_move(eqn: Any) -> bool:
-    return eqn.primitive.name in ("broadcast_in_dim", "reshape", "squeeze", "slice", "transpose")
+    return describe(eqn).is_move or eqn.primitive.name == "slice"
 
 
 def _only_for(products: Sequence[Any], jaxpr: core.Jaxpr) -> set[core.Var]:

@@ -4,8 +4,6 @@ import contextlib
 from collections.abc import Callable, Mapping
 from typing import TypeAlias, TypeVar
 
-import jax
-
 from jaxdist._common.checks import warn
 
 T = TypeVar("T")
@@ -31,10 +29,9 @@ def without_failing_passes(build: Callable[[Skipped], T], skipped: Skipped) -> T
             raise
         failure = error
 
-    is_our_fault = not isinstance(failure, jax.errors.UnexpectedTracerError)
     first_line, *_ = str(failure).strip().splitlines() or [""]
     summary = f"{type(failure).__name__}: {first_line}"
-    reason = f"it raised {summary}" if is_our_fault else "a custom derivative closes over an array of the loss's"
+    reason = f"it raised {summary}"
     culprits = dict.fromkeys(suspects, reason)
     result = build({**skipped, **culprits})
     for name in suspects:
@@ -42,10 +39,9 @@ def without_failing_passes(build: Callable[[Skipped], T], skipped: Skipped) -> T
         with contextlib.suppress(Exception):  # If it raises, this pass is one of those that fail.
             if fewer:
                 result, culprits = build({**skipped, **fewer}), fewer
-    if is_our_fault:
-        warn(
-            f"The pass {' and '.join(map(repr, culprits))} failed on this program, with {summary}. The program runs "
-            f"without it and gives the right results, but may need more time or memory. {OUR_FAULT}, so please "
-            f"report it. To silence this, give distribute skip_passes={tuple(culprits)}."
-        )
+    warn(
+        f"The pass {' and '.join(map(repr, culprits))} failed on this program, with {summary}. The program runs "
+        f"without it and gives the right results, but may need more time or memory. {OUR_FAULT}, so please "
+        f"report it. To silence this, give distribute skip_passes={tuple(culprits)}."
+    )
     return result

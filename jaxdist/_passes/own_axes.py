@@ -1,12 +1,11 @@
 """Runs a model that names axes of its own: in collectives, in constraints, or in `out_sharding=`.
 
-JAX checks those names as it traces. So the model is traced on a mesh that has them, and that trace is replayed on the
-plan's mesh with the names that `logical_rules` gives.
+JAX checks those names as it traces. So a model that cannot be traced on the plan's mesh is traced on one that has the
+names in `logical_rules`. That trace is then replayed on the plan's mesh, with the axes that the names stand for.
 """
 
-import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
@@ -17,70 +16,71 @@ from jaxdist._analysis.examples import Examples, Use
 from jaxdist._analysis.jaxprs import named_axes, users_line, with_axes
 from jaxdist._analysis.row_rules import SHARED
 from jaxdist._analysis.trace import LossInputs, LossOutputs, MicrobatchLoss, traced
+from jaxdist._collectives.axes import is_bound
 from jaxdist._common.flax_support import LogicalRules
 from jaxdist._common.trees import with_leaves
 from jaxdist._passes.replay import Arrays, Replay, bind
 from jaxdist._plans.mesh import AXES, DATA
 
-_COMPLAINT = re.compile(r"(?:unbound axis name|Resource axis|with axis name): ([\w-]+)")
+_Meanings = Mapping[str, tuple[str, ...]]  # for each of the model's names, the plan's axes
+
+_ADVICE = (
+    "If the model names axes of its own, tell the plan what they stand for, as in jaxdist.hybrid_parallel(..., "
+    f"logical_rules=[('batch', 'data'), ('tp', 'model')]). In a sharding, a name can stand for any of {AXES}, or None. "
+    "In a collective, it can stand only for 'data'. A shard_map must not name another mesh than the plan's. Leave "
+    "mesh= out, and it takes that of whichever plan it runs under."
+)
+
+
+class _OwnMesh(NamedTuple):
+    """A kind of mesh that a model may have been written for.
+
+    Attributes:
+        is_untyped: Whether explicit axes are kept out of the arrays' types. They then bind only the operations that
+            name them, and the loss around the model is free. But JAX also drops a sum over any such axis.
+        has_replicas: Whether the names of the replicas are among its axes.
+    """
+
+    axis_type: AxisType
+    is_untyped: bool = False
+    has_replicas: bool = True
 
 
 def with_own_axes(fn: MicrobatchLoss, inputs: LossInputs, rules: LogicalRules) -> LossOutputs:
-    """`fn(inputs)`. A model that names no axis, or only the plan's in the usual ways, is simply called."""
+    """`fn(inputs)`, on the first kind of mesh on which it can be traced. Most models take the plan's own.
+
+    Raises:
+        NameError: If it has a collective but `data` is not bound. The caller may then bind that, and try again.
+    """
     meanings = {name: tuple(jax.tree.leaves(axes)) for name, axes in reversed(rules)}  # The first rule holds.
-    aliases: list[str] = []  # of `data`, in collectives
-    in_shardings: list[str] = []
-    axis_type = None
-    while True:
+    has_replicas = is_bound(DATA)
+    own_meshes = [
+        _OwnMesh(AxisType.Auto),
+        _OwnMesh(AxisType.Explicit, is_untyped=True, has_replicas=False),
+        _OwnMesh(AxisType.Explicit, is_untyped=not has_replicas),
+    ]
+    errors: list[Exception] = []
+    for own_mesh in None, *own_meshes:
         try:
-            if axis_type is None:
-                return fn(inputs)
-            return _translated(fn, inputs, meanings, aliases, in_shardings, axis_type)
-        except (NameError, ValueError) as error:
-            name = found[1] if (found := _COMPLAINT.search(str(error))) else None
-            is_collective = isinstance(error, NameError)
-            if name is None or (is_collective and name in (DATA, *aliases)):
+            return fn(inputs) if own_mesh is None else _translated(fn, inputs, meanings, own_mesh)
+        except NameError as error:
+            if error.name or not has_replicas:  # Python's own has the name of the variable.
                 raise
-            if is_collective and DATA not in meanings.get(name, ()):
-                raise _lacking(name, "a collective", DATA, rules) from error
-            if not is_collective and name not in (*meanings, *AXES):
-                raise _lacking(name, "a sharding", "model", rules) from error
-            if is_collective or name not in in_shardings:
-                (aliases if is_collective else in_shardings).append(name)
-                axis_type = axis_type or AxisType.Auto
-            elif axis_type is AxisType.Explicit:
-                raise
-            else:
-                axis_type = AxisType.Explicit
+            errors.append(error)
+        except ValueError as error:
+            errors.append(error)
+    first, *others = dict.fromkeys(map(str, errors))
+    if not others and not isinstance(errors[0], NameError):  # It has nothing to do with the mesh.
+        raise errors[0]
+    on_others = "".join(f"\nOn a mesh with the names in logical_rules: {message}" for message in others)
+    raise ValueError(f"{first}{on_others}\n{_ADVICE}") from errors[0]
 
 
-def _lacking(name: str, where: str, usual: str, rules: LogicalRules) -> ValueError:
-    wanted = [*(tuple(rule) for rule in rules if rule[0] != name), (name, usual)]
-    meaning = (
-        "Only the replicas, on 'data', can be named so."
-        if usual == DATA
-        else f"A name can stand for any of {AXES}, or None."
-    )
-    return ValueError(
-        f"The model names the axis {name!r} in {where}, but the plan does not know it. Add logical_rules={wanted} to "
-        f"the plan, as in jaxdist.hybrid_parallel(..., logical_rules=...). {meaning}"
-    )
-
-
-def _translated(
-    fn: MicrobatchLoss,
-    inputs: LossInputs,
-    meanings: Mapping[str, tuple[str, ...]],
-    aliases: Sequence[str],
-    in_shardings: Sequence[str],
-    axis_type: AxisType,
-) -> LossOutputs:
-    plans = jax.sharding.get_abstract_mesh()
-    # Kept out of explicit types, the names bind only the operations that give them, and the loss around the model is
-    # free. JAX then also drops a sum over any of the mesh's axes, so the replicas' names are left out if they can be.
-    is_untyped = axis_type is AxisType.Explicit and set(aliases).isdisjoint(in_shardings)
-    of_replicas = {DATA, *(name for name, axes in meanings.items() if DATA in axes)} - set(in_shardings)
-    names = tuple(name for name in dict.fromkeys((*AXES, *meanings)) if not (is_untyped and name in of_replicas))
+def _translated(fn: MicrobatchLoss, inputs: LossInputs, meanings: _Meanings, own_mesh: _OwnMesh) -> LossOutputs:
+    plans, axis_type = jax.sharding.get_abstract_mesh(), own_mesh.axis_type
+    aliases = [name for name, axes in meanings.items() if DATA in axes and name != DATA]
+    left_out = () if own_mesh.has_replicas else (DATA, *aliases)
+    names = tuple(name for name in dict.fromkeys((*AXES, *meanings)) if name not in left_out)
     # Its axes split nothing, so any size divides. JAX only demands that it has as many devices as the one around it.
     own = AbstractMesh((max(plans.size, 1), *[1] * len(names)), ("_devices", *names), (axis_type,) * (1 + len(names)))
 
@@ -88,10 +88,10 @@ def _translated(
         jaxpr, outputs = traced(fn, inputs)
         return Examples(inputs.rows, is_differentiated=True).read(jaxpr, [SHARED] * len(inputs.arrays)), outputs
 
-    bound = [(name, lax.axis_size(DATA)) for name in aliases]
+    bound = [(name, lax.axis_size(DATA)) for name in aliases] if is_bound(DATA) else []
     with (
         jax.sharding.use_abstract_mesh(own),
-        jax.remove_size_one_mesh_axis_from_type(is_untyped),
+        jax.remove_size_one_mesh_axis_from_type(own_mesh.is_untyped),
         kernel_calls.reading(),
     ):
         reading, outputs = with_axes(bound, read)
@@ -99,7 +99,7 @@ def _translated(
 
 
 class _Renaming(Replay):
-    def __init__(self, meanings: Mapping[str, tuple[str, ...]], axis_type: AxisType) -> None:
+    def __init__(self, meanings: _Meanings, axis_type: AxisType) -> None:
         super().__init__(None)
         self._meanings, self._axis_type = meanings, axis_type
 

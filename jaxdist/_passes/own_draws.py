@@ -10,6 +10,7 @@ from jaxdist._analysis.divergence import draws_apart_from
 from jaxdist._analysis.examples import Examples, Use
 from jaxdist._analysis.follow_dims import follow_dims
 from jaxdist._analysis.jaxprs import Jaxpr, equations, users_line
+from jaxdist._analysis.primitives import Kind, describe
 from jaxdist._analysis.row_rules import SHARED
 from jaxdist._analysis.trace import LossInputs
 from jaxdist._passes.replay import Arrays, Replay, bind
@@ -33,7 +34,7 @@ def run_with_own_draws(jaxpr: Jaxpr, inputs: LossInputs, index: jax.Array, axis:
 
     shared = set(map(id, draws_apart_from(jaxpr, [field == "meta" for field in fields], axis)))
     draws = {id(op.eqn) for op in operations if id(op.eqn) in shared and is_for_examples(op.results[0])}
-    for call in (eqn for eqn in equations(jaxpr) if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call")):
+    for call in (eqn for eqn in equations(jaxpr) if describe(eqn).has_custom_derivative):
         if draw := next((eqn for eqn in equations(call.params["call_jaxpr"]) if id(eqn) in draws), None):
             raise ValueError(
                 f"The custom derivative at {users_line(draw)} draws random numbers for its examples from a key that is "
@@ -56,7 +57,7 @@ class _Folding(Replay):
             key, *others = operands
             folded = jax.vmap(jax.random.fold_in, (0, None))(key.ravel(), self.part).reshape(key.shape)
             return bind(use.eqn, [folded, *others])
-        if use.eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call", "shard_map"):
+        if describe(use.eqn).has_custom_derivative or describe(use.eqn).kind is Kind.SHARD_MAP:
             return bind(use.eqn, operands)
         return super().equation(use, operands, whole)
 

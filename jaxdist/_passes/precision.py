@@ -1,13 +1,12 @@
-"""Mixed precision: products run in a half type, and everything around them as the user wrote it.
+"""Runs matmuls in the trainer's precision.
 
-Casting the parameters would not do: one float32 operand puts all later products back in float32.
+`round_matmuls` comes before differentiation, so that what the backward pass saves is in the half type. It cannot
+reach the rules of custom derivatives, which JAX traces late, so `RemainingMatmuls` sees to those afterwards.
 """
 
 import collections
 import contextlib
 import dataclasses
-import functools
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,104 +15,76 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from jaxdist._analysis.jaxprs import shape_of
+from jaxdist._analysis.jaxprs import Jaxpr, operands_of, shape_of, variables_in
+from jaxdist._analysis.precision import DEFAULT_PRECISION, Precision
 from jaxdist._analysis.primitives import Kind, describe
 from jaxdist._kernels.operands import kernels_in
-from jaxdist._passes.recomputation import is_open
-from jaxdist._passes.rewrite import Bind, Wrapper, equation_for, map_jaxprs, replace_equations, with_inner_jaxprs
+from jaxdist._passes.options import PassOptions
+from jaxdist._passes.recomputation import has_body_to_rewrite
+from jaxdist._passes.rewrite import (
+    Bind,
+    Wrapper,
+    copy_of,
+    equation_for,
+    once_per_jaxpr,
+    replace_equations,
+    with_equations,
+    with_inner_jaxprs,
+)
 
-_DEFAULT = lax.Precision.DEFAULT, lax.Precision.DEFAULT
+
+@contextlib.contextmanager
+def in_precision(precision: Precision | None) -> Iterator[None]:
+    """The context in which to trace a function whose matmuls are to run in `precision`, if there is one.
+
+    A matmul that asks for a precision of its own is left alone. But JAX writes `default_matmul_precision` into every
+    matmul as if it had asked, so that setting is off here. `RemainingMatmuls` gives it back to those that stay wide.
+    """
+    if precision is None:
+        yield
+        return
+    with jax.default_matmul_precision(None), kernels_in(precision):
+        yield
 
 
 @dataclasses.dataclass(frozen=True)
-class HalfPrecision:
-    """The rule that runs products in `dtype`, for all those that `round_products` has not seen to.
-
-    They are those of a pass that is not differentiated, and those of custom derivatives, which JAX traces late.
-
-    A product that asks for a precision of its own is left alone. JAX writes `default_matmul_precision` into every
-    product as if it had asked, so the function is traced without that setting, and the rule gives it back to the
-    products that stay wide.
+class RemainingMatmuls:
+    """The rule for the matmuls that `round_matmuls` has not rounded.
 
     Attributes:
-        dtype: The half type.
         platform: That of the devices.
-        ambient: The precision that a product gets from the settings around the step.
+        ambient: The precision that a matmul gets from the settings around the step.
     """
 
-    dtype: str
+    precision: Precision
     platform: str
     ambient: Any = dataclasses.field(default_factory=lambda: _ambient_precision())
 
     def __call__(self, eqn: core.JaxprEqn) -> Wrapper | None:
-        if runs_in_half(eqn, self.dtype):
-            return functools.partial(self._in_half, eqn.outvars[0].aval)
-        if _is_half_already(eqn, self.dtype):
+        if self.precision.takes(eqn):
+            return self.precision.matmul
+        if self.precision.is_met_by(eqn):
             return _widened if self.platform == "cpu" and _has_wide_result(eqn) else None
         is_left_alone = describe(eqn).is_product or describe(eqn).kind in (Kind.SHARD_MAP, Kind.PALLAS)
         return self._with_ambient if is_left_alone and self.ambient is not None else None
 
-    def _in_half(
-        self, result: Any, bind: Bind, left: jax.Array, right: jax.Array, *group_sizes: Any, **params: Any
-    ) -> jax.Array:
-        operands = left.astype(self.dtype), right.astype(self.dtype), *group_sizes
-        return bind(*operands, **params | half_params(self.dtype)).astype(result.dtype)
-
     def _with_ambient(self, bind: Bind, *operands: jax.Array, **params: Any) -> Any:
-        """Runs a product, or a kernel with products in it."""
+        """Runs a matmul, or a `shard_map` or a Pallas kernel with matmuls in it."""
 
         def restored(params: dict[str, Any]) -> dict[str, Any]:
             return params | {"precision": params["precision"] or self.ambient}
 
-        def in_kernel(eqn: core.JaxprEqn) -> core.JaxprEqn | None:
-            is_wide = describe(eqn).is_product and not _is_half_already(eqn, self.dtype)
+        def in_body(eqn: core.JaxprEqn) -> core.JaxprEqn | None:
+            is_wide = describe(eqn).is_product and not self.precision.is_met_by(eqn)
             return eqn.replace(params=restored(eqn.params)) if is_wide else None
 
         if "jaxpr" in params:
-            return bind(*operands, **params | {"jaxpr": replace_equations(params["jaxpr"], in_kernel)})
+            return bind(*operands, **params | {"jaxpr": replace_equations(params["jaxpr"], in_body)})
         return bind(*operands, **restored(params))
 
 
-@contextlib.contextmanager
-def in_precision(dtype: str | None) -> Iterator[None]:
-    """The context in which to trace a function whose products are to run in `dtype`, if there is one."""
-    if dtype is None:
-        yield
-        return
-    with jax.default_matmul_precision(None), kernels_in(dtype):
-        yield
-
-
-def half_params(dtype: Any) -> dict[str, Any]:
-    """What a product with half operands is told. Its result is half too, though it sums in float32."""
-    return {"preferred_element_type": jnp.dtype(dtype), "precision": _DEFAULT}
-
-
-def runs_in_half(eqn: Any, dtype: Any) -> bool:
-    """Whether `eqn` is a product whose operands the policy rounds to `dtype`."""
-    if not describe(eqn).is_product or _is_half_already(eqn, dtype):
-        return False
-    dtypes = [var.aval.dtype for var in eqn.invars[:2]]
-    if not all(jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits >= 16 for dtype in dtypes):
-        return False  # Integers and float8 are the user's own quantisation.
-    if eqn.params["precision"] not in (None, _DEFAULT, lax.DotAlgorithmPreset.DEFAULT):
-        return False
-    if eqn.primitive.name != "dot_general":
-        return True
-    # An outer product or a weighted sum gains nothing, and may be a rotary angle or a loss weight.
-    (contracted, _), (batch, _) = eqn.params["dimension_numbers"]
-    is_outer_product = math.prod(eqn.invars[0].aval.shape[dim] for dim in contracted) == 1
-    is_weighted_sum = math.prod(eqn.outvars[0].aval.shape[len(batch) :]) == 1
-    return not (is_outer_product or is_weighted_sum)
-
-
-def _is_half_already(eqn: Any, dtype: Any) -> bool:
-    """Then it keeps the result that its author has asked for."""
-    return describe(eqn).is_product and all(var.aval.dtype == dtype for var in eqn.invars[:2])
-
-
 def _has_wide_result(eqn: Any) -> bool:
-    return eqn.outvars[0].aval.dtype == jnp.float32 and eqn.params["precision"] in (None, _DEFAULT)
+    return eqn.outvars[0].aval.dtype == jnp.float32 and eqn.params["precision"] in (None, DEFAULT_PRECISION)
 
 
 def _widened(bind: Bind, left: jax.Array, right: jax.Array, *group_sizes: Any, **params: Any) -> jax.Array:
@@ -127,66 +98,91 @@ def _ambient_precision() -> Any:
     return product.params["precision"]
 
 
-def round_products(jaxpr: core.Jaxpr, dtype: Any) -> core.Jaxpr:
-    """`jaxpr` with its products in `dtype`. It comes before differentiation, so that what is saved is in that type."""
-    inner = functools.partial(round_products, dtype=dtype)
-    eqns = [with_inner_jaxprs(eqn, inner) if is_open(eqn) else eqn for eqn in jaxpr.eqns]
-    eqns = [new for eqn in eqns for new in _with_casts_before_the_loop(dtype, eqn)]
-    return jaxpr.replace(eqns=_with_half_products(dtype, eqns))
+def round_matmuls(jaxpr: Jaxpr, options: PassOptions) -> Jaxpr:
+    """The pass that puts casts around each matmul. All other types stay as they are."""
+    if (precision := options.precision) is None:
+        return jaxpr
+    casts = _Casts()
+
+    @once_per_jaxpr
+    def rebuild(jaxpr: core.Jaxpr) -> core.Jaxpr:
+        eqns = [with_inner_jaxprs(eqn, rebuild) if has_body_to_rewrite(eqn) else eqn for eqn in jaxpr.eqns]
+        eqns = [new for eqn in eqns for new in _with_casts_before_the_loop(eqn, precision.dtype, casts)]
+        return with_equations(jaxpr, _with_casts_around_matmuls(eqns, precision, casts))
+
+    return rebuild(jaxpr)
 
 
-def _with_half_products(dtype: Any, eqns: list[Any]) -> list[core.JaxprEqn]:
-    """`eqns`, with casts around each product. All other types stay as they are."""
-    uses = collections.Counter(id(var) for eqn in eqns if runs_in_half(eqn, dtype) for var in eqn.invars[:2])
+class _Casts:
+    """Makes the equations that the pass adds. Each is traced once for its types, and then copied."""
+
+    def __init__(self) -> None:
+        self._traced: dict[Any, core.JaxprEqn] = {}
+
+    def cast(self, var: Any, dtype: Any, beside: core.JaxprEqn) -> core.JaxprEqn:
+        return self._equation(dtype, lambda x: lax.convert_element_type(x, dtype), [var], beside)
+
+    def shared_copy(self, var: Any, copy: core.Var, beside: core.JaxprEqn) -> core.JaxprEqn:
+        return self._equation(None, _shared_copy, [var, copy], beside)
+
+    def _equation(self, dtype: Any, fn: Callable[..., Any], operands: list[Any], beside: Any) -> core.JaxprEqn:
+        key = dtype, beside.ctx, *(var.aval for var in operands)
+        if key not in self._traced:
+            self._traced[key] = equation_for(fn, operands, beside)
+        return copy_of(self._traced[key], operands, beside)
+
+
+def _with_casts_around_matmuls(eqns: list[Any], precision: Precision, casts: _Casts) -> list[core.JaxprEqn]:
+    dtype, matmuls = precision.dtype, set(filter(precision.takes, eqns))
+    uses = collections.Counter(id(var) for eqn in matmuls for var in eqn.invars[:2])
     copies: dict[int, core.Var] = {}
     rewritten: list[core.JaxprEqn] = []
 
-    def add(fn: Callable[..., jax.Array], operands: list[Any], beside: core.JaxprEqn) -> core.Var:
-        rewritten.append(equation_for(fn, operands, beside))
-        return rewritten[-1].outvars[0]
+    def add(eqn: core.JaxprEqn) -> core.Var:
+        rewritten.append(eqn)
+        return eqn.outvars[0]
 
-    def rounded(var: Any, product: core.JaxprEqn) -> Any:
+    def rounded(var: Any, matmul: core.JaxprEqn) -> Any:
         if var.aval.dtype == dtype:
             return var
         if id(var) not in copies:
-            copies[id(var)] = add(lambda x: x.astype(dtype), [var], product)
-        return copies[id(var)] if uses[id(var)] == 1 else add(_shared_copy, [var, copies[id(var)]], product)
+            copies[id(var)] = add(casts.cast(var, dtype, matmul))
+        return copies[id(var)] if uses[id(var)] == 1 else add(casts.shared_copy(var, copies[id(var)], matmul))
 
     for eqn in eqns:
-        if not runs_in_half(eqn, dtype):
+        if eqn not in matmuls:
             rewritten.append(eqn)
             continue
         (left, right, *group_sizes), (result,) = eqn.invars, eqn.outvars
         operands = [rounded(left, eqn), rounded(right, eqn), *group_sizes]
         half = result if result.aval.dtype == dtype else core.Var(result.aval.update(dtype=dtype, weak_type=False))
-        rewritten.append(eqn.replace(invars=operands, outvars=[half], params=eqn.params | half_params(dtype)))
+        add(eqn.replace(operands, [half], params=eqn.params | precision.matmul_params))
         if half is not result:
-            widen = functools.partial(lax.convert_element_type, new_dtype=result.aval.dtype)
-            rewritten.append(equation_for(widen, [half], eqn).replace(outvars=[result]))
+            add(casts.cast(half, result.aval.dtype, eqn).replace(outvars=[result]))
     return rewritten
 
 
-def _with_casts_before_the_loop(dtype: Any, eqn: Any) -> list[core.JaxprEqn]:
+def _with_casts_before_the_loop(eqn: Any, dtype: Any, casts: _Casts) -> list[core.JaxprEqn]:
     """If a scan uses its slices of a stack only in the half type, the whole stack is cast first.
 
     Otherwise it would save a second stack of the slices that it has cast, and stack their gradients in float32.
     """
     if describe(eqn).kind is not Kind.SCAN:
         return [eqn]
-    body, operands, casts = eqn.params["jaxpr"].jaxpr, list(eqn.invars), []
-    uses = collections.Counter(map(id, [*body.outvars, *(var for inner in body.eqns for var in inner.invars)]))
+    body, operands = eqn.params["jaxpr"].jaxpr, list(eqn.invars)
+    uses = collections.Counter([*variables_in(body.outvars), *operands_of(body.eqns)])
     scanned = {id(var): i for i, var in enumerate(body.invars) if shape_of(var) != shape_of(operands[i])}
-    parameters, kept = list(body.invars), []
+    arguments, hoisted, kept = list(body.invars), [], []
     for inner in body.eqns:
         is_cast = inner.primitive.name == "convert_element_type" and _is_rounding(inner, dtype)
-        if is_cast and id(inner.invars[0]) in scanned and uses[id(inner.invars[0])] == 1:
+        if is_cast and id(inner.invars[0]) in scanned and uses[inner.invars[0]] == 1:
             index = scanned[id(inner.invars[0])]
-            casts.append(equation_for(lambda x: lax.convert_element_type(x, dtype), [operands[index]], inner))
-            operands[index], parameters[index] = casts[-1].outvars[0], inner.outvars[0]
+            hoisted.append(casts.cast(operands[index], dtype, inner))
+            operands[index], arguments[index] = hoisted[-1].outvars[0], inner.outvars[0]
         else:
             kept.append(inner)
-    new_body = map_jaxprs(eqn.params["jaxpr"], lambda body: body.replace(invars=parameters, eqns=kept))
-    return [*casts, eqn.replace(invars=operands, params=eqn.params | {"jaxpr": new_body})]
+    without_casts = once_per_jaxpr(lambda body: body.replace(invars=arguments, eqns=kept))
+    return [*hoisted, with_inner_jaxprs(eqn, without_casts).replace(invars=operands)]
 
 
 def _is_rounding(cast: Any, dtype: Any) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jax.extend import random
 
+from jaxdist._analysis.jaxprs import with_inner
 from jaxdist._common.trees import is_threefry
 
 _Words = tuple[jax.Array, jax.Array]  # the high and the low 32 bits of a number
@@ -18,6 +19,12 @@ _Words = tuple[jax.Array, jax.Array]  # the high and the low 32 bits of a number
 def is_counter_based(key: Any) -> bool:
     """Whether each of the bits that such a key draws follows from its position alone, as by default."""
     return is_threefry(key) and jax.config.jax_threefry_partitionable
+
+
+def draws_whole(eqn: Any) -> bool:
+    """Whether the equation draws from a generator that cannot give some of its bits without the others."""
+    draws = (inner for inner in with_inner(eqn) if inner.primitive.name == "random_bits")
+    return any(not is_counter_based(draw.invars[0].aval) for draw in draws)
 
 
 def bits_at(key: jax.Array, shape: Sequence[int], width: int, dim: int, positions: jax.Array) -> jax.Array:

@@ -18,11 +18,13 @@ from jax.extend import core, source_info_util
 
 from jaxdist._analysis.examples import Reading, Use, axes_at, scans_rows
 from jaxdist._analysis.jaxprs import Jaxpr, bind_primitive, scan_operands, without_constants
+from jaxdist._analysis.kernel_calls import is_placeholder
 from jaxdist._analysis.primitives import Kind, describe
 from jaxdist._analysis.row_rules import SHARED, Fact, Role
 from jaxdist._collectives.mean import scaled
 from jaxdist._common.trees import dtype_of, is_inexact, is_key, is_threefry, lowest
 from jaxdist._passes.random_bits import bits_at, is_counter_based
+from jaxdist._passes.scans import scan_with_body
 
 Arrays = list[jax.Array]
 
@@ -75,7 +77,7 @@ class Replay:
     def equation(self, use: Use, operands: Arrays, whole: int) -> Sequence[jax.Array]:
         """The results of one equation, whose batch has `whole` rows."""
         name, params = use.eqn.primitive.name, use.eqn.params
-        if name == "jaxdist_kernel" and not use.bodies:
+        if is_placeholder(use.eqn) and not use.bodies:
             return [params["kernel"](*operands)]
         if not use.bodies:
             return self._reduced(use, operands) if use.reduces_rows else self._operation(use, operands, whole)
@@ -83,11 +85,12 @@ class Replay:
         match name:
             case "jit":
                 return self._jitted(use)(operands)
-            case "remat2" | "checkpoint":
+            case "remat2":
                 prevent_cse = bool(np.any(params["prevent_cse"]))
                 return jax.checkpoint(body, policy=params["policy"], prevent_cse=prevent_cse)(operands)
             case "scan":
-                return self._scan(use, operands)
+                length = None if scans_rows(use) else params["length"]
+                return scan_with_body(use.eqn, body, scan_operands(use.eqn, operands), length)
             case "while":
                 return self._while_loop(use, operands)
             case "cond":
@@ -174,17 +177,6 @@ class Replay:
             call.__name__ = use.eqn.params["name"]
             self._calls[key] = jax.jit(call)
         return self._calls[key]
-
-    def _scan(self, use: Use, operands: Arrays) -> Arrays:
-        params, (constants, start, scanned) = use.eqn.params, scan_operands(use.eqn, operands)
-
-        def turn(carry: Arrays, slices: Arrays) -> tuple[Arrays, Arrays]:
-            results = self.run(use.bodies[0], [*constants, *carry, *slices])
-            return results[: len(carry)], results[len(carry) :]
-
-        length = None if scans_rows(use) else params["length"]
-        carry, stacked = lax.scan(turn, start, scanned, length, reverse=params["reverse"], unroll=params["unroll"])
-        return carry + stacked
 
     def _while_loop(self, use: Use, operands: Arrays) -> Sequence[jax.Array]:
         """It is bound as it was, since `lax.while_loop` takes no condition for each example."""

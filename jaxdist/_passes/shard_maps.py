@@ -19,7 +19,8 @@ from jax.extend.core import primitives
 
 from jaxdist._analysis.jaxprs import Jaxpr, as_function, equations, manual_axes, named_axes
 from jaxdist._analysis.primitives import Collective, Kind, describe
-from jaxdist._passes.rewrite import Bind, Rule, Wrapper, replace_equations, replace_types, rewrite
+from jaxdist._passes.retype import with_types
+from jaxdist._passes.rewrite import Bind, Rule, Wrapper, replace_equations, rewrite
 from jaxdist._passes.workarounds import with_own_vmap
 from jaxdist._plans.mesh import DATA, devices_on
 from jaxdist._plans.specs import dims_of, without_data
@@ -146,12 +147,12 @@ def _unflatten(x: jax.Array, dim: int, *factors: int) -> jax.Array:
 
 def body_function(body: Jaxpr, sizes: Mapping[str, int]) -> Callable[..., list[jax.Array]]:
     """`body` for an unchecked `shard_map`, in which this must be called."""
-    return as_function(rewrite(_unchecked(body), [functools.partial(_axis_by_axis, sizes)], axis_env=()))
+    return as_function(rewrite(_unchecked(body), [functools.partial(_axis_by_axis, sizes)]))
 
 
 def _unchecked(body: Jaxpr) -> Jaxpr:
     """`body` as if it had been traced with `check_vma=False`. The checks have passed, and would reject our `vmap`."""
-    return replace_types(replace_equations(body, _unchecked_equation), _unvarying)
+    return with_types(replace_equations(body, _unchecked_equation), _unvarying)
 
 
 def _unchecked_equation(eqn: core.JaxprEqn) -> core.JaxprEqn | None:

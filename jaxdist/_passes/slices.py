@@ -4,7 +4,6 @@ A slice moves the tokens, so the logits could not be cut into blocks of them. Ta
 gives the same numbers, provided that every token stands alone on the way from the matmul to the slice.
 """
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,14 +14,14 @@ from jax import lax
 from jax.extend import core
 
 from jaxdist._analysis.examples import Examples, Reading, facts_of, narrowed
+from jaxdist._analysis.flat import Flat
 from jaxdist._analysis.jaxprs import has_effects, shape_of, variables_in
 from jaxdist._analysis.kernel_calls import has_table, table_side
 from jaxdist._analysis.regions import multiplies_matrices
 from jaxdist._analysis.row_rules import Fact, Role
-from jaxdist._passes.flat import Flat, call_for
+from jaxdist._passes.random_bits import draws_whole
 from jaxdist._passes.replay import Part, Replay
-from jaxdist._passes.rewrite import equation_for
-from jaxdist._passes.to_blocks import draws_whole
+from jaxdist._passes.rewrite import call_for, equation_for
 
 
 class _Sliced(NamedTuple):
@@ -59,7 +58,7 @@ def slice_first(flat: Flat, product: Any) -> tuple[Flat, Any] | None:
     operands = [early_slice.outvars[0] if i == side else x for i, x in enumerate(product.invars)]
     new_product = product.replace(invars=operands, outvars=[fewer_logits])
 
-    new = dataclasses.replace(flat)
+    new = flat.copy()
     rest = _rest(flat, found, logits, fewer_logits)
     new.replace([product, *found.between, *found.slices], early_slice, new_product, rest)
     return new, new_product

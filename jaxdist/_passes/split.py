@@ -18,21 +18,22 @@ from jax.extend import core
 from jaxdist._analysis.derivatives import arguments_with_gradient
 from jaxdist._analysis.divergence import depends_on, results_that_depend
 from jaxdist._analysis.examples import (
-    PLAIN_CALLS,
     Examples,
     Reading,
     Use,
-    body_of,
     facts_of,
     mixed,
     narrowed,
     scans_rows,
 )
-from jaxdist._analysis.jaxprs import Jaxpr, shape_of, variables_in
+from jaxdist._analysis.flat import Flat, Piece
+from jaxdist._analysis.jaxprs import Jaxpr, body_of, shape_of, variables_in
+from jaxdist._analysis.primitives import describe
 from jaxdist._analysis.row_rules import ROWS, SHARED, SUM, Fact, Role
 from jaxdist._common.trees import is_inexact
-from jaxdist._passes.flat import Flat, Piece, gather_by_row, unrolled
+from jaxdist._passes.gathers import gather_by_row
 from jaxdist._passes.replay import row_axes
+from jaxdist._passes.scans import unrolled
 
 _ADDS_UP = Role.SHARED, Role.SUM
 _MOST_TURNS = 128  # of a scan that is written out: enough for a model's layers, but not for a loop over time
@@ -112,7 +113,7 @@ class _Sorted:
     with_weights: set[core.Var]
     early: dict[core.Var, Fact] = dataclasses.field(default_factory=dict)  # with the facts that they would have had
     uses: list[Use] = dataclasses.field(default_factory=list)
-    bodies: dict[int, Jaxpr] = dataclasses.field(default_factory=dict)  # of the equations to open, by their ids
+    bodies: dict[core.JaxprEqn, Jaxpr] = dataclasses.field(default_factory=dict)  # of the equations to inline
 
     def at_border(self) -> set[core.Var]:
         """All that `after` would take from the parts. The rest it computes from the batch."""
@@ -134,13 +135,13 @@ def split_trace(
     """
     flat = Flat.of(jaxpr)
     while (found := _sort(flat, arguments, is_weight, goals, examples, must)).bodies:
-        flat.open(found.bodies)
+        flat.inline(found.bodies)
 
     loss, weight = flat.results[goals.loss], flat.results[goals.weight]
     predictions, trained = [flat.results[i] for i in goals.predictions], {flat.arguments[i] for i in goals.trained}
-    effects = {id(eqn) for eqn in flat.effects()}
+    effects = set(flat.effects())
     late_effects, part_effects = (
-        [use.eqn for use in found.uses if id(use.eqn) in effects and bool(use.cause) == is_late]
+        [use.eqn for use in found.uses if use.eqn in effects and bool(use.cause) == is_late]
         for is_late in (True, False)
     )
     at_border = found.at_border()
@@ -213,9 +214,9 @@ def _sort(
         if any(var in weights and var in feeds_goal for var in extremes):
             use = mixed(eqn, eqn)
         if any(fact.cause for fact in operands):
-            after_meeting += [eqn] * (eqn.primitive.name in PLAIN_CALLS)
+            after_meeting += [eqn] * describe(eqn).is_plain_call
         elif (use.cause or _holds_a_sum(use)) and (body := _body_to_open(flat, eqn, operands, must)):
-            found.bodies[id(eqn)] = body
+            found.bodies[eqn] = body
         found.uses.append(use)
         for var, fact in zip(eqn.outvars, use.results, strict=True):
             may_be_early = var in feeds_goal and var not in weights and fact.role not in (Role.SHARED, Role.ROWS)
@@ -223,7 +224,7 @@ def _sort(
                 found.early[var], fact = fact, known
             found.facts[var] = fact
     if must and not found.bodies:  # A call that takes what is mixed may do other work too, which the parts should.
-        found.bodies = {id(eqn): body_of(eqn) for eqn in after_meeting}
+        found.bodies = {eqn: body_of(eqn) for eqn in after_meeting}
     return found
 
 
@@ -237,7 +238,7 @@ def _as_early(shape: tuple[int, ...], fact: Fact, rows: int, one_example: int) -
 def _body_to_open(flat: Flat, eqn: Any, operands: Sequence[Fact], must: bool) -> Jaxpr | None:
     """What to put in the place of an equation that mixes examples, if some of it may not."""
     name = eqn.primitive.name
-    if name in PLAIN_CALLS:
+    if describe(eqn).is_plain_call:
         return body_of(eqn)
     if name == "gather":
         return gather_by_row(flat, eqn)
@@ -248,7 +249,7 @@ def _body_to_open(flat: Flat, eqn: Any, operands: Sequence[Fact], must: bool) ->
 
 def _holds_a_sum(use: Use) -> bool:
     """Whether it is a call in which the examples are added up. What it then does to the sum belongs after the parts."""
-    return use.eqn.primitive.name in PLAIN_CALLS and SUM in use.results and not _is_on_totals(use)
+    return describe(use.eqn).is_plain_call and SUM in use.results and not _is_on_totals(use)
 
 
 def _is_on_totals(use: Use) -> bool:
@@ -266,7 +267,6 @@ def _casts_a_count(use: Use, found: _Sorted) -> bool:
 
 def _cause(flat: Flat, found: _Sorted, loss: Any, weight: Any, predictions: Sequence[Any]) -> core.JaxprEqn | None:
     """A weight that depends on the model is a meeting too, as no part knows its share of it in advance."""
-    makers = {var: eqn for eqn in flat.eqns for var in eqn.outvars}
     is_fine = [
         (loss, lambda fact: fact.role in _ADDS_UP),
         (weight, lambda fact: fact.role is Role.SHARED and weight not in found.with_weights),
@@ -274,7 +274,7 @@ def _cause(flat: Flat, found: _Sorted, loss: Any, weight: Any, predictions: Sequ
     ]
     for atom, check in is_fine:
         if isinstance(atom, core.Var) and not check(fact := found.facts.get(atom, SHARED)):
-            return fact.cause or makers.get(atom, flat.eqns[-1])
+            return fact.cause or flat.maker(atom) or flat.eqns[-1]
     return None
 
 

@@ -10,10 +10,9 @@ import jax
 from jax import lax
 from jax.extend import core
 
-from jaxdist._analysis.jaxprs import as_function, variables_in
+from jaxdist._analysis.flat import Flat, jaxpr_of
+from jaxdist._analysis.jaxprs import as_function, operands_of
 from jaxdist._common.trees import PyTree, is_offloaded, nbytes, on_device, shapes_of, with_leaves
-from jaxdist._passes.flat import Flat
-from jaxdist._passes.rewrite import jaxpr_of
 
 _LARGE_SHARE = 8  # A fetch of more than an eighth of the state, as of a stack of layers, overlaps with no other.
 
@@ -24,11 +23,11 @@ def streamed(update: Callable[..., PyTree], state: PyTree, grads: list[jax.Array
         return update(state, grads, *others)
     jaxpr, shapes = jax.make_jaxpr(update, return_shape=True)(shapes_of(state), grads, *others)
     flat, count = Flat.of(jaxpr), len(jax.tree.leaves(state))
-    flat.open_all(lambda eqn: eqn.primitive.name == "jit" and len(eqn.outvars) > 1)
+    flat.inline_calls(lambda eqn: eqn.primitive.name == "jit" and len(eqn.outvars) > 1)
     stream = _Stream(flat, jax.tree.leaves((state, grads, others)), flat.arguments[count : count + len(grads)])
     for position in range(len(flat.results)):
         stream.compute(position)
-    stream.run(stream.needed_for([atom for eqn in flat.effects() for atom in eqn.invars]) + flat.effects())
+    stream.run(stream.needed_for(operands_of(flat.effects())) + flat.effects())
     return with_leaves(shapes, [stream.results[position] for position in range(len(flat.results))])
 
 
@@ -42,7 +41,6 @@ class _Stream:
     def __init__(self, flat: Flat, arguments: Sequence[Any], grads: Sequence[core.Var]) -> None:
         self._flat, self._grads = flat, grads
         self._known = flat.constants | dict(zip(flat.arguments, arguments, strict=True))
-        self._makers = {var: index for index, eqn in enumerate(flat.eqns) for var in eqn.outvars}
         self._goes_back = [position for position, x in enumerate(arguments) if is_offloaded(x)]
         self._offloaded = sum(nbytes(arguments[position]) for position in self._goes_back)
         self._rounds: list[list[int]] = []  # for each fetch, the positions of the results that have followed it
@@ -60,16 +58,11 @@ class _Stream:
                 self._finish(other)
 
     def needed_for(self, atoms: Sequence[Any]) -> list[Any]:
-        indices, waiting = set(), variables_in(atoms)
-        while waiting:
-            if (var := waiting.pop()) not in self._known and self._makers[var] not in indices:
-                indices.add(self._makers[var])
-                waiting += variables_in(self._flat.eqns[self._makers[var]].invars)
-        return [self._flat.eqns[index] for index in sorted(indices)]
+        return self._flat.equations_for(atoms, given=self._known)
 
     def run(self, eqns: Sequence[Any]) -> None:
         made = [var for eqn in eqns for var in eqn.outvars if not isinstance(var, core.DropVar)]
-        piece = jaxpr_of(eqns, self._flat, made)
+        piece = jaxpr_of(eqns, made)
         if on_host := [var for var in piece.invars if is_offloaded(self._known[var])]:
             self._fetch(on_host)
         self._known.update(zip(made, as_function(piece)(*map(self._known.get, piece.invars)), strict=True))

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
+from jaxdist._analysis.flat import Flat
 from jaxdist._analysis.jaxprs import shape_of, variables_in
 from jaxdist._analysis.masks import Band, Flags, Label, Layout, SameSegment, Scope, Source, moved
 from jaxdist._analysis.softmax import Attention, Blind
 from jaxdist._kernels import attention
 from jaxdist._kernels.operands import Operands, Options, sees_nothing
-from jaxdist._passes.flat import Flat
 
 
 def operands_of(found: Attention) -> list[core.Var]:
@@ -28,7 +28,6 @@ def with_heads_apart(found: Attention, flat: Flat, region: list[Any]) -> tuple[A
 
     Through a merged dim, neither the trainer nor the compiler could split the heads over `model`.
     """
-    makers = {var: eqn for eqn in flat.eqns for var in eqn.outvars}
 
     def is_merged(layout: Layout) -> bool:
         return any(len(dim) > 1 for dim in layout)
@@ -36,7 +35,7 @@ def with_heads_apart(found: Attention, flat: Flat, region: list[Any]) -> tuple[A
     def before_merging(source: Source) -> Source:
         var, layout = source
         while is_merged(layout):
-            eqn = makers.get(var)
+            eqn = flat.maker(var)
             is_move = eqn and eqn.primitive.name in ("reshape", "transpose") and isinstance(eqn.invars[0], core.Var)
             if not eqn or not is_move or (before := moved(eqn, layout, backward=True)) is None:
                 return source
@@ -46,7 +45,7 @@ def with_heads_apart(found: Attention, flat: Flat, region: list[Any]) -> tuple[A
     query, key, value = map(before_merging, (found.query, found.key, found.value))
     found = found._replace(query=query, key=key, value=value)
     (result,) = region[-1].outvars
-    users = [eqn for eqn in flat.eqns if result in variables_in(eqn.invars)] if is_merged(found.result) else []
+    users = flat.users(result) if is_merged(found.result) else []
     if len(users) == 1 and users[0].primitive.name == "reshape" and result not in variables_in(flat.results):
         layout = moved(users[0], found.result)
         if layout is not None and flat.can_replace(region + users):

@@ -1,4 +1,8 @@
-"""Finds along which dim a region can be cut into blocks, and runs it so on the devices at hand."""
+"""The pass that runs attention and logits in blocks of queries or tokens, so that they are never held whole.
+
+It takes the regions that no kernel has taken. It finds a dim along which their rows stay apart, and replays the model's
+own equations on one block of those at a time.
+"""
 
 import collections
 import functools
@@ -11,20 +15,27 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
+from jaxdist._analysis import kernel_calls
 from jaxdist._analysis.examples import Examples, Reading, facts_of, narrowed
-from jaxdist._analysis.jaxprs import Jaxpr, as_function, equations, has_effects, shape_of, source_of, variables_in
+from jaxdist._analysis.flat import Flat, Piece
+from jaxdist._analysis.jaxprs import Jaxpr, as_function, has_effects, shape_of, source_of, variables_in, with_inner
 from jaxdist._analysis.kernel_calls import has_table, is_split_by_features
-from jaxdist._analysis.regions import Region, multiplies_matrices
+from jaxdist._analysis.masks import Scope
+from jaxdist._analysis.precision import Precision
+from jaxdist._analysis.regions import Region, candidates, multiplies_matrices
 from jaxdist._analysis.row_rules import SHARED, Fact, Role
 from jaxdist._collectives.axes import compiler_axes
+from jaxdist._common.trees import is_inexact
 from jaxdist._kernels.blockwise import BLOCK
+from jaxdist._kernels.cross_entropy import FEW_LOGITS
 from jaxdist._kernels.operands import can_split_by_hand, device_count, free_axes, pad_to, round_up
 from jaxdist._passes import blocks
-from jaxdist._passes.flat import Flat, Piece
-from jaxdist._passes.precision import half_params, round_products, runs_in_half
-from jaxdist._passes.random_bits import is_counter_based
+from jaxdist._passes.options import PassOptions
+from jaxdist._passes.precision import round_matmuls
+from jaxdist._passes.random_bits import draws_whole
+from jaxdist._passes.region_pass import RegionPass, find_region, is_large
 from jaxdist._passes.replay import Arrays, bind
-from jaxdist._passes.rewrite import equation_for
+from jaxdist._passes.rewrite import call_for, equation_for
 from jaxdist._plans.mesh import BATCH_AXES, MODEL, SEQUENCE, STAGE
 
 _HEAD_BLOCKS = 16  # A pass holds about three arrays of a block's size, which keeps it under a quarter of the logits.
@@ -57,6 +68,50 @@ class Cuttable(NamedTuple):
         )
 
 
+def to_blocks(jaxpr: Jaxpr, options: PassOptions) -> Jaxpr:
+    return _Blocker(options).run(jaxpr, options.differentiated) if options.has_blocks else jaxpr
+
+
+class _Blocker(RegionPass):
+    def __init__(self, options: PassOptions) -> None:
+        super().__init__()
+        self._options = options
+
+    def should_inline(self, eqn: Any) -> bool:
+        is_kernel = kernel_calls.called_kernel(eqn) or kernel_calls.is_placeholder(eqn)
+        return self._is_cheaper_in_blocks(eqn) if is_kernel else super().should_inline(eqn)
+
+    def _is_cheaper_in_blocks(self, kernel: Any) -> bool:
+        """In blocks, the formula of `cross_entropy` takes three matmuls in a step, where the kernel takes four.
+
+        But only the kernel can shard the vocabulary by hand, and get float32 logits from a model's own half types.
+        """
+        if not self._options.differentiated or free_axes(MODEL, STAGE):
+            return False
+        matmul: Any = next(filter(kernel_calls.makes_logits, with_inner(kernel)), None)
+        if matmul is None or (logits := matmul.outvars[0].aval).size <= FEW_LOGITS:
+            return False
+        precision = self._options.precision
+        is_rounded_anyway = precision is not None and precision.is_met_by(matmul) and not matmul.params["precision"]
+        return is_rounded_anyway or logits.dtype.itemsize >= 4
+
+    def rewrite_regions(self, flat: Flat, scope: Scope, differentiated: Sequence[Any]) -> bool:
+        has_changed = False
+        for matmul in candidates(flat.eqns):
+            program, region = find_region(flat, matmul)
+            if not (region and is_large(region) and program.can_replace(region.core)):
+                continue
+            is_private = region.wide.isdisjoint(program.used_outside(region.core))
+            if is_private and isinstance(found := find_cut(program, region, shares=1), Cuttable):
+                # A sum from which the blocks themselves compute the loss needs no gradient of its own.
+                needed = program.needed_for(differentiated, set(found.results))
+                with_gradient = [i for i, var in enumerate(found.results) if var in needed and is_inexact(var.aval)]
+                run = functools.partial(_run_in_blocks, found, self._options._replace(differentiated=with_gradient))
+                program.replace(found.eqns, call_for(run, found.piece.takes, found.results, region.product))
+                flat.eqns, has_changed = program.eqns, True
+        return has_changed
+
+
 def _reading(piece: Piece, operand: int, dim: int) -> Reading | None:
     rows, facts = shape_of(piece.takes[operand])[dim], [SHARED] * len(piece.takes)
     facts[operand] = Fact(Role.ROWS, dim)
@@ -77,7 +132,7 @@ def find_cut(flat: Flat, region: Region, shares: int) -> Cuttable | str:
     made_here = {var for eqn in cheap if not (multiplies_matrices(eqn) or draws_whole(eqn)) for var in eqn.outvars}
 
     def piece_of(eqns: list[Any]) -> tuple[list[core.Var], Piece]:
-        results, own = flat.results_of(eqns), {var for eqn in eqns for var in eqn.outvars}
+        results, own = flat.used_outside(eqns), {var for eqn in eqns for var in eqn.outvars}
         given = {var for eqn in flat.eqns for var in eqn.outvars if var not in own and var not in made_here}
         return results, flat.piece(results, given | set(variables_in(product.invars)))
 
@@ -111,12 +166,6 @@ def _spans(eqn: Any, widest: Sequence[int]) -> bool:
     return not collections.Counter(widest) - collections.Counter(shape_of(eqn.outvars[0]))
 
 
-def draws_whole(eqn: Any) -> bool:
-    """Whether it draws from a generator that cannot give a block's part of the bits."""
-    inner = (x for jaxpr in core.jaxprs_in_params(eqn.params) for x in equations(jaxpr))
-    return any(x.primitive.name == "random_bits" and not is_counter_based(x.invars[0].aval) for x in (eqn, *inner))
-
-
 def _up_to_the_loss(region: Region, facts: dict[core.Var, Fact], rows: int) -> list[Any]:
     """The region with all that follows token by token, up to their sums."""
     examples, eqns = Examples(rows, is_differentiated=True), list(region.core)
@@ -142,23 +191,20 @@ def _head_blocks(rows: int, tokens: int) -> int:
     return next((count for count in range(most, max(most // 2, 1), -1) if rows % count == 0), most)
 
 
-def run_in_blocks(
-    found: Cuttable, with_gradient: list[int], precision: str | None, fuse: Callable[[Jaxpr], Jaxpr], *operands: Any
-) -> Arrays:
-    """The results of `found`, of which some are differentiated. `fuse` runs the pass on one device's share."""
+def _run_in_blocks(found: Cuttable, options: PassOptions, *operands: Any) -> Arrays:
+    """The results of `found`. The `options` say which of them are differentiated."""
+    precision, with_gradient = options.precision, list(options.differentiated)
     # Devices must not share a loop over what they split, so each first gets its own rows.
     for axis in free_axes(*BATCH_AXES, SEQUENCE):
         reading = found.along(found.dim if axis == SEQUENCE else 0)
         if reading and (reading.rows % compiler_axes()[axis] == 0 or axis == SEQUENCE):
             shards = blocks.Blocks(reading, compiler_axes()[axis])
-            return blocks.side_by_side(shards, functools.partial(_fused, fuse, shards.run), axis, *operands)
+            return blocks.side_by_side(shards, functools.partial(_in_blocks, options, shards.run), axis, *operands)
 
     if not found.is_attention:
         found, operands = _with_table_ready(found, list(operands), precision)
-    if precision:  # The later pass does not reach into a custom derivative.
-        found = found._replace(
-            piece=found.piece._replace(jaxpr=round_products(found.piece.jaxpr, jnp.dtype(precision)))
-        )
+    # The pass that rounds the matmuls comes later, and does not reach into a custom derivative.
+    found = found._replace(piece=found.piece._replace(jaxpr=round_matmuls(found.piece.jaxpr, options)))
     reading = found.along(found.dim)
     assert reading is not None
     count = math.ceil(reading.rows / BLOCK) if found.is_attention else _head_blocks(reading.rows, found.tokens)
@@ -170,11 +216,12 @@ def run_in_blocks(
     return blocks.one_after_another(blocks.Blocks(reading, count), *operands)
 
 
-def _fused(fuse: Callable[[Jaxpr], Jaxpr], fn: Callable[..., Arrays], *arguments: Any) -> Arrays:
-    return as_function(fuse(jax.make_jaxpr(fn)(*arguments)))(*jax.tree.leaves(arguments))
+def _in_blocks(options: PassOptions, fn: Callable[..., Arrays], *arguments: Any) -> Arrays:
+    """Runs this pass again, on one device's share of the region."""
+    return as_function(to_blocks(jax.make_jaxpr(fn)(*arguments), options))(*jax.tree.leaves(arguments))
 
 
-def _with_table_ready(found: Cuttable, operands: Any, precision: str | None) -> tuple[Cuttable, Any]:
+def _with_table_ready(found: Cuttable, operands: Any, precision: Precision | None) -> tuple[Cuttable, Any]:
     """Rounds, gathers and splits the head's table once, where each block would do so again.
 
     Words that the devices do not divide are padded for the product alone, so the model never sees the padding.
@@ -191,18 +238,17 @@ def _with_table_ready(found: Cuttable, operands: Any, precision: str | None) -> 
         return found, operands
 
     at, (contracted, batch) = jaxpr.invars.index(var), product.params["dimension_numbers"]
-    half = half_params(precision) if precision and runs_in_half(product, jnp.dtype(precision)) else {}
+    half = precision if precision and precision.takes(product) else None
     # With the words first, a block's gradient comes out of its product as it is added up.
     table = operands[at] if contracted[side] == (1,) else operands[at].T
     numbers = tuple((1,) if i == side else dims for i, dims in enumerate(contracted)), batch
     words, axes = len(table), free_axes(MODEL, STAGE) if can_split_by_hand() else ()
-    table = _split_by_words(table.astype(precision) if half else table, axes)
+    table = _split_by_words(table.astype(half.dtype) if half else table, axes)
 
     @jax.jit
     def logits(*arrays: jax.Array) -> jax.Array:
-        (result,) = bind(
-            product, [x.astype(precision) if half else x for x in arrays], **half, dimension_numbers=numbers
-        )
+        operands, params = ([x.astype(half.dtype) for x in arrays], half.matmul_params) if half else (arrays, {})
+        (result,) = bind(product, operands, **params, dimension_numbers=numbers)
         along = result.ndim - 1 if side else 0
         if axes:
             spec = jax.P(*(axes if d == along else jax.P.UNCONSTRAINED for d in range(result.ndim)))

@@ -10,15 +10,15 @@ from jax import lax
 from jax.extend import core
 
 from jaxdist._analysis.examples import Examples, narrowed
+from jaxdist._analysis.flat import Flat, jaxpr_of
 from jaxdist._analysis.jaxprs import equations, shape_of, variables_in
 from jaxdist._analysis.row_rules import ROWS, SHARED, Role
 from jaxdist._collectives.axes import compiler_axes
 from jaxdist._common.trees import is_inexact
 from jaxdist._kernels.operands import pad_to, round_up
 from jaxdist._passes.experts import experts
-from jaxdist._passes.flat import Flat
 from jaxdist._passes.replay import Part, Replay
-from jaxdist._passes.rewrite import equation_for, jaxpr_of
+from jaxdist._passes.rewrite import equation_for
 from jaxdist._plans.mesh import BATCH_AXES, SEQUENCE, devices_on
 
 
@@ -46,13 +46,13 @@ def ragged_region(flat: Flat, first: Any) -> list[Any]:
     for last in reversed([eqn for eqn in region if is_ragged(eqn)]):
         needed = flat.needed_for(last.outvars, {rows})
         eqns = [eqn for eqn in region if not needed.isdisjoint(eqn.outvars)]
-        is_closed = any(eqn is first for eqn in eqns) and flat.results_of(eqns) == last.outvars
-        if is_closed and flat.can_replace(eqns) and _for_one_expert(flat, eqns):
+        is_closed = first in eqns and flat.used_outside(eqns) == last.outvars
+        if is_closed and flat.can_replace(eqns) and _for_one_expert(eqns):
             return eqns
     return [first]
 
 
-def _for_one_expert(flat: Flat, eqns: Sequence[Any]) -> Any:
+def _for_one_expert(eqns: Sequence[Any]) -> Any:
     """The reading of `eqns` with plain products, or None unless the rows stay apart and nothing else has any."""
     rows, _, sizes = eqns[0].invars
     matrices = {
@@ -68,7 +68,7 @@ def _for_one_expert(flat: Flat, eqns: Sequence[Any]) -> Any:
 
     if any(is_ragged(eqn) and eqn.invars[2] is not sizes for eqn in eqns):
         return None
-    jaxpr = jaxpr_of([plain(eqn) if is_ragged(eqn) else eqn for eqn in eqns], flat, eqns[-1].outvars)
+    jaxpr = jaxpr_of([plain(eqn) if is_ragged(eqn) else eqn for eqn in eqns], eqns[-1].outvars)
     facts = tuple(ROWS if var is rows else SHARED for var in jaxpr.invars)
     reading = Examples(shape_of(rows)[0], is_differentiated=True).read(jaxpr, facts)
     if reading.cause:
@@ -85,9 +85,9 @@ def _for_one_expert(flat: Flat, eqns: Sequence[Any]) -> Any:
     return (reading, matrices) if is_apart and not jaxpr.effects else None
 
 
-def ragged_as_experts(flat: Flat, eqns: Sequence[Any]) -> tuple[Callable[..., list[jax.Array]], list[Any]] | None:
+def ragged_as_experts(eqns: Sequence[Any]) -> tuple[Callable[..., list[jax.Array]], list[Any]] | None:
     """A function that computes the region's result by `experts`, and the variables that it takes."""
-    if not (found := _for_one_expert(flat, eqns)):
+    if not (found := _for_one_expert(eqns)):
         return None
     (reading, matrices), (rows, _, sizes) = found, eqns[0].invars
     others = [var for var in reading.jaxpr.invars if var is not rows and var not in matrices.values()]

@@ -19,7 +19,7 @@ from jaxdist._analysis.jaxprs import Jaxpr, as_function, equations, has_effects,
 from jaxdist._analysis.primitives import Kind, describe
 from jaxdist._common.checks import warn
 from jaxdist._common.trees import PyTree, is_inexact, upcast, with_leaves
-from jaxdist._passes.rewrite import Bind, Rule, Wrapper, equation_for, map_jaxprs, with_inner_jaxprs
+from jaxdist._passes.rewrite import Bind, Rule, Wrapper, equation_for, once_per_jaxpr, with_inner_jaxprs
 from jaxdist._plans.mesh import DATA, SEQUENCE, devices_on, shard_axes, shards_of_a_replica
 from jaxdist._plans.specs import without_data
 
@@ -319,7 +319,7 @@ def with_unshared_scalars(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     def rewritten(*args: PyTree) -> PyTree:
         jaxpr, out = jax.make_jaxpr(fn, return_shape=True)(*args)
-        return with_leaves(out, as_function(map_jaxprs(jaxpr, _unshare_scalars))(*jax.tree.leaves(args)))
+        return with_leaves(out, as_function(once_per_jaxpr(_unshare_scalars)(jaxpr))(*jax.tree.leaves(args)))
 
     return rewritten
 
@@ -341,6 +341,7 @@ def _unshare_scalars(jaxpr: core.Jaxpr) -> core.Jaxpr:
 
     for eqn in jaxpr.eqns:
         if any(len(shape_of(var)) > 1 for var in eqn.outvars) and describe(eqn).kind is not Kind.PALLAS:
-            eqn = with_inner_jaxprs(eqn, _unshare_scalars).replace(invars=[own_copy(var, eqn) for var in eqn.invars])
+            eqn = with_inner_jaxprs(eqn, once_per_jaxpr(_unshare_scalars))
+            eqn = eqn.replace(invars=[own_copy(var, eqn) for var in eqn.invars])
         eqns.append(eqn)
     return jaxpr.replace(eqns=eqns)

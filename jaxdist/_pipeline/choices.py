@@ -14,24 +14,25 @@ from jaxdist._common.trees import nbytes
 from jaxdist._execution.batch_cut import BatchCut
 from jaxdist._execution.mapping import Execution
 from jaxdist._execution.ways import Way
+from jaxdist._passes.options import PassOptions, Recompute
 from jaxdist._passes.shard_maps import vmap_can_split
 from jaxdist._pipeline.cut_loss import CutLoss
 from jaxdist._pipeline.ends import Ends, read_end_uses
-from jaxdist._pipeline.layers.flatten import Weight
-from jaxdist._pipeline.layers.graph import WEIGHT_FIELDS, NoCutError
+from jaxdist._pipeline.layers.graph import NoCutError
 from jaxdist._pipeline.layers.parts import Activation, Cut
-from jaxdist._pipeline.layers.weights import Layers, layer_names, other_layers
+from jaxdist._pipeline.layers.rows import Weight
+from jaxdist._pipeline.layers.weights import Layers, bytes_of, layer_names, other_layers
 from jaxdist._pipeline.run import LayerPlacement, Pipeline
-from jaxdist._pipeline.schedule import Schedule
 from jaxdist._pipeline.stages import Stages
 from jaxdist._plans.mesh import EXPERT, MODEL, SEQUENCE, STAGE, WEIGHT_AXES, devices_on
 from jaxdist._plans.plan import Plan
+from jaxdist._plans.schedule import Schedule
 
 # The share of a device's memory that a stage's whole weights and gradients may take. Adam's state takes less again.
 _ROOM_FOR_WHOLE_STAGES = 1 / 3
 
 
-def pipeline_for(loss: CutLoss, plan: Plan, cut: BatchCut, *, recompute: bool) -> Pipeline:
+def pipeline_for(loss: CutLoss, plan: Plan, cut: BatchCut, passes: PassOptions) -> Pipeline:
     trace = loss.trace
     for eqn in trace.equations:
         if eqn.primitive.name == "sharding_constraint" and not isinstance(eqn.params["sharding"], jax.NamedSharding):
@@ -45,7 +46,10 @@ def pipeline_for(loss: CutLoss, plan: Plan, cut: BatchCut, *, recompute: bool) -
     ends = Ends(read_end_uses(loss), stages, plan.mesh, trace.output_tables)
     splits_vocabulary = ends.splitting_sends_less(cut.accumulate * cut.pipelined) and _suits_vmap(trace)
     placement = LayerPlacement(loss, stages.total, plan.chunks, plan.pad_layers)
-    return Pipeline(placement, ends, schedule, stages, recompute, needs_compiler=splits_vocabulary)
+    # A pipeline repeats its layers whole, or none of their matmuls.
+    asked = passes.recompute or Recompute()
+    repeats_layers, passes = bool(plan.recompute or asked.products), passes._replace(recompute=Recompute(asked.repeats))
+    return Pipeline(placement, ends, schedule, stages, repeats_layers, passes, needs_compiler=splits_vocabulary)
 
 
 def side_by_side(way: Way, plan: Plan, memory: float) -> Way:
@@ -127,21 +131,21 @@ def summarize(cut: Cut, layer_table: np.ndarray) -> CutSummary:
         value = activation.from_first
         origin = "the layer before" if activation.is_carried else "each layer, for the last part"
         if activation.from_block is activation.into_block:
-            origin = value.name or str(value.node)
-        return f"{value.dtype}{list(value.shape)}", origin, value.nbytes
+            origin = cut.trace.graph.origin(value)
+        return f"{value.aval.dtype}{list(value.aval.shape)}", origin, nbytes(value.aval)
 
     return CutSummary(
         tuple(cut.layer_names),
         tuple(tuple(int(layer) for layer in stage.ravel() if layer >= 0) for stage in layer_table),
-        sum(cut.trace.weights[weight].nbytes for weight in cut.layers[0]),
-        sum(cut.trace.weights[weight].nbytes for weight in _outside(cut)),
+        sum(bytes_of(cut.trace, weight) for weight in cut.layers[0]),
+        sum(bytes_of(cut.trace, weight) for weight in _outside(cut)),
         tuple(sorted(map(described, cut.activations), key=lambda entry: -entry[2])),
         tuple(_unspread(cut, least=_bytes_of(cut, cut.layers[:1]) // 4)),
     )
 
 
 def _bytes_of(cut: Cut, layers: Layers) -> int:
-    return sum(cut.trace.weights[weight].nbytes for layer in layers for weight in layer)
+    return sum(bytes_of(cut.trace, weight) for layer in layers for weight in layer)
 
 
 def _unspread(cut: Cut, least: int) -> list[str]:
@@ -162,11 +166,11 @@ def costs_of(cut: Cut) -> Iterator[str]:
     if left_out := _unspread(cut, least=_bytes_of(cut, cut.layers[:1])):
         yield f"{left_out[0]} The results are right. To spread their work too, use fsdp in place of stage."
     for activation in cut.activations:
-        value = activation.from_first
-        is_weights = activation.from_block is value and "params" in value.fields and value.fields <= WEIGHT_FIELDS
-        if is_weights and value.nbytes >= _LARGE:
+        graph, value, size = cut.trace.graph, activation.from_first, nbytes(activation.from_first.aval)
+        is_weights = activation.from_block is value and "params" in graph.fields[value] and graph.is_of_weights(value)
+        if is_weights and size >= _LARGE:
             yield (
-                f"All of the layers {span} use {value.name or value.node}, so its {value.nbytes:,} bytes travel with "
+                f"All of the layers {span} use {graph.origin(value)}, so its {size:,} bytes travel with "
                 "every microbatch, and its gradient travels back. The results are right. If it need not train, pass "
                 "it as frozen=."
             )
@@ -174,8 +178,8 @@ def costs_of(cut: Cut) -> Iterator[str]:
 
 def sends_little(cut: Cut) -> bool:
     """Whether little travels besides what the layers carry. A key-value cache of all the layers would be too much."""
-    carried = [it.from_first.nbytes for it in cut.activations if it.is_carried]
-    return sum(activation.from_first.nbytes for activation in cut.activations) <= 4 * sum(carried)
+    carried = [nbytes(it.from_first.aval) for it in cut.activations if it.is_carried]
+    return sum(nbytes(activation.from_first.aval) for activation in cut.activations) <= 4 * sum(carried)
 
 
 def refusal(error: NoCutError, stages: int) -> NoCutError:

@@ -1,7 +1,7 @@
 """One stage's pass through a chunk of its layers, and what a layer keeps between its two passes."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
+from jaxdist._analysis.divergence import results_that_depend
+from jaxdist._analysis.flat import Flat
 from jaxdist._analysis.jaxprs import Jaxpr, as_function
 from jaxdist._collectives.mean import scaled
 from jaxdist._common.trees import PyTree, floats, nbytes, row, with_floats, with_leaves
@@ -29,8 +31,10 @@ class Layer(NamedTuple):
 class Recomputing:
     """Keeps a layer's input, and runs the layer again in the backward pass."""
 
-    def __init__(self, loss: BoundLoss, vjp: Callable[..., Any]) -> None:
-        self._loss, self._vjp = loss, vjp
+    _residuals_wait = False
+
+    def __init__(self, loss: BoundLoss) -> None:
+        self._loss = loss
 
     def forward(self, layer: Layer, meta: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
         """The layer's output, and what is to be kept."""
@@ -42,14 +46,14 @@ class Recomputing:
         return pullback(cotangents)
 
     def _linearize(self, layer: Layer, meta: PyTree, x: PyTree) -> tuple[PyTree, Callable[[Arrays], Any]]:
-        params, *untrained = layer.arrays
+        (params, *untrained), loss = layer.arrays, self._loss.for_gradient(in_loop=self._residuals_wait)
 
         def block(weights: Arrays, activations: Arrays) -> tuple[Arrays, PyTree]:
             own = with_floats(params, weights), *untrained
-            y = self._loss.block(own, layer.position, with_floats(x, activations), meta)
+            y = loss.block(own, layer.position, with_floats(x, activations), meta)
             return floats(y), y
 
-        _, pullback, y = self._vjp(block, floats(params), floats(x), has_aux=True)
+        _, pullback, y = jax.vjp(block, floats(params), floats(x), has_aux=True)
         return y, pullback
 
 
@@ -57,6 +61,7 @@ class _Trace(NamedTuple):
     jaxpr: Jaxpr  # from the layer, the microbatch's meta and the input to the output and the residuals
     results: tuple[PyTree, PyTree]  # the shapes of the output, and of the pullback, whose leaves are the residuals
     is_kept: list[bool]  # for each residual
+    from_weights: Jaxpr  # from the same arguments to the other residuals, which follow from the layer alone
 
 
 class Keeping(Recomputing):
@@ -66,50 +71,34 @@ class Keeping(Recomputing):
     they are left out, and the backward pass makes them again.
     """
 
+    _residuals_wait = True
     # All passes share one trace, so that the residuals of one fit the pullback of another.
     _trace: _Trace | None = None
 
     def forward(self, layer: Layer, meta: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
-        if self._trace is None:
-            jaxpr, results = jax.make_jaxpr(self._linearize, return_shape=True)(layer, meta, x)
-            known = jax.eval_shape(lambda layer: _residuals_of_weights(jaxpr, results, layer), layer)
-            self._trace = _Trace(jaxpr, results, [residual is None for residual in known])
-        jaxpr, results, is_kept = self._trace
+        jaxpr, results, is_kept, _ = self._trace = self._trace or self._new_trace(layer, meta, x)
         y, pullback = with_leaves(results, as_function(jaxpr)(*jax.tree.leaves((layer, meta, x))))
         return y, list(itertools.compress(jax.tree.leaves(pullback), is_kept))
 
     def backward(self, layer: Layer, meta: PyTree, kept: PyTree, cotangents: Arrays) -> tuple[Arrays, Arrays]:
         assert self._trace is not None
-        jaxpr, results, _ = self._trace
-        supply = iter(kept)
-        residuals = [next(supply) if x is None else x for x in _residuals_of_weights(jaxpr, results, layer)]
-        return with_leaves(results[1], residuals)(cotangents)
+        _, (_, pullback), is_kept, from_weights = self._trace
+        weights = jax.tree.leaves(layer)
+        unread = [jnp.zeros(x.shape, x.dtype) for x in from_weights.in_avals[len(weights) :]]
+        saved, made_again = iter(kept), iter(as_function(from_weights)(*weights, *unread))
+        return with_leaves(pullback, [next(saved if flag else made_again) for flag in is_kept])(cotangents)
 
-
-def _residuals_of_weights(jaxpr: Jaxpr, results: tuple[PyTree, PyTree], layer: Layer) -> list[jax.Array | None]:
-    """The residuals that follow from the layer alone, and None for each of the others."""
-    given = jax.tree.leaves(layer)
-    found = _evaluate_in_part(jaxpr, given + [None] * (len(jaxpr.in_avals) - len(given)))
-    return found[len(jax.tree.leaves(results[0])) :]
-
-
-def _evaluate_in_part(closed: Jaxpr, arguments: Sequence[Any]) -> list[Any]:
-    """Runs the equations that need no argument that is None, and have no effect. The other results are None."""
-    jaxpr = closed.jaxpr
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *arguments], strict=True))
-
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, core.Literal) else known.get(atom)
-
-    for eqn in jaxpr.eqns:
-        operands = list(map(read, eqn.invars))
-        if not eqn.effects and all(x is not None for x in operands):
-            with eqn.ctx.manager:
-                results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-            known.update(zip(eqn.outvars, results if eqn.primitive.multiple_results else [results], strict=True))
-        elif eqn.primitive.name == "jit":
-            known.update(zip(eqn.outvars, _evaluate_in_part(eqn.params["jaxpr"], operands), strict=True))
-    return list(map(read, jaxpr.outvars))
+    def _new_trace(self, layer: Layer, meta: PyTree, x: PyTree) -> _Trace:
+        jaxpr, (y, pullback) = jax.make_jaxpr(self._linearize, return_shape=True)(layer, meta, x)
+        flat, weights, outputs = Flat.of(jaxpr), len(jax.tree.leaves(layer)), len(jax.tree.leaves(y))
+        of_microbatch = set(flat.arguments[weights:])
+        for eqn in flat.eqns:
+            marked = [isinstance(var, core.Var) and var in of_microbatch for var in eqn.invars]
+            of_microbatch.update(itertools.compress(eqn.outvars, results_that_depend(eqn, marked)))
+        is_kept = [isinstance(var, core.Var) and var in of_microbatch for var in flat.results[outputs:]]
+        flat.results = [var for var, flag in zip(flat.results[outputs:], is_kept, strict=True) if not flag]
+        flat.eqns = flat.equations_for(flat.results)
+        return _Trace(jaxpr, (y, pullback), is_kept, Flat.of(flat.closed()).closed())
 
 
 # A stage writes out this many layers at most, and only if each has so many bytes of weights.

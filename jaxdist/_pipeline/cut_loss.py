@@ -7,30 +7,25 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdist._analysis import kernel_calls
-from jaxdist._analysis.jaxprs import Jaxpr
+from jaxdist._analysis.flat import Piece
+from jaxdist._analysis.jaxprs import shape_of
 from jaxdist._analysis.trace import LossInputs, Trace
-from jaxdist._common.signatures import Signature, is_array
-from jaxdist._common.trees import PyTree, is_key, with_leaves
+from jaxdist._common.signatures import is_array
+from jaxdist._common.trees import PyTree, is_key, shapes_of, with_leaves
 from jaxdist._execution.runner import Model, Parts
-from jaxdist._pipeline.layers.flatten import FlatTrace, Weight, flatten
-from jaxdist._pipeline.layers.graph import WEIGHT_FIELDS, NoCutError, Value, run
+from jaxdist._passes.options import PassOptions
+from jaxdist._passes.order import apply_passes
+from jaxdist._pipeline.layers.flatten import FlatTrace, flatten
+from jaxdist._pipeline.layers.graph import WEIGHT_FIELDS, NoCutError, Value
 from jaxdist._pipeline.layers.parts import Cut, cut_at, find_cut
+from jaxdist._pipeline.layers.rows import Weight
 from jaxdist._pipeline.layers.weights import Layers
 from jaxdist._pipeline.staged import StagedLoss
 from jaxdist._plans.layers import listed, pop_layers
 
 
 class CutLoss:
-    """A loss on microbatches of one shape. Its parts run the operations of its own trace, and so give its numbers.
-
-    Which weights are the layers' is decided once, from the analysis. But that trace cannot be run, and kernels choose
-    their code by the mesh and the precision around them. So the loss is traced again wherever a part is called, and
-    is checked again as it is cut at the same weights.
-
-    Attributes:
-        cut: The cut of the analysis's trace.
-    """
+    """A loss on microbatches of one shape. Its parts run the equations of its own trace, and so give its numbers."""
 
     def __init__(self, trace: Trace, by_hand: StagedLoss | None = None) -> None:
         if names := sorted(trace.outputs.changes):
@@ -39,41 +34,16 @@ class CutLoss:
                 "averages and LayerNorm need none"
             )
         self.trace, self.is_by_hand = trace, by_hand is not None
-        self._arguments, self._signature = trace.arguments, Signature.of(trace.inputs)
-        self.cut, self._opens_all = self._best_cut(by_hand)
+        self.cut = trace.setting.run(lambda: _best_cut(trace, by_hand))
+        self._graph = self.cut.trace.graph
         self._columns: list[tuple[Weight, ...]] = list(zip(*self.cut.layers, strict=True))
         self._in_layers = {weight.argument for column in self._columns for weight in column}
-        self._cuts: dict[int, tuple[Any, Cut]] = {}
-        self._outlines: dict[bool, Any] = {}
-        self._whole_loss = lambda *arrays: trace.fn(self._signature.fill(arrays))
-
-    def _best_cut(self, by_hand: StagedLoss | None) -> tuple[Cut, bool]:
-        """And whether it has to look into every call. That is slower, so it comes second, and only if it can help."""
-        cuts, errors = [], []
-        for opens_all in False, True:
-            try:
-                flat = self._flattened(self.trace.jaxpr, opens_all)
-                cut = cut_at(flat, _layers_at(by_hand, self.trace.inputs, flat)) if by_hand else find_cut(flat)
-            except NoCutError as error:
-                errors.append(error)
-                continue
-            cuts.append((cut, opens_all))
-            if by_hand or cut.is_first_choice:
-                break
-        if not cuts:
-            raise errors[0]
-        return max(cuts, key=lambda pair: len(pair[0].layers))
-
-    def _flattened(self, jaxpr: Jaxpr, opens_all: bool) -> FlatTrace:
-        """With the loss before all its results."""
-        flat = flatten(jaxpr, self._arguments, opens_all=opens_all)
-        return flat._replace(results=[flat.results[self.trace.position("loss")], *flat.results])
 
     @property
     def stacks(self) -> frozenset[str]:
         """The names of the leaves whose first dim counts the layers."""
         stacked = (column[0] for column in self._columns if self._is_whole_stack(column) and column[0].dim == 0)
-        return frozenset(str(self.cut.trace.arguments[weight.argument].name) for weight in stacked)
+        return frozenset(self._graph.names[self._graph.arguments[weight.argument]] for weight in stacked)
 
     @property
     def depth(self) -> int:
@@ -96,60 +66,27 @@ class CutLoss:
         shared = with_leaves(tree, [None if position in self._in_layers else x for position, x in leaves.items()])
         return Parts(shared, [stacked(column) for column in self._columns if column[0].argument in leaves] or None)
 
-    def first(self, bound: "BoundLoss", batch: PyTree, meta: PyTree) -> list[jax.Array]:
-        cut, _ = self._cut_here()
-        given = self._given(cut, bound, meta=meta, batch=batch)
-        return _sent(cut, run(cut.first, given, [activation.from_first for activation in cut.activations]))
+    @property
+    def activation_shapes(self) -> list[jax.ShapeDtypeStruct]:
+        """Those of the arrays that travel from stage to stage."""
+        types = shapes_of([activation.from_first.aval for activation in self.cut.activations])
+        return [jax.eval_shape(jax.random.key_data, x) if is_key(x) else x for x in types]
 
-    def block(
-        self, bound: "BoundLoss", layer: tuple[PyTree, ...], index: Any, x: PyTree, meta: PyTree
-    ) -> list[jax.Array]:
-        cut, _ = self._cut_here()
-        given = self._given(cut, bound, meta=meta)
-        given |= _received(cut, [activation.into_block for activation in cut.activations], x)
-        given[cut.index] = jnp.asarray(index, jnp.int32)
-        for field, arrays in zip(bound.model._fields, layer, strict=True):
-            pairs = zip(cut.weights, self._columns, strict=True)
-            own = [value for value, column in pairs if self._arguments[column[0].argument][0] == field]
-            given |= zip(own, arrays or (), strict=True)
-        return _sent(cut, run(cut.block, given, [activation.from_block for activation in cut.activations]))
+    def outside_layers(self, field: str) -> list[Value]:
+        """The arguments of the loss in this field that belong to no layer."""
+        return [self._graph.arguments[i] for i in self._positions(field) if i not in self._in_layers]
 
-    def last(self, bound: "BoundLoss", x: PyTree, batch: PyTree, meta: PyTree) -> Any:
-        cut, out = self._cut_here()
-        given = _received(cut, [activation.into_last for activation in cut.activations], x)
-        given |= self._given(cut, bound, meta=meta, batch=batch)
-        return with_leaves(out, run(cut.last, given, cut.trace.results[1:])).results
-
-    def _cut_here(self) -> tuple[Cut, PyTree]:
-        """The cut of the loss as it is traced in the present context, and the shapes of what the loss returns."""
-        jaxpr, out = jax.make_jaxpr(self._whole_loss, return_shape=True)(*self._signature.shapes())
-        body = jaxpr.jaxpr  # JAX remembers a trace for each context, and gives the same object again.
-        if id(body) not in self._cuts:
-            cut = cut_at(self._flattened(jaxpr, self._opens_all), self.cut.layers)
-            # Only the parts that run must fit together. Those that are read may lack a kernel's casts.
-            if self._outlines.setdefault(kernel_calls.is_reading(), _outline(cut)) != _outline(cut):
-                raise ValueError(
-                    "The loss computes something else each time it is traced, so its parts do not fit together. "
-                    "Make it a pure function of its arguments, or write it as a jaxdist.staged_loss."
-                )
-            self._cuts[id(body)] = body, cut
-        return self._cuts[id(body)][1], out
-
-    def _given(self, cut: Cut, bound: "BoundLoss", **trees: PyTree) -> dict[Value, Any]:
-        """The arguments of the loss that are among `trees` or that all stages have."""
-        trees |= {field: getattr(bound.model, field).shared for field in WEIGHT_FIELDS} | {"context": bound.context}
-        given: dict[Value, Any] = {}
-        for field, tree in trees.items():
-            values = [cut.trace.arguments[i] for i in self._positions(field) if i not in self._in_layers]
-            given |= zip(values, filter(is_array, jax.tree.leaves(tree)), strict=True)
-        return given
+    def in_a_layer(self, field: str) -> list[Value]:
+        """The block's arguments for a layer's own weights in this field."""
+        pairs = zip(self.cut.weights, self._columns, strict=True)
+        return [value for value, column in pairs if self.trace.arguments[column[0].argument][0] == field]
 
     def _positions(self, field: str) -> list[int]:
-        return [position for position, (own, _) in enumerate(self._arguments) if own == field]
+        return [position for position, (own, _) in enumerate(self.trace.arguments) if own == field]
 
     def _is_whole_stack(self, column: tuple[Weight, ...]) -> bool:
         argument, dim, row = column[0]
-        rows = range(0 if row is None else self.cut.trace.arguments[argument].shape[dim])
+        rows = range(0 if row is None else shape_of(self._graph.arguments[argument])[dim])
         return column == tuple(Weight(argument, dim, row) for row in rows)
 
 
@@ -159,17 +96,70 @@ class BoundLoss(NamedTuple):
     loss: CutLoss
     model: Model
     context: Any
+    passes: PassOptions = PassOptions()
+    is_differentiated: bool = False
 
-    def first(self, batch: PyTree, meta: PyTree) -> PyTree:
-        return self.loss.first(self, batch, meta)
+    def for_gradient(self, *, in_loop: bool = False) -> "BoundLoss":
+        """The same loss, for a call under `jax.vjp`. `in_loop` says that its residuals will wait in a buffer."""
+        return self._replace(passes=self.passes._replace(in_loop=in_loop), is_differentiated=True)
 
-    def block(self, layer: tuple[PyTree, ...], index: jax.Array | int, x: PyTree, meta: PyTree) -> PyTree:
+    def first(self, batch: PyTree, meta: PyTree) -> list[jax.Array]:
+        return self._send(self.loss.cut.first, self._arguments(meta=meta, batch=batch))
+
+    def block(self, layer: tuple[PyTree, ...], index: jax.Array | int, x: PyTree, meta: PyTree) -> list[jax.Array]:
         """`layer` is the share of `params`, `variables` and `frozen` that layer `index` has."""
-        return self.loss.block(self, layer, index, x, meta)
+        cut = self.loss.cut
+        given = self._arguments(meta=meta) | _received(cut, [it.into_block for it in cut.activations], x)
+        given[cut.index] = jnp.asarray(index, jnp.int32)
+        for field, arrays in zip(Model._fields, layer, strict=True):
+            given |= zip(self.loss.in_a_layer(field), arrays or (), strict=True)
+        return self._send(cut.block, given)
 
     def last(self, x: PyTree, batch: PyTree, meta: PyTree) -> dict[str, Any]:
         """The results of the loss."""
-        return self.loss.last(self, x, batch, meta)
+        cut, trace = self.loss.cut, self.loss.trace
+        given = _received(cut, [it.into_last for it in cut.activations], x) | self._arguments(meta=meta, batch=batch)
+        return with_leaves(trace.outputs, self._run(cut.last, given, [trace.position("loss")])).results
+
+    def _arguments(self, **trees: PyTree) -> dict[Value, Any]:
+        """The arguments of the loss that are among `trees`, or that all stages have."""
+        trees |= {field: getattr(self.model, field).shared for field in WEIGHT_FIELDS} | {"context": self.context}
+        given: dict[Value, Any] = {}
+        for field, tree in trees.items():
+            given |= zip(self.loss.outside_layers(field), filter(is_array, jax.tree.leaves(tree)), strict=True)
+        return given
+
+    def _run(self, part: Piece, given: dict[Value, Any], with_gradient: list[int]) -> list[jax.Array]:
+        options = self.passes._replace(differentiated=with_gradient if self.is_differentiated else ())
+        return part._replace(jaxpr=apply_passes(part.jaxpr, options))(given)
+
+    def _send(self, part: Piece, given: dict[Value, Any]) -> list[jax.Array]:
+        """Runs a part that gives the activations, and returns them as plain arrays of fixed types."""
+        cut = self.loss.cut
+        with_gradient = [i for i, it in enumerate(cut.activations) if not cut.differentiated.isdisjoint(it.stands_for)]
+        pairs = zip(self._run(part, given, with_gradient), self.loss.activation_shapes, strict=True)
+        plain = [jax.random.key_data(x) if is_key(x) else jnp.asarray(x, shape.dtype) for x, shape in pairs]
+        return _only_real_gradients(cut, plain)
+
+
+def _best_cut(trace: Trace, by_hand: StagedLoss | None) -> Cut:
+    """Looking into every call is slower, so that comes second, and only if it can help."""
+    cuts, errors = [], []
+    for opens_all in False, True:
+        try:
+            flat = flatten(trace.jaxpr, trace.arguments, opens_all=opens_all)
+            loss = flat.graph.results[trace.position("loss")]
+            cuts.append(
+                cut_at(flat, _layers_at(by_hand, trace.inputs, flat), loss) if by_hand else find_cut(flat, loss)
+            )
+        except NoCutError as error:
+            errors.append(error)
+            continue
+        if by_hand or cuts[-1].is_first_choice:
+            break
+    if not cuts:
+        raise errors[0]
+    return max(cuts, key=lambda cut: len(cut.layers))
 
 
 def _layers_at(staged: StagedLoss, inputs: LossInputs, flat: FlatTrace) -> Layers:
@@ -185,28 +175,17 @@ def _layers_at(staged: StagedLoss, inputs: LossInputs, flat: FlatTrace) -> Layer
                 if own
                 else (Weight(x, 0, index) for x in jax.tree.leaves(found))
             )
-    used = {operand for node in flat.graph.nodes for operand in node.operands}
-    columns = [column for column in zip(*layers, strict=True) if flat.weights.get(column[0]) in used]
+    columns = [x for x in zip(*layers, strict=True) if x[0] in flat.weights and flat.graph.users(flat.weights[x[0]])]
     return list(map(list, zip(*columns, strict=True)))
-
-
-def _sent(cut: Cut, arrays: Sequence[Any]) -> list[jax.Array]:
-    """The activations as plain arrays of fixed types."""
-    pairs = zip(cut.activations, arrays, strict=True)
-    plain = [jax.random.key_data(x) if is_key(x) else jnp.asarray(x, it.from_first.dtype) for it, x in pairs]
-    return _only_real_gradients(cut, plain)
 
 
 def _received(cut: Cut, values: Sequence[Value], x: Sequence[jax.Array]) -> dict[Value, Any]:
     pairs = zip(values, _only_real_gradients(cut, x), strict=True)
-    return {value: jax.random.wrap_key_data(x, dtype=value.dtype) if is_key(value) else x for value, x in pairs}
+    return {
+        value: jax.random.wrap_key_data(x, dtype=value.aval.dtype) if is_key(value.aval) else x for value, x in pairs
+    }
 
 
 def _only_real_gradients(cut: Cut, arrays: Sequence[jax.Array]) -> list[jax.Array]:
     pairs = zip(cut.activations, arrays, strict=True)
     return [lax.stop_gradient(x) if cut.differentiated.isdisjoint(it.stands_for) else x for it, x in pairs]
-
-
-def _outline(cut: Cut) -> list[tuple[tuple[int, ...], str | None]]:
-    values = (activation.stands_for[-1] for activation in cut.activations)
-    return [(value.shape, value.node.name if value.node else value.name) for value in values]

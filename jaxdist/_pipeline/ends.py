@@ -8,22 +8,20 @@ Each stage stores a part of them, since JAX cannot place one leaf of a program's
 """
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import core
 from jax.sharding import Mesh
 
 from jaxdist._analysis.dim_rules import Dim, Dims, groups_of
-from jaxdist._analysis.follow_dims import follow_dims, with_weights
-from jaxdist._analysis.jaxprs import Jaxpr
-from jaxdist._common.signatures import Signature
-from jaxdist._common.trees import PyTree, is_inexact, is_key, named_leaves, nbytes, shapes_of, with_leaves
-from jaxdist._execution.runner import Model, Parts
-from jaxdist._pipeline.cut_loss import BoundLoss, CutLoss
+from jaxdist._analysis.flat import Piece
+from jaxdist._analysis.follow_dims import follow_dims
+from jaxdist._common.trees import PyTree, is_inexact, is_key, nbytes, shapes_of, with_leaves
+from jaxdist._pipeline.cut_loss import CutLoss
+from jaxdist._pipeline.layers.graph import Value
 from jaxdist._pipeline.stages import Stages
 from jaxdist._plans.mesh import MODEL, STAGE, devices_on, shards_of_a_replica
 from jaxdist._plans.specs import dim_to_spread
@@ -33,12 +31,13 @@ class Use(NamedTuple):
     """What the ends do with one weight.
 
     Attributes:
-        in_first, in_last: Whether that end reads it.
+        in_first, in_layers, in_last: Whether that part of the loss reads it.
         words: The dim of its vocabulary, if it is an embedding or an output layer's kernel or bias.
     """
 
     shape: jax.ShapeDtypeStruct
     in_first: bool
+    in_layers: bool
     in_last: bool
     words: int | None
 
@@ -48,80 +47,36 @@ class EndUses(NamedTuple):
     uses: dict[str, list[Use]]  # for each of their leaves
     activation_bytes: int  # of one microbatch
 
-    def confirm(self, end: str, run: Callable[[BoundLoss], PyTree], loss: BoundLoss) -> PyTree:
-        """The shapes that `run` gives, which calls `"first"` or `"last"` as the step will.
-
-        A stage does not get the weights that its end was not seen to read, so the end must not read others now.
-        """
-
-        def on_weights(params: PyTree, frozen: PyTree) -> PyTree:
-            return run(loss._replace(model=loss.model._replace(params=Parts(params, None), frozen=Parts(frozen, None))))
-
-        jaxpr, shapes = jax.make_jaxpr(on_weights, return_shape=True)(*self.shared.values())
-        expected = [use.in_first if end == "first" else use.in_last for uses in self.uses.values() for use in uses]
-        for (name, _), is_read, was_read in zip(self._named_weights(), _reads(jaxpr), expected, strict=True):
-            if is_read and not was_read:
-                raise ValueError(
-                    f"The {end} part of the loss reads {name} in one trace but not in another. "
-                    "Make the loss a pure function of its arguments."
-                )
-        return shapes
-
-    def _named_weights(self) -> list[tuple[str, Any]]:
-        return [pair for field, tree in self.shared.items() for pair in named_leaves({field: tree})]
-
 
 def read_end_uses(loss: CutLoss) -> EndUses:
-    """From one trace of each end."""
-    inputs = loss.trace.inputs
-    trees = inputs.params, inputs.variables, inputs.frozen
-    model = jax.eval_shape(lambda trees: Model(*map(loss.split, trees, Model._fields)), trees)
-    params, variables, frozen = (parts._replace(layers=None) for parts in shapes_of(model))
-    signature = Signature.of(inputs._replace(params=params, variables=variables, frozen=frozen))
-
-    def end(arrays: list[jax.Array], x: list[PyTree]) -> PyTree:
-        """`first`, or `last` if `x` holds its activations."""
-        given = signature.fill(arrays)
-        bound = BoundLoss(loss, Model(given.params, given.variables, given.frozen), given.context)
-        if not x:
-            return bound.first(given.batch, given.meta)
-        return jax.tree.leaves(bound.last(x[0], given.batch, given.meta))
-
-    trace = jax.make_jaxpr(end, return_shape=True)
-    first, x = loss.trace.setting.run(lambda: trace(signature.shapes(), []))
-    last, _ = loss.trace.setting.run(lambda: trace(signature.shapes(), [x]))
-
-    # The weights are the first arguments of both traces.
-    weights = jax.tree.leaves((params, frozen))
-    in_first, in_last = _reads(first), _reads(last)
-    first_allows, last_allows = (_vocabulary_dims(jaxpr, len(weights)) for jaxpr in (first, last))
-
-    def use(i: int, weight: jax.ShapeDtypeStruct) -> Use:
-        dims = {allows[i] for allows, reads in [(first_allows, in_first), (last_allows, in_last)] if reads[i]}
-        return Use(weight, in_first[i], in_last[i], dims.pop() if len(dims) == 1 else None)
-
-    uses, count = [use(*pair) for pair in enumerate(weights)], len(jax.tree.leaves(params))
-    return EndUses(
-        {"params": params.shared, "frozen": frozen.shared},
-        {"params": uses[:count], "frozen": uses[count:]},
-        sum(map(nbytes, jax.tree.leaves(x))),
+    cut, weights = loss.cut, {field: loss.outside_layers(field) for field in ("params", "frozen")}
+    in_first, in_last = (
+        _vocabulary_dims(end, {*weights["params"], *weights["frozen"]}) for end in (cut.first, cut.last)
     )
+    # A weight that trains reaches the layers among the activations, so that its gradient finds the way back.
+    in_layers = set(cut.block.takes).difference(activation.into_block for activation in cut.activations)
+
+    def use(weight: Value) -> Use:
+        dims = {end[weight] for end in (in_first, in_last) if weight in end}
+        words = dims.pop() if len(dims) == 1 else None
+        return Use(shapes_of(weight.aval), weight in in_first, weight in in_layers, weight in in_last, words)
+
+    def outside_layers(field: str) -> PyTree:
+        return shapes_of(jax.eval_shape(lambda tree: loss.split(tree, field).shared, getattr(loss.trace.inputs, field)))
+
+    shared = {field: outside_layers(field) for field in weights}
+    uses = {field: list(map(use, weights[field])) for field in weights}
+    return EndUses(shared, uses, sum(map(nbytes, loss.activation_shapes)))
 
 
-def _reads(jaxpr: Jaxpr) -> list[bool]:
-    """For each argument, whether anything may read it. A `jit` is often given the whole model, so it is looked into."""
-    read: set[Any] = set()
-    for eqn in jaxpr.eqns:
-        flags = _reads(eqn.params["jaxpr"]) if eqn.primitive.name == "jit" else [True] * len(eqn.invars)
-        read.update(var for var, flag in zip(eqn.invars, flags, strict=True) if flag and isinstance(var, core.Var))
-    read.update(var for var in jaxpr.jaxpr.outvars if isinstance(var, core.Var))
-    return [var in read for var in jaxpr.jaxpr.invars]
+def _vocabulary_dims(end: Piece, weights: set[Value]) -> dict[Value, int | None]:
+    """For each weight that `end` reads, the dim of its vocabulary, if it has one.
 
-
-def _vocabulary_dims(jaxpr: Jaxpr, weights: int) -> list[int | None]:
-    """For each weight, its dim of words: a table's longer dim, if lookups index it or products only bring it in."""
-    arguments = with_weights(jaxpr, weights)
-    groups = follow_dims(jaxpr, arguments, devices=1)
+    That is a table's longer dim, provided that lookups index it or that matmuls only produce it.
+    """
+    arguments = {var: Dims.of(var.aval) for var in end.takes}
+    read = {var: x._replace(weights=frozenset([i])) for i, (var, x) in enumerate(arguments.items()) if var in weights}
+    groups = follow_dims(end.jaxpr, list((arguments | read).values()), devices=1)
     words = {group for use in groups.lookups for group in groups_of(use.reads)}
     words |= {group for use in groups.products for group in groups_of(use.writes)}
     words -= {group for use in groups.products for group in groups_of(use.reads)}
@@ -130,13 +85,12 @@ def _vocabulary_dims(jaxpr: Jaxpr, weights: int) -> list[int | None]:
     def longer_dim(weight: Dims) -> Dim:
         return max(weight.dims, key=lambda dim: dim.size)
 
-    vocabularies = words & {longer_dim(weight).group for weight in arguments[:weights] if len(weight.dims) == 2}
-    return [
-        weight.dims.index(longer_dim(weight))
-        if len(weight.dims) in (1, 2) and longer_dim(weight).group in vocabularies
-        else None
-        for weight in arguments[:weights]
-    ]
+    def vocabulary_dim(weight: Dims) -> int | None:
+        has_vocabulary = len(weight.dims) in (1, 2) and longer_dim(weight).group in vocabularies
+        return weight.dims.index(longer_dim(weight)) if has_vocabulary else None
+
+    vocabularies = words & {longer_dim(weight).group for weight in read.values() if len(weight.dims) == 2}
+    return {var: vocabulary_dim(weight) for var, weight in read.items()}
 
 
 # A weight that goes to the ends alone takes a message from each stage. That is worth it for this many weights at most.
@@ -199,7 +153,7 @@ class Ends:
     def _dim(self, use: Use) -> int | None:
         """The dim of which each stage brings its own part. Without one, the compiler gathers the weight for all."""
         total = sum(use.shape.size for uses in self.found.uses.values() for use in uses)
-        if use.shape.size < max(_FEW_ELEMENTS, total / _MOST_SENT_ALONE) or is_key(use.shape):
+        if use.shape.size < max(_FEW_ELEMENTS, total / _MOST_SENT_ALONE) or is_key(use.shape) or use.in_layers:
             return None
         return dim_to_spread(use.shape.shape, self.stages.total)
 

@@ -18,14 +18,15 @@ from jaxdist._collectives.mean import SMALL_LEAF
 from jaxdist._common.trees import PyTree, cast_like, floats, is_inexact, nbytes, row, with_floats
 from jaxdist._execution.batch_cut import Microbatch
 from jaxdist._execution.runner import Backward, Gradients, Model, Parts, Totals, zero_grads
+from jaxdist._passes.options import PassOptions
 from jaxdist._pipeline.chunks import InFlight, Keeping, Recomputing
 from jaxdist._pipeline.cut_loss import BoundLoss, CutLoss
 from jaxdist._pipeline.ends import Ends
-from jaxdist._pipeline.schedule import Schedule
 from jaxdist._pipeline.slots import BackwardCarry, Slots, Work
 from jaxdist._pipeline.stages import FIRST, LAST, Stages, entry, first_dim, on_stages, with_entry
 from jaxdist._plans.layers import resized, slots_for
 from jaxdist._plans.mesh import DATA, STAGE
+from jaxdist._plans.schedule import DEFAULT_SCHEDULE, Schedule, holds_outputs
 
 # Users silence the warning by these words, so they must not change.
 WEIGHTS_MOVE = "The layers' weights move in every step"
@@ -75,7 +76,7 @@ class LayerPlacement:
         if has_lists:
             obstacles.append(("the layers are not stacked", "stack them on a first dim (nn.scan, nnx.vmap)"))
         if self.chunks > 1:
-            obstacles.append(("an interleaved stage's layers are not neighbours", 'use schedule="1f1b"'))
+            obstacles.append(("an interleaved stage's layers are not neighbours", f'use schedule="{DEFAULT_SCHEDULE}"'))
         if not self.is_even:
             obstacles.append((f"{self.stages} stages do not divide {self.depth} layers", "set pad_layers=True"))
         causes, remedies = (" and ".join(column) for column in zip(*obstacles, strict=True))
@@ -116,7 +117,7 @@ T = TypeVar("T")
 
 class _Carry(NamedTuple):
     outputs: PyTree  # of each stage's last forward pass
-    earlier_outputs: PyTree  # a ring of those that wait for the head, as they do only under GPipe
+    earlier_outputs: PyTree  # a ring of those that wait for the head, if the schedule has them wait
     ring: PyTree  # what the layers have kept for their backward passes
     backward: BackwardCarry
 
@@ -130,6 +131,7 @@ class Pipeline:
     schedule: Schedule
     stages: Stages
     recompute: bool
+    passes: PassOptions
     needs_compiler: bool
     runs_stages = True
 
@@ -211,12 +213,8 @@ class Pipeline:
 
     def differentiate(self, model: Model, microbatches: Microbatch, context: PyTree, backward: Backward) -> Gradients:
         slots, schedule = self._slots(model, microbatches, context), self.schedule
-        passes = (
-            Recomputing(slots.loss, backward.passes.vjp)
-            if self.recompute
-            else Keeping(slots.loss, backward.passes._replace(waits=True).vjp)
-        )
-        head_waits = schedule.name == "gpipe"
+        passes = Recomputing(slots.loss) if self.recompute else Keeping(slots.loss)
+        head_waits = holds_outputs(schedule)
 
         def tick(has_forward: bool, has_backward: bool, carry: _Carry, tick: jax.Array) -> tuple[_Carry, None]:
             (outputs, earlier_outputs, ring, sums), saved_at = carry, tick % schedule.saved_inputs
@@ -250,4 +248,4 @@ class Pipeline:
         return Gradients(grads, 1.0, self._over_stages(totals), model.variables)
 
     def _slots(self, model: Model, microbatches: Microbatch, context: PyTree) -> Slots:
-        return Slots(BoundLoss(self.loss, model, context), microbatches, self.schedule, self.ends)
+        return Slots(BoundLoss(self.loss, model, context, self.passes), microbatches, self.schedule, self.ends)

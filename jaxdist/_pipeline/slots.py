@@ -21,9 +21,9 @@ from jaxdist._pipeline import chunks
 from jaxdist._pipeline.chunks import Arrays, Chunk, InFlight, Recomputing
 from jaxdist._pipeline.cut_loss import BoundLoss
 from jaxdist._pipeline.ends import Ends
-from jaxdist._pipeline.schedule import Schedule
 from jaxdist._pipeline.stages import FIRST, LAST, assign_layers, entry
 from jaxdist._plans.mesh import shard_axes
+from jaxdist._plans.schedule import Schedule
 
 
 class Work(NamedTuple):
@@ -55,11 +55,8 @@ class Slots:
         self.loss, self.microbatches, self.schedule = loss, microbatches, schedule
         self.ends, self.stages = ends, ends.stages
         self._layers = loss.model.layers if schedule.chunks > 1 else chunks.written_out(loss.model.layers, self.stages)
-        work = self.work(0, "forward")
-        shapes = ends.found.confirm("first", lambda loss: self.embed(loss, work), loss)
-        x = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-        self.no_totals = ends.found.confirm("last", lambda loss: self.head(loss, x, work)[1], loss).of_nothing()
-        self.no_activations = self.stages.zeros(shapes)
+        self.no_totals = jax.eval_shape(Totals.of, loss.loss.trace.outputs.results).of_nothing()
+        self.no_activations = self.stages.zeros(loss.loss.activation_shapes)
 
     def work(self, tick: Any, direction: Literal["forward", "backward"]) -> Work:
         schedule = self.schedule
@@ -118,16 +115,14 @@ class Slots:
                 return self.head(last.loss_with(weights), with_floats(output, x), work)
 
             output = self.stages.at(LAST, outputs)
-            loss, pullback, new = start.passes.vjp(head, last.weights, floats(output), has_aux=True)
+            loss, pullback, new = jax.vjp(head, last.weights, floats(output), has_aux=True)
             cotangent, factor = start.start(loss, new.weight)
             grads, cotangents = pullback(cotangent)
             in_flight = self.stages.set(LAST, in_flight, InFlight(cotangents, factor))
             return in_flight, add_scaled(total, grads, factor), totals.add(new)
 
         def through_embedding(total: Arrays) -> Arrays:
-            _, pullback = start.passes.vjp(
-                lambda weights: floats(self.embed(first.loss_with(weights), work)), first.weights
-            )
+            _, pullback = jax.vjp(lambda weights: floats(self.embed(first.loss_with(weights), work)), first.weights)
             arrived = self.stages.at(FIRST, in_flight)
             (grads,) = pullback(arrived.cotangents)
             return add_scaled(total, grads, arrived.factor)
@@ -199,4 +194,4 @@ class _End(NamedTuple):
     def loss_with(self, weights: Arrays) -> BoundLoss:
         shared = self.loss.model.params.shared
         params = Parts(with_floats(shared, self.with_own(floats(shared), weights)), None)
-        return self.loss._replace(model=self.loss.model._replace(params=params))
+        return self.loss.for_gradient()._replace(model=self.loss.model._replace(params=params))

@@ -17,6 +17,7 @@ from jaxdist._plans import batches
 from jaxdist._plans.batches import to_devices
 from jaxdist._plans.layers import stacks_at
 from jaxdist._plans.mesh import DATA, EXPERT, FSDP, MODEL, SEQUENCE, STAGE, make_mesh, shards_of_a_replica
+from jaxdist._plans.schedule import DEFAULT_SCHEDULE, check_schedule
 from jaxdist._plans.specs import (
     Placement,
     Rules,
@@ -28,7 +29,6 @@ from jaxdist._plans.specs import (
     warn_of_whole_leaves,
 )
 
-SCHEDULES = ("1f1b", "gpipe", "interleaved")
 ZERO_STAGES = {"all": 3, "optimizer": 1, "none": 0}  # by the value of `shard`
 Forward = Callable[[PyTree], Any]
 
@@ -185,7 +185,7 @@ def hybrid_parallel(
     logical_rules: LogicalRules | None = None,
     shard: str = "all",
     microbatches: int | None = None,
-    schedule: str = "1f1b",
+    schedule: str = DEFAULT_SCHEDULE,
     chunks: int | None = None,
     recompute: bool | None = None,
     pad_layers: bool = False,
@@ -240,17 +240,6 @@ def hybrid_parallel(
     logical = tuple((name, axis) for name, axis in pairs)
     pipeline = microbatches, schedule, chunks, recompute, pad_layers
     return Plan(mesh, rules, logical, ZERO_STAGES[shard], *pipeline, token_dim)
-
-
-def check_schedule(schedule: str, chunks: int | None) -> int:
-    """The number of chunks on each stage."""
-    check_choice("schedule", schedule, SCHEDULES)
-    if chunks is None:
-        return 2 if schedule == "interleaved" else 1
-    check_count("chunks", chunks)
-    if chunks > 1 and schedule != "interleaved":
-        raise ValueError(f"chunks={chunks} needs schedule='interleaved': a stage of {schedule!r} has one chunk.")
-    return chunks
 
 
 def data_parallel(*, logical_rules: LogicalRules | None = None, devices: Sequence[Any] | None = None) -> Plan:
@@ -312,7 +301,7 @@ def model_parallel(
 def pipeline_parallel(
     *,
     microbatches: int | None = None,
-    schedule: str = "1f1b",
+    schedule: str = DEFAULT_SCHEDULE,
     chunks: int | None = None,
     recompute: bool | None = None,
     pad_layers: bool = False,

@@ -14,10 +14,9 @@ import numpy as np
 from jax.extend import core
 
 from jaxdist._analysis.dim_rules import Dims, matching_runs
-from jaxdist._analysis.examples import body_of
+from jaxdist._analysis.flat import Flat
 from jaxdist._analysis.jaxprs import Jaxpr, bind_primitive, shape_of
 from jaxdist._common.trees import is_key
-from jaxdist._passes.flat import Flat
 from jaxdist._pretrained.files import Box, whole
 
 Reader = Callable[[Box], np.ndarray]
@@ -25,8 +24,7 @@ Reader = Callable[[Box], np.ndarray]
 
 def without_calls(jaxpr: Jaxpr) -> Flat:
     flat = Flat.of(jaxpr)
-    while calls := {id(eqn): body_of(eqn) for eqn in flat.eqns if eqn.primitive.name == "jit"}:
-        flat.open(calls)
+    flat.inline_calls(lambda eqn: eqn.primitive.name == "jit")
     return flat
 
 

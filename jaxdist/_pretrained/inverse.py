@@ -11,9 +11,9 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from jaxdist._analysis.flat import Flat
 from jaxdist._analysis.jaxprs import bind_primitive, users_line, variables_in
 from jaxdist._common.trees import dtype_of
-from jaxdist._passes.flat import Flat
 from jaxdist._pretrained.boxes import Boxes, filled, without_calls
 from jaxdist._pretrained.files import Box, Tensor, whole
 from jaxdist._pretrained.ties import Ties

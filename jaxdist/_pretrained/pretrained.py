@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxdist._analysis.flat import Flat
 from jaxdist._common import flax_support
 from jaxdist._common.signatures import hide_statics, show_statics
 from jaxdist._common.trees import PyTree, named_leaves
-from jaxdist._passes.flat import Flat
 from jaxdist._pretrained.boxes import Boxes, Reader, without_calls
 from jaxdist._pretrained.files import find_files
 from jaxdist._pretrained.inverse import Inverse

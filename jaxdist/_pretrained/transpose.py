@@ -15,8 +15,8 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from jaxdist._analysis.flat import Flat
 from jaxdist._analysis.jaxprs import bind_primitive, variables_in
-from jaxdist._passes.flat import Flat
 from jaxdist._pretrained.boxes import Boxes, Reader, filled, without_calls
 from jaxdist._pretrained.files import Box, whole
 

@@ -18,9 +18,9 @@ from jaxdist._analysis.products import Fusion, UnfusedAttention
 from jaxdist._analysis.token_dims import Gather
 from jaxdist._kernels.sequence import Method
 from jaxdist._pipeline.choices import CutSummary
-from jaxdist._pipeline.schedule import Schedule
 from jaxdist._plans.mesh import DATA, EXPERT, FSDP, MODEL, SEQUENCE, STAGE, describe_sizes
 from jaxdist._plans.plan import Plan
+from jaxdist._plans.schedule import Schedule
 from jaxdist._report.traffic import Collective, sent_by_the_busiest
 
 _BLUE, _ORANGE = "#3b82f6", "#f97316"

@@ -10,8 +10,8 @@ from jaxdist._analysis.token_dims import Tokens
 from jaxdist._common.trees import PyTree, named_leaves
 from jaxdist._kernels.attention import kernels_named_in
 from jaxdist._pipeline.choices import CutSummary
-from jaxdist._pipeline.schedule import Schedule
 from jaxdist._plans.plan import Plan
+from jaxdist._plans.schedule import Schedule
 from jaxdist._report import display
 from jaxdist._report.display import Figures, Fit, Leaf
 from jaxdist._report.memory import offloaded_bytes, shard_bytes

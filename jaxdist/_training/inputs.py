@@ -12,8 +12,8 @@ from jax.sharding import Mesh, NamedSharding
 from jaxdist._common.loss import LossFn
 from jaxdist._common.signatures import Signature, Static, is_array
 from jaxdist._common.trees import PyTree, named_leaves
-from jaxdist._passes.checkpoints import Recompute
 from jaxdist._passes.optional import FUSE, Skipped
+from jaxdist._passes.options import Recompute
 from jaxdist._plans.batches import batch_shards, batch_size, batch_spec, checksum
 from jaxdist._plans.mesh import DATA
 from jaxdist._plans.plan import Plan

@@ -10,7 +10,9 @@ from jaxdist._analysis.primitives import describe
 from jaxdist._analysis.segments import Choice, Spans, views_of
 from jaxdist._common.trees import floats, nbytes
 from jaxdist._execution.mapping import Execution
-from jaxdist._passes.checkpoints import Recompute, Repeats, spans_of
+from jaxdist._passes.checkpoints import spans_of
+from jaxdist._passes.options import Recompute, Repeats
+from jaxdist._passes.order import apply_passes
 from jaxdist._pipeline.run import Pipeline
 from jaxdist._plans.mesh import MODEL, SEQUENCE, shards_of_a_replica
 from jaxdist._report.memory import shard_bytes
@@ -120,7 +122,7 @@ class _Options:
 
     def _layer_inputs(self, pipeline: Pipeline) -> int:
         """What a pipeline keeps of a whole group if it repeats its layers."""
-        of_a_microbatch = sum(activation.from_first.nbytes for activation in pipeline.loss.cut.activations)
+        of_a_microbatch = sum(map(nbytes, pipeline.loss.activation_shapes))
         return of_a_microbatch * pipeline.depth * self._execution.trace.inputs.rows // self._execution.cut.rows
 
     def _gathered_bytes(self) -> float:
@@ -135,10 +137,5 @@ def _forward_spans(execution: Execution) -> Spans:
     """Those of the trace, as the passes before leave it."""
     trace = execution.trace
 
-    def spans() -> Spans:
-        jaxpr = trace.jaxpr
-        for one_pass in execution.passes.before_recompute([trace.position("loss")]):
-            jaxpr = one_pass(jaxpr)
-        return spans_of(jaxpr)[1]
-
-    return trace.setting.run(spans)
+    options = execution.passes._replace(differentiated=[trace.position("loss")], recompute=None)
+    return trace.setting.run(lambda: spans_of(apply_passes(trace.jaxpr, options))[1])

@@ -1,14 +1,16 @@
 """Decides how a loss runs on a batch, before the step is traced."""
 
+import functools
 import inspect
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxdist._analysis.jaxprs import classic_rules
+from jaxdist._analysis.jaxprs import classic_rules, users_line
+from jaxdist._analysis.precision import precision_named
 from jaxdist._analysis.token_dims import Tokens, find_tokens
 from jaxdist._analysis.trace import LossInputs, Trace
 from jaxdist._common.checks import warn
@@ -22,7 +24,8 @@ from jaxdist._execution.mapping import Execution
 from jaxdist._execution.runner import Runner, WholeLoss
 from jaxdist._execution.ways import Demands, Way, choose_way
 from jaxdist._kernels.sequence import GATHERS
-from jaxdist._passes.optional import FUSE, SPLIT, Skipped, without_failing_passes
+from jaxdist._passes.optional import FUSE, OPTIONAL_PASSES, RECOMPUTE, SPLIT, Skipped, without_failing_passes
+from jaxdist._passes.options import PassOptions
 from jaxdist._pipeline.choices import pipeline_for, refusal, sends_little, side_by_side, warnings_of
 from jaxdist._pipeline.cut_loss import CutLoss
 from jaxdist._pipeline.layers.graph import NoCutError
@@ -36,6 +39,7 @@ from jaxdist._training.state import TrainState, replica_shapes
 
 class _Choice(NamedTuple):
     way: Way
+    microbatch_trace: Callable[[], Trace]  # It is made only when a program needs it, and then kept.
     in_stages: CutLoss | None  # the loss for a pipeline, if it runs in one
     skipped: Skipped
 
@@ -77,26 +81,31 @@ class Planner:
     ) -> Execution:
         """For the loss to train, or else for `forward`. It goes without the `skipped` passes, and any that fail."""
         recipe, plan, training = self._recipe, self._recipe.plan, forward is None
-        way, in_stages, skipped = self._choose(state, inputs, forward, means.accumulate, skipped)
-        recompute = means.recompute
-        runner: Runner = WholeLoss(way.loss, way.trace.merges)
+        way, microbatch_trace, in_stages, skipped = self._choose(state, inputs, forward, means.accumulate, skipped)
+        trace = way.trace
+        has_blocks = any(fusion.how == "blocks" for fusion in trace.fusions) or bool(trace.output_tables)
+        passes = PassOptions(precision_named(recipe.precision), skipped, has_blocks, means.recompute)
+        # The split has looked at the custom derivatives itself.
+        closure = trace.rule_with_closure if training and way.split is None else None
+        runner: Runner
         if in_stages is not None:
-            # A pipeline repeats its layers whole, or none of their products.
-            runner = pipeline_for(in_stages, plan, way.cut, recompute=bool(plan.recompute or recompute.products))
-            recompute = recompute._replace(products=0.0)
-        tokens = tokens_of(way.trace, plan, training=training)
+            if closure:
+                raise ValueError(
+                    f"The custom derivative at {users_line(closure)} closes over an array, but a pipeline traces the "
+                    "loss before it differentiates it, as jax.checkpoint does. Pass that array as an argument."
+                )
+            runner = pipeline_for(in_stages, plan, way.cut, passes)
+        elif closure:
+            runner = WholeLoss(trace, None, trace.merges)
+            reason = f"the custom derivative at {users_line(closure)} closes over an array of the loss's"
+            is_wanted = {FUSE: bool(trace.fusions), RECOMPUTE: bool(passes.precision or means.recompute.repeats)}
+            skipped = {name: reason for name in is_wanted if is_wanted[name]} | dict(skipped)
+        else:
+            has_passes = not set(skipped).issuperset(OPTIONAL_PASSES)
+            runner = WholeLoss(microbatch_trace(), passes if has_passes else None, trace.merges)
+        tokens = tokens_of(trace, plan, training=training)
         execution = Execution(
-            plan.mesh,
-            way.cut,
-            runner,
-            way.trace,
-            way.split,
-            recipe.precision,
-            training,
-            tokens,
-            way.reason,
-            skipped,
-            recompute,
+            plan.mesh, way.cut, runner, trace, way.split, passes, training, tokens, way.reason, skipped
         )
         warnings = {"gathering": gathering(tokens)}
         if training:
@@ -125,7 +134,9 @@ class Planner:
 
             def choice(skipped: Skipped) -> _Choice:
                 fewer = demands._replace(fuses=FUSE not in skipped, splits=SPLIT not in skipped)
-                return _Choice(*self._new_choice(fn, given, inputs.is_real, fewer, accumulate), skipped)
+                way, in_stages = self._new_choice(fn, given, inputs.is_real, fewer, accumulate)
+                shapes = Signature.of(given).fill(Signature.of(given).shapes())
+                return _Choice(way, functools.cache(lambda: way.microbatch_trace(shapes)), in_stages, skipped)
 
             with classic_rules():
                 self._choices[key] = fn, without_failing_passes(choice, skipped)
@@ -134,7 +145,9 @@ class Planner:
     def _demands(self, model: TrainState, inputs: Inputs, *, training: bool) -> Demands:
         recipe = self._recipe
         rules = tuple((name, tuple(jax.tree.leaves(axes))) for name, axes in recipe.plan.logical_rules or ())
-        demands = Demands(recipe.plan.mesh, recipe.precision, training, recipe.independent_microbatches, rules)
+        demands = Demands(
+            recipe.plan.mesh, precision_named(recipe.precision), training, recipe.independent_microbatches, rules
+        )
         if not training or recipe.plan.mesh.shape[DATA] == 1:
             return demands
         keywords = [name for name in ("participating", "batch_weight") if name in inputs.per_replica]

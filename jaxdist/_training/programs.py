@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 from jax.stages import Compiled
 
-from jaxdist._analysis.jaxprs import classic_rules, users_line
+from jaxdist._analysis.jaxprs import classic_rules
 from jaxdist._common.loss import LossFn
 from jaxdist._common.signatures import Signature, hide_statics
 from jaxdist._common.trees import PyTree, on_device, shapes_of
@@ -35,11 +35,6 @@ from jaxdist._training.layout import Layout, Layouts
 from jaxdist._training.planning import Planner
 from jaxdist._training.state import TrainState, handed_out, is_stored_like, replica_shapes, stored_like, with_one_model
 from jaxdist._training.step import Metrics, as_loss, predict, specs_without_a_pipeline
-
-_CLOSURE = (
-    "Here jaxdist has to trace the loss before it differentiates it, as jax.checkpoint does. So the rule of a "
-    "custom_jvp or custom_vjp may not close over an array that the loss computes. Pass that array as an argument."
-)
 
 
 class _Latest(NamedTuple):
@@ -175,7 +170,6 @@ class Programs:
 
         def traced(skipped: Skipped) -> Program:
             execution = execution_without(skipped)
-            _require_no_closure(execution)
             effects = Effects(execution.trace, mesh, is_differentiated=execution.is_differentiated)
             run = effects.on_all_devices(functools.partial(fn, execution))
 
@@ -188,16 +182,12 @@ class Programs:
                 in_shardings=(shardings, inputs),
                 out_shardings=outputs,
                 donate_argnums=donated,
-                compiler_options=options_for_checkpoints(mesh) if execution.recompute.repeats else None,
+                compiler_options=options_for_checkpoints(mesh) if means.recompute.repeats else None,
             )
             jitted.trace(state, _input_shapes(call, mesh))
             return Program(jitted, inputs, execution, effects)
 
-        try:
-            return without_failing_passes(traced, execution_without(None).skipped)
-        except jax.errors.UnexpectedTracerError as error:
-            error.add_note(_CLOSURE)
-            raise
+        return without_failing_passes(traced, execution_without(None).skipped)
 
     def _resharded(self, state: TrainState, shardings: TrainState) -> TrainState:
         """Reshards `state` if needed. That happens when `init` had no batch, or the user edited the state."""
@@ -212,21 +202,10 @@ class Programs:
         return jax.tree.map(to_devices, state, shardings)
 
 
-def _require_no_closure(execution: Execution) -> None:
-    """The passes and a pipeline differentiate a trace that has ended. The split has looked at the rules itself."""
-    is_traced_first = execution.passes.passes() or execution.runner.runs_stages
-    is_at_risk = execution.is_differentiated and is_traced_first and not execution.split
-    if is_at_risk and (rule := execution.trace.rule_with_closure):
-        raise jax.errors.UnexpectedTracerError(f"The custom derivative at {users_line(rule)} closes over an array.")
-
-
 def _run(program: Program, state: TrainState, call: Call) -> Any:
     """Calls the program. If `jax.debug_nans` finds a NaN, the loss runs again as it was written, to name its line."""
     try:
         return program(state, call)
-    except jax.errors.UnexpectedTracerError as error:
-        error.add_note(_CLOSURE)
-        raise
     except FloatingPointError as error:
         in_the_program = error
     pure.run_as_written(program.execution, state, call.inputs)

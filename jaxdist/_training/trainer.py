@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxdist._analysis.precision import PRECISIONS
 from jaxdist._common.checks import check_choice, check_count, check_instance, check_memory_limit
 from jaxdist._common.loss import LossFn
 from jaxdist._common.signatures import hide_statics, show_statics
@@ -279,9 +280,9 @@ def distribute(
     check_instance("tx", tx, optax.GradientTransformation, "optax.chain(jaxdist.all_reduce(), optax.adamw(1e-3))")
     if accumulate is not None:
         check_count("accumulate", accumulate)
-    if precision in (jnp.bfloat16, jnp.float16):
+    if isinstance(precision, type | jnp.dtype):
         precision = jnp.dtype(precision).name
-    check_choice("precision", precision, (None, "bfloat16", "float16"))
+    check_choice("precision", precision, (None, *PRECISIONS))
     check_instance("independent_microbatches", independent_microbatches, bool, "True")
     check_instance("fuse", fuse, bool, "False")
     plan = data_parallel() if plan is None else plan

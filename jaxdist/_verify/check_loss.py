@@ -11,6 +11,7 @@ import numpy as np
 from jaxdist._common.traits import replicas_may_differ
 from jaxdist._common.trees import PyTree, floats, with_floats
 from jaxdist._passes.optional import CONSTRAIN, FUSE, OPTIONAL_PASSES, OUR_FAULT, RECOMPUTE, SPLIT
+from jaxdist._passes.options import Recompute
 from jaxdist._plans.mesh import DATA
 from jaxdist._plans.plan import data_parallel
 from jaxdist._training.trainer import Trainer
@@ -82,9 +83,11 @@ def _nudged(seen: Observation, eps: float) -> Observation:
 def _passes_in_use(seen: Observation) -> list[str]:
     execution = seen.execution
     is_used = {
-        FUSE: bool(execution.trace.fusions) or execution.passes.opens_heads,
+        FUSE: bool(execution.trace.fusions) or execution.passes.has_blocks,
         SPLIT: execution.split is not None,
-        RECOMPUTE: bool(execution.precision or execution.recompute.repeats or execution.runner.runs_stages),
+        RECOMPUTE: bool(
+            execution.passes.precision or execution.passes.recompute != Recompute() or execution.runner.runs_stages
+        ),
         CONSTRAIN: not execution.manual_axes,
     }
     return [name for name, flag in is_used.items() if flag and name not in execution.skipped]
@@ -116,7 +119,8 @@ def _on_the_whole_batch(trainer: Trainer, seen: Observation, batch: PyTree, cont
 def _epsilon(seen: Observation) -> float:
     """That of the narrowest type in which the loss computes."""
     atoms = (var for eqn in seen.execution.trace.equations for var in (*eqn.invars, *eqn.outvars))
-    dtypes = {getattr(var.aval, "dtype", "int32") for var in atoms} | {jnp.dtype(seen.execution.precision or "float32")}
+    dtypes = {getattr(var.aval, "dtype", "int32") for var in atoms}
+    dtypes.add(precision.dtype if (precision := seen.execution.passes.precision) else jnp.float32)
     return max(float(jnp.finfo(dtype).eps) for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact))
 
 

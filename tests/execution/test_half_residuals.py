@@ -13,10 +13,19 @@ from jax import ad_checkpoint
 
 import jaxdist as jd
 from jaxdist._analysis.divergence import depends_on
-from jaxdist._passes.order import Forward
+from jaxdist._analysis.jaxprs import as_function
+from jaxdist._analysis.precision import PRECISIONS
+from jaxdist._passes.options import PassOptions
+from jaxdist._passes.order import apply_passes
 from tests.models import assert_close, plan_of, random_like, synced, train
 
 ROWS, WIDTH = 256, 8
+
+
+def vjp_in_half(fn, *args):
+    options = PassOptions(PRECISIONS["bfloat16"], differentiated=[0])
+    run = as_function(apply_passes(jax.make_jaxpr(fn)(*args), options))
+    return jax.vjp(lambda *args: run(*args)[0], *args)
 
 
 def saved_per_entry(layer, weights, loop="scan"):
@@ -28,7 +37,7 @@ def saved_per_entry(layer, weights, loop="scan"):
         return jax.jit(layer)(stacked[1], jax.jit(layer)(stacked[0], x))
 
     shapes = jnp.ones((2, weights, WIDTH, WIDTH)), jnp.ones((ROWS, WIDTH))
-    forward = jax.make_jaxpr(lambda *args: Forward("bfloat16").vjp(model, *args)[1])(*shapes)
+    forward = jax.make_jaxpr(lambda *args: vjp_in_half(model, *args)[1])(*shapes)
     residuals = itertools.compress(forward.out_avals, depends_on(forward, [True, True]))  # not constant zeros
     each = [x.dtype.name for x in residuals for _ in range(x.size // (ROWS * WIDTH))]
     return sorted(each)[::2]
@@ -100,7 +109,7 @@ def test_the_gradient_of_a_weight_with_many_uses_does_not_stall(unrolled):
             return sum((x @ w).sum() for _ in range(300))
         return jax.lax.fori_loop(0, 300, lambda _, total: total + (x @ w).sum(), 0.0)
 
-    (gradient,) = jax.jit(lambda w: Forward("bfloat16").vjp(total, w)[1](1.0))(x)
+    (gradient,) = jax.jit(lambda w: vjp_in_half(total, w)[1](1.0))(x)
     assert_close(gradient, np.full((2, 2), 300), tolerance=0)
 
 
@@ -130,4 +139,4 @@ def test_an_operand_that_has_no_derivative_needs_none():
     def total(x):
         return jax.scipy.special.betainc(jnp.ones(2), jnp.ones(2), jnp.sin(x)).sum()
 
-    assert_close(Forward("bfloat16").vjp(total, jnp.ones(2))[1](1.0)[0], np.cos(np.ones(2)))
+    assert_close(vjp_in_half(total, jnp.ones(2))[1](1.0)[0], np.cos(np.ones(2)))

@@ -21,10 +21,10 @@ def attends(w, x):
 
 # For each pass, a function that it calls.
 WITHIN = {
-    "fuse": "jaxdist._passes.fuse.region_of",
+    "fuse": "jaxdist._passes.fuse.find_region",
     "split": "jaxdist._execution.ways.split_trace",
-    "recompute": "jaxdist._passes.order.recompute_cheap_operations",
-    "constrain": "jaxdist._passes.order.split_by_examples",
+    "recompute": "jaxdist._passes.recomputation._groups",
+    "constrain": "jaxdist._passes.constrain.split_by_examples",
 }
 
 

@@ -12,7 +12,7 @@ from jax import P, lax
 
 import jaxdist as jd
 from jaxdist._collectives import mean
-from jaxdist._passes import order, workarounds
+from jaxdist._passes import constrain, workarounds
 from jaxdist._training import chain
 from tests.execution.kernels import PARAMS, batch_of, pallas_square, partitioned_square, with_derivative
 from tests.models import assert_matches_one_device, one_device, plan_of, random_like, synced
@@ -214,7 +214,7 @@ def test_the_compiler_would_move_activations_in_place_of_weights(monkeypatch):
         return sum(c.bytes_per_step for c in trainer.report(state, x).collectives if "fsdp" in c.axes)
 
     with_rule = sent()
-    monkeypatch.setattr(order, "split_by_examples", lambda *args: lambda eqn: None)
+    monkeypatch.setattr(constrain, "split_by_examples", lambda *args: lambda eqn: None)
     assert sent() > 4 * with_rule
 
 

@@ -79,7 +79,7 @@ def assert_parts_match(case):
 
 
 def travelling(cut):
-    return sorted(activation.from_first.shape for activation in cut.activations)
+    return sorted(activation.from_first.aval.shape for activation in cut.activations)
 
 
 def over(step):
@@ -266,7 +266,7 @@ def test_the_parts_do_not_grow_with_the_layers():
         return head(params, x, batch)
 
     cuts = [cut_loss(Case(loss_fn, listed_params(depth))).cut for depth in (3, 12)]
-    few, many = ([len(part) for part in (cut.first, cut.block, cut.last)] for cut in cuts)
+    few, many = ([len(part.jaxpr.eqns) for part in (cut.first, cut.block, cut.last)] for cut in cuts)
     assert few == many
 
 

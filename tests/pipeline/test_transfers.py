@@ -7,7 +7,6 @@ import optax
 import pytest
 
 import jaxdist as jd
-from jaxdist._analysis import kernel_calls
 from jaxdist._training.inputs import checked_call
 from jaxdist._training.programs import compile_and_report
 from tests.models import assert_close, one_device, plan_of, random_like, synced
@@ -145,10 +144,14 @@ def test_residuals_in_half_precision_give_the_gradients_of_one_device():
         assert np.linalg.norm(x - y) < 2 * jnp.finfo(precision).eps * np.linalg.norm(y)
 
 
-def test_an_end_that_reads_other_weights_in_the_step_is_refused():
-    def fickle(params, x, batch):
-        return head(params if kernel_calls.is_reading() else params | {"head": params["spare"]}, x, batch)
+def test_all_stages_get_a_frozen_weight_that_all_layers_read():
+    def loss_fn(params, x, frozen):
+        return jax.lax.scan(lambda h, w: (jnp.tanh(h @ w @ frozen), None), x, params)[0].var(-1).mean()
 
-    trainer = jd.distribute(jd.staged_loss(embed, block, fickle), SGD, plan_of(stage=2), independent_microbatches=True)
-    with pytest.raises(ValueError, match="last part of the loss reads params/spare in one trace but not in another"):
-        trainer.lower(trainer.init(jax.eval_shape(lambda: model(WORDS, "spare"))), text(8, 2))
+    layers, frozen, x = np.split(
+        np.random.default_rng(0).normal(0, 0.2, (5 * 32 + 8, 32)).astype("float32"), [128, 160]
+    )
+    layers = layers.reshape(4, 32, 32)
+    trainer = jd.distribute(loss_fn, optax.sgd(1.0), plan_of(stage=4))
+    state, _ = trainer.step(trainer.init(layers, frozen=frozen), x)
+    np.testing.assert_allclose(trainer.params(state), layers - jax.grad(loss_fn)(layers, x, frozen), atol=1e-6)

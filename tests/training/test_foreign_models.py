@@ -48,8 +48,7 @@ def test_a_models_own_axis_names(how, sizes):
     if how != "collective" and "model" in sizes:
         assert '{"model"}]> : tensor<2x4x16x64xf32>' in trainer.lower(trainer.init(MLP), X).as_text()
 
-    line = r"logical_rules=\[\('batch', 'data'\)\]" if how == "collective" else r"logical_rules=\[\('tp', 'model'\)\]"
-    with pytest.raises(ValueError, match=line):
+    with pytest.raises(ValueError, match=f"(?s): {'batch' if how == 'collective' else 'tp'}.*logical_rules="):
         assert_exact(jd.distribute(mlp(how), TX, plan_of(**sizes)), MLP, X, ({}, None))
 
 

@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 
 import jaxdist as jd
-from jaxdist._passes.checkpoints import Recompute, Repeats
+from jaxdist._passes.options import Recompute, Repeats
 from jaxdist._passes.workarounds import options_for_checkpoints
 from jaxdist._report.work import read_work
 from jaxdist._training.inputs import Means

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 from typing import TypeAlias
 
 from jaxdist._pipeline.layers.flatten import FlatTrace
-from jaxdist._pipeline.layers.graph import NoCutError, Node, Value
+from jaxdist._pipeline.layers.graph import Eqn, Graph, NoCutError, Value, described
 from jaxdist._pipeline.layers.weights import Layers, layer_names, name_of
 
 Column: TypeAlias = tuple[Value, ...]  # the values that play the same part in each layer
@@ -30,77 +30,81 @@ class Alignment:
         self.weights = [tuple(trace.weights[weight] for weight in same) for same in zip(*layers, strict=True)]
         self.weight_names = {trace.weights[weight]: name_of(trace, weight) for layer in layers for weight in layer}
         self._levels = {value: level for column in self.weights for level, value in enumerate(column)}
-        self._nodes = trace.graph.nodes
+        self.graph, self._nodes = trace.graph, trace.graph.eqns
         self._matches = self._match(self._nodes)
 
         complete = (tuple(found.values()) for found in self._matches.values() if len(found) == self.depth)
         in_order = (tuple(sorted(nodes, key=self.level_of)) for nodes in complete)
         self.peers = {node: nodes for nodes in in_order for node in nodes}
-        results = [column for node, nodes in self.peers.items() if node is nodes[0] for column in results_of(nodes)]
+        results = [column for node, nodes in self.peers.items() if node is nodes[0] for column in result_columns(nodes)]
         self.columns = {value: column for column in self.weights + results for value in column}
 
     def level(self, value: Value) -> int:
         return self._levels.get(value, -1)
 
-    def level_of(self, node: Node) -> int:
-        return max(map(self.level, node.operands), default=-1)
+    def level_of(self, node: Eqn) -> int:
+        return max(map(self.level, self.graph.operands(node)), default=-1)
 
-    def admit(self, node: Node) -> None:
+    def admit(self, node: Eqn) -> None:
         """Gives the results of an operation their level."""
-        self._levels.update(dict.fromkeys(node.results, self.level_of(node)))
+        self._levels.update(dict.fromkeys(node.outvars, self.level_of(node)))
 
-    def misuse(self, weight: Value, user: Node | None) -> NoCutError:
+    def misuse(self, weight: Value, user: Eqn | None) -> NoCutError:
         """The error for a weight that is needed by an operation which no layer can run."""
         for node in self._nodes:
-            for operand in node.operands:
+            for operand in self.graph.operands(node):
                 if operand in self.weight_names and self.level(operand) < self.level_of(node):
-                    return NoCutError(f"{self.weight_names[operand]} is used again after its layer, by {node}")
+                    return NoCutError(
+                        f"{self.weight_names[operand]} is used again after its layer, by {described(node)}"
+                    )
         return self._unmatched(user) if user else NoCutError(f"it returns {self.weight_names[weight]} itself")
 
-    def _unmatched(self, node: Node) -> NoCutError:
+    def _unmatched(self, node: Eqn) -> NoCutError:
         """Names the first of the steps that lead up to `node` which some layer lacks."""
         level = self.level_of(node)
-        while earlier := [x.node for x in node.operands if self.level(x) == level and x not in self.columns]:
-            assert earlier[0] is not None
-            node = earlier[0]
+        while earlier := [x for x in self.graph.operands(node) if self.level(x) == level and x not in self.columns]:
+            node = self.graph.maker(earlier[0])
         found = next((found for found in self._matches.values() if found.get(level) is node), {})
         lacking = next((other for other in range(self.depth) if other not in found and other != level), level)
         return NoCutError(
-            f"its layers are not alike: {self.names[level]} computes {node}, "
+            f"its layers are not alike: {self.names[level]} computes {described(node)}, "
             f"but {self.names[lacking]} does not, or not in the same way"
         )
 
-    def _match(self, nodes: Sequence[Node]) -> dict[Hashable, dict[int, Node]]:
+    def _match(self, nodes: Sequence[Eqn]) -> dict[Hashable, dict[int, Eqn]]:
         """For each part that an operation can play, the operation that plays it at each level."""
         parts: dict[Value, Hashable] = {value: index for index, column in enumerate(self.weights) for value in column}
         numbers: dict[Hashable, int] = {}
         repeats: collections.Counter[Hashable] = collections.Counter()
-        matches: dict[Hashable, dict[int, Node]] = collections.defaultdict(dict)
+        matches: dict[Hashable, dict[int, Eqn]] = collections.defaultdict(dict)
         for node in nodes:
             if (level := self.level_of(node)) < 0:
                 continue
             self.admit(node)
-            looks = node.fingerprint, *(parts[x] if self.level(x) == level else None for x in node.operands)
+            looks = (
+                self.graph.fingerprint(node),
+                *(parts[x] if self.level(x) == level else None for x in self.graph.operands(node)),
+            )
             # Operations that look the same within a layer are told apart by their order.
             repeats[looks, level] += 1
             part = numbers.setdefault((looks, repeats[looks, level]), len(numbers))
-            parts.update({result: (part, index) for index, result in enumerate(node.results)})
+            parts.update({result: (part, index) for index, result in enumerate(node.outvars)})
             matches[part][level] = node
         return matches
 
 
-def operands_of(nodes: Sequence[Node]) -> list[Column]:
-    return list(zip(*(node.operands for node in nodes), strict=True))
+def operand_columns(graph: Graph, nodes: Sequence[Eqn]) -> list[Column]:
+    return list(zip(*map(graph.operands, nodes), strict=True))
 
 
-def results_of(nodes: Sequence[Node]) -> list[Column]:
-    return list(zip(*(node.results for node in nodes), strict=True))
+def result_columns(nodes: Sequence[Eqn]) -> list[Column]:
+    return list(zip(*(node.outvars for node in nodes), strict=True))
 
 
-def producers_of(values: Sequence[Value]) -> tuple[Node, ...] | None:
-    """The operations that make `values`, if each is the same result of the same function."""
-    nodes = tuple(value.node for value in values if value.node)
-    if len(nodes) < len(values):
+def producers_of(graph: Graph, values: Sequence[Value]) -> tuple[Eqn, ...] | None:
+    """The equations that make `values`, if each is the same result of the same function."""
+    nodes = tuple(map(graph.maker, values))
+    if None in nodes:
         return None
-    looks = {(node.fingerprint, node.results.index(value)) for node, value in zip(nodes, values, strict=True)}
+    looks = {(graph.fingerprint(node), node.outvars.index(value)) for node, value in zip(nodes, values, strict=True)}
     return nodes if len(looks) == 1 else None

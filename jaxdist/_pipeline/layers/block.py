@@ -14,8 +14,8 @@ A layer's first operations, such as the statistics of its norm, come before its 
 of the layer before. The boundary between two layers goes where the fewest bytes cross it.
 """
 
+import collections
 import contextlib
-import dataclasses
 from collections.abc import Container
 from typing import NamedTuple
 
@@ -23,10 +23,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend import core
 
-from jaxdist._pipeline.layers.alignment import Alignment, Column, operands_of, producers_of, results_of
-from jaxdist._pipeline.layers.flatten import stack, take_row
-from jaxdist._pipeline.layers.graph import Call, Graph, NoCutError, Node, Value
+from jaxdist._common.trees import nbytes
+from jaxdist._passes.rewrite import copy_of
+from jaxdist._pipeline.layers.alignment import Alignment, Column, operand_columns, producers_of, result_columns
+from jaxdist._pipeline.layers.graph import Eqn, Graph, NoCutError, Value, new_like, stack, take_row
 
 _LONGEST_ENDING = 64  # operations in a row that the last layer may lack, such as those of an activation function
 
@@ -48,9 +50,9 @@ class Carries:
         levels = list(map(self._alignment.level, column))
         return max(levels) >= 0 and all(level < layer for layer, level in enumerate(levels))
 
-    def note(self, nodes: tuple[Node, ...]) -> None:
+    def note(self, nodes: tuple[Eqn, ...]) -> None:
         """Remembers that each layer computes this, so that it can hand the results on."""
-        for column in results_of(nodes):
+        for column in result_columns(nodes):
             self._by_start.setdefault(column[:-1], column)
 
     def handed_on(self, column: Column) -> Column:
@@ -59,8 +61,10 @@ class Carries:
 
     def chained(self, column: Column) -> Column | None:
         """The same for values that no weights affect, if each comes from the last, as in `key, _ = split(key)`."""
-        nodes = producers_of(column[1:])
-        if column[1:] in self._by_start or (nodes and any(x in self._by_start for x in operands_of(nodes))):
+        nodes = producers_of(self._graph, column[1:])
+        if column[1:] in self._by_start or (
+            nodes and any(x in self._by_start for x in operand_columns(self._graph, nodes))
+        ):
             with contextlib.suppress(NoCutError):
                 return self._completed(column[1:], 1)
         return None
@@ -72,7 +76,7 @@ class Carries:
             return self._by_start[start]
         if start[-1] in alignment.columns and alignment.level(start[-1]) < len(start) - 1:  # It skips a layer.
             return *start, alignment.columns[start[-1]][alignment.level(start[-1]) + 1]
-        nodes = producers_of(start)
+        nodes = producers_of(self._graph, start)
         if nodes is None or reach == 0:
             raise self._unlike(start)
 
@@ -80,48 +84,56 @@ class Carries:
             is_outside = all(alignment.level(value) < 0 for value in operand) and operand not in self._by_start
             return operand[-1] if is_outside else self._completed(operand, reach - 1)[-1]
 
-        operands = list(map(last_of, operands_of(nodes)))
-        types = [(result.shape, result.dtype) for result in nodes[-1].results]
-        node = self._graph.add(nodes[-1].operation, operands, types, nodes[-1].checkpoints)[0].node
-        assert node is not None
-        node.stops = nodes[-1].stops
+        operands = list(map(last_of, operand_columns(self._graph, nodes)))
+        for position, (given, source) in enumerate(zip(nodes[-1].invars, self._graph.operands(nodes[-1]), strict=True)):
+            if given is not source:
+                stop = self._graph.maker(given)
+                (operands[position],) = self._graph.add(copy_of(stop, [operands[position]], stop))
+        node = _copy(self._graph, nodes[-1], operands)
+        self._graph.add(node)
         alignment.admit(node)
         self.note((*nodes, node))
         return self._by_start[start]
 
     def _unlike(self, values: Column) -> NoCutError:
         others = range(1, len(values))
-        other = next((layer for layer in others if not producers_of([values[0], values[layer]])), len(values) - 1)
+        other = next(
+            (layer for layer in others if not producers_of(self._graph, [values[0], values[layer]])), len(values) - 1
+        )
         first, second = (
-            f"{self._alignment.names[layer]} hands on {values[layer].node or values[layer].name or 'a constant'}"
-            for layer in (0, other)
+            f"{self._alignment.names[layer]} hands on {self._graph.origin(values[layer])}" for layer in (0, other)
         )
         return NoCutError(f"its layers are not alike: {first}, but {second}, which is not the same")
 
     def _narrowest_boundary(self) -> set[Column]:
         """Moves the boundary back one operation at a time, and keeps the best place."""
         alignment = self._alignment
-        taken = (column for nodes in set(alignment.peers.values()) for column in operands_of(nodes))
+        taken = (column for nodes in set(alignment.peers.values()) for column in operand_columns(self._graph, nodes))
         crossing = set(filter(self.is_from_earlier_layers, taken))
         passed: list[Column] = []
 
         def cost() -> int:
-            return sum(column[0].nbytes for column in crossing)
+            return sum(nbytes(column[0].aval) for column in crossing)
 
         def can_pass(column: Column) -> bool:
-            nodes = producers_of(column)
-            return nodes is not None and not any(x in alignment.weight_names for x in nodes[-1].operands)
+            nodes = producers_of(self._graph, column)
+            return nodes is not None and not any(x in alignment.weight_names for x in self._graph.operands(nodes[-1]))
 
-        def position(column: Column) -> list[tuple[int, int]]:
+        def position(column: Column) -> list[tuple[tuple[int, ...], int]]:
             """No two columns have the same, so all processes come to the same program."""
-            return [(x.node.position, x.node.results.index(x)) for x in reversed(column) if x.node]
+            makers = ((self._graph.maker(x), x) for x in reversed(column))
+            return [(self._graph.position(maker), maker.outvars.index(x)) for maker, x in makers if maker]
 
         least, best = cost(), 0
         while passable := list(filter(can_pass, crossing)):
             column = max(passable, key=position)
             passed.append(column)
             crossing.remove(column)
-            crossing.update(filter(self.is_from_earlier_layers, operands_of(producers_of(column) or ())))
+            crossing.update(
+                filter(
+                    self.is_from_earlier_layers, operand_columns(self._graph, producers_of(self._graph, column) or ())
+                )
+            )
             if cost() <= least:
                 least, best = cost(), len(passed)
         return set(passed[:best])
@@ -144,40 +156,41 @@ class Block:
     def __init__(self, graph: Graph, alignment: Alignment, differentiated: Container[Value]) -> None:
         self._graph, self._alignment, self._carries = graph, alignment, Carries(graph, alignment)
         self._differentiated = differentiated
-        self.index = Value((), np.dtype(np.int32))
-        self._values: dict[Column, Value] = {column: column[0].like() for column in alignment.weights}
+        self.index = core.Var(jax.core.ShapedArray((), np.int32))
+        self._values: dict[Column, Value] = {column: new_like(column[0]) for column in alignment.weights}
         self.carried: list[Carry] = []
         self.shared: list[Value] = []
-        self._lookups: list[Node] = []
-        self._gradient_stops: list[Node] = []
-        self._operations: dict[tuple[Node, ...], Node] = {}
-        self._without_operands: list[tuple[Node, ...]] = []
+        self._lookups: list[Eqn] = []
+        self._gradient_stops: dict[tuple[Eqn, ...], list[Eqn]] = collections.defaultdict(list)
+        self._operations: dict[tuple[Eqn, ...], Eqn] = {}
+        self._without_operands: list[tuple[Eqn, ...]] = []
         self._to_hand_on: list[Column] = []
 
     @property
-    def nodes(self) -> list[Node]:
-        # The sort is stable, so a stop comes just before the operation whose position it shares.
-        return self._lookups + sorted(
-            [*self._gradient_stops, *self._operations.values()], key=lambda node: node.position
-        )
+    def eqns(self) -> list[Eqn]:
+        """In the order in which the first layer has them."""
+        in_order = sorted(self._operations, key=lambda peers: self._graph.position(peers[0]))
+        return self._lookups + [
+            x for peers in in_order for x in (*self._gradient_stops[peers], self._operations[peers])
+        ]
 
-    def include(self, nodes: tuple[Node, ...]) -> None:
+    def include(self, nodes: tuple[Eqn, ...]) -> None:
         """Adds an operation that all layers have, and all that it needs."""
         self._operation(nodes)
         # Queues take the place of recursion, since a layer may have thousands of operations in a row.
         while self._without_operands or self._to_hand_on:
             if self._without_operands:
                 peers = self._without_operands.pop()
-                self._operations[peers].operands = self._operands(peers)
+                self._operations[peers] = self._operations[peers].replace(invars=self._operands(peers))
             else:
                 self.value(self._to_hand_on.pop())
 
-    def computes(self, nodes: tuple[Node, ...]) -> bool:
+    def computes(self, nodes: tuple[Eqn, ...]) -> bool:
         return nodes in self._operations
 
     def by_layer(self, table: np.ndarray) -> Value:
         """The entry of `table` for the layer at hand."""
-        return self._row(self._graph.constant(table), self.index)
+        return self._row(self._graph.value_of(table), self.index)
 
     def value(self, column: Column) -> Value:
         """The block's value for a column. From outside, ask only for what `include` has brought in."""
@@ -185,35 +198,34 @@ class Block:
             self._values[column] = self._new_value(column)
         return self._values[column]
 
-    def _operands(self, peers: tuple[Node, ...]) -> list[Value]:
+    def _operands(self, peers: tuple[Eqn, ...]) -> list[Value]:
         """The operands of an operation. They get no gradient from it in the layers where the loss takes none.
 
         The last layer may run an ending that only the others have. Its cotangent is then zero, but zero times an
         infinite derivative would be NaN.
         """
-        operands = list(map(self.value, operands_of(peers)))
-        has_gradient = np.array([any(x in self._differentiated for x in node.results) for node in peers])
-        is_trained = np.array([any("params" in x.fields for x in node.operands) for node in peers])
-        is_idle, own = is_trained & ~has_gradient & has_gradient.any(), self._operations[peers]
+        graph, columns = self._graph, operand_columns(self._graph, peers)
+        has_gradient = np.array([any(x in self._differentiated for x in node.outvars) for node in peers])
+        is_trained = np.array([any("params" in graph.fields[x] for x in node.invars) for node in peers])
+        is_idle = is_trained & ~has_gradient & has_gradient.any()
 
-        def stopped(position: int, x: Value) -> Value:
-            is_stopped = is_idle | [position in node.stops for node in peers]
-            if (
-                position in own.stops
-                or not is_stopped.any()
-                or x.constant is not None
-                or not jnp.issubdtype(x.dtype, jnp.inexact)
-            ):
+        def operand(position: int, column: Column) -> Value:
+            x = self.value(column)
+            is_stopped = is_idle | [node.invars[position] is not own for node, own in zip(peers, column, strict=True)]
+            if not is_stopped.any() or x in graph.constants or not jnp.issubdtype(x.aval.dtype, jnp.inexact):
                 return x
-            flag = self.by_layer(is_stopped)
-            stop = Node(Call(_stop_gradient_if), [flag, x], [x.like()], own.position, checkpoints=own.checkpoints)
-            self._gradient_stops.append(stop)
-            return stop.results[0]
+            if is_stopped.all():
+                stop = graph.call(lax.stop_gradient, [x])
+            else:
+                stop = graph.call(_stop_gradient_if, [self.by_layer(is_stopped), x])
+            graph.remats[stop.outvars[0]] = graph.remats_around(peers[0])
+            self._gradient_stops[peers].append(stop)
+            return stop.outvars[0]
 
-        return [stopped(*pair) for pair in enumerate(operands)]
+        return [operand(*pair) for pair in enumerate(columns)]
 
     def _new_value(self, column: Column) -> Value:
-        levels, nodes = list(map(self._alignment.level, column)), producers_of(column)
+        levels, nodes = list(map(self._alignment.level, column)), producers_of(self._graph, column)
         if max(levels) < 0:
             if len(set(column)) == 1:
                 self.shared.append(column[0])
@@ -229,15 +241,12 @@ class Block:
             return self._computed(column, nodes)
         raise self._unlike(column)
 
-    def _computed(self, column: Column, nodes: tuple[Node, ...]) -> Value:
-        return self._operation(nodes).results[results_of(nodes).index(column)]
+    def _computed(self, column: Column, nodes: tuple[Eqn, ...]) -> Value:
+        return self._operation(nodes).outvars[result_columns(nodes).index(column)]
 
-    def _operation(self, nodes: tuple[Node, ...]) -> Node:
+    def _operation(self, nodes: tuple[Eqn, ...]) -> Eqn:
         if nodes not in self._operations:
-            results = [result.like() for result in nodes[0].results]
-            self._operations[nodes] = dataclasses.replace(
-                nodes[0], operands=(), results=results, stops=frozenset.intersection(*(node.stops for node in nodes))
-            )
+            self._operations[nodes] = _copy(self._graph, nodes[0], operands=[])
             self._carries.note(nodes)
             self._without_operands.append(nodes)
         return self._operations[nodes]
@@ -245,39 +254,45 @@ class Block:
     def _carry(self, column: Column, handed_on: Column) -> Value:
         self.carried.append(Carry(column, handed_on))
         self._to_hand_on.append(handed_on)
-        return column[0].like()
+        return new_like(column[0])
 
     def _stacked(self, column: Column) -> Value:
-        if all(value.constant is not None and not isinstance(value.constant, jax.Array) for value in column):
-            return self.by_layer(np.stack([np.asarray(value.constant, value.dtype) for value in column]))
+        if all(map(self._graph.is_on_host, column)):
+            return self.by_layer(np.stack([np.asarray(self._graph.constants[x], x.aval.dtype) for x in column]))
         # Often a few values take turns, such as a local mask and a global one.
         distinct = list(dict.fromkeys(column))
-        (stacked,) = self._graph.add(Call(stack), distinct, [((len(distinct), *column[0].shape), column[0].dtype)])
+        stacked = self._graph.add_call(stack, distinct)
         self.shared.append(stacked)
         return self._row(stacked, self.by_layer(np.array(list(map(distinct.index, column)), np.int32)))
 
     def _row(self, table: Value, index: Value) -> Value:
-        row = Value(table.shape[1:], table.dtype)
-        self._lookups.append(Node(Call(take_row), [table, index], [row]))
-        return row
+        self._lookups.append(self._graph.call(take_row, [table, index]))
+        return self._lookups[-1].outvars[0]
 
     def _unlike(self, column: Column) -> NoCutError:
         alignment = self._alignment
 
         def origin(layer: int) -> str:
             value = column[layer]
-            what = alignment.weight_names.get(value) or value.node or value.name or "a constant"
+            what = alignment.weight_names.get(value) or self._graph.origin(value)
             level = alignment.level(value)
-            return f"{what}" + f" from {alignment.names[level]}" * (level not in (-1, layer))
+            return what + f" from {alignment.names[level]}" * (level not in (-1, layer))
 
         def look(layer: int) -> tuple[int, bool]:
-            return alignment.level(column[layer]) - layer, producers_of([column[0], column[layer]]) is None
+            return alignment.level(column[layer]) - layer, producers_of(self._graph, [column[0], column[layer]]) is None
 
         other = next((layer for layer in range(len(column)) if look(layer) != look(0)), len(column) - 1)
         return NoCutError(
             f"its layers are not alike: where {alignment.names[0]} takes {origin(0)}, "
             f"{alignment.names[other]} takes {origin(other)}"
         )
+
+
+def _copy(graph: Graph, eqn: Eqn, operands: list[Value]) -> Eqn:
+    """The same operation on other operands, under the same calls of `jax.checkpoint`."""
+    new = copy_of(eqn, operands, eqn)
+    graph.remats |= dict.fromkeys(new.outvars, graph.remats_around(eqn))
+    return new
 
 
 def _stop_gradient_if(flag: jax.Array, x: jax.Array) -> jax.Array:

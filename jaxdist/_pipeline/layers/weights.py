@@ -13,8 +13,10 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from jaxdist._pipeline.layers.flatten import FlatTrace, Weight
-from jaxdist._pipeline.layers.graph import NoCutError
+from jaxdist._common.trees import nbytes
+from jaxdist._pipeline.layers.flatten import FlatTrace
+from jaxdist._pipeline.layers.graph import NoCutError, name_of_operation, type_of
+from jaxdist._pipeline.layers.rows import Weight
 
 Layers: TypeAlias = list[list[Weight]]  # the weights of each layer, in the same order in all
 
@@ -38,9 +40,17 @@ class _Run(NamedTuple):
         return [self.weights[start : start + size * self.period] for start in starts]
 
 
+def bytes_of(trace: FlatTrace, weight: Weight) -> int:
+    return nbytes(trace.weights[weight].aval)
+
+
+def _path_of(trace: FlatTrace, weight: Weight) -> str:
+    return trace.graph.names[trace.graph.arguments[weight.argument]]
+
+
 def name_of(trace: FlatTrace, weight: Weight) -> str:
     index = "" if weight.row is None else f"[{':, ' * weight.dim}{weight.row}]"
-    return f"{trace.arguments[weight.argument].name}{index}"
+    return f"{_path_of(trace, weight)}{index}"
 
 
 def pattern_of(trace: FlatTrace, weight: Weight) -> str:
@@ -51,12 +61,12 @@ def pattern_of(trace: FlatTrace, weight: Weight) -> str:
 def layer_names(trace: FlatTrace, layers: Layers) -> list[str]:
     """Such as `params/Block_3` or `params/blocks[3]`: the path of the largest weight, as far as it tells the layer."""
     columns = list(zip(*layers, strict=True))
-    largest = max(columns, key=lambda column: trace.weights[column[0]].nbytes)
-    paths = [str(trace.arguments[weight.argument].name).split("/") for weight in largest]
+    largest = max(columns, key=lambda column: bytes_of(trace, column[0]))
+    paths = [_path_of(trace, weight).split("/") for weight in largest]
     if largest[0].row is None:
         ending = len(_common_start([path[::-1] for path in paths]))
         return ["/".join(path[: len(path) - ending]) for path in paths]
-    others = (str(trace.arguments[weight.argument].name).split("/") for weight in layers[0])
+    others = (_path_of(trace, weight).split("/") for weight in layers[0])
     start = _common_start([path for path in others if path[0] == paths[0][0]])
     return [f"{'/'.join(start if len(start) > 1 else paths[0])}[{weight.row}]" for weight in largest]
 
@@ -80,7 +90,7 @@ def proposals(trace: FlatTrace) -> Iterator[tuple[Layers, Layers | None]]:
         patterns and len(set(patterns)) == len(patterns) and 2 * by_name[0].nbytes >= sum(x.nbytes for x in by_use[:1])
     )
     # Two of the largest weights may be the tables at the ends.
-    inner_bytes = sum(sorted(trace.weights[weight].nbytes for weight in looks)[:-2])
+    inner_bytes = sum(sorted(bytes_of(trace, weight) for weight in looks)[:-2])
     candidates = []
     by_number = _by_number(trace, list(looks))
     if by_number and by_number.nbytes > max([inner_bytes / 2, *(run.nbytes for run in by_name + by_use)]):
@@ -132,23 +142,24 @@ def _groupings(count: int) -> list[tuple[int, int, int]]:
 def _in_order_of_use(trace: FlatTrace) -> dict[Weight, Hashable]:
     """The weights that meet the batch, each with what its match in any other layer must share with it."""
     weights, looks, seen = {value: weight for weight, value in trace.weights.items()}, {}, set()
-    for node in trace.graph.nodes:
-        pending = list(node.operands[::-1]) if any("batch" in x.fields for x in node.operands) else []
+    graph = trace.graph
+    for eqn in graph.eqns:
+        pending = eqn.invars[::-1] if any("batch" in graph.fields[x] for x in eqn.invars) else []
         while pending:
-            if "batch" in (value := pending.pop()).fields or value in seen:
+            if "batch" in graph.fields[value := pending.pop()] or value in seen:
                 continue
             seen.add(value)
             if weight := weights.get(value):
                 stack = None if weight.row is None else weight[:2]
-                looks[weight] = stack, value.fields, value.shape, value.dtype, node.name
-            elif value.node:
-                pending += value.node.operands[::-1]
+                looks[weight] = stack, graph.fields[value], type_of(value), name_of_operation(eqn)
+            elif maker := graph.maker(value):
+                pending += maker.invars[::-1]
     stacks = {Weight(weight.argument) for weight in looks if weight.row is not None}
     return {weight: look for weight, look in looks.items() if weight not in stacks}
 
 
 def _named_look(trace: FlatTrace, weight: Weight) -> Hashable:
-    return pattern_of(trace, weight), trace.weights[weight].shape, trace.weights[weight].dtype
+    return pattern_of(trace, weight), type_of(trace.weights[weight])
 
 
 def _repeated(looks: Mapping[Weight, Hashable]) -> dict[Weight, Hashable]:
@@ -161,7 +172,7 @@ def _runs(trace: FlatTrace, looks: Mapping[Weight, Hashable], *, starts_late: bo
     """The stretches that repeat themselves, without overlaps, and the one with the most bytes first."""
     weights, numbers = list(looks), {look: number for number, look in enumerate(looks.values())}
     kinds = np.array([numbers[looks[weight]] for weight in weights])
-    sizes = np.cumsum([0, *(trace.weights[weight].nbytes for weight in weights)]).tolist()
+    sizes = np.cumsum([0, *(bytes_of(trace, weight) for weight in weights)]).tolist()
     labels = [tuple(_NUMBER.findall(name_of(trace, weight))[:1]) for weight in weights]
 
     found = []
@@ -199,21 +210,21 @@ def _by_number(trace: FlatTrace, weights: Sequence[Weight]) -> _Run | None:
         if weight.row is None:
             readings = [(name[: found.start()], found[0], name[found.end() :]) for found in _NUMBER.finditer(name)]
         else:
-            readings = [(trace.arguments[weight.argument].shape[weight.dim], weight.row, weight[:2])]
+            readings = [(type_of(trace.graph.arguments[weight.argument])[0][weight.dim], weight.row, weight[:2])]
         for family, number, part in readings:
-            families[family].setdefault(number, {})[part, value.shape, value.dtype] = weight
+            families[family].setdefault(number, {})[part, type_of(value)] = weight
 
     runs = []
     for first, *others in (family.values() for family in families.values()):
         if others and all(layer.keys() == first.keys() for layer in others):
             members = [layer[part] for layer in (first, *others) for part in first]
-            runs.append(_Run(members, len(first), sum(trace.weights[weight].nbytes for weight in members)))
+            runs.append(_Run(members, len(first), sum(bytes_of(trace, weight) for weight in members)))
     return max(runs, key=lambda run: run.nbytes, default=None)
 
 
 def _why_nothing_repeats(trace: FlatTrace, weights: Sequence[Weight]) -> str:
     def described(weight: Weight) -> str:
-        value = trace.weights[weight]
+        value = trace.weights[weight].aval
         return f"{name_of(trace, weight)} is {value.dtype}{list(value.shape)}"
 
     seen: dict[str, Weight] = {}

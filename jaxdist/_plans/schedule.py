@@ -1,12 +1,40 @@
-"""A pipeline's schedule as plain data."""
+"""A pipeline's schedule as plain data. No other module knows a schedule by its name."""
 
 import dataclasses
 import functools
 import itertools
 from typing import NamedTuple
 
-from jaxdist._common.checks import check_count
-from jaxdist._plans.plan import check_schedule
+from jaxdist._common.checks import check_choice, check_count
+
+
+class _Order(NamedTuple):
+    """What tells one kind of schedule from another.
+
+    Attributes:
+        chunks: The chunks of layers on each stage by default. If that is 1, there can be no more.
+        ends_forward_first: Whether the backward passes start only once all microbatches are through. Otherwise they
+            start as soon as the first one is.
+    """
+
+    chunks: int = 1
+    ends_forward_first: bool = False
+
+
+SCHEDULES = {"1f1b": _Order(), "gpipe": _Order(ends_forward_first=True), "interleaved": _Order(chunks=2)}
+DEFAULT_SCHEDULE = "1f1b"
+
+
+def check_schedule(schedule: str, chunks: int | None) -> int:
+    """The number of chunks on each stage."""
+    check_choice("schedule", schedule, tuple(SCHEDULES))
+    if chunks is None:
+        return SCHEDULES[schedule].chunks
+    check_count("chunks", chunks)
+    if chunks > 1 and SCHEDULES[schedule].chunks == 1:
+        others = " or ".join(f"schedule={name!r}" for name, order in SCHEDULES.items() if order.chunks > 1)
+        raise ValueError(f"chunks={chunks} needs {others}: a stage of {schedule!r} has one chunk.")
+    return chunks
 
 
 class Task(NamedTuple):
@@ -60,8 +88,8 @@ class Schedule:
             # Microbatches enter in groups of `stages`, and a group passes all its chunks before the next enters.
             return microbatch // stages * parts + microbatch % stages
 
-        # GPipe starts backward once all are through; the others as soon as the first is.
-        turn = entry(self.microbatches - 1) + parts if self.name == "gpipe" else parts - 1
+        waits = SCHEDULES[self.name].ends_forward_first
+        turn = entry(self.microbatches - 1) + parts if waits else parts - 1  # the tick of the first backward pass
         return tuple(
             Task(m, *divmod(part, stages), entry(m) + part, turn + entry(m) + parts - 1 - part)
             for m, part in itertools.product(range(self.microbatches), range(parts))
@@ -103,3 +131,9 @@ class Schedule:
             )
             for stage in range(self.stages)
         )
+
+
+def holds_outputs(schedule: Schedule) -> bool:
+    """Whether an output of the last layer has to wait, since its backward pass does not come in the same tick."""
+    last = schedule.chunks - 1, schedule.stages - 1
+    return any(task.backward > task.forward for task in schedule.tasks if (task.chunk, task.stage) == last)

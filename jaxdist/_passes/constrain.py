@@ -1,0 +1,65 @@
+"""The last pass, which tells the compiler where the arrays of a replica's program live.
+
+It runs on the whole program, after differentiation, since the backward pass has matmuls and activations of its own.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from jax.extend import core
+from jax.sharding import Mesh
+
+from jaxdist._analysis.jaxprs import Jaxpr
+from jaxdist._analysis.kernel_calls import is_split_by_features
+from jaxdist._analysis.token_dims import Tokens
+from jaxdist._passes.activation_sharding import lookups_by_features, split_by_examples, split_by_tokens
+from jaxdist._passes.precision import RemainingMatmuls
+from jaxdist._passes.rewrite import Rule, rewrite
+from jaxdist._passes.shard_maps import shard_map_rule
+from jaxdist._passes.workarounds import workarounds
+from jaxdist._plans.mesh import MODEL, SEQUENCE, devices_on
+
+
+class Constraints(NamedTuple):
+    """The settings of the pass.
+
+    Attributes:
+        is_manual: Whether each device runs the program itself, which leaves nothing to tell.
+        replicas: How many replicas run it.
+        row_axes: The axes that share out the rows of a microbatch.
+        output_tables, shard_maps: Those in the loss as it was written.
+        gives_hints: Whether to say how the activations are split. The compiler may otherwise choose a slower way.
+    """
+
+    mesh: Mesh
+    is_manual: bool
+    replicas: int
+    row_axes: tuple[str, ...]
+    tokens: Tokens
+    output_tables: Collection[tuple[int, ...]]
+    shard_maps: Sequence[core.JaxprEqn]
+    half: RemainingMatmuls | None
+    gives_hints: bool
+
+    def apply(self, jaxpr: Jaxpr, batch: Sequence[int], rows_dim: int, axis_env: Sequence[tuple[str, int]]) -> Jaxpr:
+        """`batch` has the indices of the batch's leaves among the arguments, and `rows_dim` is their dim of rows."""
+        rules = self._hints(jaxpr, batch, rows_dim) if self.gives_hints else []
+        if self.half:
+            rules.append(self.half)
+        if not self.is_manual:
+            rules += [
+                shard_map_rule(jaxpr, self.shard_maps, self.mesh.shape, self.replicas),
+                *workarounds(jaxpr, self.mesh, self.replicas),
+            ]
+        return rewrite(jaxpr, rules, axis_env)
+
+    def _hints(self, jaxpr: Jaxpr, batch: Sequence[int], rows_dim: int) -> list[Rule]:
+        sizes, rules = self.mesh.shape, list[Rule]()
+        by_features = [shape for shape in self.output_tables if is_split_by_features(shape, sizes[MODEL])]
+        if self.tokens.length:
+            rules.append(split_by_tokens(jaxpr, batch, rows_dim, self.tokens.dims, sizes[SEQUENCE]))
+        if (devices := devices_on(self.row_axes, sizes)) > 1:
+            rules.append(split_by_examples(jaxpr, batch, rows_dim, self.row_axes, devices, by_features))
+        if by_features:
+            rules.append(lookups_by_features(by_features))
+        return rules

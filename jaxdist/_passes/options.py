@@ -1,0 +1,42 @@
+"""What the passes are told."""
+
+import enum
+from collections.abc import Collection
+from typing import NamedTuple
+
+from jaxdist._analysis.precision import Precision
+
+
+class Repeats(enum.IntEnum):
+    """What the backward pass does again to save memory. Each level includes those before it."""
+
+    NOTHING = 0
+    GATHERS = 1  # the all-gathers of the weights that `fsdp` shards
+    CHEAP = 2  # all but the matmuls
+
+
+class Recompute(NamedTuple):
+    """How much to recompute. `products` is the share to free of all the bytes that repeating matmuls could."""
+
+    repeats: Repeats = Repeats.NOTHING
+    products: float = 0.0
+
+
+class PassOptions(NamedTuple):
+    """The settings of the passes for one jaxpr.
+
+    Attributes:
+        precision: The trainer's, if it has one.
+        skipped: The names of the optional passes to go without.
+        has_blocks: Whether the trace of the whole batch has attention or logits that should run in blocks.
+        recompute: What the memory limit asks for. With None, what the backward pass saves is left as it is.
+        differentiated: The positions of the results whose gradient will be taken. In evaluation there are none.
+        in_loop: Whether the residuals wait in a pipeline's buffer, so that even in float32 few should be saved.
+    """
+
+    precision: Precision | None = None
+    skipped: Collection[str] = ()
+    has_blocks: bool = False
+    recompute: Recompute | None = Recompute()
+    differentiated: Collection[int] = ()
+    in_loop: bool = False
