@@ -1,1 +1,1 @@
-"""Attention and cross-entropy that never hold all their scores, on any back end and under any plan."""
+"""Fused attention, cross-entropy and mixture-of-experts dispatch, for any back end and under any plan."""

@@ -1,4 +1,4 @@
-"""`attention`: its arguments, as JAX and Flax write them, and the choice of its back end."""
+"""`attention`: checks its arguments, which may be written as for JAX or for Flax, and chooses a back end."""
 
 import functools
 import math
@@ -29,7 +29,7 @@ from jaxdist._kernels.operands import (
     wide_type,
 )
 from jaxdist._kernels.ring import PartialKernel
-from jaxdist._kernels.sequence import split_over_devices, warn_of_gathering
+from jaxdist._kernels.sequence import shard_over_devices, warn_of_gathering
 from jaxdist._plans.mesh import MODEL, STAGE
 
 
@@ -59,7 +59,7 @@ def attention(
     """`softmax(scale * query @ key.T + bias) @ value` for each head, without holding all the scores.
 
     It computes what `jax.nn.dot_product_attention` does, with cuDNN on a GPU, splash attention on a TPU, and otherwise
-    in blocks of queries. In a loss, it runs in the trainer's `precision` and splits over the plan's devices. It also
+    in blocks of queries. In a loss, it runs in the trainer's `precision` and is sharded as the plan says. It also
     serves as the `attention_fn` of Flax's attention layers. A query that sees no key gets the mean of the values,
     or 0 with `sinks`.
 
@@ -67,8 +67,8 @@ def attention(
         query: `[..., queries, heads, features]`.
         key, value: `[..., keys, key_heads, features]`. Each of their heads serves `heads / key_heads` of the query's.
         bias: Is added to the scores. It must broadcast to `[..., heads, queries, keys]`.
-        mask: Likewise. A query sees a key where it is true or positive. An additive mask is refused, or under `jit`
-            gives NaN.
+        mask: Must broadcast to the same shape. A query sees a key where it is true or positive. An additive mask is
+            refused, or under `jit` gives NaN.
         scale: By default `1 / sqrt(features)`.
         is_causal: Whether query `i` sees only the keys up to `i`. With a cache of more keys, give a mask.
         segment_ids: Integers, `[..., tokens]`. A token sees only those with its own id.
@@ -99,17 +99,17 @@ def attention(
     result_type = dtype or jnp.result_type(query, key, value, float)
 
     scale = features**-0.5 if scale is None else scale
-    if not isinstance(scale, numbers.Real):  # The kernels take only a constant.
-        query, scale = query * _checked("scale", scale, ()), 1.0
+    if not isinstance(scale, numbers.Real):  # The back ends take only a static scale.
+        query, scale = query * _broadcastable("scale", scale, ()), 1.0
     query, key, value = (_with_one_leading_dim(x, leading, 3) for x in (query, key, value))
 
-    scores = *leading, heads, queries, key.shape[1]
+    scores_shape = *leading, heads, queries, key.shape[1]
     if bias is not None:
-        bias = _with_one_leading_dim(_checked("bias", bias, scores), leading, 3)
+        bias = _with_one_leading_dim(_broadcastable("bias", bias, scores_shape), leading, 3)
     if mask is not None:
         _refuse_additive(mask)
-        mask = _with_one_leading_dim(_checked("mask", mask, scores), leading, 3)
-        if mask.dtype != bool:  # A compiled program cannot raise.
+        mask = _with_one_leading_dim(_broadcastable("mask", mask, scores_shape), leading, 3)
+        if mask.dtype != bool:  # A traced additive mask cannot raise an error, so it gives NaN.
             value = jnp.where((mask < 0).any((1, 2, 3), keepdims=True), jnp.nan, value)
         mask = mask.astype(bool)
     if segment_ids is not None:
@@ -126,18 +126,18 @@ def attention(
             "keys. With a cache, give mask=positions[:, None] >= jnp.arange(keys) in their place."
         )
     options = Options(float(scale), before, 0 if is_causal else after, rate, precision, checked_cap(soft_cap))
-    mixed = attend(Operands(query, key, value, bias, mask, segment_ids, seeds, sinks=sinks), options, result_type)
-    return mixed.reshape(*leading, *mixed.shape[1:])
+    output = attend(Operands(query, key, value, bias, mask, segment_ids, seeds, sinks=sinks), options, result_type)
+    return output.reshape(*leading, *output.shape[1:])
 
 
 def attend(x: Operands, options: Options, dtype: DTypeLike) -> jax.Array:
     """Attention for operands that have been checked. It runs in the trainer's precision, or else in `dtype`."""
     if jax.sharding.get_abstract_mesh().shape.get(STAGE, 1) > 1:
-        # In a pipeline one call serves all the layers, whose scales may differ.
+        # In a pipeline, one call serves all the layers. Their scales may differ, so the scale cannot be static.
         x, options = x._replace(query=x.query * jnp.asarray(options.scale)), options._replace(scale=1.0)
     precision = asked_precision(options.precision)
     working_type = jnp.dtype(dtype if (half := half_type(precision)) is None else half)
-    if working_type.itemsize < 4:  # Products of half operands are as precise as they can be.
+    if working_type.itemsize < 4:  # A higher precision does nothing for half-precision operands.
         precision = None
     if x.sinks is not None:
         x = x._replace(sinks=x.sinks.astype(jnp.promote_types(working_type, jnp.float32)))
@@ -149,8 +149,8 @@ def attend(x: Operands, options: Options, dtype: DTypeLike) -> jax.Array:
 
 def _check_shapes(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
     shapes = f"query {query.shape}, key {key.shape} and value {value.shape}"
-    is_laid_out = query.ndim == key.ndim >= 3 and key.shape[:-1] == value.shape[:-1]
-    if not is_laid_out or query.shape[:-3] != key.shape[:-3] or query.shape[-1] != key.shape[-1] or not key.size:
+    has_right_ranks = query.ndim == key.ndim >= 3 and key.shape[:-1] == value.shape[:-1]
+    if not has_right_ranks or query.shape[:-3] != key.shape[:-3] or query.shape[-1] != key.shape[-1] or not key.size:
         raise ValueError(
             f"The shapes of {shapes} do not go together. Each must be [..., tokens, heads, features], with the same "
             "leading dims. Key and value share their tokens and heads, and query and key their features."
@@ -162,18 +162,18 @@ def _check_shapes(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
         )
 
 
-def _checked(name: str, array: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
-    """`array` with as many dims as `shape`, to which it must broadcast."""
+def _broadcastable(name: str, array: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
+    """`array`, reshaped to as many dims as `shape`. Raises if it does not broadcast to `shape`."""
     array = jnp.asarray(array)
     padded = (1,) * (len(shape) - array.ndim) + array.shape
-    if len(padded) > len(shape) or any(size not in (1, whole) for size, whole in zip(padded, shape, strict=True)):
+    if len(padded) > len(shape) or any(size not in (1, full) for size, full in zip(padded, shape, strict=True)):
         layout = "[..., heads, queries, keys]. For one row per example, use [:, None, None, :]" if shape else "a scalar"
         raise ValueError(f"{name} has shape {array.shape}, but must broadcast to {shape}, which is {layout}.")
     return array.reshape(padded)
 
 
 def _refuse_additive(mask: Any) -> None:
-    """A mask of 0 and -1e9 would show just what it is meant to hide."""
+    """Read as booleans, an additive mask of 0 and -1e9 would show exactly the keys that it is meant to hide."""
     if not isinstance(mask, jax.core.Tracer) and (least := np.min(np.asarray(mask))) < 0:
         raise ValueError(
             f"mask holds {least}, but must be true or 1 where a key is seen. Give an additive one as bias=."
@@ -181,6 +181,7 @@ def _refuse_additive(mask: Any) -> None:
 
 
 def _with_one_leading_dim(array: jax.Array, leading: list[int], trailing: int) -> jax.Array:
+    """Flattens the `leading` dims into one dim of examples, which stays 1 if `array` is shared by all of them."""
     own = array.shape[array.ndim - trailing :]
     if math.prod(array.shape[: array.ndim - trailing]) == 1:
         return array.reshape(1, *own)
@@ -188,8 +189,8 @@ def _with_one_leading_dim(array: jax.Array, leading: list[int], trailing: int) -
 
 
 def _segment_ids(ids: jax.Array, leading: list[int], queries: int, keys: int) -> jax.Array:
-    is_whole_numbers = jnp.issubdtype(ids.dtype, jnp.integer) or ids.dtype == bool
-    if not is_whole_numbers or ids.shape != (*leading, queries) or queries != keys:
+    is_integer = jnp.issubdtype(ids.dtype, jnp.integer) or ids.dtype == bool
+    if not is_integer or ids.shape != (*leading, queries) or queries != keys:
         raise ValueError(
             f"segment_ids is {ids.dtype}{list(ids.shape)} for {queries} queries and {keys} keys, but must be integers "
             f"of shape {(*leading, queries)}, with as many keys as queries. Between two sequences, use mask=."
@@ -204,7 +205,7 @@ def _sinks(sinks: jax.Array, heads: int) -> jax.Array:
 
 
 def _seeds(rate: float, rng: jax.Array | None, shape: tuple[int, int]) -> jax.Array | None:
-    """One for each example and head that drops weights of its own, so that the plan does not change which."""
+    """A dropout seed for each example and head, so that the dropped weights do not depend on the sharding."""
     check_number("dropout_rate", rate, lambda x: 0 <= x < 1, "at least 0 and below 1")
     if rate and rng is None:
         raise ValueError(f"dropout_rate={rate} needs a key. Pass dropout_rng=, or deterministic=True.")
@@ -212,6 +213,7 @@ def _seeds(rate: float, rng: jax.Array | None, shape: tuple[int, int]) -> jax.Ar
 
 
 def _window(size: Any) -> tuple[int | None, int | None]:
+    """How many tokens a query sees before and after its own."""
     if size is None:
         return None, None
     sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
@@ -227,31 +229,32 @@ _FUSED: dict[str, fused.Kernel] = {"gpu": cudnn, "tpu": splash}
 
 @functools.partial(jax.jit, static_argnums=1)
 def run_attention(x: Operands, options: Options) -> jax.Array:
+    """Shards attention over the devices. While the trainer analyses a loss, it traces to the plain formula."""
     if kernel_calls.is_reading():
         return kernel_calls.kernel_call(kernel_calls.ATTENTION, run_attention, _formula, x, options)
     warn_of_gathering(x, options)
     on_one_device = functools.partial(_on_one_device, options=options)
     if method := sequence.method_for(x, options):
-        split = functools.partial(sequence.split_tokens, method, _on_one_device, _for_a_tile, options=options)
+        split = functools.partial(sequence.shard_tokens, method, _on_one_device, _back_end_for_ring, options=options)
         return in_any_mesh(fused.named(method.value)(split), x, result_dims=3)
-    split_by = functools.partial(split_over_devices, on_one_device, needs_shards=platform() in _FUSED)
+    split_by = functools.partial(shard_over_devices, on_one_device, needs_shards=platform() in _FUSED)
     return in_any_mesh(split_by, x, result_dims=3)
 
 
 def kernels_named_in(program: str) -> tuple[str, ...]:
-    """The back ends that the text of a program uses, in words."""
+    """How the attention calls in the text of a compiled program run, such as "with cuDNN"."""
     return tuple(sorted(set(re.findall(r"\battention<([^>]*)>", program))))
 
 
 def _on_one_device(x: Operands, options: Options) -> jax.Array:
     kernel, scope = _back_end(x, options)
-    if kernel or (x.query.shape[1] > blockwise.BLOCK and not _needs_jax(x)):
+    if kernel or (x.query.shape[1] > blockwise.BLOCK and not _why_autodiff(x)):
         return scope(fused.attend)(kernel, x, options)
     return scope(blockwise.attend)(x, options)
 
 
-def _for_a_tile(x: Operands, options: Options) -> PartialKernel:
-    """The back end for the queries and keys that meet on one device of a ring."""
+def _back_end_for_ring(x: Operands, options: Options) -> PartialKernel:
+    """The forward and backward pass for one tile of ring attention."""
     kernel, scope = _back_end(x, options)
     if kernel:
         return PartialKernel(functools.partial(fused.attend_partly, kernel), functools.partial(fused.gradients, kernel))
@@ -259,16 +262,19 @@ def _for_a_tile(x: Operands, options: Options) -> PartialKernel:
 
 
 def _back_end(x: Operands, options: Options) -> tuple[fused.Kernel | None, Any]:
-    """The platform's kernel if it may take this call. If not, the scope that says why it runs in blocks."""
+    """The platform's kernel, or None if it does not support this call.
+
+    The second result wraps a function in a named scope, from which the report reads why the call runs in blocks.
+    """
     if (kernel := _FUSED.get(platform())) is None:
         return None, fused.named("in blocks")
-    missing = _needs_jax(x) or (None if options.precision is None else "a precision of its own")
-    missing = missing or kernel.lacks(jax.tree.map(jax.typeof, x), options)
-    return (None, fused.in_blocks_for(kernel, missing)) if missing else (kernel, lambda fn: fn)
+    reason = _why_autodiff(x) or (None if options.precision is None else "a precision of its own")
+    reason = reason or kernel.unsupported(jax.tree.map(jax.typeof, x), options)
+    return (None, fused.in_blocks_for(kernel, reason)) if reason else (kernel, lambda fn: fn)
 
 
-def _needs_jax(x: Operands) -> str | None:
-    """What no pair of passes that is written out can take, so that JAX must derive the backward pass."""
+def _why_autodiff(x: Operands) -> str | None:
+    """The feature of this call that no hand-written backward pass supports, if any. JAX must then derive one."""
     if x.bias is not None:  # cuDNN would round it, and under jax 0.10 gives most shapes of bias no gradient.
         return "a bias"
     if x.seeds is not None:
@@ -277,13 +283,15 @@ def _needs_jax(x: Operands) -> str | None:
 
 
 def _formula(x: Operands, options: Options) -> jax.Array:
+    """Attention written out in full, for the analyses of the loss to read."""
     heads, key_heads, devices = x.query.shape[2], x.key.shape[2], device_count(free_axes(MODEL))
     if heads > key_heads and key_heads % devices and devices % key_heads:
-        # The devices cut across the groups of heads. Looked up, the keys leave the queries free to be split even so.
-        owners = np.arange(heads) // (heads // key_heads)
-        x = x._replace(key=jnp.take(x.key, owners, axis=2), value=jnp.take(x.value, owners, axis=2))
-    # Half products have a derivative of their own, in whose body the analyses would not see the formula's scope.
+        # The devices along `model` do not line up with the groups of heads. Giving each query head its own copy of its
+        # key head still lets the query heads be sharded.
+        key_head_of = np.arange(heads) // (heads // key_heads)
+        x = x._replace(key=jnp.take(x.key, key_head_of, axis=2), value=jnp.take(x.value, key_head_of, axis=2))
+    # A half-precision matmul has a custom derivative, inside which the analyses would not see this formula's scope.
     query, key = (array.astype(wide_type(array)) for array in (x.query, x.key))
-    # Nor could they cut the operands of a custom softmax by example, where only the values differ between examples.
+    # A custom softmax is avoided too: if only the values differ between examples, its operands could not be split.
     with jax.softmax_custom_jvp(False):
         return blockwise.at_once(x._replace(query=query, key=key), options)

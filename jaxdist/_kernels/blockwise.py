@@ -1,7 +1,8 @@
 """Attention in plain JAX, for a block of queries at a time, so that its memory is linear in the length.
 
-The backward pass computes each block's scores again (Rabe and Staats, 2021, https://arxiv.org/abs/2112.05682).
-JAX derives that pass, so it takes every argument and every derivative. `tiles.py` is faster for what it takes.
+The backward pass recomputes each block's scores (Rabe and Staats, 2021, https://arxiv.org/abs/2112.05682). JAX derives
+that pass, so this back end supports every argument and derivatives of any order. `tiles.py` is faster, but supports
+less.
 """
 
 import functools
@@ -13,18 +14,18 @@ import numpy as np
 from jax import lax
 
 from jaxdist._kernels.operands import (
-    UNSEEN,
+    MASKED_SCORE,
     Operands,
     Options,
     pad_to,
     round_up,
     visible,
-    wide_product,
+    wide_einsum,
     wide_type,
 )
 
 BLOCK = 128  # queries
-_CAUSAL_SPANS = 4  # Each is a loop to compile. With four, a causal mask leaves five eighths of the work.
+_CAUSAL_GROUPS = 4  # Each group is a loop to compile. With four, causal attention does 5/8 of the full work.
 
 
 def attend(x: Operands, options: Options) -> jax.Array:
@@ -36,51 +37,49 @@ def attend(x: Operands, options: Options) -> jax.Array:
 def at_once(
     x: Operands, options: Options, first_query: jax.Array | int = 0, first_key: jax.Array | int = 0
 ) -> jax.Array:
-    """The formula itself, for queries and keys that begin at these positions."""
+    """Attention with all its scores in memory, for queries and keys that begin at these positions."""
     (examples, queries, heads, _), (_, keys, key_heads, _) = x.query.shape, x.key.shape
     grouped = x.query.reshape(examples, queries, key_heads, heads // key_heads, -1)
-    products = wide_product("bqkgf,bskf->bkgqs", grouped, x.key, options.precision)
-    scores = masked(
-        capped(products.reshape(examples, heads, queries, keys), options), x, options, first_query, first_key
-    )
+    raw_scores = wide_einsum("bqkgf,bskf->bkgqs", grouped, x.key, options.precision)
+    scores = capped(raw_scores.reshape(examples, heads, queries, keys), options)
+    scores = masked(scores, x, options, first_query, first_key)
     weights = _weights(scores, x, options, first_query)
-    if (
-        options.fill
-        and options.fill.is_zeroed
-        and (seen := _seen(scores, x, options, first_query, first_key)) is not None
-    ):
-        weights = jnp.where(seen, weights, 0)
+    if options.fill and options.fill.is_zeroed:
+        seen = _visible(scores, x, options, first_query, first_key)
+        weights = weights if seen is None else jnp.where(seen, weights, 0)
     weights = weights.astype(x.value.dtype).reshape(examples, key_heads, -1, queries, keys)
-    mixed = jnp.einsum("bkgqs,bskf->bqkgf", weights, x.value, precision=options.precision)
-    return mixed.reshape(examples, queries, heads, -1)
+    output = jnp.einsum("bkgqs,bskf->bqkgf", weights, x.value, precision=options.precision)
+    return output.reshape(examples, queries, heads, -1)
 
 
-def capped(products: jax.Array, options: Options) -> jax.Array:
+def capped(raw_scores: jax.Array, options: Options) -> jax.Array:
+    """Applies the scale and the soft cap to `query @ key.T`."""
     cap = options.soft_cap
-    return options.scale * products if cap is None else cap * jnp.tanh(options.scale / cap * products)
+    return options.scale * raw_scores if cap is None else cap * jnp.tanh(options.scale / cap * raw_scores)
 
 
 def masked(
     scores: jax.Array, x: Operands, options: Options, first_query: jax.Array | int, first_key: jax.Array | int
 ) -> jax.Array:
-    """`scores` is `[examples, heads, queries, keys]`, in at least float32."""
+    """Applies the bias and the masks to `scores`, which is `[examples, heads, queries, keys]` in at least float32."""
     if x.bias is not None:
         scores += x.bias.astype(scores.dtype)
-    if (seen := _seen(scores, x, options, first_query, first_key)) is None:
+    if (seen := _visible(scores, x, options, first_query, first_key)) is None:
         return scores
     if (fill := options.fill) is None:
-        return jnp.where(seen, scores, UNSEEN)
+        return jnp.where(seen, scores, MASKED_SCORE)
     hidden = (scores + fill.value).astype(fill.dtype).astype(scores.dtype) if fill.is_added else fill.value
     return jnp.where(seen, scores, hidden)
 
 
-def _seen(
+def _visible(
     scores: jax.Array, x: Operands, options: Options, first_query: jax.Array | int, first_key: jax.Array | int
 ) -> jax.Array | None:
     return visible(x, options, first_query + jnp.arange(scores.shape[2]), first_key + jnp.arange(scores.shape[3]))
 
 
 def _weights(scores: jax.Array, x: Operands, options: Options, first_query: jax.Array | int) -> jax.Array:
+    """The softmax of the scores, with sinks and dropout."""
     weights, rate = jax.nn.softmax(scores), options.dropout_rate
     if x.sinks is not None:
         weights *= jax.nn.sigmoid(jax.nn.logsumexp(scores, -1, keepdims=True) - x.sinks[..., None, None])
@@ -95,26 +94,30 @@ def _weights(scores: jax.Array, x: Operands, options: Options, first_query: jax.
 
 
 def _in_blocks(x: Operands, options: Options) -> jax.Array:
-    results = [_span(x, options, blocks, reach) for blocks, reach in _spans(x, options)]
+    results = [_attend_group(x, options, blocks, reach) for blocks, reach in _groups_of_blocks(x, options)]
     return jnp.concatenate(results, axis=1)[:, : x.query.shape[1]]
 
 
-def _spans(x: Operands, options: Options) -> list[tuple[range, int]]:
-    """Runs of blocks of queries, each with the number of keys in a row that one of its blocks needs."""
+def _groups_of_blocks(x: Operands, options: Options) -> list[tuple[range, int]]:
+    """Groups the blocks of queries, each group with its reach: how many consecutive keys one of its blocks needs.
+
+    A loop needs one static reach for all its blocks. Causal attention has several groups, so that early queries skip
+    the late keys.
+    """
     queries, keys = x.lengths
     blocks = round_up(queries, BLOCK) // BLOCK
-    # Keys are left out only where every query sees itself. A mask or a bias may leave it nothing, and
-    # it then takes a mean over the keys that are hidden. Under a fill, any of those may have weight.
+    # Keys can be skipped only if every query sees at least itself. A mask or a bias may hide all keys from a query,
+    # which then takes the mean over all the values. Under a finite fill, any masked key may have weight.
     if x.mask is not None or x.bias is not None or options.fill or queries != keys or options.after is None:
         return [(range(blocks), keys)]
     if options.before is not None:
         return [(range(blocks), min(keys, options.before + BLOCK + options.after))]
-    bounds = np.linspace(0, blocks, min(blocks, _CAUSAL_SPANS) + 1).astype(int).tolist()
+    bounds = np.linspace(0, blocks, min(blocks, _CAUSAL_GROUPS) + 1).astype(int).tolist()
     return [(range(start, stop), min(keys, stop * BLOCK + options.after)) for start, stop in itertools.pairwise(bounds)]
 
 
-def _span(x: Operands, options: Options, blocks: range, reach: int) -> jax.Array:
-    """The results for some blocks of queries, each of which needs only `reach` keys in a row."""
+def _attend_group(x: Operands, options: Options, blocks: range, reach: int) -> jax.Array:
+    """The output for some blocks of queries, each of which needs only `reach` consecutive keys."""
     keys, dtype = x.key.shape[1], x.key.dtype
     # Every block adds to the gradients of the keys and values, and a sum in a half type would stall.
     wide_key, wide_value = (array.astype(wide_type(array)) for array in (x.key, x.value))
@@ -131,8 +134,8 @@ def _span(x: Operands, options: Options, blocks: range, reach: int) -> jax.Array
         first_key = 0 if options.before is None else jnp.clip(first_query - options.before, 0, keys - reach)
 
         def in_reach(array: jax.Array, dim: int) -> jax.Array:
-            is_whole = reach == keys or array.shape[dim] == 1
-            return array if is_whole else lax.dynamic_slice_in_dim(array, first_key, reach, dim)
+            takes_all = reach == keys or array.shape[dim] == 1
+            return array if takes_all else lax.dynamic_slice_in_dim(array, first_key, reach, dim)
 
         key, value = (in_reach(array, 1).astype(dtype) for array in (wide_key, wide_value))
         bias, mask = x.bias if bias is None else bias, x.mask if mask is None else mask

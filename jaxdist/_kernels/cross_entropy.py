@@ -24,150 +24,156 @@ from jaxdist._kernels.operands import (
     round_up,
     token_axes,
     varying_alike,
-    wide_product,
+    wide_einsum,
     wide_type,
 )
 from jaxdist._plans.mesh import MODEL, SEQUENCE, STAGE
 
 # A pass holds about three arrays of a chunk's size, which keeps it under a quarter of the logits.
 _CHUNKS = 16
-FEW_LOGITS = 2**18  # a MiB, which is not worth a loop
-NEVER = -1e30  # the logit of a word that only pads; finite, since a device may have no other
+FEW_LOGITS = 2**18  # 1 MiB in float32, which is not worth a loop
+_PADDING_LOGIT = -1e30  # finite, since a device's share of the vocabulary may be all padding
 
 
-class Head(NamedTuple):
-    """The output layer, or some of its words."""
+class OutputHead(NamedTuple):
+    """The weights of the output head, for the whole vocabulary or a part of it."""
 
-    table: jax.Array  # [words, features]
-    bias: jax.Array | None  # [words]
-    is_word: jax.Array | None = None  # [words]: false for one that only pads
+    table: jax.Array  # [vocabulary, features]
+    bias: jax.Array | None  # [vocabulary]
+    is_real: jax.Array | None = None  # [vocabulary]: false for padding
 
-    def padded(self, words: int) -> "Head":
-        if words == len(self.table):
+    def padded(self, vocabulary: int) -> "OutputHead":
+        if vocabulary == len(self.table):
             return self
-        is_word = jnp.ones(len(self.table), bool) if self.is_word is None else self.is_word
-        return jax.tree.map(lambda x: pad_to(x, 0, words), self._replace(is_word=is_word))
+        is_real = jnp.ones(len(self.table), bool) if self.is_real is None else self.is_real
+        return jax.tree.map(lambda x: pad_to(x, 0, vocabulary), self._replace(is_real=is_real))
 
 
-_Operands = tuple[jax.Array, Head, jax.Array]  # the hidden states, the head and the labels
+_Operands = tuple[jax.Array, OutputHead, jax.Array]  # the hidden states, the head and the labels
 
 
-class Arithmetic(NamedTuple):
-    precision: Any  # what the products ask for, or None
-    rounds_logits: bool  # whether the product has a half result, as all do under the trainer's `precision`
+class _LossSettings(NamedTuple):
+    precision: Any  # the precision that the matmul asks for, or None
+    rounds_logits: bool  # whether the matmul's result is in the half type, as under the trainer's `precision`
     soft_cap: float | None
-    on_label: float  # the target distribution: this much on the label, and `on_each` more on every word
-    on_each: float
+    on_label: float  # the target distribution has this much on the label,
+    on_each: float  # plus this much on every entry of the vocabulary, for label smoothing
     z_loss: float
 
 
-class Summary(NamedTuple):
-    """For each token."""
+class _LogitSummary(NamedTuple):
+    """The two numbers for each token that the loss needs from its logits, over all or part of the vocabulary."""
 
-    normalizer: jax.Array  # the logsumexp of the logits
-    target: jax.Array  # these words' share of the mean logit under the target distribution
+    logsumexp: jax.Array
+    target: jax.Array  # the sum of the logits, weighted by the target distribution
 
     def losses(self, z_loss: float) -> jax.Array:
-        losses = self.normalizer - self.target
-        return losses + z_loss * self.normalizer**2 if z_loss else losses
+        losses = self.logsumexp - self.target
+        return losses + z_loss * self.logsumexp**2 if z_loss else losses
 
-    def combined(self) -> "Summary":
+    def combined(self) -> "_LogitSummary":
         """The summary of several parts of the vocabulary, which are stacked on a first dim."""
-        return Summary(jax.nn.logsumexp(self.normalizer, axis=0), self.target.sum(0))
+        return _LogitSummary(jax.nn.logsumexp(self.logsumexp, axis=0), self.target.sum(0))
 
 
-def summarize(hidden: jax.Array, head: Head, labels: jax.Array, arithmetic: Arithmetic) -> Summary:
-    words = len(head.table)
-    if labels.size * words <= FEW_LOGITS:
-        return at_once(hidden, head, labels, arithmetic)
+def summarize(hidden: jax.Array, head: OutputHead, labels: jax.Array, settings: _LossSettings) -> _LogitSummary:
+    """Summarizes the logits on one device, in chunks of the vocabulary unless they are few."""
+    vocabulary = len(head.table)
+    if labels.size * vocabulary <= FEW_LOGITS:
+        return at_once(hidden, head, labels, settings)
     # Accelerators multiply in tiles of 128, where that costs little padding.
-    width = round_up(words, _CHUNKS) // _CHUNKS
+    width = round_up(vocabulary, _CHUNKS) // _CHUNKS
     width = round_up(width, 128) if width >= 1024 else width
-    chunks = jax.tree.map(lambda x: x.reshape(-1, width, *x.shape[1:]), head.padded(round_up(words, width)))
-    # Another device's label must not be taken for a word that pads these.
-    return _in_chunks(hidden, chunks, jnp.where(labels < words, labels, -1), arithmetic)
+    chunks = jax.tree.map(lambda x: x.reshape(-1, width, *x.shape[1:]), head.padded(round_up(vocabulary, width)))
+    # A label in another device's share of the vocabulary must not match the padding of this share.
+    return _in_chunks(hidden, chunks, jnp.where(labels < vocabulary, labels, -1), settings)
 
 
-def at_once(hidden: jax.Array, head: Head, labels: jax.Array, arithmetic: Arithmetic) -> Summary:
-    logits = _logits(hidden, head, arithmetic)
-    return Summary(jax.nn.logsumexp(logits, axis=-1), _target(logits, head, labels, arithmetic))
+def at_once(hidden: jax.Array, head: OutputHead, labels: jax.Array, settings: _LossSettings) -> _LogitSummary:
+    logits = _logits(hidden, head, settings)
+    return _LogitSummary(jax.nn.logsumexp(logits, axis=-1), _target(logits, head, labels, settings))
 
 
-def _logits(hidden: jax.Array, head: Head, arithmetic: Arithmetic) -> jax.Array:
-    if arithmetic.rounds_logits:
-        logits = _product(hidden, head.table, arithmetic)
+def _logits(hidden: jax.Array, head: OutputHead, settings: _LossSettings) -> jax.Array:
+    if settings.rounds_logits:
+        logits = _raw_logits(hidden, head.table, settings)
     else:
-        logits = wide_product("...f,wf->...w", hidden, head.table, arithmetic.precision)
-    return _finished(logits, head.bias, head.is_word, arithmetic)
+        logits = wide_einsum("...f,wf->...w", hidden, head.table, settings.precision)
+    return _finish_logits(logits, head.bias, head.is_real, settings)
 
 
-def _product(hidden: jax.Array, table: jax.Array, arithmetic: Arithmetic) -> jax.Array:
-    return jnp.inner(hidden, table, precision=arithmetic.precision).astype(wide_type(hidden))
+def _raw_logits(hidden: jax.Array, table: jax.Array, settings: _LossSettings) -> jax.Array:
+    return jnp.inner(hidden, table, precision=settings.precision).astype(wide_type(hidden))
 
 
-def _finished(
-    logits: jax.Array, bias: jax.Array | None, is_word: jax.Array | None, arithmetic: Arithmetic
+def _finish_logits(
+    logits: jax.Array, bias: jax.Array | None, is_real: jax.Array | None, settings: _LossSettings
 ) -> jax.Array:
+    """Applies the bias and the soft cap, and masks the padding."""
     if bias is not None:
         logits += jnp.broadcast_to(bias, logits.shape)
-    if cap := arithmetic.soft_cap:
+    if cap := settings.soft_cap:
         logits = cap * jnp.tanh(logits / cap)
-    return logits if is_word is None else jnp.where(jnp.broadcast_to(is_word, logits.shape), logits, NEVER)
+    return logits if is_real is None else jnp.where(jnp.broadcast_to(is_real, logits.shape), logits, _PADDING_LOGIT)
 
 
-def _target(logits: jax.Array, head: Head, labels: jax.Array, arithmetic: Arithmetic) -> jax.Array:
+def _target(logits: jax.Array, head: OutputHead, labels: jax.Array, settings: _LossSettings) -> jax.Array:
     # A select fuses with its neighbours in both passes. The gradient of a gather would be a scatter, which does not.
     is_label = lax.broadcasted_iota(labels.dtype, logits.shape, labels.ndim) == labels[..., None]
     at_label = jnp.where(is_label, logits, 0).sum(-1)
-    if not arithmetic.on_each:
+    if not settings.on_each:
         return at_label
-    is_word = None if head.is_word is None else jnp.broadcast_to(head.is_word, logits.shape)
-    return arithmetic.on_label * at_label + arithmetic.on_each * logits.sum(-1, where=is_word)
+    is_real = None if head.is_real is None else jnp.broadcast_to(head.is_real, logits.shape)
+    return settings.on_label * at_label + settings.on_each * logits.sum(-1, where=is_real)
 
 
-def _first_words(chunks: Head) -> jax.Array:
+def _first_ids(chunks: OutputHead) -> jax.Array:
+    """The token id at which each chunk begins."""
     count, width, _ = chunks.table.shape
     return width * jnp.arange(count, dtype=jnp.int32)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=[3])
-def _in_chunks(hidden: jax.Array, chunks: Head, labels: jax.Array, arithmetic: Arithmetic) -> Summary:
-    def add(so_far: Summary, scanned: tuple[Head, jax.Array]) -> tuple[Summary, None]:
-        chunk, first_word = scanned
-        logits = _logits(hidden, chunk, arithmetic)
-        shift = jnp.maximum(so_far.normalizer, logits.max(-1))
-        total = jnp.exp(so_far.normalizer - shift) + jnp.exp(logits - shift[..., None]).sum(-1)
-        target = _target(logits, chunk, labels - first_word, arithmetic)
-        return Summary(shift + jnp.log(total), so_far.target + target), None
+def _in_chunks(hidden: jax.Array, chunks: OutputHead, labels: jax.Array, settings: _LossSettings) -> _LogitSummary:
+    def add(so_far: _LogitSummary, scanned: tuple[OutputHead, jax.Array]) -> tuple[_LogitSummary, None]:
+        chunk, first_id = scanned
+        logits = _logits(hidden, chunk, settings)
+        shift = jnp.maximum(so_far.logsumexp, logits.max(-1))
+        total = jnp.exp(so_far.logsumexp - shift) + jnp.exp(logits - shift[..., None]).sum(-1)
+        target = _target(logits, chunk, labels - first_id, settings)
+        return _LogitSummary(shift + jnp.log(total), so_far.target + target), None
 
     zeros = jnp.zeros_like(labels, wide_type(hidden))
-    return lax.scan(add, Summary(zeros + NEVER, zeros), (chunks, _first_words(chunks)))[0]
+    return lax.scan(add, _LogitSummary(zeros + _PADDING_LOGIT, zeros), (chunks, _first_ids(chunks)))[0]
 
 
 @_in_chunks.defjvp
-def _(arithmetic: Arithmetic, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Summary, Summary]:
-    """The normalizer changes by the mean change of the logits under their softmax.
+def _(
+    settings: _LossSettings, primals: tuple[Any, ...], tangents: tuple[Any, ...]
+) -> tuple[_LogitSummary, _LogitSummary]:
+    """The tangent of the logsumexp is the mean of the logits' tangents under their softmax.
 
-    JAX transposes this into the backward pass, which computes each chunk's logits again. As the normalizer is known by
-    then, one sweep over them gives their cotangent. A `custom_vjp` would make a gradient of the table for each example
-    under a `vmap`.
+    JAX transposes this into the backward pass, which recomputes each chunk's logits. The logsumexp is known by then, so
+    one sweep over the chunks gives their cotangents. This is not a `custom_vjp`, because under `vmap` that would make a
+    gradient of the table for each example.
     """
     (hidden, chunks, labels), (d_hidden, d_chunks, _) = primals, tangents
-    summary = _in_chunks(hidden, chunks, labels, arithmetic)
+    summary = _in_chunks(hidden, chunks, labels, settings)
     wide_d_hidden = d_hidden.astype(wide_type(hidden))  # so that the chunks' cotangents are not summed in a half type
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def one(chunk: Head, d_chunk: Head, first_word: jax.Array) -> Summary:
-        product = functools.partial(_product, arithmetic=arithmetic)
-        _, d_product = jax.jvp(product, (hidden, chunk.table), (wide_d_hidden.astype(hidden.dtype), d_chunk.table))
-        finish = functools.partial(_finished, is_word=chunk.is_word, arithmetic=arithmetic)
-        raw = _logits(hidden, Head(chunk.table, None), arithmetic._replace(soft_cap=None))
-        logits, d_logits = jax.jvp(finish, (raw, chunk.bias), (d_product, d_chunk.bias))
-        probabilities = jnp.exp(logits - summary.normalizer[..., None])
-        return Summary((probabilities * d_logits).sum(-1), _target(d_logits, chunk, labels - first_word, arithmetic))
+    def chunk_tangent(chunk: OutputHead, d_chunk: OutputHead, first_id: jax.Array) -> _LogitSummary:
+        matmul = functools.partial(_raw_logits, settings=settings)
+        _, d_raw = jax.jvp(matmul, (hidden, chunk.table), (wide_d_hidden.astype(hidden.dtype), d_chunk.table))
+        finish = functools.partial(_finish_logits, is_real=chunk.is_real, settings=settings)
+        raw = _logits(hidden, OutputHead(chunk.table, None), settings._replace(soft_cap=None))
+        logits, d_logits = jax.jvp(finish, (raw, chunk.bias), (d_raw, d_chunk.bias))
+        probabilities = jnp.exp(logits - summary.logsumexp[..., None])
+        return _LogitSummary((probabilities * d_logits).sum(-1), _target(d_logits, chunk, labels - first_id, settings))
 
-    changes = lax.map(lambda operands: one(*operands), (chunks, d_chunks._replace(is_word=None), _first_words(chunks)))
-    return summary, jax.tree.map(lambda x: x.sum(0), changes)
+    scanned = chunks, d_chunks._replace(is_real=None), _first_ids(chunks)
+    tangents_by_chunk = lax.map(lambda operands: chunk_tangent(*operands), scanned)
+    return summary, jax.tree.map(lambda x: x.sum(0), tangents_by_chunk)
 
 
 def cross_entropy(
@@ -183,15 +189,15 @@ def cross_entropy(
     """For each token, the softmax cross-entropy of the logits `hidden @ table.T`, without holding all of them.
 
     It takes a sixteenth of them at a time. In a loss, it runs in the trainer's `precision`, and the plan's `model` axis
-    splits the vocabulary, whatever its size.
+    shards the vocabulary, whatever its size.
 
     Args:
         hidden: `[..., features]`.
-        table: `[words, features]`: an embedding table, or the transposed kernel of an output layer.
-        labels: Integers, `[...]`. A negative one is ignored, with a loss of 0. That of one beyond the words is NaN.
-        bias: `[words]`, which is added to the logits.
+        table: `[vocabulary, features]`: an embedding table, or the transposed weight of an output layer.
+        labels: Integers, `[...]`. A negative label has a loss of 0, and one beyond the vocabulary has NaN.
+        bias: `[vocabulary]`, which is added to the logits.
         soft_cap: Turns the logits, with their bias, into `soft_cap * tanh(logits / soft_cap)`.
-        label_smoothing: The share of the target that is spread evenly over all words, as by `optax.smooth_labels`.
+        label_smoothing: The share of the target that is spread over the vocabulary, as by `optax.smooth_labels`.
         z_loss: Adds this times the squared logsumexp of the logits (Chowdhery et al., 2022, arxiv.org/abs/2204.02311).
 
     Returns:
@@ -212,12 +218,12 @@ def cross_entropy(
     half = half_type(precision)
     dtype = jnp.result_type(hidden, table, float) if half is None else half
     hidden, table = hidden.astype(dtype), table.astype(dtype)
-    # If a bias of -inf banned all of one device's words, their logsumexp would have no gradient.
-    head = Head(table, None if bias is None else jnp.maximum(bias.astype(wide_type(table)), NEVER))
+    # If a bias of -inf banned all of one device's vocabulary, their logsumexp would have no gradient.
+    head = OutputHead(table, None if bias is None else jnp.maximum(bias.astype(wide_type(table)), _PADDING_LOGIT))
     labels = labels.astype(jnp.int32)
     targets = 1 - float(label_smoothing), float(label_smoothing) / len(table)
-    arithmetic = Arithmetic(precision, half is not None, checked_cap(soft_cap), *targets, float(z_loss))
-    losses = run_cross_entropy((hidden, head, labels), arithmetic)
+    settings = _LossSettings(precision, half is not None, checked_cap(soft_cap), *targets, float(z_loss))
+    losses = run_cross_entropy((hidden, head, labels), settings)
     return jnp.where(labels < 0, 0, jnp.where(labels < len(table), losses, jnp.nan))
 
 
@@ -237,45 +243,45 @@ def _check(hidden: jax.Array, table: jax.Array, labels: jax.Array, bias: jax.Arr
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def run_cross_entropy(operands: _Operands, arithmetic: Arithmetic) -> jax.Array:
+def run_cross_entropy(operands: _Operands, settings: _LossSettings) -> jax.Array:
     if kernel_calls.is_reading():
-        return kernel_calls.kernel_call(kernel_calls.CROSS_ENTROPY, run_cross_entropy, _formula, operands, arithmetic)
+        return kernel_calls.kernel_call(kernel_calls.CROSS_ENTROPY, run_cross_entropy, _formula, operands, settings)
 
     def on_all_devices(x: _Operands) -> jax.Array:
-        return _on_all_devices(*x, arithmetic).losses(arithmetic.z_loss)
+        return _on_all_devices(*x, settings).losses(settings.z_loss)
 
     return in_any_mesh(on_all_devices, operands, result_dims=operands[2].ndim)
 
 
-def _formula(operands: _Operands, arithmetic: Arithmetic) -> jax.Array:
-    return at_once(*operands, arithmetic._replace(rounds_logits=True)).losses(arithmetic.z_loss)
+def _formula(operands: _Operands, settings: _LossSettings) -> jax.Array:
+    return at_once(*operands, settings._replace(rounds_logits=True)).losses(settings.z_loss)
 
 
-def _on_all_devices(hidden: jax.Array, head: Head, labels: jax.Array, arithmetic: Arithmetic) -> Summary:
-    """Each device summarizes its own words for its own tokens. Of the logits, only those summaries cross a link."""
-    # Where the compiler splits the stages, all of them run the head, so they may as well share it.
-    word_axes, by_token = free_axes(MODEL, STAGE), token_axes(labels.shape)
-    if not (word_axes or by_token) or not can_split_by_hand():
-        return summarize(hidden, head, labels, arithmetic)
+def _on_all_devices(hidden: jax.Array, head: OutputHead, labels: jax.Array, settings: _LossSettings) -> _LogitSummary:
+    """Each device summarizes its share of the vocabulary for its own tokens. Only the summaries cross a link."""
+    # If `stage` is not manual, every stage runs the output head anyway, so they may as well share the vocabulary.
+    vocabulary_axes, by_token = free_axes(MODEL, STAGE), token_axes(labels.shape)
+    if not (vocabulary_axes or by_token) or not can_split_by_hand():
+        return summarize(hidden, head, labels, settings)
 
     # Shifting the labels leaves one token fewer than `sequence` divides. Tokens do not mix here, so padding is exact.
-    real = tuple(map(slice, labels.shape))
+    unpadded = tuple(map(slice, labels.shape))
     for dim, axes in enumerate(by_token):
         hidden, labels = (pad_to(x, dim, round_up(x.shape[dim], device_count(axes))) for x in (hidden, labels))
 
-    (words, features), devices = head.table.shape, device_count(word_axes)
-    head = head.padded(round_up(words, devices))
-    # A table whose words do not divide is stored by features. The devices then trade pieces, and none has all of it.
-    is_by_features = kernel_calls.is_split_by_features((words, features), devices)
-    table_spec = jax.P(None, word_axes) if is_by_features else jax.P(word_axes)
+    (vocabulary, features), devices = head.table.shape, device_count(vocabulary_axes)
+    head = head.padded(round_up(vocabulary, devices))
+    # If the vocabulary does not divide, the table is stored sharded by features. An all-to-all then reshards it.
+    is_by_features = kernel_calls.is_split_by_features((vocabulary, features), devices)
+    table_spec = jax.P(None, vocabulary_axes) if is_by_features else jax.P(vocabulary_axes)
 
-    def on_device(hidden: jax.Array, head: Head, labels: jax.Array) -> Summary:
+    def on_device(hidden: jax.Array, head: OutputHead, labels: jax.Array) -> _LogitSummary:
         if is_by_features:
-            head = head._replace(table=lax.all_to_all(head.table, word_axes, 0, 1, tiled=True))
-        first_word = lax.axis_index(word_axes) * len(head.table) if word_axes else 0
-        return jax.tree.map(lambda x: x[None], summarize(hidden, head, labels - first_word, arithmetic))
+            head = head._replace(table=lax.all_to_all(head.table, vocabulary_axes, 0, 1, tiled=True))
+        first_id = lax.axis_index(vocabulary_axes) * len(head.table) if vocabulary_axes else 0
+        return jax.tree.map(lambda x: x[None], summarize(hidden, head, labels - first_id, settings))
 
-    head_specs = jax.tree.map(lambda _: jax.P(word_axes), head)._replace(table=table_spec)
+    head_specs = jax.tree.map(lambda _: jax.P(vocabulary_axes), head)._replace(table=table_spec)
     in_specs = jax.P(*by_token), head_specs, jax.P(*by_token)
-    summary = on_shards(on_device, in_specs, jax.P(word_axes, *by_token))(hidden, head, labels).combined()
-    return jax.tree.map(lambda x: x[real], summary) if free_axes(SEQUENCE) else summary
+    summary = on_shards(on_device, in_specs, jax.P(vocabulary_axes, *by_token))(hidden, head, labels).combined()
+    return jax.tree.map(lambda x: x[unpadded], summary) if free_axes(SEQUENCE) else summary

@@ -10,18 +10,27 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdist._kernels import residuals, tiles
-from jaxdist._kernels.operands import UNSEEN, Operands, Options, Partial, is_hidden_by, pad_to, round_up, visible
+from jaxdist._kernels.operands import (
+    MASKED_SCORE,
+    Operands,
+    Options,
+    PartialAttention,
+    mask_hides_keys,
+    pad_to,
+    round_up,
+    visible,
+)
 
 T = TypeVar("T")
 
 NAME, PLATFORM = "cuDNN", "cuda"
 _SHORTEST = 16
-_LARGEST_MASK = 2**29  # entries, which are a GiB as a half bias
+_LARGEST_MASK = 2**29  # entries, which take 1 GiB as a half-precision bias
 _FLOAT16_FILL = -(2.0**15)  # what JAX's wrapper adds to a masked score in that type
 
 
-def lacks(x: Operands, options: Options) -> str | None:
-    """What the kernel cannot do of this call."""
+def unsupported(x: Operands, options: Options) -> str | None:
+    """The feature of this call that cuDNN does not support, or None if it can run the call."""
     features, capability = x.query.shape[-1], compute_capability()
     if capability < 8:
         return "this GPU"
@@ -44,45 +53,53 @@ def compute_capability() -> int:
     return int(generation) if generation.isdigit() else 0
 
 
-def attend_partly(x: Operands, options: Options) -> Partial:
+def attend_partly(x: Operands, options: Options) -> PartialAttention:
     return _unless_mask_leaks(_attend_partly, tiles.attend_partly, x, options)
 
 
-def gradients(x: Operands, options: Options, whole: Partial, cotangent: jax.Array) -> residuals.Arrays:
-    return _unless_mask_leaks(_gradients, tiles.gradients, x, options, whole, cotangent)
+def gradients(x: Operands, options: Options, final: PartialAttention, cotangent: jax.Array) -> residuals.Arrays:
+    return _unless_mask_leaks(_gradients, tiles.gradients, x, options, final, cotangent)
 
 
 def _unless_mask_leaks(
-    by_kernel: Callable[..., T], in_tiles: Callable[..., T], x: Operands, options: Options, *others: Any
+    with_cudnn: Callable[..., T], in_tiles: Callable[..., T], x: Operands, options: Options, *others: Any
 ) -> T:
-    """The kernel takes a mask as a bias, which in float16 is too weak to hide keys under very large scores."""
-    if x.query.dtype != jnp.float16 or not _needs_mask(x, options):
-        return by_kernel(x, options, *others)
-    kernel = functools.partial(by_kernel, x, options, *others)
+    """Runs a pass with cuDNN, or in tiles if its mask might be too weak.
 
-    def instead() -> T:
+    cuDNN takes a mask as an additive bias. In float16, that cannot hide a key whose score is very large.
+    """
+    if x.query.dtype != jnp.float16 or not _needs_mask(x, options):
+        return with_cudnn(x, options, *others)
+    kernel = functools.partial(with_cudnn, x, options, *others)
+
+    def fallback() -> T:
         results = in_tiles(x, options, *others)
         return jax.tree.map(lambda array, like: array.astype(like.dtype), results, jax.eval_shape(kernel))
 
-    return lax.cond(is_hidden_by(_FLOAT16_FILL, x, options), kernel, instead)
+    return lax.cond(mask_hides_keys(_FLOAT16_FILL, x, options), kernel, fallback)
 
 
-def _attend_partly(x: Operands, options: Options) -> Partial:
-    # JAX has the normalizer as a result too, but rounds it to the half type, which is off by several percent.
-    mixed, normalizer = residuals.forward(_kernel(x, options), tuple(map(_even, x[:3])))
-    return jax.tree.map(lambda array: array[:, : x.query.shape[1]], Partial(mixed, normalizer.swapaxes(1, 2)))
+def _attend_partly(x: Operands, options: Options) -> PartialAttention:
+    # JAX can return the logsumexp too, but rounds it to the half type, which makes the weights several percent off.
+    output, logsumexp = residuals.forward(_kernel(x, options), tuple(map(_pad_to_even, x[:3])))
+    return jax.tree.map(lambda array: array[:, : x.query.shape[1]], PartialAttention(output, logsumexp.swapaxes(1, 2)))
 
 
-def _gradients(x: Operands, options: Options, whole: Partial, cotangent: jax.Array) -> residuals.Arrays:
-    normalizer = _even(whole.normalizer, -UNSEEN).swapaxes(1, 2)  # A query that pads then has no weights.
-    found = residuals.backward(
-        _kernel(x, options), tuple(map(_even, x[:3])), _even(whole.mixed), normalizer, _even(cotangent)
+def _gradients(x: Operands, options: Options, final: PartialAttention, cotangent: jax.Array) -> residuals.Arrays:
+    # With a huge logsumexp, a padding query gives every key a weight of zero.
+    logsumexp = _pad_to_even(final.logsumexp, -MASKED_SCORE).swapaxes(1, 2)
+    padded = residuals.backward(
+        _kernel(x, options),
+        tuple(map(_pad_to_even, x[:3])),
+        _pad_to_even(final.output),
+        logsumexp,
+        _pad_to_even(cotangent),
     )
-    return tuple(gradient[:, : array.shape[1]] for gradient, array in zip(found, x[:3], strict=True))
+    return tuple(gradient[:, : array.shape[1]] for gradient, array in zip(padded, x[:3], strict=True))
 
 
 def _kernel(x: Operands, options: Options) -> Callable[..., jax.Array]:
-    """A function of the query, the key and the value, at even lengths."""
+    """The cuDNN call as a function of the query, the key and the value, all padded to even lengths."""
     (examples, queries, heads, _), keys = x.query.shape, x.key.shape[1]
     is_causal = options.after == 0 and queries == keys
     kernel = functools.partial(
@@ -97,14 +114,18 @@ def _kernel(x: Operands, options: Options) -> Callable[..., jax.Array]:
     )
 
 
-def _even(array: jax.Array, value: Any = 0) -> jax.Array:
+def _pad_to_even(array: jax.Array, value: Any = 0) -> jax.Array:
     """JAX refuses to differentiate the kernel for an odd number of tokens."""
     return pad_to(array, 1, round_up(array.shape[1], 2), value)
 
 
 def _needs_mask(x: Operands, options: Options) -> bool:
-    """Without a mask, the kernel looks back from each token of one sequence, or sees all keys, padding included."""
+    """Whether cuDNN needs an explicit mask.
+
+    Without one, it can only do causal self-attention, with or without a window, or attend to all keys including any
+    padding.
+    """
     queries, keys = x.lengths
     sees_all = options.before is None and options.after is None and keys % 2 == 0
-    looks_back = options.after == 0 and queries == keys
-    return x.mask is not None or x.segment_ids is not None or not (sees_all or looks_back)
+    is_causal = options.after == 0 and queries == keys
+    return x.mask is not None or x.segment_ids is not None or not (sees_all or is_causal)

@@ -1,4 +1,7 @@
-"""What a kernel works with: the devices that it is traced for, the types that it computes in, and its operands."""
+"""What the kernels share: helpers for the mesh and for dtypes, and the operands of attention.
+
+A mesh axis is "manual" inside a `shard_map` that binds it. All other axes are the compiler's to shard over.
+"""
 
 import contextlib
 import functools
@@ -20,17 +23,25 @@ from jaxdist._plans.mesh import AXES, BATCH_AXES, SEQUENCE
 
 
 def platform() -> str:
+    """The platform that the current trace is for, such as "gpu". It need not be this machine's."""
     device = jax.sharding.get_abstract_mesh().abstract_device
     return device.platform if device else jax.default_backend()
 
 
 def can_split_by_hand() -> bool:
-    """Whether the compiler's axes are a plan's. A checked `shard_map` around here cannot have ours inside it."""
+    """Whether a kernel may open a `shard_map` of its own.
+
+    The axes that are not yet manual must be a plan's, so that we know what each one shards. And there must be no
+    enclosing `shard_map` with `check_vma`, since ours turns that off.
+    """
     return set(compiler_axes()) <= set(AXES) and not checked(mapped_axes())
 
 
 def free_axes(*names: str) -> tuple[str, ...]:
-    """Those of `names` that a kernel can split its work over. The trainer's `vmap` has taken `data` already."""
+    """The axes among `names` that a kernel can shard its work over.
+
+    An axis that a `shard_map` or a `vmap` has bound is not free. The trainer's `vmap` binds `data`.
+    """
     return tuple(name for name in names if name in compiler_axes() and not is_bound(name))
 
 
@@ -39,14 +50,20 @@ def device_count(axes: Iterable[str]) -> int:
 
 
 def token_axes(shape: tuple[int, ...]) -> list[tuple[str, ...]]:
-    """The axes that split each dim of some tokens, up to the last that is split. Any choice gives the same numbers."""
+    """The mesh axes that shard each dim of an array with one entry per token, such as `[examples, tokens]`.
+
+    The batch axes take the first dim, and `sequence` takes the longest of the others. Replicated dims at the end are
+    left out. The choice affects only memory and traffic, not the numbers.
+    """
     example_axes, sequence = free_axes(*BATCH_AXES), free_axes(SEQUENCE)
     if not shape:
         return []
-    axes = [() if shape[0] % device_count(example_axes) else example_axes, *[()] * (len(shape) - 1)]
-    tokens = max(range(1, len(shape)), key=shape.__getitem__, default=0)
-    if shape[tokens] >= device_count(axes[tokens] + sequence):
-        axes[tokens] += sequence
+    axes: list[tuple[str, ...]] = [()] * len(shape)
+    if shape[0] % device_count(example_axes) == 0:
+        axes[0] = example_axes
+    token_dim = max(range(1, len(shape)), key=shape.__getitem__, default=0)
+    if shape[token_dim] >= device_count(axes[token_dim] + sequence):
+        axes[token_dim] += sequence
     while axes and not axes[-1]:
         axes.pop()
     return axes
@@ -59,15 +76,22 @@ def on_shards(fn: Callable[..., Any], in_specs: tuple[PyTree, ...], out_specs: P
 
 
 def varying_alike(operands: PyTree) -> PyTree:
-    """In a checked `shard_map`, all typed as varying where any is. Do it before rounding: its gradient is a sum."""
+    """In a `shard_map` with `check_vma`, marks all operands as varying over every axis that any of them varies over.
+
+    Call it before casting to a half type. Its gradient is a sum over the devices, which should be taken in full
+    precision.
+    """
     differs_over = frozenset().union(*map(varying, jax.tree.leaves(operands)))
     return jax.tree.map(lambda x: vary(x, differs_over), operands)
 
 
 def in_any_mesh(fn: Callable[[PyTree], jax.Array], operands: PyTree, result_dims: int) -> jax.Array:
-    """`fn(operands)`, in any kind of mesh. The result's dims are the first `result_dims` of the first leaf."""
+    """`fn(operands)`, run with Auto mesh axes even if the caller's are Explicit.
+
+    Under Explicit axes, the result's first `result_dims` dims are sharded as those of the first operand are.
+    """
     leaves = jax.tree.leaves(operands)
-    # Without `jax.set_mesh`, an array that was put on a mesh still tells of it.
+    # If the caller has not used `jax.set_mesh`, take the mesh from the operands' shardings.
     meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in leaves)
     mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
     with jax.sharding.use_abstract_mesh(mesh):
@@ -88,7 +112,7 @@ def kernels_in(precision: Precision) -> contextlib.AbstractContextManager[Any]:
 
 
 def asked_precision(precision: Any = None) -> Any:
-    """The precision that an argument or `jax.default_matmul_precision` asks of products, or None."""
+    """The matmul precision that `precision` or else `jax.default_matmul_precision` asks for. None is the default."""
     asked = jax.config.jax_default_matmul_precision if precision is None else precision
     return None if asked in _DEFAULT_PRECISIONS else asked
 
@@ -105,33 +129,34 @@ def half_type(asked: Any) -> Any:
 
 
 def wide_type(x: jax.Array) -> Any:
+    """The dtype of `x`, widened to at least float32."""
     return jnp.promote_types(x.dtype, jnp.float32)
 
 
-def wide_product(subscripts: str, left: jax.Array, right: jax.Array, precision: Any) -> jax.Array:
-    """An `einsum` with a result in at least float32. With half operands, its derivative's products are half too."""
+def wide_einsum(subscripts: str, left: jax.Array, right: jax.Array, precision: Any) -> jax.Array:
+    """An `einsum` whose result is at least float32. With half operands, its derivative's matmuls stay in half."""
     if left.dtype == wide_type(left):
         return jnp.einsum(subscripts, left, right, precision=precision)
-    return _product_of_halves(subscripts, left, right)
+    return _half_einsum(subscripts, left, right)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=[0])
-def _product_of_halves(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
+def _half_einsum(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
     if platform() == "cpu":
-        # With AVX-512, some bfloat16 products with a float32 result fail as they run. This gives the same numbers.
+        # With AVX-512, some bfloat16 matmuls with a float32 result fail as they run. This gives the same numbers.
         return jnp.einsum(subscripts, left.astype(jnp.float32), right.astype(jnp.float32), precision="highest")
     return jnp.einsum(subscripts, left, right, precision="default", preferred_element_type=jnp.float32)
 
 
-@_product_of_halves.defjvp
+@_half_einsum.defjvp
 def _(subscripts: str, primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
     # JAX's own rule would multiply a float32 cotangent by a half operand, which runs at float32's speed.
     _, tangent = jax.jvp(functools.partial(jnp.einsum, subscripts, precision="default"), primals, tangents)
-    return _product_of_halves(subscripts, *primals), tangent.astype(jnp.float32)
+    return _half_einsum(subscripts, *primals), tangent.astype(jnp.float32)
 
 
 def pad_to(x: jax.Array, dim: int, size: int, value: Any = 0) -> jax.Array:
-    """`x`, with `dim` filled up at its end to `size`."""
+    """`x`, with `dim` padded at its end to `size`."""
     widths = [(0, size - length if d == dim % x.ndim else 0) for d, length in enumerate(x.shape)]
     return x if x.shape[dim] == size else jnp.pad(x, widths, constant_values=value)
 
@@ -140,21 +165,21 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-# The score of a key that is not seen. It is finite, so that a query which sees no key weighs them all alike.
-UNSEEN = -0.7 * np.finfo(np.float32).max
+# The score of a masked key. It is finite, so that a query that sees no key gives all of them the same weight.
+MASKED_SCORE = -0.7 * np.finfo(np.float32).max
 
 
 class Operands(NamedTuple):
-    """The arrays. A dim of `bias`, `mask`, `sinks` or `seeds` may be 1, and is then broadcast."""
+    """The arrays of one attention call. A dim of `bias`, `mask`, `sinks` or `seeds` may be 1, to be broadcast."""
 
     query: jax.Array  # [examples, queries, heads, features]
     key: jax.Array  # [examples, keys, key heads, features]
     value: jax.Array
     bias: jax.Array | None  # [examples, heads, queries, keys]
-    mask: jax.Array | None  # likewise
+    mask: jax.Array | None  # [examples, heads, queries, keys]
     segment_ids: jax.Array | None  # [examples, tokens]
     seeds: jax.Array | None  # [examples, heads, 2], for dropout
-    key_segment_ids: jax.Array | None = None  # [examples, keys], where the keys are other tokens than the queries
+    key_segment_ids: jax.Array | None = None  # [examples, keys], if the keys are not the queries' own tokens
     sinks: jax.Array | None = None  # [examples, heads], in at least float32
 
     @property
@@ -167,12 +192,13 @@ class Operands(NamedTuple):
 
 
 class Options(NamedTuple):
-    """What is known while tracing.
+    """The static settings of one attention call.
 
     Attributes:
         before, after: How many tokens before and after its own a query sees. None is no limit, and `after=0` is causal.
-        precision: What the products ask for, or None.
-        fill: What a model's own mask does to the hidden scores. With None, hidden keys have no weight.
+        precision: The precision that the matmuls ask for, or None.
+        fill: The finite value, such as -1e4, that a model's own mask gives to masked scores. Masked keys may then keep
+            some weight. With None, they have none.
     """
 
     scale: float
@@ -184,42 +210,43 @@ class Options(NamedTuple):
     fill: Fill | None = None
 
 
-class Partial(NamedTuple):
-    """Attention to some of the keys, in a form that can be merged with that to the others."""
+class PartialAttention(NamedTuple):
+    """Attention over some of the keys. With its logsumexp, it can be merged with attention over the others."""
 
-    mixed: jax.Array  # [examples, queries, heads, features]
-    normalizer: jax.Array  # [examples, queries, heads]: the logsumexp of the scores, in at least float32
+    output: jax.Array  # [examples, queries, heads, features]
+    logsumexp: jax.Array  # of the scores, as [examples, queries, heads] in at least float32
 
     @classmethod
-    def of_no_keys(cls, x: Operands) -> "Partial":
-        """Only the sinks take weight, and they give no value."""
+    def of_no_keys(cls, x: Operands) -> "PartialAttention":
+        """The start of a merge: an output of zeros, in which only the sinks have weight."""
         rows, wide = x.query.shape[:3], wide_type(x.query)
-        normalizer = jnp.full(rows, UNSEEN, wide) if x.sinks is None else jnp.broadcast_to(x.sinks[:, None], rows)
-        return cls(jnp.zeros((*rows, x.value.shape[-1]), wide), normalizer)
+        logsumexp = jnp.full(rows, MASKED_SCORE, wide) if x.sinks is None else jnp.broadcast_to(x.sinks[:, None], rows)
+        return cls(jnp.zeros((*rows, x.value.shape[-1]), wide), logsumexp)
 
-    def merged(self, other: "Partial") -> "Partial":
-        normalizer = jnp.logaddexp(self.normalizer, other.normalizer)
+    def merged(self, other: "PartialAttention") -> "PartialAttention":
+        """Attention over the keys of both, each weighted by its share of the softmax."""
+        logsumexp = jnp.logaddexp(self.logsumexp, other.logsumexp)
 
-        def weighted(part: Partial) -> jax.Array:
-            share = jnp.exp(part.normalizer - normalizer)[..., None]
+        def weighted(part: PartialAttention) -> jax.Array:
+            share = jnp.exp(part.logsumexp - logsumexp)[..., None]
             # A kernel may give anything for a query that sees none of its keys.
-            return jnp.where(share == 0, 0, share * part.mixed.astype(share.dtype))
+            return jnp.where(share == 0, 0, share * part.output.astype(share.dtype))
 
-        return Partial(weighted(self) + weighted(other), normalizer)
+        return PartialAttention(weighted(self) + weighted(other), logsumexp)
 
-    def gradient_of(self, sinks: jax.Array, cotangent: jax.Array) -> jax.Array:
-        """What a sink gains, all the keys lose in proportion."""
-        along_result = (cotangent.astype(sinks.dtype) * self.mixed).sum(-1)
-        by_example = -(jnp.exp(sinks[:, None] - self.normalizer) * along_result).sum(1)
+    def sink_gradient(self, sinks: jax.Array, cotangent: jax.Array) -> jax.Array:
+        """The gradient of the sinks. A larger sink scales the whole output down, by its share of the softmax."""
+        along_result = (cotangent.astype(sinks.dtype) * self.output).sum(-1)
+        by_example = -(jnp.exp(sinks[:, None] - self.logsumexp) * along_result).sum(1)
         return by_example if len(sinks) > 1 else by_example.sum(0, keepdims=True)
 
 
 def visible(x: Operands, options: Options, queries: jax.Array, keys: jax.Array) -> jax.Array | None:
-    """Which keys each query sees, as `[examples, heads, queries, keys]` with dims of 1, or None if it sees all.
+    """Which keys each query sees, as booleans that broadcast to `[examples, heads, queries, keys]`, or None for all.
 
     Args:
-        x: Its mask is that of these queries and keys alone. Its segment ids are those of all tokens.
-        queries, keys: Their positions.
+        x: `x.mask` must cover just these queries and keys, while the segment ids cover all tokens.
+        queries, keys: The positions of the tokens.
     """
     distance = (queries[:, None] - keys)[None, None]
     conditions = [] if x.mask is None else [x.mask]
@@ -228,15 +255,16 @@ def visible(x: Operands, options: Options, queries: jax.Array, keys: jax.Array) 
     if options.after is not None:
         conditions.append(-distance <= options.after)
     if x.segment_ids is not None and x.key_ids is not None:
-        own, others = jnp.take(x.segment_ids, queries, axis=1, mode="clip"), jnp.take(x.key_ids, keys, 1, mode="clip")
-        conditions.append(own[:, None, :, None] == others[:, None, None, :])
+        query_ids = jnp.take(x.segment_ids, queries, axis=1, mode="clip")
+        key_ids = jnp.take(x.key_ids, keys, axis=1, mode="clip")
+        conditions.append(query_ids[:, None, :, None] == key_ids[:, None, None, :])
     return jax.tree.reduce(jnp.logical_and, conditions) if conditions else None
 
 
-def is_hidden_by(fill: float, x: Operands, options: Options) -> jax.Array:
-    """Whether a mask with this value is sure to leave a key no weight beside any other. It reads no scores.
+def mask_hides_keys(fill: float, x: Operands, options: Options) -> jax.Array:
+    """Whether a mask with the value `fill` is sure to leave every masked key a weight of zero.
 
-    No score is larger than the norm of the longest query times that of the longest key.
+    It does not compute the scores. None is larger than the norm of the longest query times that of the longest key.
     """
     wide = wide_type(x.query)
     query_norm, key_norm = (jnp.sqrt(jnp.square(array.astype(wide)).sum(-1).max()) for array in (x.query, x.key))
@@ -252,6 +280,6 @@ def checked_cap(soft_cap: Any) -> float | None:
 
 
 def sees_nothing(x: Operands, options: Options) -> jax.Array:
-    """`[examples, queries, heads]`, with dims of 1: the queries from which every key is hidden."""
+    """The queries from which every key is masked, as booleans that broadcast to `[examples, queries, heads]`."""
     seen = visible(x, options, *map(jnp.arange, x.lengths))
     return jnp.zeros((1, 1, 1), bool) if seen is None else ~seen.any(-1).swapaxes(1, 2)

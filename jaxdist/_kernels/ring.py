@@ -1,10 +1,11 @@
-"""Ring attention on one device's tokens (Liu et al., 2023, https://arxiv.org/abs/2310.01889).
+"""Ring attention, as one device runs it (Liu et al., 2023, https://arxiv.org/abs/2310.01889).
 
-The queries stay, and the keys and values come by. The backward pass sends them round again, so a device keeps only its
-own. Every query must see some key: there is no mask here but causality, windows and segments.
+Each device keeps its queries, while the keys and values travel from device to device along `sequence`. The backward
+pass sends them round again, so a device saves only its own. Every query must see some key: the ring supports causality,
+windows and segments, but no other mask.
 
-Both passes take the same route. In the backward pass the keys' gradients travel too, and end where their keys began. No
-transfer waits for the work of its own step, so the compiler can overlap the two.
+Both passes take the same route. In the backward pass the keys' gradients travel with the keys, and end on the device
+where those began. No transfer depends on the work of its own step, so the compiler can overlap the two.
 """
 
 import functools
@@ -17,15 +18,18 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdist._common.trees import PyTree, is_inexact, with_leaves
-from jaxdist._kernels.operands import Operands, Options, Partial, platform, wide_type
+from jaxdist._kernels.operands import Operands, Options, PartialAttention, platform, wide_type
 from jaxdist._kernels.residuals import Arrays
 from jaxdist._plans.mesh import SEQUENCE
 
 
-def passed_on(tree: PyTree) -> PyTree:
-    """The previous device's `tree`, whose arrays all begin with the same dims of examples and tokens."""
+def pass_to_next(tree: PyTree) -> PyTree:
+    """Sends `tree` to the next device of the ring, and returns the previous device's.
+
+    All its arrays must begin with the same dims of examples and tokens.
+    """
     leaves = jax.tree.leaves(tree)
-    # On a GPU, XLA overlaps only one transfer with the work, and merges several only if they are small.
+    # On a GPU, XLA overlaps only one transfer with compute, and merges several only if they are small.
     is_packed = platform() == "gpu" and len(leaves) > 1
     return with_leaves(tree, _as_one_message(leaves)) if is_packed else _hop(tree)
 
@@ -37,9 +41,10 @@ def _hop(tree: PyTree) -> PyTree:
 
 @jax.custom_jvp
 def _as_one_message(arrays: list[jax.Array]) -> list[jax.Array]:
-    words = [x.reshape(*x.shape[:2], -1).view(jnp.uint16) for x in arrays]
-    ends = list(itertools.accumulate(x.shape[-1] for x in words))
-    received = jnp.split(_hop(jnp.concatenate(words, axis=-1)), ends[:-1], axis=-1)
+    """Sends several arrays in a single `ppermute`, by concatenating their bits."""
+    bits = [x.reshape(*x.shape[:2], -1).view(jnp.uint16) for x in arrays]
+    ends = list(itertools.accumulate(x.shape[-1] for x in bits))
+    received = jnp.split(_hop(jnp.concatenate(bits, axis=-1)), ends[:-1], axis=-1)
     return [own.view(x.dtype).reshape(x.shape) for own, x in zip(received, arrays, strict=True)]
 
 
@@ -49,21 +54,23 @@ def _(primals: tuple[list[jax.Array]], tangents: tuple[list[jax.Array]]) -> tupl
     return _as_one_message(*primals), [_hop(x) if is_inexact(x) else x for x in tangents[0]]
 
 
-_FROM_THE_START = {"allow_negative_indices": False}  # which spares arithmetic on every index
+_NO_NEGATIVE_INDICES = {"allow_negative_indices": False}  # which saves arithmetic on every index
 
 
-class Span(NamedTuple):
-    """Some of a device's tokens, which are the second dim of each array."""
+class TokenRange(NamedTuple):
+    """A range of a device's tokens. Its methods read and write that range in the second dim of each array of a tree."""
 
     start: jax.Array | int
     size: int
 
     def of(self, tree: PyTree) -> PyTree:
-        return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, self.start, self.size, 1, **_FROM_THE_START), tree)
+        return jax.tree.map(
+            lambda x: lax.dynamic_slice_in_dim(x, self.start, self.size, 1, **_NO_NEGATIVE_INDICES), tree
+        )
 
     def set(self, tree: PyTree, new: PyTree) -> PyTree:
         return jax.tree.map(
-            lambda x, y: lax.dynamic_update_slice_in_dim(x, y, self.start, 1, **_FROM_THE_START), tree, new
+            lambda x, y: lax.dynamic_update_slice_in_dim(x, y, self.start, 1, **_NO_NEGATIVE_INDICES), tree, new
         )
 
     def add(self, tree: PyTree, more: PyTree) -> PyTree:
@@ -71,107 +78,115 @@ class Span(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """A part of the scores that one call of a kernel computes."""
+    """The scores of some queries against some keys, which one call of a kernel computes."""
 
-    queries: Span
-    keys: Span
-    options: Options  # with positions counted from the starts of the two spans
-    exists: jax.Array | None = None  # whether this device has it, if not all do
+    queries: TokenRange
+    keys: TokenRange
+    options: Options  # with positions counted from the starts of the two ranges
+    exists: jax.Array | None = None  # whether this device computes the tile; None if all devices do
 
 
-class Sums(NamedTuple):
-    """What the tiles add to."""
+class Accumulators(NamedTuple):
+    """The running results that each tile adds to: the output in the forward pass, and gradients in the backward."""
 
     by_query: PyTree  # stays on its device
     by_key: PyTree  # travels with the keys
 
 
-# `meet(sums, keys, tile)` adds one tile to the sums.
-Meet: TypeAlias = Callable[[Sums, Any, Tile], Sums]
+# `add_tile(sums, keys, tile)` returns the accumulators with one more tile in them.
+AddTile: TypeAlias = Callable[[Accumulators, Any, Tile], Accumulators]
 
 
-def travel(meet: Meet, sums: Sums, keys: PyTree, lengths: tuple[int, int], options: Options) -> Sums:
-    """Calls `meet` for every tile in which a query of this device can see a key."""
+def run_ring(
+    add_tile: AddTile, sums: Accumulators, keys: PyTree, lengths: tuple[int, int], options: Options
+) -> Accumulators:
+    """Passes the keys round, and calls `add_tile` for every tile in which a query of this device can see a key."""
     if options.before is not None:
-        return _from_neighbours(meet, sums, keys, lengths[0], options)
+        return _from_neighbours(add_tile, sums, keys, lengths[0], options)
 
-    def visit(sums: Sums, keys: PyTree, step: jax.Array | int) -> Sums:
+    def visit(sums: Accumulators, keys: PyTree, step: jax.Array | int) -> Accumulators:
         if is_zigzag(options):
-            return _meet_in_zigzag(meet, sums, keys, step, lengths[0], options)
-        return meet(sums, keys, everything)
+            return _add_zigzag_tiles(add_tile, sums, keys, step, lengths[0], options)
+        return add_tile(sums, keys, full_tile)
 
-    def add_to_arriving(arriving: PyTree, sums: Sums, keys: PyTree, step: jax.Array | int) -> Sums:
-        """The sums of these keys are still on their way from the last device, so this step's start from zero."""
-        new = visit(Sums(sums.by_query, jax.tree.map(jnp.zeros_like, sums.by_key)), keys, step)
-        return Sums(new.by_query, jax.tree.map(jnp.add, arriving, new.by_key))
+    def add_to_arriving(arriving: PyTree, sums: Accumulators, keys: PyTree, step: jax.Array | int) -> Accumulators:
+        """Accumulates this step from zero, and adds the sums that arrive, so the work need not wait for them."""
+        new = visit(Accumulators(sums.by_query, jax.tree.map(jnp.zeros_like, sums.by_key)), keys, step)
+        return Accumulators(new.by_query, jax.tree.map(jnp.add, arriving, new.by_key))
 
-    def middle_step(carry: tuple[Sums, PyTree], step: jax.Array) -> tuple[tuple[Sums, PyTree], None]:
+    def middle_step(carry: tuple[Accumulators, PyTree], step: jax.Array) -> tuple[tuple[Accumulators, PyTree], None]:
         sums, keys = carry
-        arriving, next_keys = passed_on((sums.by_key, keys))
+        arriving, next_keys = pass_to_next((sums.by_key, keys))
         return (add_to_arriving(arriving, sums, keys, step), next_keys), None
 
-    devices, everything = lax.axis_size(SEQUENCE), Tile(Span(0, lengths[0]), Span(0, lengths[1]), options)
-    sums, keys = meet(sums, keys, everything), passed_on(keys)
+    devices, full_tile = lax.axis_size(SEQUENCE), Tile(TokenRange(0, lengths[0]), TokenRange(0, lengths[1]), options)
+    sums, keys = add_tile(sums, keys, full_tile), pass_to_next(keys)
     if devices > 2:
         (sums, keys), _ = lax.scan(middle_step, (sums, keys), jnp.arange(1, devices - 1))
-    sums = add_to_arriving(passed_on(sums.by_key), sums, keys, devices - 1)
-    return sums._replace(by_key=passed_on(sums.by_key))
+    sums = add_to_arriving(pass_to_next(sums.by_key), sums, keys, devices - 1)
+    return sums._replace(by_key=pass_to_next(sums.by_key))
 
 
-def _meet_in_zigzag(meet: Meet, sums: Sums, keys: PyTree, step: jax.Array | int, length: int, options: Options) -> Sums:
-    """Of the four pairs of halves, two are seen in full, and the other two not at all.
+def _add_zigzag_tiles(
+    add_tile: AddTile, sums: Accumulators, keys: PyTree, step: jax.Array | int, length: int, options: Options
+) -> Accumulators:
+    """One step of causal attention, against the keys of another device.
 
-    Our late queries see everyone's early keys. Besides, either those keys come before our early queries too, or else
-    their late ones come before ours.
+    Both devices hold an early and a late half. Of the four pairs of halves, two are fully visible and two are fully
+    masked. Our late queries always see the other's early keys. If the other device comes before ours, our early queries
+    see its early keys too. Otherwise our late queries see its late keys.
     """
     half, unmasked = length // 2, options._replace(after=None)
-    either = jnp.where(lax.axis_index(SEQUENCE) >= step, 0, half)
+    second_start = jnp.where(lax.axis_index(SEQUENCE) >= step, 0, half)
 
-    def one(sums: Sums, starts: jax.Array) -> tuple[Sums, None]:
-        return meet(sums, keys, Tile(Span(starts[0], half), Span(starts[1], half), unmasked)), None
+    def one(sums: Accumulators, starts: jax.Array) -> tuple[Accumulators, None]:
+        return add_tile(sums, keys, Tile(TokenRange(starts[0], half), TokenRange(starts[1], half), unmasked)), None
 
-    return lax.scan(one, sums, jnp.array([[half, 0], [either, either]]))[0]
+    return lax.scan(one, sums, jnp.array([[half, 0], [second_start, second_start]]))[0]
 
 
-def _from_neighbours(meet: Meet, sums: Sums, keys: PyTree, length: int, options: Options) -> Sums:
+def _from_neighbours(
+    add_tile: AddTile, sums: Accumulators, keys: PyTree, length: int, options: Options
+) -> Accumulators:
     """Under a window, only the keys within its reach are sent, straight to the devices that see them."""
-    devices, own = lax.axis_size(SEQUENCE), Span(0, length)
-    sums = meet(sums, keys, Tile(own, own, options))
+    devices, own = lax.axis_size(SEQUENCE), TokenRange(0, length)
+    sums = add_tile(sums, keys, Tile(own, own, options))
     for shift, tile in _window_tiles(length, options):
         pairs = [(sender, sender + shift) for sender in range(devices) if 0 <= sender + shift < devices]
         sender = lax.axis_index(SEQUENCE) - shift
         received = lax.ppermute(tile.keys.of(keys), SEQUENCE, pairs)
         zeros = jax.tree.map(jnp.zeros_like, tile.keys.of(sums.by_key))
-        here = tile._replace(keys=Span(0, tile.keys.size), exists=(sender >= 0) & (sender < devices))
-        new = meet(Sums(sums.by_query, zeros), received, here)
+        here = tile._replace(keys=TokenRange(0, tile.keys.size), exists=(sender >= 0) & (sender < devices))
+        new = add_tile(Accumulators(sums.by_query, zeros), received, here)
         returned = lax.ppermute(new.by_key, SEQUENCE, [pair[::-1] for pair in pairs])
-        sums = Sums(new.by_query, tile.keys.add(sums.by_key, returned))
+        sums = Accumulators(new.by_query, tile.keys.add(sums.by_key, returned))
     return sums
 
 
 def _window_tiles(length: int, options: Options) -> Iterator[tuple[int, Tile]]:
-    """For each other device in reach, how far its keys move up the axis, and the corner of the scores that is seen."""
+    """For each other device within the window: how many places its keys move, and the visible corner of the scores."""
     unmasked = options._replace(before=None, after=None)
     for side, direction in ("before", 1), ("after", -1):
         for hops in range(1, lax.axis_size(SEQUENCE)):
             reach = getattr(options, side) - (hops - 1) * length  # into that device's tokens
             if (size := min(reach, length)) <= 0:
                 break
-            first, last = Span(0, size), Span(length - size, size)
+            first, last = TokenRange(0, size), TokenRange(length - size, size)
             is_seen_in_full = reach - size >= size - 1
             own = unmasked if is_seen_in_full else unmasked._replace(**{side: reach - size})
             yield direction * hops, Tile(first, last, own) if direction > 0 else Tile(last, first, own)
 
 
 def is_zigzag(options: Options) -> bool:
-    """Whether the route needs the tokens dealt out by `to_zigzag`."""
+    """Whether attention is causal without a window, so that the tokens are reordered by `to_zigzag`."""
     return (options.before, options.after) == (None, 0)
 
 
 def to_zigzag(x: jax.Array) -> jax.Array:
-    """Of `2n` equal pieces, device `i` has `2i` and `2i + 1`, and gets `i` and `2n - 1 - i`.
+    """Reorders the tokens so that all devices have the same amount of causal work.
 
-    With an early and a late piece each, all devices have the same causal work.
+    Of `2n` equal pieces, device `i` starts with `2i` and `2i + 1`. It ends with the early piece `i` and the late piece
+    `2n - 1 - i`.
     """
     halves = jnp.split(x, 2, axis=1)
     even, odd = (lax.ppermute(half, SEQUENCE, _zigzag_pairs(parity)) for parity, half in enumerate(halves))
@@ -196,10 +211,13 @@ def _swapped_on_odd_devices(first: jax.Array, second: jax.Array) -> list[jax.Arr
 
 
 class PartialKernel(NamedTuple):
-    """A back end's two passes over some of the keys. `gradients` also gets the result for all, and its cotangent."""
+    """A back end's forward and backward pass over some of the keys.
 
-    attend: Callable[[Operands, Options], Partial]
-    gradients: Callable[[Operands, Options, Partial, jax.Array], Arrays]
+    `gradients` also gets the attention over all the keys, and the cotangent of its output.
+    """
+
+    attend: Callable[[Operands, Options], PartialAttention]
+    gradients: Callable[[Operands, Options, PartialAttention, jax.Array], Arrays]
 
 
 KernelFor: TypeAlias = Callable[[Operands, Options], PartialKernel]
@@ -207,8 +225,8 @@ KernelFor: TypeAlias = Callable[[Operands, Options], PartialKernel]
 
 def attend(kernel_for: KernelFor, x: Operands, options: Options) -> jax.Array:
     if is_zigzag(options):
-        dealt = jax.tree.map(to_zigzag, x._replace(sinks=None))._replace(sinks=x.sinks)
-        return from_zigzag(_attend(kernel_for, options, dealt))
+        reordered = jax.tree.map(to_zigzag, x._replace(sinks=None))._replace(sinks=x.sinks)
+        return from_zigzag(_attend(kernel_for, options, reordered))
     return _attend(kernel_for, options, x)
 
 
@@ -217,56 +235,60 @@ def _attend(kernel_for: KernelFor, options: Options, x: Operands) -> jax.Array:
     return _forward(kernel_for, options, x)[0]
 
 
-def _forward(kernel_for: KernelFor, options: Options, x: Operands) -> tuple[jax.Array, tuple[Operands, Partial]]:
-    def add(sums: Sums, own: Operands, tile: Tile) -> Sums:
+def _forward(
+    kernel_for: KernelFor, options: Options, x: Operands
+) -> tuple[jax.Array, tuple[Operands, PartialAttention]]:
+    def add(sums: Accumulators, own: Operands, tile: Tile) -> Accumulators:
         new = kernel_for(own, tile.options).attend(own, tile.options)
-        return Sums(tile.queries.set(sums.by_query, tile.queries.of(sums.by_query).merged(new)), ())
+        return Accumulators(tile.queries.set(sums.by_query, tile.queries.of(sums.by_query).merged(new)), ())
 
-    # In a scan over layers, JAX would move the masks of all tiles out of the loop and store them, but not from here.
+    # In a scan over layers, JAX would hoist the masks of all tiles out of the loop and store them. This prevents that.
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def over_tiles(x: Operands) -> Partial:
-        return _over_tiles(add, Sums(Partial.of_no_keys(x), ()), x, options).by_query
+    def over_tiles(x: Operands) -> PartialAttention:
+        return _over_tiles(add, Accumulators(PartialAttention.of_no_keys(x), ()), x, options).by_query
 
-    mixed, normalizer = over_tiles(x)
-    mixed = mixed.astype(x.value.dtype)
-    return mixed, (x, Partial(mixed, normalizer))
+    output, logsumexp = over_tiles(x)
+    output = output.astype(x.value.dtype)
+    return output, (x, PartialAttention(output, logsumexp))
 
 
 def _backward(
-    kernel_for: KernelFor, options: Options, saved: tuple[Operands, Partial], cotangent: jax.Array
+    kernel_for: KernelFor, options: Options, saved: tuple[Operands, PartialAttention], cotangent: jax.Array
 ) -> tuple[Operands]:
-    x, whole = saved
+    x, final = saved
 
-    def add(sums: Sums, own: Operands, tile: Tile) -> Sums:
+    def add(sums: Accumulators, own: Operands, tile: Tile) -> Accumulators:
         kernel = kernel_for(own, tile.options)
-        d_query, *d_keys = kernel.gradients(own, tile.options, *tile.queries.of((whole, cotangent)))
-        return Sums(tile.queries.add(sums.by_query, d_query), tile.keys.add(sums.by_key, d_keys))
+        d_query, *d_keys = kernel.gradients(own, tile.options, *tile.queries.of((final, cotangent)))
+        return Accumulators(tile.queries.add(sums.by_query, d_query), tile.keys.add(sums.by_key, d_keys))
 
     # Every device adds to these, and a sum in a half type would stall.
     d_query, *d_keys = (jnp.zeros(array.shape, wide_type(array)) for array in (x.query, x.key, x.value))
-    d_query, d_keys = _over_tiles(add, Sums(d_query, d_keys), x, options)
+    d_query, d_keys = _over_tiles(add, Accumulators(d_query, d_keys), x, options)
     d_query, d_key, d_value = (array.astype(x.query.dtype) for array in (d_query, *d_keys))
-    d_sinks = None if x.sinks is None else whole.gradient_of(x.sinks, cotangent)
+    d_sinks = None if x.sinks is None else final.sink_gradient(x.sinks, cotangent)
     return (Operands(d_query, d_key, d_value, None, None, None, None, sinks=d_sinks),)
 
 
 _attend.defvjp(_forward, _backward)
 
 
-def _over_tiles(add: Callable[[Sums, Operands, Tile], Sums], start: Sums, x: Operands, options: Options) -> Sums:
-    """Calls `add(sums, operands, tile)` for each tile, unless its queries and keys share no segment."""
+def _over_tiles(
+    add: Callable[[Accumulators, Operands, Tile], Accumulators], start: Accumulators, x: Operands, options: Options
+) -> Accumulators:
+    """Runs the ring with `add(sums, operands, tile)`, and skips tiles whose queries and keys share no segment."""
 
-    def meet(sums: Sums, keys: Arrays, tile: Tile) -> Sums:
+    def add_unless_masked(sums: Accumulators, keys: Arrays, tile: Tile) -> Accumulators:
         (query, query_ids), (key, value, key_ids) = tile.queries.of((x.query, x.segment_ids)), tile.keys.of(keys)
         own = Operands(query, key, value, None, None, query_ids, None, key_ids)
         conditions = [] if tile.exists is None else [tile.exists]
         conditions += [] if query_ids is None else [_may_share_a_segment(query_ids, key_ids)]
         if not conditions:
             return add(sums, own, tile)
-        # Devices may differ in this, as no transfer is inside the branch.
+        # Devices may take different branches, since neither branch communicates.
         return lax.cond(jnp.all(jnp.stack(conditions)), lambda sums: add(sums, own, tile), lambda sums: sums, sums)
 
-    return travel(meet, start, (x.key, x.value, x.key_ids), x.lengths, options)
+    return run_ring(add_unless_masked, start, (x.key, x.value, x.key_ids), x.lengths, options)
 
 
 def _may_share_a_segment(query_ids: jax.Array, key_ids: jax.Array) -> jax.Array:

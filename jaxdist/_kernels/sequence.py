@@ -1,4 +1,4 @@
-"""How attention is split over the devices: by examples and heads, and along `sequence` by tokens."""
+"""How attention is sharded over the devices: by examples and heads, and along `sequence` by tokens."""
 
 import enum
 import functools
@@ -28,22 +28,25 @@ from jaxdist._kernels.ring import is_zigzag
 from jaxdist._plans.mesh import BATCH_AXES, MODEL, SEQUENCE
 
 
-def split_over_devices(
+def shard_over_devices(
     attend: Callable[[Operands], jax.Array], x: Operands, token_axis: str | None = None, *, needs_shards: bool = False
 ) -> jax.Array:
-    """`attend(x)`, of which each device computes its share. With a `token_axis`, `attend` must talk along it.
+    """`attend(x)`, with each device computing its share of the examples and the heads.
 
-    On a mesh of the user's own, nothing says what the axes split. If `attend` `needs_shards`, all split the examples.
+    Args:
+        token_axis: A mesh axis that shards the tokens too. `attend` must then communicate along it.
+        needs_shards: Whether the compiler cannot shard `attend` by itself. On a mesh of the user's own, where nothing
+            says what the axes are for, all of them then shard the examples.
     """
     examples, _, heads, _ = x.query.shape
     example_axes, head_axes = free_axes(*BATCH_AXES), free_axes(MODEL)
-    is_own_mesh = needs_shards and not can_split_by_hand() and not checked(mapped_axes())
-    if is_own_mesh:
+    is_users_mesh = needs_shards and not can_split_by_hand() and not checked(mapped_axes())
+    if is_users_mesh:
         example_axes, head_axes = tuple(compiler_axes()), ()
     if token_axis and examples % device_count(example_axes):
         example_axes = ()
-    # Under a `vmap` of the user's, the examples are out of sight. Only the compiler can split them there.
-    if not compiler_axes() or not (can_split_by_hand() or is_own_mesh) or examples % device_count(example_axes):
+    # Under a user's `vmap`, this function sees only one example, so only the compiler can shard the examples.
+    if not compiler_axes() or not (can_split_by_hand() or is_users_mesh) or examples % device_count(example_axes):
         return attend(x)
 
     if heads % device_count(head_axes) and examples % device_count(example_axes + head_axes) == 0:
@@ -51,7 +54,7 @@ def split_over_devices(
     x = with_divisible_heads(x, device_count(head_axes))
 
     def spec(array: jax.Array | None, *axes: tuple[str, ...] | str) -> jax.P | None:
-        """Dims of 1 are broadcast, and stay whole."""
+        """A dim of 1 is broadcast, so it stays replicated."""
         if array is None:
             return None
         return jax.P(*(entry if size > 1 else None for entry, size in zip(axes, array.shape, strict=False)))
@@ -66,7 +69,11 @@ def split_over_devices(
 
 
 def with_divisible_heads(x: Operands, devices: int) -> Operands:
-    """Repeats the heads of keys and values until each device has its own. If that is not enough, it adds idle ones."""
+    """`x` with a number of heads that `devices` divides.
+
+    The key and value heads are repeated until each device has its own. If the query heads do not divide, idle heads are
+    added.
+    """
     heads, key_heads = x.query.shape[2], x.key.shape[2]
     repeats = heads // key_heads if heads % devices else devices // math.gcd(key_heads, devices)
     key, value = (jnp.repeat(array, repeats, axis=2) if repeats > 1 else array for array in (x.key, x.value))
@@ -83,12 +90,12 @@ def with_divisible_heads(x: Operands, devices: int) -> Operands:
 
 Attend: TypeAlias = Callable[[Operands, Options], jax.Array]
 
-# Users silence the warnings of a sequence that does not stay split by these first words, so they must not change.
+# The first words of every warning about gathered tokens. Users filter on them, so they must not change.
 GATHERS = "The sequence is gathered"
 
 
 class Method(enum.Enum):
-    """Each value is how the report puts it."""
+    """The ways to run attention with its tokens sharded along `sequence`. Each value is the report's text for it."""
 
     RING = "round a ring along sequence"
     ZIGZAG = "round a ring along sequence, with the causal work balanced"
@@ -98,21 +105,21 @@ class Method(enum.Enum):
 
 
 def method_for(x: Operands, options: Options) -> Method | None:
-    """None if the tokens are not split, as a single new token in decoding cannot be."""
+    """The method for this call, or None if its tokens are not sharded, as when decoding a single token."""
     devices, (queries, keys) = device_count(free_axes(SEQUENCE)), x.lengths
     # With one query on each device, a mask's rows would look like a dim that is broadcast.
     if devices == 1 or min(queries, keys) <= devices or not can_split_by_hand():
         return None
-    if x.seeds is not None:  # Only a whole head drops the weights that it would on one device.
+    if x.seeds is not None:  # Dropout matches one device's only if a device has all the tokens of a head.
         return Method.HEADS
-    if _has_rows(x.bias) or _has_rows(x.mask):  # Those are larger than the keys, so they are what stays split.
+    if _varies_by_query(x.bias) or _varies_by_query(x.mask):  # It is larger than the keys, so it stays sharded.
         return Method.GATHER
     has_band = (options.before, options.after) != (None, None)
-    # A ring leaves out the keys that are hidden, to which a fill may give weight.
+    # The ring takes no mask or bias. It also skips masked keys, to which a finite fill may give weight.
     if x.bias is not None or x.mask is not None or options.fill or (has_band and queries != keys):
         return Method.HEADS
     # An all-to-all sends each array once, and a ring sends the keys to every device. A window needs less than either.
-    options = _without_idle_window(options, keys)
+    options = _without_full_window(options, keys)
     if options.before is not None:
         return Method.WINDOW
     if x.key.shape[2] % device_count(free_axes(SEQUENCE, MODEL)) == 0:
@@ -121,9 +128,10 @@ def method_for(x: Operands, options: Options) -> Method | None:
 
 
 def warn_of_gathering(x: Operands, options: Options) -> None:
-    if not (_has_rows(x.bias) or _has_rows(x.mask)) or not (method := method_for(x, options)):
+    """Warns if a mask or a bias makes each device gather arrays that grow with the whole length."""
+    if not (_varies_by_query(x.bias) or _varies_by_query(x.mask)) or not (method := method_for(x, options)):
         return
-    name, array = ("mask", x.mask) if _has_rows(x.mask) else ("bias", x.bias)
+    name, array = ("mask", x.mask) if _varies_by_query(x.mask) else ("bias", x.bias)
     assert array is not None
     if method is Method.GATHER or array.shape[1] == 1:
         gathered = (
@@ -136,10 +144,10 @@ def warn_of_gathering(x: Operands, options: Options) -> None:
         )
 
 
-def split_tokens(
+def shard_tokens(
     method: Method, attend: Attend, kernel_for: ring.KernelFor, x: Operands, options: Options
 ) -> jax.Array:
-    """Attention for arrays of any length, of which each device along `sequence` has a piece.
+    """Attention with the tokens sharded along `sequence`. The lengths need not divide.
 
     Args:
         attend: Attention on one device.
@@ -150,19 +158,19 @@ def split_tokens(
         x = _padded(x, devices)
         on_device = functools.partial(_by_heads if method is Method.HEADS else _with_all_keys, attend, options, lengths)
     else:
-        options = _without_idle_window(options, lengths[1])
+        options = _without_full_window(options, lengths[1])
         x = _padded_for_ring(x, options, 2 * devices if method is Method.ZIGZAG else devices)
         on_device = functools.partial(ring.attend, kernel_for, options=options)
-    return split_over_devices(on_device, x, SEQUENCE)[:, : lengths[0]]
+    return shard_over_devices(on_device, x, SEQUENCE)[:, : lengths[0]]
 
 
-def _has_rows(array: jax.Array | None) -> bool:
+def _varies_by_query(array: jax.Array | None) -> bool:
     """Whether a bias or a mask differs between queries."""
     return array is not None and array.shape[2] > 1
 
 
-def _without_idle_window(options: Options, length: int) -> Options:
-    """A window that takes in the whole sequence is none."""
+def _without_full_window(options: Options, length: int) -> Options:
+    """Drops a window that covers the whole sequence, since it hides nothing."""
     if options.before is None or options.after is None or options.before < length - 1:
         return options
     if options.after == 0:
@@ -171,16 +179,19 @@ def _without_idle_window(options: Options, length: int) -> Options:
 
 
 def _padded(x: Operands, multiple: int) -> Operands:
+    """Pads the tokens to a multiple of `multiple`."""
+
     def pad(array: jax.Array | None, dim: int) -> jax.Array | None:
-        is_split = array is not None and array.shape[dim] > 1
-        return pad_to(array, dim, round_up(array.shape[dim], multiple)) if array is not None and is_split else array
+        if array is None or array.shape[dim] <= 1:  # A dim of 1 is broadcast.
+            return array
+        return pad_to(array, dim, round_up(array.shape[dim], multiple))
 
     query, key, value, ids = (pad(array, 1) for array in (x.query, x.key, x.value, x.segment_ids))
     return Operands._make([query, key, value, pad(x.bias, 2), pad(x.mask, 2), ids, x.seeds, None, x.sinks])
 
 
 def _padded_for_ring(x: Operands, options: Options, multiple: int) -> Operands:
-    """Keys that pad get a segment of their own, unless they come after all that a real query sees."""
+    """Pads the tokens, and hides the padding keys in a segment of their own unless causality hides them already."""
     padded, (queries, keys) = _padded(x, multiple), x.lengths
     if x.segment_ids is None and (keys % multiple == 0 or options.after == 0):
         return padded
@@ -193,11 +204,14 @@ def _padded_for_ring(x: Operands, options: Options, multiple: int) -> Operands:
 
 
 def _by_heads(attend: Attend, options: Options, lengths: tuple[int, int], x: Operands) -> jax.Array:
-    """Trades some tokens of all heads for all tokens of some (Jacobs et al., 2023, arxiv.org/abs/2309.14509)."""
+    """Ulysses attention (Jacobs et al., 2023, https://arxiv.org/abs/2309.14509).
+
+    An all-to-all turns some tokens of all heads into all tokens of some heads, and another one turns the output back.
+    """
     devices, (_, own_queries, heads, _), (queries, keys) = lax.axis_size(SEQUENCE), x.query.shape, lengths
     x = with_divisible_heads(x, devices)
 
-    def traded(array: jax.Array, length: int) -> jax.Array:
+    def to_heads(array: jax.Array, length: int) -> jax.Array:
         return lax.all_to_all(array, SEQUENCE, 2, 1, tiled=True)[:, :length]
 
     def own_heads(array: jax.Array) -> jax.Array:
@@ -205,34 +219,38 @@ def _by_heads(attend: Attend, options: Options, lengths: tuple[int, int], x: Ope
         return lax.dynamic_slice_in_dim(array, lax.axis_index(SEQUENCE) * size, size, 1) if size else array
 
     def for_scores(array: jax.Array | None) -> jax.Array | None:
-        if array is None or not _has_rows(array):
+        if array is None or not _varies_by_query(array):
             return None if array is None else own_heads(array)
         if array.shape[1] == 1:
             return _gathered(array, 2, queries)
         return lax.all_to_all(array, SEQUENCE, 1, 2, tiled=True)[:, :, :queries]
 
-    whole = Operands(
-        traded(x.query, queries),
-        traded(x.key, keys),
-        traded(x.value, keys),
+    all_tokens = Operands(
+        to_heads(x.query, queries),
+        to_heads(x.key, keys),
+        to_heads(x.value, keys),
         for_scores(x.bias),
         for_scores(x.mask),
         None if x.segment_ids is None else _gathered(x.segment_ids, 1, keys),
         None if x.seeds is None else own_heads(x.seeds),
         sinks=None if x.sinks is None else own_heads(x.sinks),
     )
-    mixed = pad_to(attend(whole, options), 1, devices * own_queries)
-    return lax.all_to_all(mixed, SEQUENCE, 1, 2, tiled=True)[:, :, :heads]
+    output = pad_to(attend(all_tokens, options), 1, devices * own_queries)
+    return lax.all_to_all(output, SEQUENCE, 1, 2, tiled=True)[:, :, :heads]
 
 
 def _with_all_keys(attend: Attend, options: Options, lengths: tuple[int, int], x: Operands) -> jax.Array:
-    """The queries are not the first of the sequence, so all that depends on their positions joins the mask."""
+    """Attention of this device's queries over all-gathered keys and values.
+
+    These queries do not start at position 0, so causality, the window and the segments become part of the mask.
+    """
     own_queries, keys = x.query.shape[1], lengths[1]
     ids = None if x.segment_ids is None else _gathered(x.segment_ids, 1, keys)
     positions = lax.axis_index(SEQUENCE) * own_queries + jnp.arange(own_queries)
     seen = visible(x._replace(segment_ids=ids), options, positions, jnp.arange(keys))
-    whole = x._replace(key=_gathered(x.key, 1, keys), value=_gathered(x.value, 1, keys), mask=seen, segment_ids=None)
-    return attend(whole, options._replace(before=None, after=None))
+    key, value = _gathered(x.key, 1, keys), _gathered(x.value, 1, keys)
+    all_tokens = x._replace(key=key, value=value, mask=seen, segment_ids=None)
+    return attend(all_tokens, options._replace(before=None, after=None))
 
 
 def _gathered(array: jax.Array, dim: int, length: int) -> jax.Array:

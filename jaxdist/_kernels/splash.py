@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 
 from jaxdist._kernels import residuals
-from jaxdist._kernels.operands import Operands, Options, Partial, pad_to, round_up
+from jaxdist._kernels.operands import Operands, Options, PartialAttention, pad_to, round_up
 
 NAME, PLATFORM = "splash attention", "tpu"
 _LANES = 128  # Every block is a multiple of this.
 _BLOCKS = 512, 256, _LANES
 
 
-def lacks(x: Operands, options: Options) -> str | None:
-    """What the kernel cannot do of a call with operands of these types."""
+def unsupported(x: Operands, options: Options) -> str | None:
+    """The feature of this call that splash attention does not support, or None if it can run the call."""
     queries, keys = x.lengths
     if x.query.manual_axis_type.varying:  # type: ignore[attr-defined]
         return "a shard_map with check_vma"
@@ -32,21 +32,21 @@ def lacks(x: Operands, options: Options) -> str | None:
     return None
 
 
-def attend_partly(x: Operands, options: Options, *, interpret: bool = False) -> Partial:
+def attend_partly(x: Operands, options: Options, *, interpret: bool = False) -> PartialAttention:
     kernel, operands = _kernel(x, options, interpret), _operands(options.scale, x.query, x.key, x.value)
-    return Partial(*(_tokens_first(array, x) for array in residuals.forward(kernel, operands)))
+    return PartialAttention(*(_tokens_first(array, x) for array in residuals.forward(kernel, operands)))
 
 
 def gradients(
-    x: Operands, options: Options, whole: Partial, cotangent: jax.Array, *, interpret: bool = False
+    x: Operands, options: Options, final: PartialAttention, cotangent: jax.Array, *, interpret: bool = False
 ) -> residuals.Arrays:
-    operands, undo = jax.vjp(functools.partial(_operands, options.scale), x.query, x.key, x.value)
-    given = (_heads_first(array) for array in (*whole, cotangent))
-    return undo(residuals.backward(_kernel(x, options, interpret), operands, *given))
+    operands, pullback = jax.vjp(functools.partial(_operands, options.scale), x.query, x.key, x.value)
+    given = (_heads_first(array) for array in (*final, cotangent))
+    return pullback(residuals.backward(_kernel(x, options, interpret), operands, *given))
 
 
 def _kernel(x: Operands, options: Options, interpret: bool) -> Callable[..., jax.Array]:
-    """A function of the `_operands`."""
+    """The splash attention call, as a function of what `_operands` returns."""
     # Pallas takes a while to import, and only a TPU needs it.
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
@@ -78,7 +78,7 @@ def _operands(scale: float, query: jax.Array, key: jax.Array, value: jax.Array) 
 
 
 def _heads_first(array: jax.Array) -> jax.Array:
-    """As the kernel takes it, with the tokens padded to whole blocks."""
+    """Puts the heads before the tokens, as the kernel takes them, and pads the tokens to whole blocks."""
     _, padded = _block_and_padded_length(array.shape[1])
     return pad_to(array, 1, padded).swapaxes(1, 2)
 
@@ -88,7 +88,7 @@ def _tokens_first(result: jax.Array, x: Operands) -> jax.Array:
 
 
 def _block_and_padded_length(length: int) -> tuple[int, int]:
-    """The largest block that adds at most an eighth to the least padding."""
+    """The block size and the padded length. The block is the largest that lengthens the tokens by at most an eighth."""
     block = next(size for size in _BLOCKS if round_up(length, size) <= 1.125 * round_up(length, _LANES))
     return block, round_up(length, block)
 
