@@ -15,13 +15,13 @@ from jaxdist._runtime.exchange import exchange
 
 
 def to_devices(x: Any, sharding: NamedSharding) -> jax.Array:
-    """`x` as it is now, placed by `sharding`. The caller may change a NumPy array as soon as this returns."""
+    """Puts a snapshot of `x` on the devices, so that the caller may change a NumPy array as soon as this returns."""
     if isinstance(x, np.ndarray | np.generic | int):
         _warn_if_truncated(np.asarray(x))
     if isinstance(x, np.ndarray):
         x = x.copy()  # JAX reads the buffer in the background, and on host devices may keep it for good.
 
-    is_local = getattr(x, "is_fully_addressable", True) if not isinstance(x, jax.core.Tracer) else False
+    is_local = not isinstance(x, jax.core.Tracer) and getattr(x, "is_fully_addressable", True)
     if sharding.is_fully_addressable or not is_local:
         return jax.device_put(x, sharding)
     # Across processes, `device_put` would broadcast the array at every call, to check that all have the same.
@@ -31,14 +31,14 @@ def to_devices(x: Any, sharding: NamedSharding) -> jax.Array:
 
 
 def from_own_rows(x: Any, sharding: NamedSharding, rows: int) -> jax.Array:
-    """An array of `rows` rows, of which `x` holds those of this process."""
+    """A global array with `rows` rows, of which `x` holds this process's share."""
     own = np.array(x)
     _warn_if_truncated(own)
     return jax.make_array_from_process_local_data(sharding, own, (rows, *own.shape[1:]))
 
 
 def _warn_if_truncated(x: np.ndarray) -> None:
-    """Unless told to use 64 bits, JAX keeps the low 32 of an integer without a word."""
+    """Unless 64-bit types are enabled, JAX silently keeps only the low 32 bits of an integer."""
     kept = jax.dtypes.canonicalize_dtype(x.dtype) if x.dtype.kind in "iu" else x.dtype
     if kept == x.dtype or not x.size:
         return
@@ -59,6 +59,7 @@ def batch_spec(mesh: Mesh) -> jax.P:
 
 
 def batch_size(batch: PyTree) -> int:
+    """The number of rows, or an error if the leaves do not all have the same number."""
     lengths: set[Any] = {getattr(leaf, "shape", ())[:1] for leaf in jax.tree.leaves(batch)}
     if len(lengths) == 1 and lengths.isdisjoint([(), (0,)]):
         return lengths.pop()[0]
@@ -79,14 +80,19 @@ def batch_size(batch: PyTree) -> int:
 
 
 def batch_shards(mesh: Mesh) -> int:
+    """Into how many equal shards the mesh splits a batch."""
     return devices_on(BATCH_AXES, mesh.shape)
 
 
 def spec_of_results(mesh: Mesh, batch: PyTree) -> jax.P:
-    """Split as a batch is, unless that would hide rows from a process that has given all of them."""
-    is_split = any(not x.is_fully_replicated for x in jax.tree.leaves(batch) if isinstance(x, jax.Array))
-    may_split = is_split or not mesh.is_multi_process
-    return batch_spec(mesh) if may_split and batch_size(batch) % batch_shards(mesh) == 0 else jax.P()
+    """The spec for results with a row for each example of `batch`.
+
+    They are sharded as a batch is, unless the rows do not divide, or each of several processes gave the whole batch and
+    so expects to read all the results.
+    """
+    is_sharded = any(not x.is_fully_replicated for x in jax.tree.leaves(batch) if isinstance(x, jax.Array))
+    may_shard = is_sharded or not mesh.is_multi_process
+    return batch_spec(mesh) if may_shard and batch_size(batch) % batch_shards(mesh) == 0 else jax.P()
 
 
 def shards_by_process(mesh: Mesh) -> dict[int, tuple[int, ...]]:
@@ -107,14 +113,14 @@ def shards_by_process(mesh: Mesh) -> dict[int, tuple[int, ...]]:
 
 
 def data_shard(mesh: Mesh) -> tuple[int, int]:
-    """Processes whose devices hold the same rows of a batch share an index."""
+    """`(index, count)` of the part of the data that this process reads. Processes with the same rows share an index."""
     shards = shards_by_process(mesh)
     distinct = sorted(set(shards.values()))
     return distinct.index(shards[jax.process_index()]), len(distinct)
 
 
 def shard_batch(mesh: Mesh, batch: PyTree, local: bool) -> PyTree:
-    # In another thread, the comparison could come between two steps in one process and after them in another.
+    # The check communicates. From a loader's thread, processes could run it and a step in different orders.
     if local and threading.current_thread() is threading.main_thread():
         _require_equal_shapes(mesh, batch)
     rows, readers = batch_size(batch), data_shard(mesh)[1] if local else 1
@@ -144,10 +150,9 @@ def _require_equal_shapes(mesh: Mesh, batch: PyTree) -> None:
 
 
 def checksum(batch: PyTree) -> int:
-    """Of the shapes and the contents of arrays that this process holds."""
+    """A CRC of the shapes and the contents of a batch that this process holds in full."""
     total = 0
     for leaf in jax.tree.leaves(batch):
-        is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key) if isinstance(leaf, jax.Array) else False
-        array = np.asarray(jax.random.key_data(leaf) if is_key else leaf)
+        array = np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
         total = zlib.crc32(array.tobytes(), zlib.crc32(repr(array.shape).encode(), total))
     return total

@@ -1,8 +1,8 @@
-"""A model's layers, which a pipeline cuts into stages: where they are, and how a stack of them is stored.
+"""Where a model's repeated layers are in its pytree, and how a pipeline stores a stack of them.
 
-A stack may be stored with empty slots at its end, so that each stage can hold its own layers. JAX shards an argument
-only in equal parts, but within a program XLA splits 30 layers over 4 stages as 8, 8, 8 and 6. That is just how a stack
-of 32 slots lies. So cutting the slots off and putting them back moves nothing between devices.
+A stack may be padded with empty slots at its end, so that each stage can hold its own layers. JAX shards an argument
+only in equal parts, but within a program XLA shards 30 layers over 4 stages as 8, 8, 8 and 6. A stack of 32 slots has
+its layers on just the same devices. So removing the padding and adding it back moves nothing between devices.
 """
 
 import collections
@@ -23,8 +23,8 @@ class LayerNames(NamedTuple):
 
     Attributes:
         depth: The number of layers.
-        stacks: The leaves whose first dim counts them, such as `"params/blocks/w"`. A list of layers has none.
-        is_guess: Whether there was no trace to read this from.
+        stacks: The leaves whose first dim counts the layers, such as `"params/blocks/w"`. A list of layers has none.
+        is_guess: Whether this was guessed from the shapes, because the loss could not be traced yet.
     """
 
     depth: int
@@ -40,10 +40,11 @@ def stacks_at(path: str, trees: Mapping[str, PyTree]) -> frozenset[str]:
 
 
 def guess_stacks(trees: Mapping[str, PyTree], stages: int) -> LayerNames | None:
-    """The stacked layers in `trees`, by their shapes alone, for when the loss cannot be traced yet.
+    """Guesses the stacked layers in `trees` from their shapes alone, for when the loss cannot be traced yet.
 
-    They are the largest subtree whose leaves all have the same first dim and at least one more. Some must be stacks
-    of matrices, and it may have no numbered siblings, as the experts of each layer in a list would.
+    The guess is the largest subtree whose leaves all have the same first dim and at least one more dim, and of which
+    some are stacks of matrices. A subtree with numbered siblings is ruled out: `layers/0/experts` beside
+    `layers/1/experts` is a stack of experts, not of layers.
     """
     subtrees: dict[str, dict[str, Any]] = collections.defaultdict(dict)
     for name, x in named_leaves(shapes_of(dict(trees))):
@@ -53,8 +54,10 @@ def guess_stacks(trees: Mapping[str, PyTree], stages: int) -> LayerNames | None:
 
     def is_stacked(path: str, leaves: dict[str, Any]) -> bool:
         ranks, lengths = [x.ndim for x in leaves.values()], {x.shape[:1] for x in leaves.values()}
-        is_alone = not re.search(r"\d", path) or sum(_unnumbered(path) == _unnumbered(other) for other in subtrees) == 1
-        return min(ranks) > 1 and max(ranks) > 2 and len(lengths) == 1 and min(lengths)[0] >= stages and is_alone
+        has_siblings = re.search(r"\d", path) and sum(_unnumbered(path) == _unnumbered(other) for other in subtrees) > 1
+        return (
+            min(ranks) > 1 and max(ranks) > 2 and len(lengths) == 1 and min(lengths)[0] >= stages and not has_siblings
+        )
 
     found = [leaves for path, leaves in subtrees.items() if is_stacked(path, leaves)]
     if not found:
@@ -88,13 +91,13 @@ def pop_layers(tree: PyTree, path: str) -> tuple[PyTree, PyTree]:
 
 
 def listed(layers: PyTree) -> list[PyTree] | None:
-    """The layers one by one, if that is how they are given, or None if they are stacked."""
+    """The layers as a list if they are given one by one, or None if they are stacked."""
     if isinstance(layers, Mapping) and layers and all(str(key).isdigit() for key in layers):  # as NNX holds a list
         return [layers[key] for key in sorted(layers, key=int)]
     # A tuple of arrays is more likely one stack of weights and one of biases.
     if type(layers) is tuple and not jax.tree_util.all_leaves(layers):
-        looks = [jax.tree.flatten(shapes_of(layer)) for layer in layers]
-        return list(layers) if all(look == looks[0] for look in looks) else None
+        structures = [jax.tree.flatten(shapes_of(layer)) for layer in layers]
+        return list(layers) if all(structure == structures[0] for structure in structures) else None
     return layers if isinstance(layers, list) else None
 
 
@@ -130,11 +133,12 @@ class Padding:
 
 
 def slots_for(layers: int, stages: int) -> int:
+    """The length of a padded stack: `layers`, rounded up to a multiple of `stages`."""
     return -(-layers // stages) * stages
 
 
 def resized(x: Any, length: int, dim: int = 0) -> Any:
-    """An array or a shape, cut off or filled up with zeros at the end of `dim`."""
+    """An array or a `ShapeDtypeStruct` with `dim` truncated, or padded with zeros, to `length`."""
     missing = length - x.shape[dim]
     if isinstance(x, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct((*x.shape[:dim], length, *x.shape[dim + 1 :]), x.dtype) if missing else x

@@ -1,6 +1,6 @@
 """The axes of a mesh, and how the devices are laid out along them.
 
-`expert` and `sequence` are there only if they are above 1.
+A mesh always has `data`, `stage`, `fsdp` and `model`. It has `expert` and `sequence` only if their size is above 1.
 """
 
 import collections
@@ -22,6 +22,8 @@ HOST_MEMORY = "pinned_host"
 
 
 class Axis(NamedTuple):
+    """What a mesh axis divides, and which part of the library communicates along it."""
+
     name: str
     splits_batch: bool
     splits_weights: bool
@@ -29,7 +31,7 @@ class Axis(NamedTuple):
 
 
 # From the slowest link to the fastest.
-_TABLE = (
+_AXIS_ROLES = (
     Axis(DATA, splits_batch=True, splits_weights=False, communicator="chain"),
     Axis(STAGE, splits_batch=False, splits_weights=True, communicator="pipeline"),
     Axis(FSDP, splits_batch=True, splits_weights=True, communicator="compiler"),
@@ -38,10 +40,10 @@ _TABLE = (
     Axis(MODEL, splits_batch=False, splits_weights=True, communicator="compiler"),
 )
 
-AXES = tuple(axis.name for axis in _TABLE)
-BATCH_AXES = tuple(axis.name for axis in _TABLE if axis.splits_batch)
-WEIGHT_AXES = tuple(axis.name for axis in _TABLE if axis.splits_weights)
-COMPILER_AXES = tuple(axis.name for axis in _TABLE if axis.communicator == "compiler")
+AXES = tuple(axis.name for axis in _AXIS_ROLES)
+BATCH_AXES = tuple(axis.name for axis in _AXIS_ROLES if axis.splits_batch)
+WEIGHT_AXES = tuple(axis.name for axis in _AXIS_ROLES if axis.splits_weights)
+COMPILER_AXES = tuple(axis.name for axis in _AXIS_ROLES if axis.communicator == "compiler")
 
 
 def devices_on(axes: Iterable[str], sizes: Mapping[str, int]) -> int:
@@ -50,11 +52,12 @@ def devices_on(axes: Iterable[str], sizes: Mapping[str, int]) -> int:
 
 
 def shard_axes(sizes: Mapping[str, int]) -> tuple[str, ...]:
-    """The axes that split a replica's rows and weights: `fsdp`, and `expert`, which acts as more of it."""
+    """The axes that shard a replica's rows and weights: `fsdp`, and `expert`, which acts like it outside experts."""
     return (FSDP, EXPERT) if EXPERT in sizes else (FSDP,)
 
 
 def shards_of_a_replica(sizes: Mapping[str, int]) -> int:
+    """Over how many devices a replica's rows are split."""
     return devices_on(shard_axes(sizes), sizes)
 
 
@@ -77,25 +80,25 @@ def make_mesh(sizes: Mapping[str, int], devices: Sequence[Any] | None) -> Mesh:
     return Mesh(_arrange(shape, chosen), axes, axis_types=(AxisType.Auto,) * len(axes))
 
 
-def _resolve(sizes: Mapping[str, int], count: int, how: str) -> dict[str, int]:
+def _resolve(sizes: Mapping[str, int], count: int, origin: str) -> dict[str, int]:
     """`sizes` with -1 replaced by what the others leave of `count` devices."""
     for axis, size in sizes.items():
         check_number(axis, size, lambda n: isinstance(n, int) and (n > 0 or n == -1), "a positive integer, or -1")
     rest = [axis for axis, size in sizes.items() if size == -1]
     fixed = math.prod(size for size in sizes.values() if size != -1)
-    product = describe_sizes(sizes) or "of size 1"
+    described = describe_sizes(sizes) or "of size 1"
     if len(rest) > 1:
         raise ValueError(
             f"{' and '.join(rest)} are both -1, but only one axis can take the rest. Give the other a size."
         )
     if rest and count % fixed:
         raise UnusableSizeError(
-            f"mesh {product} needs a multiple of {fixed} devices, but {count} are {how}. "
+            f"mesh {described} needs a multiple of {fixed} devices, but {count} are {origin}. "
             f"Choose sizes that divide {count}, or pass devices=."
         )
     if not rest and fixed != count:
         raise UnusableSizeError(
-            f"mesh {product} needs {fixed} devices, but {count} are {how}. "
+            f"mesh {described} needs {fixed} devices, but {count} are {origin}. "
             "Use data=-1 to take the rest, or pass devices=."
         )
     return {axis: count // fixed if size == -1 else int(size) for axis, size in sizes.items()}
@@ -106,7 +109,7 @@ def _arrange(shape: tuple[int, ...], devices: list[Any]) -> np.ndarray:
     if devices[0].platform == "tpu":
         return _arrange_tpus(shape, devices)
 
-    # A scheduler may deal the ranks out to the nodes in turn, so their order says nothing about the links.
+    # A scheduler may assign ranks to nodes round-robin, so the order of the ranks says nothing about the links.
     ordered = sorted(devices, key=lambda device: (_node_of(device), device.process_index))
     nodes = collections.Counter(map(_node_of, devices))
     processes = collections.Counter(device.process_index for device in devices)
@@ -128,12 +131,15 @@ def _arrange_tpus(shape: tuple[int, ...], devices: list[Any]) -> np.ndarray:
 
 
 def _node_of(device: Any) -> int:
-    """GPUs that share fast links have one index, which JAX has renamed. Host devices have none."""
+    """The index shared by GPUs with fast links between them. JAX has renamed that attribute, and CPUs have none."""
     return getattr(device, "partition_index", getattr(device, "slice_index", 0))
 
 
 def _factor(shape: Sequence[int], groups: int) -> tuple[list[int], list[int]]:
-    """Each axis as a part that crosses the groups and a part within one. The earliest axes cross the most."""
+    """Factors each axis into a part that crosses `groups` groups of devices, and a part within one group.
+
+    The earliest axes cross the most: over 4 groups, the shape `(2, 8)` gives `[2, 2]` across and `[1, 4]` within.
+    """
     across: list[int] = []
     for size in shape:
         across.append(math.gcd(size, groups // math.prod(across)))
@@ -141,12 +147,12 @@ def _factor(shape: Sequence[int], groups: int) -> tuple[list[int], list[int]]:
 
 
 def memory_of_a_device(devices: Iterable[Any]) -> float:
-    """The bytes that JAX may take on the smallest of this process's, or no limit on host devices."""
+    """The bytes that JAX may allocate on the smallest of this process's devices. It is infinite for host devices."""
 
     def capacity(device: Any) -> float:
         try:
             return (device.memory_stats() or {}).get("bytes_limit", math.inf)
-        except jax.errors.JaxRuntimeError:  # A device that exists only to compile for has no figures.
+        except jax.errors.JaxRuntimeError:  # A device that exists only to compile for has no statistics.
             return math.inf
 
     return min(

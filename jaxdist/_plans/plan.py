@@ -42,7 +42,7 @@ class Plan:
     Attributes:
         mesh: The devices, on the axes `data`, `stage`, `fsdp` and `model`. If they are above 1, `expert` and
             `sequence` come before `model`.
-        memory_limit: The one that `auto_plan` was given, which `distribute` takes unless it has its own.
+        memory_limit: The limit that `auto_plan` was given. `distribute` uses it unless it gets one of its own.
     """
 
     mesh: Mesh
@@ -63,7 +63,7 @@ class Plan:
         Args:
             params: The parameters. Their shapes will do.
             forward: A function of the parameters alone, such as `lambda p: loss_fn(p, batch)`, from whose trace the
-                plan reads tensor splits and scanned dims. Without it, layers are known only by their usual names.
+                plan reads which dims to shard. Without it, layers are known only by their usual names.
             blocks: The path of the layers, as in `staged_loss`.
 
         Returns:
@@ -138,11 +138,15 @@ class Plan:
         if self.mesh.shape[STAGE] > 1:
             shown.append(f"schedule={self.schedule!r}")
             shown += [f"{name}={n}" for name in ("microbatches", "chunks") if (n := getattr(self, name) or 1) > 1]
-            shown += [f"recompute={self.recompute}"] * (self.recompute is not None)
-            shown += ["pad_layers=True"] * self.pad_layers
+            if self.recompute is not None:
+                shown.append(f"recompute={self.recompute}")
+            if self.pad_layers:
+                shown.append("pad_layers=True")
         if SEQUENCE in self.mesh.shape and self.token_dim is not None:
             shown.append(f"token_dim={self.token_dim}")
-        return f"Plan({', '.join(shown + [f'rules={list(self.rules)}'] * bool(self.rules))})"
+        if self.rules:
+            shown.append(f"rules={list(self.rules)}")
+        return f"Plan({', '.join(shown)})"
 
     def _place(self, params: PyTree, forward: Forward | None, blocks: str) -> list[Placement]:
         sharding, params = sharding_rules_of(self), hide_statics(params)
@@ -195,25 +199,25 @@ def hybrid_parallel(
     """A plan over any mix of the six axes. One size may be -1, for the rest of the devices.
 
     Args:
-        data: Replicas, which the optax chain keeps in agreement. By default the rest, unless another size takes it.
-        stage: Pipeline stages, over which the model's repeated layers are spread.
-        fsdp: Splits the batch again within a replica, along with parameters and optimizer state.
-        expert: Splits the experts of a mixture, to which the tokens then travel. For all else it is more `fsdp`.
-        sequence: Splits the tokens of each example, for those too long for one device (context parallelism).
-        model: Splits weight matrices (tensor parallelism).
+        data: Replicas, which the optax chain keeps in agreement. By default it takes the remaining devices.
+        stage: Pipeline stages, into which the model's repeated layers are partitioned.
+        fsdp: Splits the batch again within a replica, and shards the parameters and the optimizer's state.
+        expert: Shards the experts of a mixture, to which the tokens then travel. For all else it acts like `fsdp`.
+        sequence: Shards the tokens of each example, for examples too long for one device (context parallelism).
+        model: Shards weight matrices (tensor parallelism).
         rules: `(regex, PartitionSpec)` pairs, searched in each leaf's `/`-joined path. The first match wins.
-        logical_rules: `(name, axis)` pairs for the axis names of a model's own: in Flax's annotations, in collectives,
-            in constraints and in `out_sharding=`. For annotations, the default is Flax's own context.
-        shard: What `fsdp` splits besides the batch: `"all"` (ZeRO-3), `"optimizer"` (ZeRO-1) or `"none"`. Under all
+        logical_rules: `(name, axis)` pairs that map a model's own axis names, as used in Flax's annotations, in
+            collectives, in constraints and in `out_sharding=`. For annotations, the default is Flax's context.
+        shard: What `fsdp` shards besides the batch: `"all"` (ZeRO-3), `"optimizer"` (ZeRO-1) or `"none"`. Under all
             three, the loss sees a replica's whole batch, as it does under plain `jit`.
-        microbatches: How many pass through the pipeline together. By default, up to four per stage.
+        microbatches: Into how many a pipeline splits a replica's batch. By default, up to four per stage.
         schedule: `"1f1b"`, `"gpipe"` or `"interleaved"`.
         chunks: Chunks of layers on each stage of an interleaved schedule; two by default.
         recompute: Whether a pipeline runs each layer again in the backward pass, and so keeps only its input. By
             default it does so only if the step would not fit otherwise.
-        pad_layers: Whether stacked layers that the stages do not divide are stored padded, each on the stage that
-            runs it. Only the arrays of the state show it: the chain, `trainer.params` and checkpoints do not.
-        token_dim: The dim of the batch's arrays that `sequence` splits. By default it is read from the loss.
+        pad_layers: Whether to pad a stack of layers that the stages do not divide, so that each layer is stored on
+            its own stage. Only the state's arrays show the padding: the chain, `trainer.params` and checkpoints do not.
+        token_dim: The dim of the batch's arrays that `sequence` shards. By default it is read from the loss.
         devices: By default, all of them.
 
     Returns:

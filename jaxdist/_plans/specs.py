@@ -1,4 +1,9 @@
-"""Where each weight goes: by the user's rules, by Flax's names for its dims, or by what the loss does with it."""
+"""Chooses the `PartitionSpec` of each weight, and of each leaf of the optimizer's state.
+
+First comes a weight's tensor split, which is the dim that `model` shards. It is taken from the user's rules, from
+Flax's annotations, from what the loss does with the weight, or from its name. Then `stage` and `fsdp` are added to the
+dims that they divide.
+"""
 
 import dataclasses
 import math
@@ -29,7 +34,7 @@ from jaxdist._plans.mesh import (
 )
 
 Rules: TypeAlias = Sequence[tuple[str, jax.P]]
-Dims: TypeAlias = list[tuple[str, ...]]  # for each dim of an array, the axes that split it
+AxesByDim: TypeAlias = list[tuple[str, ...]]  # for each dim of an array, the mesh axes that shard it
 
 
 def check_rules(rules: Any) -> Rules:
@@ -49,32 +54,36 @@ def check_rules(rules: Any) -> Rules:
     return tuple(map(tuple, pairs))
 
 
-def dims_of(spec: jax.P, ndim: int) -> Dims:
+def dims_of(spec: jax.P, ndim: int) -> AxesByDim:
+    """A spec as a tuple of mesh axes for each of `ndim` dims."""
     return [tuple(jax.tree.leaves(entry)) for entry in spec] + [()] * (ndim - len(spec))
 
 
-def spec_of(dims: Dims) -> jax.P:
+def spec_of(dims: AxesByDim) -> jax.P:
+    """The inverse of `dims_of`."""
     return jax.P(*(axes[0] if len(axes) == 1 else axes or None for axes in dims)) if any(dims) else jax.P()
 
 
 def without_data(spec: jax.P) -> jax.P:
-    """A replica's own view of a spec that was written for the global batch."""
+    """`spec` without the `data` axis, which is how it applies within one replica."""
     kept = (tuple(axis for axis in axes if axis != DATA) or None for axes in dims_of(spec, 0))
     return jax.P(*(entry if entry is jax.P.UNCONSTRAINED else axes for entry, axes in zip(spec, kept, strict=True)))
 
 
-def stated_split(
+def _stated_split(
     name: str, shape: tuple[int, ...], rules: Rules, annotation: jax.P | None, sizes: Mapping[str, int]
-) -> tuple[Dims, str] | None:
-    """The split that the first matching rule, or else the annotation, gives a leaf, and which of them it was."""
+) -> tuple[AxesByDim, str] | None:
+    """The sharding that the first matching rule or else the annotation gives a leaf, and which of the two it was."""
     for pattern, spec in rules:
         if re.search(pattern, name):
             source = f"rule {pattern!r}"
-            return _fit(name, shape, spec, source, sizes), source
-    return None if annotation is None else (_fit(name, shape, annotation, "annotation", sizes), "annotation")
+            return _checked_dims(name, shape, spec, source, sizes), source
+    return None if annotation is None else (_checked_dims(name, shape, annotation, "annotation", sizes), "annotation")
 
 
-def _fit(name: str, shape: tuple[int, ...], spec: jax.P, source: str, sizes: Mapping[str, int]) -> Dims:
+def _checked_dims(name: str, shape: tuple[int, ...], spec: jax.P, source: str, sizes: Mapping[str, int]) -> AxesByDim:
+    """`dims_of(spec)`, or an error if the spec does not suit this leaf or this mesh."""
+
     def refuse(problem: str) -> ValueError:
         return ValueError(f"{name} has shape {shape}, and its {source} gives {spec}: {problem}")
 
@@ -101,17 +110,20 @@ def _fit(name: str, shape: tuple[int, ...], spec: jax.P, source: str, sizes: Map
 
 
 _COLUMN, _ROW = -1, -2
-# In Flax's attention, a kernel has a dim of heads.
+# The dim of heads in each weight of Flax's attention.
 _HEADS = {"query/kernel": -2, "key/kernel": -2, "value/kernel": -2, "out/kernel": -3}
 # The first and the second layer of an attention or an MLP, as Llama, GPT-2, T5 and their kin call them.
 _FIRST_LAYER = re.compile(r"(q|k|v|kv|qkv|query|key|value|gate|up|gate_up)(_proj)?|w[qkvi]|wi_\d|c_attn|c_fc")
 _SECOND_LAYER = re.compile(r"(o|out|down|c)_proj|o|wo|down")
 
 
-def guess_splits(shapes: Mapping[str, tuple[int, ...]], size: int) -> dict[str, int]:
-    """By leaf name, the dim to split: attention's heads, an embedding's rows, and dense layers by column, then row."""
+def _guess_splits(shapes: Mapping[str, tuple[int, ...]], size: int) -> dict[str, int]:
+    """Guesses from the leaves' names which dim of each `model` should shard, for when there is no loss to trace.
+
+    Attention is sharded by heads, an embedding table by rows, and dense layers by columns and by rows in turn.
+    """
     splits: dict[str, int] = {}
-    split_width: dict[str, int] = {}  # by module, the width of the activations that a column split has left split
+    split_width: dict[str, int] = {}  # by module, the width of the activations that are sharded by a column split
     for name in sorted(shapes, key=lambda name: (_narrows(shapes[name]), _layer_order(name))):
         shape, (layer, _, leaf) = shapes[name], name.rpartition("/")
         module, _, role = layer.rpartition("/")
@@ -141,16 +153,16 @@ def guess_splits(shapes: Mapping[str, tuple[int, ...]], size: int) -> dict[str, 
 
 
 def _narrows(shape: tuple[int, ...]) -> bool:
-    """An MLP widens first, whatever its layers are called."""
+    """Whether a matrix has more inputs than outputs. That tells the second layer of an MLP, whatever it is called."""
     return len(shape) > 1 and shape[-2] > shape[-1]
 
 
 def _layer_order(name: str) -> list[str]:
-    """Dense_2 before Dense_10, and the usual names of an MLP's second layer after those of its first."""
+    """A sort key that puts Dense_2 before Dense_10, and an MLP's `down` or `out` layer after its first."""
     return [part.zfill(9) if part.isdigit() else part for part in re.split(r"(\d+)", re.sub("down|out", "~", name))]
 
 
-LARGE = 2**18  # elements; whole leaves this large are worth a warning, if together they are 2% of the model
+_LARGE = 2**18  # elements. Replicated leaves this large get a warning, if together they are 2% of the model.
 
 
 class ShardingRules(NamedTuple):
@@ -159,23 +171,25 @@ class ShardingRules(NamedTuple):
     sizes: Mapping[str, int]  # of the mesh's axes
     rules: Rules
     logical_rules: flax_support.LogicalRules
-    zero_stage: int  # `fsdp` splits the optimizer's state from 1 on, and the parameters at 3
+    zero_stage: int  # `fsdp` shards the optimizer's state from 1 on, and the parameters at 3
     chunks: int
     pad_layers: bool = False
 
     @property
     def state_axes(self) -> tuple[str, ...]:
-        """The axes that are spread over whatever dim of an optimizer's state they divide."""
+        """The axes that shard the optimizer's state, each on any dim that it divides."""
         return (STAGE, *shard_axes(self.sizes)) if self.zero_stage else (STAGE,)
 
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
+    """How one leaf is sharded."""
+
     name: str
     shape: tuple[int, ...]
     spec: jax.P
-    state_spec: jax.P  # of its gradient and optimizer state; under ZeRO-1, only these are split over `fsdp`
-    reason: str
+    state_spec: jax.P  # of its gradient and optimizer state; under ZeRO-1, only these are sharded over `fsdp`
+    reason: str  # for its tensor split, as the report shows it
     slots: int | None = None  # the length of its first dim as stored, if that is a padded stack of layers
 
     @property
@@ -195,20 +209,20 @@ def place(
     sizes, trees = sharding.sizes, shapes_of(list(trees))
     leaves = [pair for tree in trees for pair in named_leaves(tree)]
 
-    # With nothing to split, a model that was annotated for some other mesh should train all the same.
+    # If no axis shards weights, ignore the annotations, so that a model annotated for another mesh still trains.
     annotations: list[jax.P | None] = [None] * len(leaves)
     if devices_on(WEIGHT_AXES, sizes) > 1:
         annotations = flax_support.annotations(trees, sharding.logical_rules or flax_support.ambient_logical_rules())
-    stated = [stated_split(name, x.shape, sharding.rules, annotations[i], sizes) for i, (name, x) in enumerate(leaves)]
-    pinned = {i: _dim_split_by(MODEL, split[0]) for i, split in enumerate(stated) if split}
+    stated = [_stated_split(name, x.shape, sharding.rules, annotations[i], sizes) for i, (name, x) in enumerate(leaves)]
+    pinned = {i: _dim_sharded_by(MODEL, split[0]) for i, split in enumerate(stated) if split}
 
     if forward is not None and devices_on((FSDP, EXPERT, MODEL), sizes) > 1:
         inferred = read_splits(forward(), len(leaves), MODEL, sizes[MODEL], pinned)
-        is_stated = any(_dim_split_by(EXPERT, split[0]) is not None for split in stated if split)
+        is_stated = any(_dim_sharded_by(EXPERT, split[0]) is not None for split in stated if split)
         if EXPERT in sizes and not is_stated:
             _check_experts(leaves, inferred, sizes)
     else:
-        guesses = {} if pinned else guess_splits({name: x.shape for name, x in leaves}, sizes[MODEL])
+        guesses = {} if pinned else _guess_splits({name: x.shape for name, x in leaves}, sizes[MODEL])
         reasons = {name: "by its name" if name in guesses else "no loss to read it from" for name, _ in leaves}
         inferred = [TensorSplit(guesses.get(name), frozenset(), reasons[name]) for name, _ in leaves]
 
@@ -232,14 +246,14 @@ def _check_experts(leaves: Sequence[tuple[str, Any]], splits: Sequence[TensorSpl
     for name, count in counts.items():
         if count % devices_on((EXPERT, MODEL), sizes):
             mesh = describe_sizes({axis: sizes[axis] for axis in (EXPERT, MODEL)})
-            fitting = math.gcd(sizes[EXPERT], count // math.gcd(count, sizes[MODEL]))
+            largest_size = math.gcd(sizes[EXPERT], count // math.gcd(count, sizes[MODEL]))
             raise ValueError(
-                f"{name} has {count} experts, which do not divide by {mesh}. Use expert={fitting}, and give the other "
-                "devices to fsdp."
+                f"{name} has {count} experts, which do not divide by {mesh}. Use expert={largest_size}, and give the "
+                "other devices to fsdp."
             )
 
 
-def _dim_split_by(axis: str, dims: Dims) -> int | None:
+def _dim_sharded_by(axis: str, dims: AxesByDim) -> int | None:
     return next((dim for dim, axes in enumerate(dims) if axis in axes), None)
 
 
@@ -247,14 +261,14 @@ def _place_leaf(
     sharding: ShardingRules,
     name: str,
     shape: tuple[int, ...],
-    stated: tuple[Dims, str] | None,
+    stated: tuple[AxesByDim, str] | None,
     inferred: TensorSplit,
     is_stack: bool,
 ) -> Placement:
-    sizes, layers = sharding.sizes, inferred.scanned | ({0} if is_stack else set())
+    sizes, layer_dims = sharding.sizes, inferred.scanned | ({0} if is_stack else set())
     dims, reason = stated or ([() for _ in shape], inferred.reason if sizes[MODEL] > 1 else "")
     if not stated and EXPERT in sizes and inferred.experts is not None:
-        # Beside `expert`, `model` takes whole experts too, and their products need no collective.
+        # If there is an `expert` axis, `model` shards by experts too. Their matmuls then need no collective.
         dims[inferred.experts], reason = (EXPERT, MODEL) if sizes[MODEL] > 1 else (EXPERT,), "by experts"
     elif not stated and sizes[MODEL] > 1 and inferred.dim is not None:
         dims[inferred.dim] = (MODEL,)
@@ -263,67 +277,72 @@ def _place_leaf(
         is_free = not dims[0] and not any(STAGE in axes for axes in dims)
         if sharding.pad_layers and is_free and shape[0] % sizes[STAGE]:
             slots, dims[0] = slots_for(shape[0], sizes[STAGE]), (STAGE,)
-        dims = _add(STAGE, dims, shape, sizes, among=[0])
-    # Whatever no stage can own outright is spread over all of them, so that each still holds its share.
-    dims = _spread(STAGE, dims, shape, sizes, layers)
+        dims = _add_axis(STAGE, dims, shape, sizes, among=[0])
+    # A weight that cannot be stored on one stage is sharded over all of them, so that each still holds its share.
+    dims = _shard_largest_dim(STAGE, dims, shape, sizes, layer_dims)
     state_dims = dims
     for axis in sharding.state_axes:
-        state_dims = _spread(axis, state_dims, shape, sizes, layers)
+        state_dims = _shard_largest_dim(axis, state_dims, shape, sizes, layer_dims)
     spec = spec_of(state_dims if sharding.zero_stage == 3 else dims)
     return Placement(name, shape, spec, spec_of(state_dims), reason, slots)
 
 
-def _spread(
-    axis: str, dims: Dims, shape: tuple[int, ...], sizes: Mapping[str, int], layers: Collection[int] = ()
-) -> Dims:
-    """`dims` with `axis` on the largest free dim, or else on a split one.
+def _shard_largest_dim(
+    axis: str, dims: AxesByDim, shape: tuple[int, ...], sizes: Mapping[str, int], layer_dims: Collection[int] = ()
+) -> AxesByDim:
+    """`dims` with `axis` added to the largest unsharded dim that it divides, or else to one that is sharded already.
 
-    A dim that counts layers comes last, since a scan over it would gather all the layers at once.
+    The `layer_dims`, which count layers, come last, since a scan over a sharded dim gathers all the layers at once.
     """
-    others = [d for d in range(len(shape)) if d not in layers]
-    with_fsdp = [d for d in others if axis == EXPERT and FSDP in dims[d]]  # One gather then serves both.
-    for among in with_fsdp, [d for d in others if not dims[d]], others, list(layers):
-        dims = _add(axis, dims, shape, sizes, among)
+    others = [d for d in range(len(shape)) if d not in layer_dims]
+    with_fsdp = [d for d in others if axis == EXPERT and FSDP in dims[d]]  # One all-gather then serves both.
+    for among in with_fsdp, [d for d in others if not dims[d]], others, list(layer_dims):
+        dims = _add_axis(axis, dims, shape, sizes, among)
     return dims
 
 
-def _add(axis: str, dims: Dims, shape: tuple[int, ...], sizes: Mapping[str, int], among: list[int]) -> Dims:
-    """`dims` with `axis` on the longest of the dims `among` that it divides, if there is one."""
-    left = {d: shape[d] // devices_on(dims[d], sizes) for d in among}
-    fitting = [d for d in among if left[d] and left[d] % sizes[axis] == 0]
-    if sizes[axis] == 1 or not fitting or any(axis in axes for axes in dims):
+def _add_axis(
+    axis: str, dims: AxesByDim, shape: tuple[int, ...], sizes: Mapping[str, int], among: list[int]
+) -> AxesByDim:
+    """`dims` with `axis` added to the longest of the dims `among` that it divides. It is never added twice."""
+    shard_length = {d: shape[d] // devices_on(dims[d], sizes) for d in among}
+    divisible = [d for d in among if shard_length[d] and shard_length[d] % sizes[axis] == 0]
+    if sizes[axis] == 1 or not divisible or any(axis in axes for axes in dims):
         return dims
-    best = max(fitting, key=lambda d: (left[d], d))
+    best = max(divisible, key=lambda d: (shard_length[d], d))
     return [(*axes, axis) if d == best else axes for d, axes in enumerate(dims)]
 
 
 def dim_to_spread(shape: tuple[int, ...], stages: int) -> int | None:
-    """The dim of a weight outside the layers that the stages split, unless a rule or another axis has taken it."""
-    return _dim_split_by(STAGE, _spread(STAGE, [() for _ in shape], shape, {STAGE: stages}))
+    """The dim that `stage` shards in a weight outside the layers, unless a rule or another axis has taken it."""
+    return _dim_sharded_by(STAGE, _shard_largest_dim(STAGE, [() for _ in shape], shape, {STAGE: stages}))
 
 
 def without_stage_on_layers(spec: jax.P, shape: tuple[int, ...], sizes: Mapping[str, int]) -> jax.P:
     """The spec of stacked layers, with `stage` moved from their first dim to another, if one divides."""
     first, *others = dims_of(spec, len(shape))
-    return spec_of(_spread(STAGE, [tuple(axis for axis in first if axis != STAGE), *others], shape, sizes, layers=[0]))
+    without_stage = [tuple(axis for axis in first if axis != STAGE), *others]
+    return spec_of(_shard_largest_dim(STAGE, without_stage, shape, sizes, layer_dims=[0]))
 
 
 def place_state(sharding: ShardingRules, state: PyTree, params: Sequence[Placement]) -> list[Placement]:
-    """Each leaf of an optimizer's state goes with the parameter whose path ends its own, as far as its shape allows.
+    """The placement of each leaf of an optimizer's state, which follows its parameter as far as its shape allows.
 
-    Optax's own `tree_map_params` would give Adafactor's factored moments the specs of whole matrices.
+    A leaf belongs to the parameter whose path is the end of its own, as `0/mu/dense/bias` does to `dense/bias`. Optax's
+    own `tree_map_params` would give Adafactor's factored moments the specs of whole matrices.
     """
     sizes, by_name, placements = sharding.sizes, {placement.name: placement for placement in params}, []
     for name, leaf in named_leaves(shapes_of(state)):
         parts, shape = name.split("/"), leaf.shape
-        owners = [p for start in range(len(parts) + 1) if (p := by_name.get("/".join(parts[start:])))]
+        suffixes = ("/".join(parts[start:]) for start in range(len(parts) + 1))
+        owners = [by_name[suffix] for suffix in suffixes if suffix in by_name]
         owner = next((p for p in owners if len(p.shape) == len(shape)), None)
-        dims: Dims = dims_of(owner.state_spec if owner else jax.P(), len(shape))
+        dims: AxesByDim = dims_of(owner.state_spec if owner else jax.P(), len(shape))
         dims = [axes if n % devices_on(axes, sizes) == 0 else () for n, axes in zip(shape, dims, strict=True)]
         if slots := next((p.slots for p in owners if p.shape[:1] == shape[:1]), None):
             dims = [(STAGE,), *(tuple(axis for axis in axes if axis != STAGE) for axes in dims[1:])]
         for axis in sharding.state_axes:
-            dims = _spread(axis, dims, shape, sizes)
+            dims = _shard_largest_dim(axis, dims, shape, sizes)
         placements.append(Placement(name, shape, spec_of(dims), spec_of(dims), "", slots))
     return placements
 
@@ -336,26 +355,30 @@ def warn_of_unused_rules(sharding: ShardingRules, placements: Sequence[Placement
 
 
 def warn_of_whole_leaves(sharding: ShardingRules, placements: Sequence[Placement]) -> None:
+    """Warns of large leaves that stay replicated although the plan has an axis to shard them."""
     axes = {axis: size for axis, size in sharding.sizes.items() if size > 1 and axis in (*sharding.state_axes, MODEL)}
     only_model = axes.keys() == {MODEL}
 
-    def is_left_whole(leaf: Placement) -> bool:
+    def is_left_replicated(leaf: Placement) -> bool:
         is_meant = only_model and leaf.reason.startswith(("rule", "annotation"))
-        return leaf.size >= LARGE and not is_meant and axes.keys().isdisjoint(jax.tree.leaves(tuple(leaf.state_spec)))
+        return leaf.size >= _LARGE and not is_meant and axes.keys().isdisjoint(jax.tree.leaves(tuple(leaf.state_spec)))
 
-    whole = sorted(filter(is_left_whole, placements), key=lambda leaf: -leaf.size)
-    if axes and 50 * sum(leaf.size for leaf in whole) > sum(leaf.size for leaf in placements):
-        mesh, leaf = describe_sizes(axes), whole[0]
-        others = f" In all, {len(whole)} large leaves stay whole; trainer.report says why." if whole[1:] else ""
+    replicated = sorted(filter(is_left_replicated, placements), key=lambda leaf: -leaf.size)
+    if axes and 50 * sum(leaf.size for leaf in replicated) > sum(leaf.size for leaf in placements):
+        mesh, leaf = describe_sizes(axes), replicated[0]
+        more = ""
+        if len(replicated) > 1:
+            more = f" In all, {len(replicated)} large leaves stay whole; trainer.report says why."
         warn(
             f"{leaf.name} of shape {leaf.shape} stays whole under {mesh}: "
-            f"{leaf.reason if only_model else 'no dim divides'}.{others} The results are right, but each device holds "
+            f"{leaf.reason if only_model else 'no dim divides'}.{more} The results are right, but each device holds "
             f"a full copy. To save that memory, {_remedy(leaf, axes)}."
         )
 
 
 def _remedy(leaf: Placement, axes: Mapping[str, int]) -> str:
-    dims = _add(MODEL, [() for _ in leaf.shape], leaf.shape, {MODEL: axes.get(MODEL, 1)}, list(range(len(leaf.shape))))
+    replicated: AxesByDim = [() for _ in leaf.shape]
+    dims = _add_axis(MODEL, replicated, leaf.shape, {MODEL: axes.get(MODEL, 1)}, among=list(range(len(leaf.shape))))
     if not any(dims):
         return f"pad a dim to a multiple of {min(axes.values())}"
     pattern = re.sub(r"\d+", r"\\d+", re.escape(leaf.name))  # for all the layers

@@ -1,4 +1,4 @@
-"""A report as text and as HTML, with pictures of the mesh, the schedule and the tokens."""
+"""The figures of a report, and how they are shown as text and as HTML, with pictures of the mesh and the schedule."""
 
 import collections
 import dataclasses
@@ -21,16 +21,16 @@ from jaxdist._pipeline.choices import CutSummary
 from jaxdist._plans.mesh import DATA, EXPERT, FSDP, MODEL, SEQUENCE, STAGE, describe_sizes
 from jaxdist._plans.plan import Plan
 from jaxdist._plans.schedule import Schedule
-from jaxdist._report.traffic import Collective, sent_by_the_busiest
+from jaxdist._report.traffic import Collective, sent_by_busiest_device
 
 _BLUE, _ORANGE = "#3b82f6", "#f97316"
 _PROCESS_COLOURS = _BLUE, _ORANGE, "#22c55e", "#a855f7", "#eab308", "#14b8a6", "#ef4444", "#ec4899"
-_MOST = 16  # drawn along each axis of a mesh
+_MOST_DRAWN = 16  # drawn along each axis of a mesh
 _SLOT, _ROW, _LABELS = 22, 24, 60  # pixels
 
 
 def mesh_html(mesh: Mesh) -> str:
-    """Boxes within boxes, from the slowest link on: replicas, stages, FSDP shards, tokens, tensor shards."""
+    """The mesh as nested boxes. From the outside in: replicas, stages, FSDP shards, tokens and tensor shards."""
     sizes = mesh.shape
 
     def device(_: int, device: Any) -> str:
@@ -58,8 +58,8 @@ def mesh_html(mesh: Mesh) -> str:
         legend.append(f"Joined devices split each matrix (model={sizes[MODEL]}).")
     if SEQUENCE in sizes:
         legend.append(f"Those in a dotted box split each example's tokens (sequence={sizes[SEQUENCE]}).")
-    if apart := describe_sizes({axis: sizes.get(axis, 1) for axis in (FSDP, EXPERT)}):
-        legend.append(f"Those apart split the batch ({apart}).")
+    if batch_axes := describe_sizes({axis: sizes.get(axis, 1) for axis in (FSDP, EXPERT)}):
+        legend.append(f"Those apart split the batch ({batch_axes}).")
     if mesh.is_multi_process:
         legend.append("Colours tell processes apart.")
     devices = mesh.devices.reshape(sizes[DATA], sizes[STAGE], -1, *mesh.devices.shape[3 + (EXPERT in sizes) :])
@@ -94,7 +94,7 @@ def schedule_html(schedule: Schedule) -> str:
 
 
 def tokens_html(tokens: int, devices: int, attention: Collection[str]) -> str:
-    """Which position along `sequence` has which tokens: in the layers, and in attention if that deals them anew."""
+    """Which device along `sequence` holds which tokens: in the layers, and in attention if that reorders them."""
     rows = {"layers": [(device, 2) for device in range(devices)]}
     caption = f"The {tokens} tokens of an example from left to right, numbered by their place along sequence."
     if Method.ZIGZAG.value in attention:
@@ -123,8 +123,8 @@ def _cell(x: int, row: int, width: int, colour: str, opacity: float) -> str:
 
 
 def _row(items: np.ndarray, draw: Callable[[int, Any], str], gap: int) -> str:
-    drawn = [draw(index, item) for index, item in enumerate(items[:_MOST])]
-    drawn += [f'<div style="padding:4px">and {len(items) - _MOST} more</div>'] * (len(items) > _MOST)
+    drawn = [draw(index, item) for index, item in enumerate(items[:_MOST_DRAWN])]
+    drawn += [f'<div style="padding:4px">and {len(items) - _MOST_DRAWN} more</div>'] * (len(items) > _MOST_DRAWN)
     return f'<div style="display:flex;flex-wrap:wrap;align-items:center;gap:{gap}px">{"".join(drawn)}</div>'
 
 
@@ -140,7 +140,9 @@ def _figure(picture: str, caption: str) -> str:
 Row = tuple[str, ...]
 
 
-class Table(NamedTuple):
+class DisplayTable(NamedTuple):
+    """A table that can be shown as text or as HTML."""
+
     header: Row
     align: str  # "<" or ">" for each column
     rows: Sequence[Row]
@@ -175,24 +177,27 @@ class Table(NamedTuple):
         return f'<table style="{style}"><thead>{head}</thead><tbody>{body}</tbody></table>'
 
 
-class Group(NamedTuple):
+class _FoldedNames(NamedTuple):
+    """`size` names that differ only in their numbers, and the value that they share."""
+
     name: str
     size: int
     value: Any
 
 
-def fold(named: Iterable[tuple[str, Hashable]]) -> list[Group]:
+def fold(named: Iterable[tuple[str, Hashable]]) -> list[_FoldedNames]:
     """Merges equal values whose names differ only in their numbers, as `layers/{0..31}/kernel`."""
     groups = collections.defaultdict(list)
     for name, value in named:
         pieces = re.split(r"(\d+)", name)
         groups[tuple(pieces[::2]), value].append(pieces)
     return [
-        Group("".join(map(_span, zip(*names, strict=True))), len(names), value) for (_, value), names in groups.items()
+        _FoldedNames("".join(map(_number_range, zip(*names, strict=True))), len(names), value)
+        for (_, value), names in groups.items()
     ]
 
 
-def _span(pieces: Sequence[str]) -> str:
+def _number_range(pieces: Sequence[str]) -> str:
     if len(set(pieces)) == 1:
         return pieces[0]
     numbers = set(map(int, pieces))
@@ -225,13 +230,15 @@ class Leaf(NamedTuple):
 
 
 class Fit(NamedTuple):
-    """What a step does to stay within its memory limit.
+    """The memory settings with which a step stays within its memory limit.
 
     Attributes:
-        gathers_again: Whether the backward pass gathers the weights again.
-        recomputes: Whether it repeats the cheap operations, and `products` which share of the forward products.
-        accumulate: The microbatches that the limit has asked for, or 1.
-        operations: Those of the step's products, as a multiple of what they would be without all this.
+        limit: The limit, in bytes per device.
+        gathers_again: Whether the backward pass all-gathers the weights again.
+        recomputes: Whether the backward pass recomputes the cheap operations.
+        accumulate: The number of microbatches that the limit has asked for, or 1.
+        products: The share of the forward matmuls that the backward pass recomputes.
+        operations: The FLOPs of the step's matmuls, as a multiple of those without these settings.
     """
 
     limit: float
@@ -242,12 +249,17 @@ class Fit(NamedTuple):
     operations: float
 
     def describe(self) -> str:
-        means = ["gathers its weights again"] * self.gathers_again
-        means += [f"accumulates over {self.accumulate} microbatches"] * (self.accumulate > 1)
-        products = f" and {self.products:.0%} of its forward products" * bool(self.products)
-        means += [f"recomputes its cheap operations{products}"] * self.recomputes
-        *others, last = means
-        return f"{', '.join(others)}{' and ' * bool(others)}{last}, for {self.operations:.2f} of the operations"
+        actions = []
+        if self.gathers_again:
+            actions.append("gathers its weights again")
+        if self.accumulate > 1:
+            actions.append(f"accumulates over {self.accumulate} microbatches")
+        if self.recomputes:
+            matmuls = f" and {self.products:.0%} of its forward products" if self.products else ""
+            actions.append(f"recomputes its cheap operations{matmuls}")
+        *others, last = actions
+        listing = f"{', '.join(others)} and {last}" if others else last
+        return f"{listing}, for {self.operations:.2f} of the operations"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -257,26 +269,26 @@ class Figures:
     Attributes:
         plan: The trainer's plan.
         schedule: The pipeline's schedule for this batch, or None without stages.
-        memory: Bytes of `"params"`, `"opt_state"`, `"variables"`, `"frozen"`, `"inputs"` and `"temporaries"`, of
-            the `"constants"` that the loss closes over, and the `"padding"` with which
-            a TPU fills the tiles of the first five.
+        memory: The bytes on one device of `"params"`, `"opt_state"`, `"variables"`, `"frozen"`, `"inputs"` and
+            `"temporaries"`, of the `"constants"` that the loss closes over, and of the `"padding"` that a TPU adds to
+            fill its tiles.
         leaves: The arrays of the state by path, such as `"params/dense/kernel"`.
         collectives: The instructions that communicate, in program order.
         unread: A sentence for each part of the program whose traffic is left out or guessed. Usually there is none.
-        model_flops: What the model needs for one step on the global batch, on all devices together: its products,
-            forward and backward, without recomputation.
+        model_flops: The FLOPs of the model's matmuls in one step, forward and backward, on all devices together.
+            Recomputation does not count.
         attention: How each kind of call of `jaxdist.attention` runs, such as `"with cuDNN"` or `"in blocks"`.
         unfused_attention: The `source` line and the shape of the `scores` of each attention that holds them all.
-        cut: Where an ordinary loss is cut into stages: its `layers`, those of each of the `stages`, and the
+        cut: How an ordinary loss is partitioned into stages: its `layers`, those of each of the `stages`, and the
             `activations` that travel. None without stages, and for a `staged_loss`.
-        tokens: How many tokens of an example `sequence` splits, or 0 without that axis.
+        tokens: The length of the examples that `sequence` shards, or 0 without that axis.
         gathers: The `source` line and the `reason` of each place in the loss that needs all those tokens at once.
-        way: How the step takes the batch, and why: whole, in parts in one pass or two, or each replica on its own.
+        way: Whether and how the step splits the batch, and why.
         fusions: For the model's own attention, logits and experts: the `source` line, the `kind`, `how` it runs
-            (`"kernel"`, `"blocks"` or `"whole"`), and the `reason` why no better way takes it.
-        fit: What the step does to stay within the memory `limit`, or None if it needs nothing: whether it
-            `gathers_again` and `recomputes` what is cheap, how far it has to `accumulate`, the share of the forward
-            `products` that it repeats, and the factor by which its `operations` grow.
+            (`"kernel"`, `"blocks"` or `"whole"`), and the `reason` why it is not fused further.
+        fit: What the step does to stay within the memory `limit`, or None if it fits as it is: whether it
+            `gathers_again` and `recomputes` cheap operations, over how many microbatches it must `accumulate`, the
+            share of the forward matmuls that it recomputes (`products`), and the factor on its FLOPs (`operations`).
         offloaded: The bytes of the optimizer's state that the host holds for each device.
         skipped: The optional passes that the step goes without, each with the reason.
     """
@@ -306,11 +318,11 @@ class Figures:
 
     @property
     def bytes_per_step(self) -> float:
-        """What the busiest device sends in a step, by the ring algorithms, with rounds spread over their period."""
-        return sent_by_the_busiest(self.collectives)
+        """The bytes that the busiest device sends per step under the ring algorithms, averaged over any rounds."""
+        return sent_by_busiest_device(self.collectives)
 
 
-MOST_WEIGHTS, MOST_COLLECTIVES, MOST_ACTIVATIONS, MOST_UNREAD = 24, 10, 8, 5  # rows
+MOST_WEIGHTS, MOST_COLLECTIVES, MOST_ACTIVATIONS, MOST_UNREAD = 24, 10, 8, 5  # how many are shown
 
 
 def as_text(report: Figures) -> str:
@@ -320,8 +332,10 @@ def as_text(report: Figures) -> str:
 
 def as_html(report: Figures) -> str:
     parts = [f"<p><b>{html.escape(repr(report.plan))}</b><br>{_headline(report)}</p>", mesh_html(report.plan.mesh)]
-    parts += [schedule_html(report.schedule)] if report.schedule else []
-    parts += [tokens_html(report.tokens, report.plan.mesh.shape[SEQUENCE], report.attention)] if report.tokens else []
+    if report.schedule:
+        parts.append(schedule_html(report.schedule))
+    if report.tokens:
+        parts.append(tokens_html(report.tokens, report.plan.mesh.shape[SEQUENCE], report.attention))
     parts += [table.html() for table in _tables(report)] + [f"<p>{html.escape(note)}</p>" for note in _notes(report)]
     return f'<div style="font:13px/1.4 system-ui,sans-serif">{"".join(parts)}</div>'
 
@@ -339,7 +353,6 @@ def _headline(report: Figures) -> str:
 
 
 def _notes(report: Figures) -> list[str]:
-    unknown = any(collective.trips is None for collective in report.collectives)
     notes = [f"The step takes {report.way}.", *(report.cut.unspread if report.cut else ())]
     notes += [f"It goes without the pass {name!r}, as {reason}." for name, reason in report.skipped.items()]
     if fit := report.fit:
@@ -347,8 +360,10 @@ def _notes(report: Figures) -> list[str]:
         notes.append(f"{aim.format(in_bytes(fit.limit))}, it {fit.describe()}.")
     if report.offloaded:
         notes.append(f"The host holds {in_bytes(report.offloaded)} of the optimizer's state for each device.")
-    notes += ["The traffic along expert is that of an even router."] * (EXPERT in report.plan.mesh.shape)
-    notes += ["A + marks a loop whose length is known only at run time. It is counted once."] * unknown
+    if EXPERT in report.plan.mesh.shape:
+        notes.append("The traffic along expert is that of an even router.")
+    if any(collective.trips is None for collective in report.collectives):
+        notes.append("A + marks a loop whose length is known only at run time. It is counted once.")
     notes += report.unread[:MOST_UNREAD]
     if rest := report.unread[MOST_UNREAD:]:
         notes.append(f"{len(rest)} more notes are in .unread.")
@@ -367,7 +382,10 @@ def _notes(report: Figures) -> list[str]:
 
 
 def _largest_gather(collectives: Sequence[Collective]) -> list[str]:
-    """The compiler may gather where the trace does not foresee it. Integers are only ids and positions."""
+    """A note on the largest all-gather along `sequence`, since the compiler may gather where the trace shows no need.
+
+    Gathers of integers are left out, as those are only ids and positions.
+    """
     gathers = [c for c in collectives if c.kind == "all-gather" and SEQUENCE in c.axes and "f" in c.dtype]
     return [
         f"The largest all-gather along sequence makes {in_bytes(c.bytes * c.devices)}, for {c.source or 'XLA'}."
@@ -375,23 +393,23 @@ def _largest_gather(collectives: Sequence[Collective]) -> list[str]:
     ]
 
 
-def _tables(report: Figures) -> list[Table]:
-    tables = _cut(report.cut) if report.cut else []
-    tables += [_memory(report), _weights(report), _traffic(report.collectives)]
+def _tables(report: Figures) -> list[DisplayTable]:
+    tables = _stage_tables(report.cut) if report.cut else []
+    tables += [_memory_table(report), _weights_table(report), _traffic_table(report.collectives)]
     return [table for table in tables if table.rows]
 
 
-def _cut(cut: CutSummary) -> list[Table]:
+def _stage_tables(cut: CutSummary) -> list[DisplayTable]:
     """Which layers each stage runs, and what it hands to the next."""
 
-    def spans(layers: tuple[int, ...]) -> Iterator[str]:
+    def ranges(layers: tuple[int, ...]) -> Iterator[str]:
         for _, span in itertools.groupby(enumerate(layers), lambda pair: pair[1] - pair[0]):
             first, *others = (cut.layers[layer] for _, layer in span)
             yield f"{first} to {others[-1]}" if others else first
 
     stages = []
     for stage, layers in enumerate(cut.stages):
-        runs = ["all before the layers"] * (stage == 0) + list(spans(layers))
+        runs = ["all before the layers"] * (stage == 0) + list(ranges(layers))
         runs += ["all after the layers"] * (stage == len(cut.stages) - 1)
         stages.append((str(stage), ", ".join(runs), in_bytes(len(layers) * cut.layer_bytes)))
     stages.append(("ends", "the weights that are in no layer", in_bytes(cut.shared_bytes)))
@@ -400,17 +418,17 @@ def _cut(cut: CutSummary) -> list[Table]:
     if rest := cut.activations[MOST_ACTIVATIONS:]:
         activations.append((f"{len(rest)} more in .cut", "", in_bytes(sum(size for *_, size in rest))))
     return [
-        Table(("stage", "runs", "weights"), "<<>", stages),
-        Table(("between stages", "from", "per microbatch"), "<<>", activations),
+        DisplayTable(("stage", "runs", "weights"), "<<>", stages),
+        DisplayTable(("between stages", "from", "per microbatch"), "<<>", activations),
     ]
 
 
-def _memory(report: Figures) -> Table:
+def _memory_table(report: Figures) -> DisplayTable:
     rows = [(name, in_bytes(size), f"{size / report.memory_bytes:.0%}") for name, size in report.memory.items() if size]
-    return Table(("memory", "per device", "share"), "<>>", rows)
+    return DisplayTable(("memory", "per device", "share"), "<>>", rows)
 
 
-def _weights(report: Figures) -> Table:
+def _weights_table(report: Figures) -> DisplayTable:
     weights = {name: leaf for name, leaf in report.leaves.items() if name.partition("/")[0] in ("params", "frozen")}
     folded = sorted(fold(weights.items()), key=lambda group: -group.size * group.value.bytes)
     rows = [
@@ -429,25 +447,25 @@ def _weights(report: Figures) -> Table:
         rows.append((f"{sum(group.size for group in rest)} more in .leaves", "", "", "", size, ""))
     shown = 6 if any(leaf.reason for leaf in weights.values()) else 5
     header = "weight", "shape", "spec", "shard", "per device", "tensor split"
-    return Table(header[:shown], "<<<<><"[:shown], [row[:shown] for row in rows])
+    return DisplayTable(header[:shown], "<<<<><"[:shown], [row[:shown] for row in rows])
 
 
-def _traffic(collectives: Sequence[Collective]) -> Table:
+def _traffic_table(collectives: Sequence[Collective]) -> DisplayTable:
     groups = collections.defaultdict(list)
     for collective in collectives:
         groups[collective.kind, collective.axes, collective.dtype, collective.period].append(collective)
-    ranked = sorted(groups.items(), key=lambda group: -sent_by_the_busiest(group[1]))
+    ranked = sorted(groups.items(), key=lambda group: -sent_by_busiest_device(group[1]))
     rows = []
     for (kind, axes, dtype, period), alike in ranked[:MOST_COLLECTIVES]:
         calls = f"{sum(c.trips or 1 for c in alike)}{'+' * any(c.trips is None for c in alike)}"
         when = "every step" if period == 1 else f"every {period} steps"
         largest = max(collective.bytes for collective in alike)
         rows.append(
-            (kind, " x ".join(axes), dtype, calls, when, in_bytes(largest), in_bytes(sent_by_the_busiest(alike)))
+            (kind, " x ".join(axes), dtype, calls, when, in_bytes(largest), in_bytes(sent_by_busiest_device(alike)))
         )
     if rest := [collective for _, alike in ranked[MOST_COLLECTIVES:] for collective in alike]:
-        rows.append((f"{len(rest)} more in .collectives", "", "", "", "", "", in_bytes(sent_by_the_busiest(rest))))
-    return Table(("collective", "over", "dtype", "calls", "when", "largest", "sent per step"), "<<<><>>", rows)
+        rows.append((f"{len(rest)} more in .collectives", "", "", "", "", "", in_bytes(sent_by_busiest_device(rest))))
+    return DisplayTable(("collective", "over", "dtype", "calls", "when", "largest", "sent per step"), "<<<><>>", rows)
 
 
 def _dims(shape: tuple[int, ...]) -> str:

@@ -1,7 +1,7 @@
-"""Just enough of a parser for the text of a compiled XLA program, and how often its loops run.
+"""A small parser for HLO, the text of a compiled XLA program, which also finds how often each loop runs.
 
-The CPU's and the GPU's compilers write the count on the loop. The TPU's does not, so it is worked out from the counter:
-where it starts, what the body adds to it, and what the condition compares it with.
+The compilers for CPUs and GPUs write a loop's trip count on the loop. The TPU's does not, so there it is worked out
+from the counter: where it starts, what the body adds to it, and what the condition compares it with.
 """
 
 import itertools
@@ -28,45 +28,51 @@ class Buffer(NamedTuple):
 
 
 class Instruction(NamedTuple):
+    """One line of HLO. `result` is the text of its type, and `attributes` is all that follows its operands."""
+
     opcode: str
     result: str
     operands: list[str]
     attributes: str
-    literal: str = ""  # what stands in its brackets, such as a constant's value or a parameter's number
+    literal: str = ""  # the text in its parentheses, such as a constant's value or a parameter's number
 
     def find(self, pattern: str) -> str | None:
+        """The first group of `pattern` in the attributes, or None."""
         match = re.search(pattern, self.attributes)
         return match and match[1]
 
     @property
     def source(self) -> str:
-        """The path of the JAX operation behind it, with the named scopes around that."""
+        """The path of the JAX operation that it came from, including the named scopes."""
         return self.find(r'op_name="(.*?)"') or ""
 
     @property
     def target(self) -> str:
-        """What a custom call calls."""
+        """The function that a custom call calls."""
         return self.find(r'custom_call_target="(.*?)"') or ""
 
     @property
     def label(self) -> str:
-        """How a note to the user names it."""
+        """A description of the instruction, for notes to the user."""
         name = f"{self.opcode} {self.target}".strip()
         return f"{name} at {self.source}" if self.source else name
 
     @property
     def chain(self) -> str | None:
-        """A TPU spreads one collective over the fusions that it overlaps with. Each has a copy, with the same chain."""
+        """The id shared by the copies of one collective, or None.
+
+        A TPU overlaps a collective with several fusions, and writes a copy of it into each.
+        """
         return self.find(r'\bchain_id="(\d+)"')
 
     @property
     def period(self) -> int:
-        """A branch that `once_every` made is taken on one step in this many."""
+        """For a conditional that `once_every` made, the number of steps per run of its branch. Otherwise 1."""
         return math.prod(map(int, re.findall(r"\bonce_every_(\d+)", self.source)))
 
     @property
     def callees(self) -> list[str]:
-        """The computations that it runs. Those of an asynchronous operation belong to its start."""
+        """The computations that it calls. An asynchronous operation calls its computation at its start."""
         if self.opcode.endswith(("-update", "-done")):
             return []
         return _names(" ".join(re.findall(rf"\b(?:{_CALLS})=(\{{.*?\}}|%\S+)", self.attributes)))
@@ -81,22 +87,22 @@ class Instruction(NamedTuple):
         return buffers
 
     def groups(self, devices: int) -> list[list[int]]:
-        """The sets of devices that talk, as positions among the program's devices. A permutation gives its pairs."""
+        """The groups of devices that talk, as positions among the program's devices. A permute gives its pairs."""
         if listed := self.find(r'(?:replica_groups|source_target_pairs)="?\{(\{.*?\})\}'):
             return [_numbers(group) for group in re.findall(r"\{(.*?)\}", listed)]
         if match := re.search(r"replica_groups=\[(\d+),\d+\]<=(\S+)", self.attributes):
             return _device_order(match[2]).reshape(int(match[1]), -1).tolist()
         if match := re.search(r"replica_groups=mesh\[(.*?)\](?:, device_ids=\((.*?)\))? \{(.*?)\}", self.attributes):
             return _mesh_groups(*match.groups())
-        if spelling := self.find(r"replica_groups=(?!\{\})(\S+)"):
-            raise NotImplementedError(f"its device groups are written in an unknown way, {spelling.rstrip(',')}")
+        if notation := self.find(r"replica_groups=(?!\{\})(\S+)"):
+            raise NotImplementedError(f"its device groups are written in an unknown way, {notation.rstrip(',')}")
         return [list(range(devices))]
 
 
 Computation = dict[str, Instruction]
 
 
-class Program(NamedTuple):
+class HloModule(NamedTuple):
     computations: dict[str, Computation]
     roots: dict[str, str]  # for each computation, the instruction that gives its result
     entry: str
@@ -104,10 +110,10 @@ class Program(NamedTuple):
     unread: list[str]  # a sentence for each line that could not be parsed
 
 
-def parse(text: str) -> Program:
+def parse(text: str) -> HloModule:
     computations: dict[str, Computation] = {}
     roots, unread, entry = {}, [], ""
-    for header, lines in _split(text):
+    for header, lines in _computations_in(text):
         name = header[2]
         computations[name], entry = {}, name if header[1] else entry
         for line in lines:
@@ -122,10 +128,10 @@ def parse(text: str) -> Program:
         unread.append("The program's text has no entry computation that could be parsed, so all of it is left out.")
         computations[entry] = {}
     partitions = re.search(r"^HloModule .*\bnum_partitions=(\d+)", text, re.MULTILINE)
-    return Program(computations, roots, entry, int(partitions[1]) if partitions else None, unread)
+    return HloModule(computations, roots, entry, int(partitions[1]) if partitions else None, unread)
 
 
-def _split(text: str) -> Iterator[tuple[re.Match[str], list[str]]]:
+def _computations_in(text: str) -> Iterator[tuple[re.Match[str], list[str]]]:
     """The header of each computation, and its instructions, each on one line."""
     header, lines = None, list[str]()
     for line in text.splitlines():
@@ -174,35 +180,35 @@ _COPIES = {"copy", "bitcast", "opt-barrier"}
 _MIRRORED = {"LT": "GT", "LE": "GE", "GT": "LT", "GE": "LE"}
 
 
-class _Value(NamedTuple):
-    """The result of an instruction, or the element of it that the indices in `path` lead to."""
+class _HloValue(NamedTuple):
+    """The result of an instruction, or the element of a nested tuple result at the indices `path`."""
 
     computation: str
     name: str
     path: tuple[int, ...] = ()
 
 
-def count_trips(program: Program, computation: str, loop: Instruction) -> int | None:
-    """The length of a `while` in `computation`, or None if it is known only at run time.
+def count_trips(program: HloModule, computation: str, loop: Instruction) -> int | None:
+    """How often a `while` in `computation` runs, or None if that is known only at run time.
 
-    The loops of `experts` count as under an even router, which never enters them.
+    The overflow loops of `experts` count as 0, which is what an even router gives.
     """
     if loop.find(rf'op_name="[^"]*({OVERFLOW})'):
         return 0
     if known := loop.find(r'"known_trip_count":\{"n":"(\d+)"'):
         return int(known)
-    condition = _part(loop, "condition")
-    result = _origin(program, _Value(condition, program.roots.get(condition, "")))
+    condition = _loop_computation(loop, "condition")
+    result = _origin(program, _HloValue(condition, program.roots.get(condition, "")))
     comparison = _instruction(program, result)
     direction = comparison.find(r"direction=(\w+)")
     if comparison.opcode != "compare" or direction not in _MIRRORED:
         return None
 
-    left, right = (_origin(program, _Value(condition, name)) for name in comparison.operands)
+    left, right = (_origin(program, _HloValue(condition, name)) for name in comparison.operands)
     for counter, bound, relation in (left, right, direction), (right, left, _MIRRORED[direction]):
         if _instruction(program, counter).opcode != "parameter":
             continue
-        start = _constant(program, _Value(computation, loop.operands[0], counter.path))
+        start = _constant(program, _HloValue(computation, loop.operands[0], counter.path))
         stop, step = _constant(program, bound), _increment(program, loop, counter.path)
         if start is None or stop is None or not step:
             continue
@@ -212,20 +218,20 @@ def count_trips(program: Program, computation: str, loop: Instruction) -> int | 
     return None
 
 
-def _increment(program: Program, loop: Instruction, path: tuple[int, ...]) -> int | None:
+def _increment(program: HloModule, loop: Instruction, path: tuple[int, ...]) -> int | None:
     """What each trip adds to an element of the loop's state, if that is a constant."""
-    updated = _after_a_trip(program, loop, path)
+    updated = _after_one_iteration(program, loop, path)
     op = _instruction(program, updated)
     if op.opcode not in ("add", "subtract"):
         return None
-    left, right = (_origin(program, _Value(updated.computation, name)) for name in op.operands)
+    left, right = (_origin(program, _HloValue(updated.computation, name)) for name in op.operands)
     if _is_state(program, left, path):
         amount = _constant(program, right)
         return -amount if amount and op.opcode == "subtract" else amount
     return _constant(program, left) if op.opcode == "add" and _is_state(program, right, path) else None
 
 
-def _constant(program: Program, value: _Value) -> int | None:
+def _constant(program: HloModule, value: _HloValue) -> int | None:
     """The integer that a value always has. The compiler often makes constants outside a loop, and passes them in."""
     value = _origin(program, value)
     op = _instruction(program, value)
@@ -244,14 +250,16 @@ def _constant(program: Program, value: _Value) -> int | None:
     if len(callers) != 1:
         return None
     outer, caller = callers[0]
-    if caller.opcode == "while" and not _is_state(program, _after_a_trip(program, caller, value.path), value.path):
-        return None
+    if caller.opcode == "while":
+        updated = _after_one_iteration(program, caller, value.path)
+        if not _is_state(program, updated, value.path):  # The loop changes it.
+            return None
     # A conditional takes the choice of branch first, and then one operand for each branch.
     index = 1 + caller.callees.index(value.computation) if caller.opcode == "conditional" else int(op.literal)
-    return _constant(program, _Value(outer, caller.operands[index], value.path))
+    return _constant(program, _HloValue(outer, caller.operands[index], value.path))
 
 
-def _origin(program: Program, value: _Value) -> _Value:
+def _origin(program: HloModule, value: _HloValue) -> _HloValue:
     """Follows a value back through copies and tuples, within its computation."""
     op, path = _instruction(program, value), value.path
     if op.opcode in _COPIES:
@@ -262,22 +270,24 @@ def _origin(program: Program, value: _Value) -> _Value:
         name, path = op.operands[path[0]], path[1:]
     else:
         return value
-    return _origin(program, _Value(value.computation, name, path))
+    return _origin(program, _HloValue(value.computation, name, path))
 
 
-def _after_a_trip(program: Program, loop: Instruction, path: tuple[int, ...]) -> _Value:
-    body = _part(loop, "body")
-    return _origin(program, _Value(body, program.roots.get(body, ""), path))
+def _after_one_iteration(program: HloModule, loop: Instruction, path: tuple[int, ...]) -> _HloValue:
+    """The element of the loop's state at `path`, as the body returns it."""
+    body = _loop_computation(loop, "body")
+    return _origin(program, _HloValue(body, program.roots.get(body, ""), path))
 
 
-def _is_state(program: Program, value: _Value, path: tuple[int, ...]) -> bool:
-    """Whether a value in a loop's body is the element of the state at `path`, as the trip got it."""
+def _is_state(program: HloModule, value: _HloValue, path: tuple[int, ...]) -> bool:
+    """Whether a value in a loop's body is the unchanged element of the loop's state at `path`."""
     return _instruction(program, value).opcode == "parameter" and value.path == path
 
 
-def _part(loop: Instruction, key: str) -> str:
+def _loop_computation(loop: Instruction, key: str) -> str:
+    """The name of a loop's `"body"` or `"condition"`."""
     return loop.find(rf"\b{key}=%([\w.-]+)") or ""
 
 
-def _instruction(program: Program, value: _Value) -> Instruction:
+def _instruction(program: HloModule, value: _HloValue) -> Instruction:
     return program.computations[value.computation].get(value.name, Instruction("unparsed", "", [], ""))

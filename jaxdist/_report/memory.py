@@ -1,4 +1,4 @@
-"""What a device holds in a compiled step, and what a compiler says if it cannot."""
+"""The memory that a device holds in a compiled step, and what an out-of-memory error says about it."""
 
 import math
 import re
@@ -21,7 +21,7 @@ def offloaded_bytes(state: PyTree) -> int:
 
 
 def state_memory(state: PyTree) -> dict[str, int]:
-    """The bytes of each field on a device, from shapes with their shardings."""
+    """The bytes that a device holds of each field of the state. `state` has shapes with shardings."""
     memory = dict.fromkeys(("params", "opt_state", "variables", "frozen", "inputs"), 0)
     for name, x in named_leaves(state):
         field = name.partition("/")[0]
@@ -32,11 +32,12 @@ def state_memory(state: PyTree) -> dict[str, int]:
 def read_memory(
     compiled: Compiled, state: PyTree, inputs: Sequence[jax.ShapeDtypeStruct], constants: int
 ) -> Mapping[str, int]:
+    """The bytes that a device holds during a step, by part, as in `Report.memory`."""
     stats, memory = compiled.memory_analysis(), state_memory(state)
     if stats is None:
         raise NotImplementedError(f"The {jax.default_backend()} back end does not describe its compiled programs.")
     memory["inputs"] += sum(map(shard_bytes, inputs))
-    # Host devices have one memory, and count what is offloaded with the rest.
+    # Host devices have no separate host memory, so their statistics include what is offloaded.
     is_on_host = state.step.sharding.mesh.devices.flat[0].platform == "cpu"
     arguments = stats.argument_size_in_bytes - offloaded_bytes(state) * is_on_host
     memory["constants"] = constants
@@ -47,26 +48,29 @@ def read_memory(
 
 
 _SIZE = r"([\d.]+[BKMGT])"
-_SPELLINGS = (rf"\({_SIZE}\) exceeds available HBM \({_SIZE}\)", rf"Used {_SIZE} of {_SIZE} hbm")
+_MESSAGE_PATTERNS = (rf"\({_SIZE}\) exceeds available HBM \({_SIZE}\)", rf"Used {_SIZE} of {_SIZE} hbm")
 
 
-class Overflow(NamedTuple):
-    """A refusal for lack of memory. Both sizes are infinite if it gives none, or is about a kernel's fast memory."""
+class OutOfMemory(NamedTuple):
+    """A compiler's out-of-memory error.
+
+    Both sizes are infinite if the message gives none, or if it is about a kernel's on-chip memory.
+    """
 
     needed: float
     capacity: float
     message: str
 
 
-def read_overflow(error: Exception) -> Overflow | None:
+def read_overflow(error: Exception) -> OutOfMemory | None:
     """What a compiler's error says about memory, or None if it is about something else."""
     if "RESOURCE_EXHAUSTED" not in str(error):
         return None
     message = str(error).splitlines()[0].partition(" :: ")[0]
-    for spelling in _SPELLINGS:
-        if match := re.search(spelling, str(error)):
-            return Overflow(_bytes(match[1]), _bytes(match[2]), message)
-    return Overflow(math.inf, math.inf, message)
+    for pattern in _MESSAGE_PATTERNS:
+        if match := re.search(pattern, str(error)):
+            return OutOfMemory(_bytes(match[1]), _bytes(match[2]), message)
+    return OutOfMemory(math.inf, math.inf, message)
 
 
 def _bytes(size: str) -> float:

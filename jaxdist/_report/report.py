@@ -51,8 +51,8 @@ def read_report(
     """The report on a compiled step.
 
     Args:
-        state: Its shapes, with their shardings.
-        reasons: For the weights in the state, by path, why each is split as it is.
+        state: The shapes of the state, with their shardings.
+        reasons: For the weights in the state, by path, why each is sharded as it is.
         model_flops, unfused_attention, tokens, way, fusions: What the loss's trace has shown.
     """
     text = compiled.as_text() or ""

@@ -1,8 +1,8 @@
-"""What a compiled program sends: its collectives, how often each runs, and its bytes under the ring algorithm.
+"""What a compiled program sends: its collectives, how often each runs, and their bytes under the ring algorithms.
 
-In a job of several TPU slices, every slice runs the same program, whose collectives number the devices of that one
-slice. What crosses to another slice is a `send` to the host, which names the collective and, by their ids, the devices
-that take part.
+In a job of several TPU slices, every slice runs the same program, and its collectives number only the devices of that
+slice. Traffic between slices shows as a `send` to the host, whose attributes name the collective and the ids of the
+devices that take part.
 """
 
 import collections
@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxdist._report.hlo import Instruction, count_trips, parse
 
-_KINDS = {
+_KINDS_ACROSS_SLICES = {
     "ALL_REDUCE": "all-reduce",
     "ALL_GATHER": "all-gather",
     "REDUCE_SCATTER": "reduce-scatter",
@@ -26,23 +26,23 @@ _KINDS = {
 _IDS_PER_SLICE = 100_000  # device 3 of the slice that is numbered 2 has the id 200003
 
 
-def is_across_slices(op: Instruction) -> bool:
+def _is_across_slices(op: Instruction) -> bool:
     return "_xla_megascale_transfer_type=" in op.attributes
 
 
-def across_slices(send: Instruction, devices: Sequence[Any]) -> tuple[str, list[list[int]]]:
+def _read_across_slices(send: Instruction, devices: Sequence[Any]) -> tuple[str, list[list[int]]]:
     """The kind of collective that a `send` stands for, and its groups as positions in `devices`."""
     transfer = send.find(r'_xla_megascale_transfer_type="?(\w+)') or ""
-    if transfer not in _KINDS:
+    if transfer not in _KINDS_ACROSS_SLICES:
         raise NotImplementedError(f"{transfer} is an unknown kind of transfer between slices")
     positions = {device.id: position for position, device in enumerate(devices)}
     groups = _device_ids(send)
     if not groups or any(device_id not in positions for group in groups for device_id in group):
         raise NotImplementedError("the devices that it names in other slices could not be found in the mesh")
-    return _KINDS[transfer], [[positions[device_id] for device_id in group] for group in groups]
+    return _KINDS_ACROSS_SLICES[transfer], [[positions[device_id] for device_id in group] for group in groups]
 
 
-def first_slice(devices: Sequence[Any], size: int) -> list[int]:
+def _first_slice(devices: Sequence[Any], size: int) -> list[int]:
     """The positions in `devices` of one slice, in the order in which its program numbers them."""
     slices = [getattr(device, "slice_index", 0) for device in devices]
     positions = [position for position, index in enumerate(slices) if index == slices[0]]
@@ -61,8 +61,8 @@ def _device_ids(send: Instruction) -> list[list[int]]:
     return [list(map(int, re.findall(r"\d+", group))) for group in re.findall(r"\{(.*?)\}", listed)]
 
 
-# The multiple of its own input that each of n devices sends.
-RING: dict[str, Callable[[int], float]] = {
+# What each of n devices sends under a ring algorithm, as a multiple of its own input.
+RING_FACTORS: dict[str, Callable[[int], float]] = {
     "all-reduce": lambda n: 2 * (n - 1) / n,
     "all-gather": lambda n: n - 1,
     "reduce-scatter": lambda n: (n - 1) / n,
@@ -88,10 +88,10 @@ class Collective:
         devices: How many devices talk in each group.
         dtype: The type on the wire. Compressors send integers.
         shapes: The arrays that one device puts in. XLA merges neighbouring collectives, so there may be several.
-        bytes: Their size.
+        bytes: The total size of those arrays.
         trips: How often the loops around it run it, or None if a loop's length is known only at run time.
         period: It runs on one step in this many.
-        source: The path of the JAX operation behind it.
+        source: The path of the JAX operation that it came from.
         senders: For a permute, the positions in the flattened mesh that send. In any other collective, all do.
     """
 
@@ -108,17 +108,17 @@ class Collective:
 
     @property
     def calls_per_step(self) -> float:
-        """How often it runs in a mean step. Within a loop of unknown length it is counted once."""
+        """How often it runs per step, on average. Within a loop of unknown length it is counted once."""
         return (1 if self.trips is None else self.trips) / self.period
 
     @property
     def bytes_per_step(self) -> float:
-        """What each of its senders sends for it in a mean step."""
-        return RING[self.kind](self.devices) * self.bytes * self.calls_per_step
+        """The bytes that each sender sends for it per step, on average."""
+        return RING_FACTORS[self.kind](self.devices) * self.bytes * self.calls_per_step
 
 
-def sent_by_the_busiest(collectives: Sequence[Collective]) -> float:
-    """The bytes that the device which sends most sends in a mean step."""
+def sent_by_busiest_device(collectives: Sequence[Collective]) -> float:
+    """The bytes that the busiest device sends per step, on average."""
     by_sender: dict[int, float] = collections.defaultdict(float)
     for collective in collectives:
         for sender in collective.senders or ():
@@ -137,14 +137,14 @@ def read_traffic(text: str, mesh: Mapping[str, int], devices: Sequence[Any] = ()
 
     Args:
         mesh: The sizes of the axes of the mesh that it runs on.
-        devices: Those of the flattened mesh. They are needed only if they are in several TPU slices.
+        devices: The devices of the flattened mesh. They are needed only if they are in several TPU slices.
     """
-    reader = _Reader(text, mesh, devices)
+    reader = _TrafficReader(text, mesh, devices)
     collectives = tuple(reader.visit(reader.program.entry, trips=1, period=1))
     return Traffic(collectives, tuple(dict.fromkeys(reader.unread)))
 
 
-class _Reader:
+class _TrafficReader:
     def __init__(self, text: str, mesh: Mapping[str, int], devices: Sequence[Any]) -> None:
         self.program, self.mesh, self.devices = parse(text), mesh, devices
         self.unread = list(self.program.unread)
@@ -153,7 +153,7 @@ class _Reader:
     def visit(self, name: str, trips: int | None, period: int) -> Iterator[Collective]:
         """The collectives of a computation that runs `trips` times, on one step in `period`."""
         for op in self.program.computations[name].values():
-            if op.opcode.removesuffix("-start") in RING:
+            if op.opcode.removesuffix("-start") in RING_FACTORS:
                 try:
                     yield from self._collective(op, name, trips, period)
                 except NotImplementedError as reason:
@@ -163,7 +163,7 @@ class _Reader:
                 for callee in op.callees if length != 0 else ():
                     yield from self.visit(callee, None if trips is None or length is None else trips * length, period)
             elif op.opcode == "conditional":
-                # One branch runs, so the busiest stands for all.
+                # One branch runs, so count the one that sends most.
                 branches = [list(self.visit(callee, trips, max(period, op.period))) for callee in op.callees]
                 yield from max(branches, key=lambda branch: sum(c.bytes_per_step for c in branch))
             else:
@@ -213,8 +213,8 @@ class _Reader:
 
     def _kind_and_groups(self, op: Instruction, computation: str) -> tuple[str, list[list[int]]]:
         """What a collective does, and among which positions of the flattened mesh."""
-        if is_across_slices(op):
-            return across_slices(op, self.devices)
+        if _is_across_slices(op):
+            return _read_across_slices(op, self.devices)
         kind = op.opcode.removesuffix("-start")
         if kind == "send" and "source_target_pairs" not in op.attributes:
             is_for_host = "is_host_transfer=true" in op.attributes
@@ -225,5 +225,5 @@ class _Reader:
 
         positions: Sequence[int] = range(math.prod(self.mesh.values()))
         if self.program.partitions and self.program.partitions < len(positions):
-            positions = first_slice(self.devices, self.program.partitions)
+            positions = _first_slice(self.devices, self.program.partitions)
         return kind, [[positions[i] for i in group] for group in op.groups(len(positions))]

@@ -1,6 +1,7 @@
-"""What one device computes in a compiled program.
+"""The FLOPs and the memory writes of one device, read from a compiled program.
 
-XLA's own cost analysis counts a loop's body only once. On a TPU, every product is a convolution.
+XLA's own cost analysis would not do, since it counts a loop's body only once. Note that a TPU's compiler writes every
+matmul as a convolution.
 """
 
 import math
@@ -23,13 +24,13 @@ def dot_flops(op: Instruction, left: Shape) -> int:
 
 
 def convolution_flops(op: Instruction, left: Shape, right: Shape) -> int:
-    """Counts only the products with a real element of the input, and not those with padding or with a dilation's holes.
+    """The FLOPs of a convolution, without multiplications by padding or by the holes of a dilation.
 
-    A TPU writes the batch dims of a matrix product as a window that is nearly all holes or padding, so counting the
-    whole window would be too much by the size of those dims.
+    A TPU writes the batch dims of a matmul as a window that is nearly all holes or padding. Counting the whole window
+    would overstate the FLOPs by the size of those dims.
     """
     labels = re.split("_|->", op.find(r"dim_labels=(\w+->\w+)") or "")
-    image, kernel, result = (
+    image, filters, result = (
         dict(zip(letters, shape, strict=True))
         for letters, shape in zip(labels, (left, right, op.buffers[0].shape), strict=True)
     )
@@ -39,44 +40,44 @@ def convolution_flops(op: Instruction, left: Shape, right: Shape) -> int:
         """The window's setting for one dim, from text such as `2x1`. Of padding, `1_2x0_0`, it is the part in front."""
         return int(window[name].split("x")[int(dim)].partition("_")[0]) if name in window else default
 
-    products = result["b"] * result["f"] * kernel["i"]
+    multiplications = result["b"] * result["f"] * filters["i"]
     for dim in filter(str.isdigit, result):
         spacing = setting("lhs_dilate", dim, 1)
         last = (image[dim] - 1) * spacing
         window_starts = np.arange(result[dim]) * setting("stride", dim, 1) - setting("pad", dim, 0)
-        offsets = np.arange(kernel[dim]) * setting("rhs_dilate", dim, 1)
+        offsets = np.arange(filters[dim]) * setting("rhs_dilate", dim, 1)
         reads = (window_starts + offset for offset in offsets)
-        products *= sum(int(np.sum((read >= 0) & (read <= last) & (read % spacing == 0))) for read in reads)
-    return 2 * products
+        multiplications *= sum(int(np.sum((read >= 0) & (read <= last) & (read % spacing == 0))) for read in reads)
+    return 2 * multiplications
 
 
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier", "send", "recv"}
-# Custom calls that are the TPU compiler's own bookkeeping. The first set writes nothing, and neither has products.
+# Custom calls that are the TPU compiler's own bookkeeping. The first set writes nothing, and neither has matmuls.
 _FREE_TARGETS = {"AllocateBuffer", "ConcatBitcast", "AssumeGatherIndicesInBound", "AsyncCollectiveStart"}
 _PLAIN_TARGETS = _FREE_TARGETS | {"AsyncCollectiveDone", "GatherScatterIndicesBitpacked"}
 _MATMUL_TARGETS = {"__cublas$gemm", "__cublas$lt$matmul"}
 
 
-class Work(NamedTuple):
-    flops: float  # of matrix products and convolutions
+class DeviceWork(NamedTuple):
+    flops: float  # of matmuls and convolutions
     written: float  # bytes that operations write to memory
     unread: tuple[str, ...] = ()  # a sentence for each part that is left out or guessed
 
 
-def read_work(text: str) -> Work:
-    """The work of a mean step, from the text of its compiled program."""
-    reader = _Reader(text)
+def read_work(text: str) -> DeviceWork:
+    """The work of one device per step, on average, from the text of the compiled program."""
+    reader = _WorkReader(text)
     flops, written = reader.total(reader.program.entry, period=1)
-    return Work(flops, written, tuple(dict.fromkeys(reader.unread)))
+    return DeviceWork(flops, written, tuple(dict.fromkeys(reader.unread)))
 
 
-class _Reader:
+class _WorkReader:
     def __init__(self, text: str) -> None:
         self.program = parse(text)
         self.unread = list(self.program.unread)
 
     def total(self, name: str, period: int) -> tuple[float, float]:
-        """The operations and the bytes written of a computation that runs on one step in `period`."""
+        """The FLOPs and the bytes written by a computation that runs on one step in `period`."""
         parts = list(self._visit(name, period))
         return sum(flops for flops, _ in parts), sum(written for _, written in parts)
 
@@ -91,9 +92,9 @@ class _Reader:
                 for flops, written in (self.total(callee, period) for callee in op.callees):
                     yield trips * flops, trips * written
             elif op.opcode == "conditional":
-                rounds = max(period, op.period)
-                flops, written = max(self.total(callee, rounds) for callee in op.callees)
-                yield flops * period / rounds, written * period / rounds
+                branch_period = max(period, op.period)
+                flops, written = max(self.total(callee, branch_period) for callee in op.callees)
+                yield flops * period / branch_period, written * period / branch_period
             else:  # of what a fusion or an asynchronous call computes, only the results reach memory
                 inner_flops = sum(self.total(callee, period)[0] for callee in op.callees)
                 yield inner_flops + self._flops(op, scope), self._written(op, scope)

@@ -65,15 +65,15 @@ def auto_plan(
         loss_fn, tx, accumulate, precision, offload: As for `distribute`. Stages are tried if the loss has layers.
         params, variables, frozen: As for `trainer.init`. Shapes will do.
         batch, context, tx_args, per_replica: As for `trainer.step`. Shapes will do for the batch.
-        memory_limit: As for `distribute`. Each plan is ranked with the means that it needs to fit, and the one that
-            is returned carries the limit.
+        memory_limit: As for `distribute`. Each plan is ranked with the accumulation and recomputation that it needs
+            to fit, and the returned plan carries the limit.
         devices, rules, token_dim: As for `hybrid_parallel`.
         mesh: Sizes to hold fixed, such as `{"data": 2}`.
-        flops, memory_bandwidth: Of one device, per second.
+        flops, memory_bandwidth: The FLOPs that one device computes, and the bytes that it writes, per second.
         bandwidth: Bytes per second that one device can send: one number, or a dict by axis.
         latency: Seconds for a collective to start.
         shortlist: How many plans that fit are compiled and compared.
-        progress: Whether to print a line to standard error for each.
+        progress: Whether to print a line to standard error for each compiled plan.
         explain: Whether to print all the candidates, ranked, with reasons.
 
     Returns:
@@ -94,20 +94,20 @@ def auto_plan(
     check_count("shortlist", shortlist)
     if token_dim is not None:
         check_count("token_dim", token_dim)
-    alone = distribute(
+    one_device = distribute(
         loss_fn, tx, data_parallel(devices=devices[:1]), accumulate=accumulate, precision=precision, offload=offload
     )
     key = jax.eval_shape(jax.random.key, 0)  # a shape, so that `init` allocates nothing
     batch = batch.arrays if isinstance(batch, FedBatch) else batch
-    model = alone.init(params, key=key, variables=variables, frozen=frozen, batch=batch, tx_args=tx_args)
-    sizes, batch = measure(alone, shapes_of(model), batch, context, token_dim), shapes_of(batch)
+    model = one_device.init(params, key=key, variables=variables, frozen=frozen, batch=batch, tx_args=tx_args)
+    sizes, batch = measure(one_device, shapes_of(model), batch, context, token_dim), shapes_of(batch)
 
-    def estimated(fixed: Mapping[str, int]) -> Iterator[Candidate]:
+    def candidates_for(fixed: Mapping[str, int]) -> Iterator[Candidate]:
         for plan in every_plan(devices, sizes.layers, fixed, sizes.experts, rules=rules, token_dim=token_dim):
-            guess = estimate(sizes._replace(opt_state=0) if offload else sizes, plan, alone.accumulate)
+            guess = estimate(sizes._replace(opt_state=0) if offload else sizes, plan, one_device.accumulate)
             yield Candidate(plan, guess, rates.cost(plan.mesh, guess.work, guess.transfers), guess.memory)
 
-    candidates = list(estimated(fixed))
+    candidates = list(candidates_for(fixed))
     if not candidates:
         reason = sizes.why_no_stages or f"it has {sizes.layers}"
         raise ValueError(
@@ -117,37 +117,37 @@ def auto_plan(
             + f" The expert axis must divide the experts, of which it has {sizes.experts}." * (fixed.get(EXPERT, 1) > 1)
         )
 
-    def read(plan: Plan) -> tuple[jax.stages.Compiled, Report]:
-        trainer = dataclasses.replace(alone, plan=plan, memory_limit=limit if math.isfinite(limit) else None)
+    def compile_plan(plan: Plan) -> tuple[jax.stages.Compiled, Report]:
+        trainer = dataclasses.replace(one_device, plan=plan, memory_limit=limit if math.isfinite(limit) else None)
         trainer._programs.tells_progress = False
         state = trainer.init(model.params, variables=model.variables, frozen=model.frozen, batch=batch, tx_args=tx_args)
         return compile_and_report(
             trainer._programs, state, checked_call(plan.mesh, batch, context, tx_args, per_replica)
         )
 
-    is_speaker = jax.process_index() == 0
+    is_first_process = jax.process_index() == 0
 
     def compile_the_best(among: list[Candidate], limit: float) -> float:
-        """Gives the limit, which the compiler may have lowered."""
-        for tried in search(among, read, rates, limit, shortlist):
+        """Compiles the most promising candidates. Returns the limit, which an out-of-memory error may have lowered."""
+        for tried in search(among, compile_plan, rates, limit, shortlist):
             limit = known_limit(among, limit)
-            if progress and is_speaker:
+            if progress and is_first_process:
                 print(f"auto_plan: {_progress(tried, limit)}", file=sys.stderr, flush=True)
         return limit
 
     limit = compile_the_best(candidates, limit)
     if SEQUENCE not in fixed and not any(candidate.fits(limit) for candidate in candidates):
-        splits = [n for n in range(2, min(sizes.tokens, len(devices)) + 1) if len(devices) % n == 0]
-        longer = [candidate for n in splits for candidate in estimated(fixed | {SEQUENCE: n})]
-        # Splitting tokens does not shrink the state.
-        longer = [candidate for candidate in longer if candidate.estimate.state <= limit]
-        limit, candidates = compile_the_best(longer, limit), candidates + longer
+        sequence_sizes = [n for n in range(2, min(sizes.tokens, len(devices)) + 1) if len(devices) % n == 0]
+        with_sequence = [candidate for n in sequence_sizes for candidate in candidates_for(fixed | {SEQUENCE: n})]
+        # Sharding the tokens does not shrink the state.
+        with_sequence = [candidate for candidate in with_sequence if candidate.estimate.state <= limit]
+        limit, candidates = compile_the_best(with_sequence, limit), candidates + with_sequence
     candidates = ranked(candidates, limit)
-    if explain and is_speaker:
+    if explain and is_first_process:
         print(ranking(candidates, limit).text())
-    if (progress or explain) and is_speaker and (notes := _unread(candidates)):
+    if (progress or explain) and is_first_process and (notes := _unread(candidates)):
         print(f"auto_plan: what was only partly read:\n{notes}", file=sys.stdout if explain else sys.stderr)
-    # Operations that cannot be read have the estimate to stand in for them. Traffic has nothing, so it gets a warning.
+    # The estimate stands in for FLOPs that cannot be read. Nothing stands in for unread traffic, hence the warning.
     if doubtful := [candidate for candidate in candidates if candidate.fits(limit) and candidate.has_unread_traffic]:
         warn(
             "auto_plan could not read all of the traffic, so it may have ranked the plans wrongly:\n"
@@ -157,9 +157,14 @@ def auto_plan(
 
 
 def _progress(tried: Candidate, limit: float) -> str:
-    parts = [f"{in_seconds(tried.cost.seconds)} per step"] if tried.is_compiled else []
-    parts += [f"{in_bytes(tried.memory)} per device"] if tried.is_measured else []
-    parts += [tried.verdict(limit)] + ["partly read"] * bool(tried.unread)
+    parts = []
+    if tried.is_compiled:
+        parts.append(f"{in_seconds(tried.cost.seconds)} per step")
+    if tried.is_measured:
+        parts.append(f"{in_bytes(tried.memory)} per device")
+    parts.append(tried.verdict(limit))
+    if tried.unread:
+        parts.append("partly read")
     return f"{describe(tried.plan)}: {', '.join(parts)}"
 
 
@@ -171,6 +176,7 @@ def _unread(candidates: list[Candidate]) -> str:
 
 
 def _best(candidates: list[Candidate], limit: float) -> Plan:
+    """The plan of the first of the ranked candidates, or an error that says why none fits."""
     if candidates[0].fits(limit):
         return candidates[0].plan
     remedy = "Use more devices, offload=True, a half precision or a smaller batch."

@@ -1,6 +1,6 @@
-"""What a step costs under a plan: a model of its time, and rough figures to feed it before anything is compiled.
+"""The cost model of `auto_plan`: the time of a step, and rough estimates of its work, traffic and memory.
 
-The figures come from arithmetic on one trace of the loss. They decide only which plans get compiled.
+The estimates come from arithmetic on one trace of the loss. They only decide which plans get compiled.
 """
 
 import dataclasses
@@ -35,23 +35,23 @@ from jaxdist._plans.mesh import (
     shards_of_a_replica,
 )
 from jaxdist._plans.plan import Plan
-from jaxdist._report.traffic import RING
-from jaxdist._report.work import Work
+from jaxdist._report.traffic import RING_FACTORS
+from jaxdist._report.work import DeviceWork
 from jaxdist._training.inputs import Inputs, Recipe
 from jaxdist._training.planning import Planner, read_tokens
 from jaxdist._training.state import TrainState
 
 
 class Transfer(NamedTuple):
-    """Collectives along some axes in a mean step: how many, and the bytes that one device sends for them."""
+    """Collectives along some mesh axes: how many run per step, and the bytes that one device sends for them."""
 
     axes: tuple[str, ...]
     calls: float
     sent: float
 
 
-class Cost(NamedTuple):
-    """Seconds per step."""
+class StepTime(NamedTuple):
+    """The seconds per step spent on computing and on communicating."""
 
     compute: float
     links: float
@@ -62,32 +62,32 @@ class Cost(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Rates:
-    """What one device does in a second, and the seconds that a collective takes to start."""
+class HardwareRates:
+    """How fast the hardware is. `latency` is the seconds that a collective takes to start. The rest are per second."""
 
     flops: float
     memory_bandwidth: float
     latency: float
-    link: float
-    network: float  # between hosts or slices
+    link: float  # bytes that a device sends within a host or a TPU slice
+    network: float  # and between them
     by_axis: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
-    def cost(self, mesh: Mesh, work: Work, transfers: Iterable[Transfer]) -> Cost:
-        islands = np.vectorize(_island)(mesh.devices)
-        usual = {
-            axis: self.network if np.ptp(islands, i).any() else self.link for i, axis in enumerate(mesh.axis_names)
+    def cost(self, mesh: Mesh, work: DeviceWork, transfers: Iterable[Transfer]) -> StepTime:
+        hosts = np.vectorize(_host_or_slice)(mesh.devices)
+        defaults = {
+            axis: self.network if np.ptp(hosts, i).any() else self.link for i, axis in enumerate(mesh.axis_names)
         }
-        bandwidth = usual | dict(self.by_axis)
+        bandwidth = defaults | dict(self.by_axis)
         links = sum(t.calls * self.latency + t.sent / min(bandwidth[axis] for axis in t.axes) for t in transfers)
-        return Cost(work.flops / self.flops + work.written / self.memory_bandwidth, links)
+        return StepTime(work.flops / self.flops + work.written / self.memory_bandwidth, links)
 
 
-# The accelerators' are round figures for recent hardware. The host's were fitted with eight devices on two cores.
-_ACCELERATOR = Rates(flops=2e14, memory_bandwidth=1e12, latency=1e-5, link=1e11, network=1e10)
-_HOST = Rates(flops=1e10, memory_bandwidth=2e9, latency=7e-5, link=4e8, network=1e8)
+# The accelerator's rates are round figures for recent hardware. The host's were fitted with eight devices on two cores.
+_ACCELERATOR = HardwareRates(flops=2e14, memory_bandwidth=1e12, latency=1e-5, link=1e11, network=1e10)
+_HOST = HardwareRates(flops=1e10, memory_bandwidth=2e9, latency=7e-5, link=4e8, network=1e8)
 
 
-def rates_for(device: Any, flops: Any, memory_bandwidth: Any, bandwidth: Any, latency: Any) -> Rates:
+def rates_for(device: Any, flops: Any, memory_bandwidth: Any, bandwidth: Any, latency: Any) -> HardwareRates:
     """The platform's usual rates, except for those that are given."""
     given = {name: x for name, x in {"flops": flops, "memory_bandwidth": memory_bandwidth}.items() if x is not None}
     for name, rate in given.items():
@@ -103,44 +103,49 @@ def rates_for(device: Any, flops: Any, memory_bandwidth: Any, bandwidth: Any, la
     return dataclasses.replace(_HOST if device.platform == "cpu" else _ACCELERATOR, **given)
 
 
-def _island(device: Any) -> int:
+def _host_or_slice(device: Any) -> int:
+    """Devices with the same result talk over fast links, and all others over the network."""
     return device.process_index if device.platform == "cpu" else getattr(device, "slice_index", 0)
 
 
-class Sizes(NamedTuple):
-    """A model's bytes, and its forward pass on the whole batch."""
+class ModelSizes(NamedTuple):
+    """The bytes of a model's state, and the size of its forward pass on the whole batch."""
 
     params: int
     frozen: int
     opt_state: int
     examples: int
-    tokens: int  # of an example; 0 if the loss is not seen to have any
-    layers: int  # that a pipeline can spread; 1 if the loss cannot be cut
+    tokens: int  # the length of an example; 0 if the trace shows no dim of tokens
+    layers: int  # how many a pipeline can partition; 1 if the loss has no repeated layers
     why_no_stages: str | None
-    trips: int  # of the longest loop around a product
-    products: int
+    trips: int  # the length of the longest loop around a matmul
+    matmuls: int
     flops: float
-    activations: float  # the bytes of the products' results
-    experts: int = 0  # the most devices that divide them all
+    activations: float  # the bytes of the matmuls' results
+    experts: int = 0  # the greatest common divisor of the layers' numbers of experts
     expert_weights: int = 0
-    routed: float = 0  # the bytes of the rows that go to them
+    routed: float = 0  # the bytes of the rows that are sent to experts
 
 
 class Estimate(NamedTuple):
-    state: float  # bytes that each device holds even if every leaf divides
+    """What one device holds, computes and sends under a plan."""
+
+    state: float  # a lower bound on the bytes of the state, reached if every leaf divides
     memory: float
-    work: Work
+    work: DeviceWork
     transfers: list[Transfer]
 
 
-def measure(alone: Recipe, model: TrainState, batch: PyTree, context: PyTree, token_dim: int | None = None) -> Sizes:
-    """The sizes of a model, from its recipe for one device."""
-    trace = Planner(dataclasses.replace(alone, accumulate=1)).trace(model, Inputs(batch, context, {}, {}))
-    products = flops = activations = 0
+def measure(
+    one_device: Recipe, model: TrainState, batch: PyTree, context: PyTree, token_dim: int | None = None
+) -> ModelSizes:
+    """The sizes of a model, read from a trace of its loss on one device."""
+    trace = Planner(dataclasses.replace(one_device, accumulate=1)).trace(model, Inputs(batch, context, {}, {}))
+    matmuls = flops = activations = 0
     trips = 1
     for eqn, runs in counted_equations(trace.jaxpr):
         if count_flops := describe(eqn).flops:
-            trips, products = max(trips, runs), products + runs
+            trips, matmuls = max(trips, runs), matmuls + runs
             flops += runs * count_flops(eqn)
             activations += runs * nbytes(eqn.outvars[0].aval)
 
@@ -149,63 +154,67 @@ def measure(alone: Recipe, model: TrainState, batch: PyTree, context: PyTree, to
     )
     layers, why_no_stages = 1, None
     try:
-        by_hand = alone.loss_fn if isinstance(alone.loss_fn, StagedLoss) else None
-        layers = by_hand.depth(model.params, model.variables, model.frozen) if by_hand else CutLoss(trace).depth
+        staged = one_device.loss_fn if isinstance(one_device.loss_fn, StagedLoss) else None
+        layers = staged.depth(model.params, model.variables, model.frozen) if staged else CutLoss(trace).depth
     except NoCutError as error:
         why_no_stages = str(error)
     shape = trace.inputs.rows, read_tokens(trace, token_dim).length
-    dense = Sizes(params, frozen, opt_state, *shape, layers, why_no_stages, trips, products, flops, activations)
+    dense = ModelSizes(params, frozen, opt_state, *shape, layers, why_no_stages, trips, matmuls, flops, activations)
     return _with_experts(dense, trace)
 
 
-def _with_experts(sizes: Sizes, trace: Trace) -> Sizes:
+def _with_experts(sizes: ModelSizes, trace: Trace) -> ModelSizes:
+    """`sizes` with the fields for a mixture of experts filled in."""
     calls = [(eqn, runs) for eqn, runs in counted_equations(trace.jaxpr) if eqn.params.get("name") == "run_experts"]
     if not calls:
         return sizes
     weights = jax.tree.leaves((trace.inputs.params, trace.inputs.frozen))
     splits = zip(weights, read_splits(trace.jaxpr, len(weights), MODEL, 1, {}), strict=True)
-    theirs = [(x, x.shape[split.experts]) for x, split in splits if split.experts is not None]
+    expert_leaves = [(x, x.shape[split.experts]) for x, split in splits if split.experts is not None]
     routed = sum(runs * nbytes(eqn.invars[0].aval) * shape_of(eqn.invars[-1])[-1] for eqn, runs in calls)
-    counts = (count for _, count in theirs)
-    return sizes._replace(experts=math.gcd(*counts), expert_weights=sum(nbytes(x) for x, _ in theirs), routed=routed)
+    counts = (count for _, count in expert_leaves)
+    expert_weights = sum(nbytes(x) for x, _ in expert_leaves)
+    return sizes._replace(experts=math.gcd(*counts), expert_weights=expert_weights, routed=routed)
 
 
-def estimate(sizes: Sizes, plan: Plan, accumulate: int) -> Estimate:
+def estimate(sizes: ModelSizes, plan: Plan, accumulate: int) -> Estimate:
+    """A rough estimate for one plan, by arithmetic alone."""
     stage, expert, sequence, model = (plan.mesh.shape.get(axis, 1) for axis in (STAGE, EXPERT, SEQUENCE, MODEL))
     fsdp = shards_of_a_replica(plan.mesh.shape)
     cut = cut_batch((True,) * sizes.examples, plan, accumulate, pipelined=stage > 1, training=True)
     grads, weights = sizes.params / (stage * model), (sizes.params + sizes.frozen) / (stage * model)
     state = weights / (fsdp if plan.zero_stage == 3 else 1) + sizes.opt_state / (stage * fsdp * model)
 
-    slots, passes = cut.accumulate * (cut.pipelined + stage - 1), 3  # A pipeline has idle slots.
+    slots = cut.accumulate * (cut.pipelined + stage - 1)  # one for each microbatch, and a pipeline's idle ones
+    passes = 3  # The backward pass costs twice as much as the forward pass.
     share = math.ceil(cut.rows / fsdp) / sizes.examples / stage / sequence  # of the forward pass, in one slot
-    activations, products = sizes.activations * share, sizes.products / stage
+    activations, matmuls = sizes.activations * share, sizes.matmuls / stage
     written = 2 * state + slots * (passes * activations * (1 + 1 / model) + 2 * grads)
-    work = Work(passes * slots * share * sizes.flops / model, written)
+    work = DeviceWork(passes * slots * share * sizes.flops / model, written)
 
-    def along(axis: str, kind: str, calls: float, size: float) -> Transfer:
+    def transfer(axis: str, kind: str, calls: float, size: float) -> Transfer:
         axes = shard_axes(plan.mesh.shape) if axis == FSDP else (axis,)
         devices = devices_on(axes, plan.mesh.shape)
-        return Transfer(axes, calls * (devices > 1), RING[kind](devices) * size * (devices > 1))
+        return Transfer(axes, calls * (devices > 1), RING_FACTORS[kind](devices) * size * (devices > 1))
 
     # A pipeline gathers its weights and reduces their gradients once in a step.
     reductions = 1 if stage > 1 else slots
     gathers = 2 * slots if plan.zero_stage == 3 and stage == 1 else 1
-    travels = 1 - sizes.expert_weights * (1 - 1 / expert) / (sizes.params + sizes.frozen)  # Experts stay.
+    moving_share = 1 - sizes.expert_weights * (1 - 1 / expert) / (sizes.params + sizes.frozen)  # Experts stay put.
     transfers = [
-        along(DATA, "all-reduce", 1, grads / fsdp),
-        along(STAGE, "collective-permute", 2 * slots, slots * activations * stage / sizes.layers / 4),
-        along(FSDP, "all-gather", gathers * products, gathers * travels * weights / fsdp),
-        along(FSDP, "reduce-scatter", reductions, reductions * travels * grads),
-        along(MODEL, "all-reduce", slots * products / 2, slots * activations / 2),
+        transfer(DATA, "all-reduce", 1, grads / fsdp),
+        transfer(STAGE, "collective-permute", 2 * slots, slots * activations * stage / sizes.layers / 4),
+        transfer(FSDP, "all-gather", gathers * matmuls, gathers * moving_share * weights / fsdp),
+        transfer(FSDP, "reduce-scatter", reductions, reductions * moving_share * grads),
+        transfer(MODEL, "all-reduce", slots * matmuls / 2, slots * activations / 2),
     ]
     if expert > 1:  # There and back, in both passes.
-        transfers.append(along(EXPERT, "all-to-all", 4 * slots * sizes.trips, 4 * slots * share * sizes.routed / model))
-    if sequence > 1:  # Of about ten products in a layer, two make the keys and values, which go round three times.
-        transfers += [
-            along(SEQUENCE, "all-reduce", slots * sizes.trips, slots * grads / fsdp),
-            along(SEQUENCE, "collective-permute", slots * products * sequence / 3, slots * activations * sequence / 10),
-        ]
-    # Only a loop makes the compiler gather the layers, and hold their whole gradients, one at a time.
-    whole = travels * (grads + weights) / (sizes.trips if stage == 1 else 1) if fsdp > 1 else 0
-    return Estimate(state, state + grads / fsdp + whole + activations * (1 + 1 / model), work, transfers)
+        routed = 4 * slots * share * sizes.routed / model
+        transfers.append(transfer(EXPERT, "all-to-all", 4 * slots * sizes.trips, routed))
+    if sequence > 1:  # Of about ten matmuls in a layer, two make the keys and values, which go round three times.
+        keys_and_values = slots * activations * sequence / 10
+        transfers.append(transfer(SEQUENCE, "all-reduce", slots * sizes.trips, slots * grads / fsdp))
+        transfers.append(transfer(SEQUENCE, "collective-permute", slots * matmuls * sequence / 3, keys_and_values))
+    # Unless the layers are in a loop, the compiler holds all their gathered weights and unsharded gradients at once.
+    unsharded = moving_share * (grads + weights) / (sizes.trips if stage == 1 else 1) if fsdp > 1 else 0
+    return Estimate(state, state + grads / fsdp + unsharded + activations * (1 + 1 / model), work, transfers)

@@ -11,11 +11,11 @@ import jax
 
 from jaxdist._plans.mesh import AXES, DATA, EXPERT, FSDP, MODEL, SEQUENCE, STAGE
 from jaxdist._plans.plan import Plan, hybrid_parallel
-from jaxdist._report.display import Fit, Table, in_bytes, in_seconds
-from jaxdist._report.memory import Overflow, read_overflow
+from jaxdist._report.display import DisplayTable, Fit, in_bytes, in_seconds
+from jaxdist._report.memory import OutOfMemory, read_overflow
 from jaxdist._report.report import Report
-from jaxdist._report.work import Work, read_work
-from jaxdist._search.costs import Cost, Estimate, Rates, Transfer
+from jaxdist._report.work import DeviceWork, read_work
+from jaxdist._search.costs import Estimate, HardwareRates, StepTime, Transfer
 
 
 @dataclasses.dataclass
@@ -23,19 +23,20 @@ class Candidate:
     """A plan with its estimated cost and memory. Compiling it replaces both with what the program says.
 
     Attributes:
-        overflow: Set if the compiler found it too large. It then has no program, and its cost stays an estimate.
+        refusal: The error, if the trainer has refused this plan.
+        overflow: Set if the compiler ran out of memory. There is then no program, and the cost stays an estimate.
         unread: A sentence for each part of its program that its cost leaves out or guesses.
         has_unread_traffic: Whether any of those parts communicates.
-        fit: What its step does to stay within the limit.
+        fit: The memory settings with which its step stays within the limit.
     """
 
     plan: Plan
     estimate: Estimate
-    cost: Cost
+    cost: StepTime
     memory: float
     is_compiled: bool = False
     refusal: ValueError | None = None
-    overflow: Overflow | None = None
+    overflow: OutOfMemory | None = None
     unread: tuple[str, ...] = ()
     has_unread_traffic: bool = False
     fit: Fit | None = None
@@ -63,7 +64,10 @@ class Candidate:
 def every_plan(
     devices: Sequence[Any], layers: int, fixed: Mapping[str, int], experts: int = 0, **options: Any
 ) -> Iterator[Plan]:
-    """They have a `sequence` axis only if it is `fixed`, and an `expert` axis where it divides the `experts`."""
+    """Every plan that factors the devices and has the `fixed` sizes.
+
+    A plan has a `sequence` axis only if that is `fixed`, and an `expert` axis only if that divides the `experts`.
+    """
     divisors, fixed = [n for n in range(1, len(devices) + 1) if len(devices) % n == 0], {SEQUENCE: 1, **fixed}
     for shape in itertools.product(*([fixed[axis]] if axis in fixed else divisors for axis in AXES)):
         sizes: dict[str, Any] = dict(zip(AXES, shape, strict=True))
@@ -74,18 +78,23 @@ def every_plan(
 
 
 def known_limit(candidates: list[Candidate], limit: float) -> float:
-    """`limit`, or the device's memory if that is less and the compiler has told it in refusing a candidate."""
+    """`limit`, or the device's memory if an out-of-memory error has shown that to be less."""
     return min([limit, *(candidate.overflow.capacity for candidate in candidates if candidate.overflow)])
 
 
 def search(
-    candidates: list[Candidate], read: Callable[[Plan], tuple[Any, Report]], rates: Rates, limit: float, shortlist: int
+    candidates: list[Candidate],
+    compile_plan: Callable[[Plan], tuple[Any, Report]],
+    rates: HardwareRates,
+    limit: float,
+    shortlist: int,
 ) -> Iterator[Candidate]:
     """Compiles candidates, and yields each, until `shortlist` of them fit or twice as many have not."""
     waiting = [candidate for candidate in candidates if candidate.estimate.state <= limit]
     tried: list[Candidate] = []
 
-    def promise(candidate: Candidate) -> tuple[float, ...]:
+    def priority(candidate: Candidate) -> tuple[float, ...]:
+        """The candidate with the smallest key is compiled next: the fastest among those that are expected to fit."""
         # Estimates of memory are rough, so they are scaled by how those compiled so far turned out.
         scale = min((done.memory / done.estimate.memory for done in tried if done.is_measured), default=0)
         # Only a compiled program tells how little a chain sends, so the plan with the most replicas goes second.
@@ -99,10 +108,10 @@ def search(
     # If none can fit, the smallest are compiled all the same, to say how much is missing.
     waiting = waiting or sorted(candidates, key=lambda candidate: candidate.memory)[:shortlist]
     while waiting and not is_enough():
-        candidate = waiting.pop(min(range(len(waiting)), key=lambda i: promise(waiting[i])))
+        candidate = waiting.pop(min(range(len(waiting)), key=lambda i: priority(waiting[i])))
         try:
-            with warnings.catch_warnings(action="ignore"):  # those about the chosen plan come when it is used
-                program, report = read(candidate.plan)
+            with warnings.catch_warnings(action="ignore"):  # The chosen plan warns when it is used.
+                program, report = compile_plan(candidate.plan)
         except ValueError as error:
             candidate.refusal = error
             continue
@@ -115,18 +124,18 @@ def search(
             limit = known_limit(candidates, limit)
             waiting = [other for other in waiting if other.estimate.state <= limit] or waiting
         else:
-            _take_figures(candidate, program.as_text(), report, rates)
+            _update_from_program(candidate, program.as_text(), report, rates)
         tried.append(candidate)
         yield candidate
 
 
-def _take_figures(candidate: Candidate, text: str, report: Report, rates: Rates) -> None:
+def _update_from_program(candidate: Candidate, text: str, report: Report, rates: HardwareRates) -> None:
     """Replaces the estimates of a candidate with what its compiled program says."""
     transfers = [Transfer(c.axes, c.calls_per_step, c.bytes_per_step) for c in report.collectives]
     work = read_work(text)
-    # Products that the compiler hands to a library cannot be read from its text.
+    # Matmuls that the compiler hands to a library cannot always be read, so the estimate is a lower bound.
     flops = max(work.flops, candidate.estimate.work.flops * (report.fit.operations if report.fit else 1))
-    candidate.cost = rates.cost(candidate.plan.mesh, Work(flops, work.written), transfers)
+    candidate.cost = rates.cost(candidate.plan.mesh, DeviceWork(flops, work.written), transfers)
     candidate.memory, candidate.fit, candidate.is_compiled = report.memory_bytes, report.fit, True
     candidate.unread = tuple(dict.fromkeys(report.unread + work.unread))
     candidate.has_unread_traffic = bool(report.unread) or any(c.trips is None for c in report.collectives)
@@ -136,17 +145,13 @@ def ranked(candidates: list[Candidate], limit: float) -> list[Candidate]:
     """The plans that are known to fit, cheapest first; then the others."""
 
     def rank(c: Candidate) -> tuple[bool, bool, bool, float]:
-        return (
-            c.refusal is not None,
-            c.estimate.state > limit,
-            not c.fits(limit),
-            c.cost.seconds,
-        )
+        return c.refusal is not None, c.estimate.state > limit, not c.fits(limit), c.cost.seconds
 
     return sorted(candidates, key=rank)
 
 
-def ranking(candidates: list[Candidate], limit: float) -> Table:
+def ranking(candidates: list[Candidate], limit: float) -> DisplayTable:
+    """The table that `explain=True` prints. A `~` marks an estimate."""
     rows = []
     for index, c in enumerate(candidates):
         times = ["~" * (not c.is_compiled) + in_seconds(seconds) for seconds in (c.cost.seconds, *c.cost)]
@@ -155,7 +160,7 @@ def ranking(candidates: list[Candidate], limit: float) -> Table:
         if index == 0 and c.fits(limit):
             verdict = f"chosen, and {verdict}" if c.fit else "chosen"
         rows.append((describe(c.plan), *times, memory, verdict + ", partly read" * bool(c.unread)))
-    return Table(("plan", "step", "compute", "links", "memory", "verdict"), "<>>>><", rows)
+    return DisplayTable(("plan", "step", "compute", "links", "memory", "verdict"), "<>>>><", rows)
 
 
 def describe(plan: Plan) -> str:

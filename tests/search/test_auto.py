@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import jaxdist as jd
-from jaxdist._report.work import Work
+from jaxdist._report.work import DeviceWork
 from jaxdist._search import auto
 from jaxdist._search.auto import _limit
 from jaxdist._search.costs import Transfer, rates_for
@@ -166,7 +166,7 @@ def test_fixed_sizes_rules_and_the_other_inputs():
 def test_the_stated_cost_model():
     rates = rates_for(jax.devices()[0], 10.0, 100.0, {"data": 2.0, "model": 8.0}, 0.5)
     transfers = [Transfer(("model",), 4, 16), Transfer(("data", "model"), 1, 16)]
-    assert rates.cost(plan_of(data=2, model=2).mesh, Work(30, 200), transfers) == (3 + 2, (2 + 2) + (0.5 + 8))
+    assert rates.cost(plan_of(data=2, model=2).mesh, DeviceWork(30, 200), transfers) == (3 + 2, (2 + 2) + (0.5 + 8))
 
 
 @pytest.mark.cpu_only
