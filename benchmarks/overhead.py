@@ -52,7 +52,9 @@ def by_hand(loss_fn: Callable, params: dict, batch: np.ndarray, plan: jd.Plan) -
     return step.lower(state, plan.shard_batch(batch))
 
 
-def with_jaxdist(loss_fn: Callable, params: dict, batch: np.ndarray, plan: jd.Plan, **options: str) -> jax.stages.Lowered:
+def with_jaxdist(
+    loss_fn: Callable, params: dict, batch: np.ndarray, plan: jd.Plan, **options: str
+) -> jax.stages.Lowered:
     trainer = jd.distribute(loss_fn, TX, plan, **options)
     return trainer.lower(trainer.init(params), batch)
 

@@ -1,4 +1,4 @@
-"""The checks. Each gives a few words on what it has measured, and raises if a number is wrong."""
+"""The checks of `jaxdist check`. Each returns a few words on what it has measured, and raises if a number is wrong."""
 
 import functools
 import math
@@ -17,7 +17,7 @@ from jaxdist._common.trees import PyTree
 from jaxdist._kernels.attention import kernels_named_in
 
 HEAD_WIDTH = 64
-TOLERANCES = {"float32": 1e-3, "bfloat16": 5e-2}  # as shares of an array's norm
+TOLERANCES = {"float32": 1e-3, "bfloat16": 5e-2}  # relative to an array's norm
 
 
 class Check(NamedTuple):
@@ -27,14 +27,14 @@ class Check(NamedTuple):
 
 
 def all_checks() -> Iterator[Check]:
-    yield Check("devices", "a product on each", _products)
+    yield Check("devices", "a product on each", _matmuls)
     for name, (dtype, tokens, key_heads, keywords) in _ATTENTION.items():
         yield Check("attention", f"{dtype}, {name}", functools.partial(_attention, dtype, tokens, key_heads, keywords))
     for dtype in TOLERANCES:
         yield Check("cross_entropy", dtype, functools.partial(_cross_entropy, dtype))
     for dtype in TOLERANCES:
         yield Check("experts", f"{dtype}, a skewed router", functools.partial(_experts, dtype, 1))
-    if devices := _least_factor(jax.device_count()):
+    if devices := _smallest_factor(jax.device_count()):
         yield Check("experts", f"expert={devices}", functools.partial(_experts, "float32", devices))
     for name in _COLLECTIVES if jax.device_count() > 1 else ():
         yield Check("collective", name, functools.partial(_collective, name))
@@ -47,7 +47,7 @@ def _is_on_host() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def _compared(found: PyTree, expected: PyTree, dtype: str) -> str:
+def _require_close(found: PyTree, expected: PyTree, dtype: str) -> str:
     pairs = zip(*(map(np.float64, jax.tree.leaves(tree)) for tree in (found, expected)), strict=True)
     error = np.max([np.linalg.norm(x - y) / np.linalg.norm(y) for x, y in pairs])
     if not error <= TOLERANCES[dtype]:
@@ -56,7 +56,7 @@ def _compared(found: PyTree, expected: PyTree, dtype: str) -> str:
 
 
 def _seconds(fn: Callable[[], Any]) -> float:
-    """The least of a few runs, of which the first compiles."""
+    """The shortest time of a few runs. The first one includes compiling."""
     times = []
     for _ in range(4):
         start = time.perf_counter()
@@ -70,12 +70,12 @@ def _normal(*shapes: tuple[int, ...]) -> list[np.ndarray]:
     return [rng.standard_normal(shape, np.float32) for shape in shapes]
 
 
-def _products() -> str:
+def _matmuls() -> str:
     size, dtype = (512, "float32") if _is_on_host() else (4096, "bfloat16")
     (matrix,), square, speeds = _normal((size, size)), jax.jit(lambda x: x @ x), []
     for device in jax.local_devices():
         x = jax.device_put(matrix.astype(dtype), device)
-        _compared(np.asarray(square(x))[:8], matrix[:8] @ matrix, dtype)
+        _require_close(np.asarray(square(x))[:8], matrix[:8] @ matrix, dtype)
         speeds.append(2 * size**3 / _seconds(functools.partial(square, x)) / 1e9)
     return f"{min(speeds):,.0f} to {max(speeds):,.0f} GFLOP/s in {dtype}"
 
@@ -88,19 +88,20 @@ def _with_gradients(fn: Callable[..., jax.Array]) -> Any:
     return jax.jit(both)
 
 
-def _kernel_against(
+def _compare_with_formula(
     kernel: Callable[..., jax.Array], formula: Callable[..., jax.Array], arrays: Any, dtype: str
 ) -> str:
     given = [x.astype(dtype) for x in arrays]
     with jax.default_matmul_precision("highest"):
         expected = _with_gradients(formula)(*(x.astype("float32") for x in given))
     program = _with_gradients(kernel).lower(*given).compile()
-    # An accelerator rounds the operands of a float32 product too, unless it is told not to.
-    error = _compared(program(*given), expected, dtype if _is_on_host() else "bfloat16")
+    # An accelerator rounds the operands of a float32 matmul too, unless it is told not to.
+    error = _require_close(program(*given), expected, dtype if _is_on_host() else "bfloat16")
     return "; ".join([error, *kernels_named_in(program.as_text())])
 
 
 _SEGMENTS = np.arange(2 * 255).reshape(2, -1) // 100
+# By name: the dtype, the number of tokens, the number of key heads, and the keywords.
 _ATTENTION: dict[str, tuple[str, int, int, dict[str, Any]]] = {
     "causal": ("bfloat16", 256, 4, {"is_causal": True}),
     "grouped heads, a window": ("bfloat16", 256, 2, {"is_causal": True, "local_window_size": (63, 0)}),
@@ -118,8 +119,8 @@ _ATTENTION: dict[str, tuple[str, int, int, dict[str, Any]]] = {
 def _attention(dtype: str, tokens: int, key_heads: int, keywords: dict[str, Any]) -> str:
     def formula(query: jax.Array, *others: jax.Array) -> jax.Array:
         key, value = (jnp.repeat(x, 4 // key_heads, axis=2) for x in others)
-        scores, distance = jnp.einsum("bqhf,bkhf->bhqk", query, key), np.arange(tokens)[:, None] - np.arange(tokens)
-        scores, cap = scores / math.sqrt(HEAD_WIDTH), keywords.get("soft_cap")
+        scores = jnp.einsum("bqhf,bkhf->bhqk", query, key) / math.sqrt(HEAD_WIDTH)
+        distance, cap = np.arange(tokens)[:, None] - np.arange(tokens), keywords.get("soft_cap")
         seen = keywords.get("mask", True) & ((distance >= 0) | (not keywords.get("is_causal")))
         seen = seen & (distance <= keywords.get("local_window_size", [tokens])[0])
         if (ids := keywords.get("segment_ids")) is not None:
@@ -129,7 +130,7 @@ def _attention(dtype: str, tokens: int, key_heads: int, keywords: dict[str, Any]
         return jnp.einsum("bhqk,bkhf->bqhf", weights / (weights.sum(-1, keepdims=True) + sinks), value)
 
     arrays = _normal(*((2, tokens, heads, HEAD_WIDTH) for heads in (4, key_heads, key_heads)))
-    return _kernel_against(functools.partial(jd.attention, **keywords), formula, arrays, dtype)
+    return _compare_with_formula(functools.partial(jd.attention, **keywords), formula, arrays, dtype)
 
 
 def _cross_entropy(dtype: str) -> str:
@@ -139,12 +140,13 @@ def _cross_entropy(dtype: str) -> str:
     def formula(hidden: jax.Array, table: jax.Array) -> Any:
         return optax.softmax_cross_entropy_with_integer_labels(hidden @ table.T, labels)
 
-    return _kernel_against(functools.partial(jd.cross_entropy, labels=labels), formula, (hidden, table / 8), dtype)
+    kernel = functools.partial(jd.cross_entropy, labels=labels)
+    return _compare_with_formula(kernel, formula, (hidden, table / 8), dtype)
 
 
 def _experts(dtype: str, devices: int) -> str:
-    """Half of the choices are of the first expert, so both of the kernel's passes run."""
-    count, rows = 2 * devices + 2 * (devices == 1), 128 * jax.device_count()
+    """Half of all choices go to the first expert, so that the kernel's overflow loop runs too."""
+    count, rows = max(4, 2 * devices), 128 * jax.device_count()
     arrays = _normal((count, 64, 64), (rows, 64), (rows, 2))
     choices = np.stack([np.zeros(rows, int), 1 + np.arange(rows) % (count - 1)], 1)
 
@@ -157,30 +159,34 @@ def _experts(dtype: str, devices: int) -> str:
         )
 
     if devices == 1:
-        return _kernel_against(kernel, formula, arrays, dtype)
+        return _compare_with_formula(kernel, formula, arrays, dtype)
     with jax.default_matmul_precision("highest"):
         expected = _with_gradients(formula)(*arrays)
     with jax.set_mesh(jd.hybrid_parallel(expert=devices).mesh):
         found = jax.jit(_with_gradients(kernel), in_shardings=jax.P(), out_shardings=jax.P())(*arrays)
-    return _compared(jax.device_get(found), expected, dtype if _is_on_host() else "bfloat16")
+    return _require_close(jax.device_get(found), expected, dtype if _is_on_host() else "bfloat16")
 
 
-class _Collective(NamedTuple):
-    """Each device starts with `x[receiver, :]`, which is filled with `devices * sender + receiver`."""
+class _CollectiveCase(NamedTuple):
+    """A collective to test. Each device starts with an `x` whose row `receiver` holds `devices * sender + receiver`."""
 
     run: Callable[[jax.Array, int], jax.Array]
-    expected: Callable[[np.ndarray, int], np.ndarray]  # for one device, from all `[sender, receiver]`
+    expected: Callable[[np.ndarray, int], np.ndarray]  # one device's result, given all `[sender, receiver]`
     sends: Callable[[int], float]  # by the ring algorithm, as a multiple of `x`
 
 
 _COLLECTIVES = {
-    "all-reduce": _Collective(lambda x, n: lax.psum(x, "all"), lambda x, i: x.sum(0), lambda n: 2 * (n - 1) / n),
-    "all-gather": _Collective(lambda x, n: lax.all_gather(x[0], "all"), lambda x, i: x[:, 0], lambda n: (n - 1) / n),
-    "reduce-scatter": _Collective(
+    "all-reduce": _CollectiveCase(lambda x, n: lax.psum(x, "all"), lambda x, i: x.sum(0), lambda n: 2 * (n - 1) / n),
+    "all-gather": _CollectiveCase(
+        lambda x, n: lax.all_gather(x[0], "all"), lambda x, i: x[:, 0], lambda n: (n - 1) / n
+    ),
+    "reduce-scatter": _CollectiveCase(
         lambda x, n: lax.psum_scatter(x, "all", tiled=True), lambda x, i: x.sum(0)[[i]], lambda n: (n - 1) / n
     ),
-    "all-to-all": _Collective(lambda x, n: lax.all_to_all(x, "all", 0, 0), lambda x, i: x[:, i], lambda n: (n - 1) / n),
-    "permute": _Collective(
+    "all-to-all": _CollectiveCase(
+        lambda x, n: lax.all_to_all(x, "all", 0, 0), lambda x, i: x[:, i], lambda n: (n - 1) / n
+    ),
+    "permute": _CollectiveCase(
         lambda x, n: lax.ppermute(x, "all", [(i, (i + 1) % n) for i in range(n)]), lambda x, i: x[i - 1], lambda n: 1
     ),
 }
@@ -197,7 +203,7 @@ def _collective(name: str) -> str:
     x = jax.make_array_from_callback((count * count, columns), jax.NamedSharding(mesh, jax.P("all")), own)
     specs: Any = {"in_specs": jax.P("all"), "out_specs": jax.P("all"), "check_vma": False}
     run = jax.jit(jax.shard_map(lambda x: collective.run(x, count), mesh=mesh, **specs))
-    seconds = _seconds(lambda: run(x))  # before anything can raise here alone, and leave the others waiting
+    seconds = _seconds(lambda: run(x))  # Time it first: a process that raised below would leave the others waiting.
     for shard in run(x).addressable_shards:
         expected = collective.expected(numbers, jax.devices().index(shard.device))
         if not np.allclose(shard.data, expected[:, None], rtol=1e-5):
@@ -205,14 +211,14 @@ def _collective(name: str) -> str:
     return f"{collective.sends(count) * 4 * count * columns / seconds / 1e9:.2f} GB/s from each device"
 
 
-def _least_factor(devices: int) -> int | None:
+def _smallest_factor(devices: int) -> int | None:
     return next((size for size in range(2, 9) if devices % size == 0), None)
 
 
 def _meshes(devices: int) -> list[dict[str, int]]:
-    """Data and FSDP span all the devices. The other axes get as few as divide them, and the model grows to suit."""
-    least = _least_factor(devices)
-    others = [{"data": devices // least, axis: least} for axis in ("model", "sequence", "stage")] if least else []
+    """The meshes to step on. `data` and `fsdp` span all devices, and each other axis gets the smallest factor."""
+    factor = _smallest_factor(devices)
+    others = [{"data": devices // factor, axis: factor} for axis in ("model", "sequence", "stage")] if factor else []
     return [{"data": devices}, *[{"fsdp": devices}] * (devices > 1), *others]
 
 
@@ -221,25 +227,25 @@ def _loss(params: PyTree, tokens: jax.Array) -> jax.Array:
 
     def layer(x: jax.Array, weights: PyTree) -> tuple[jax.Array, None]:
         query, key, value = jnp.einsum("btd,dphf->pbthf", x, weights["qkv"])
-        mixed = jax.nn.dot_product_attention(query, key, value, is_causal=True)
-        return x + jnp.einsum("bthf,hfd->btd", mixed, weights["out"]), None
+        output = jax.nn.dot_product_attention(query, key, value, is_causal=True)
+        return x + jnp.einsum("bthf,hfd->btd", output, weights["out"]), None
 
     x, _ = lax.scan(layer, params["table"][tokens[:, :-1]], params["layers"])
     return optax.softmax_cross_entropy_with_integer_labels(x @ params["head"], tokens[:, 1:]).mean()
 
 
 _DISTINCT_ROWS = 8
-_RATE = 1e3  # so large that the gradient can be read from the step without rounding
+_LEARNING_RATE = 1e3  # so large that the gradient can be read from the step without rounding
 
 
 @functools.cache
 def _on_one_device(size: int, tokens: int) -> tuple[PyTree, np.ndarray, PyTree]:
-    """The weights for an axis of this size, some rows, and their loss and gradient."""
-    width, words = 32, 256 * size
-    shapes = (words, width), (width, words), (size, width, 3, size, HEAD_WIDTH), (size, size, HEAD_WIDTH, width)
-    table, head, qkv, out = _normal(*shapes)
+    """Weights that an axis of this size divides, some rows, and their loss and gradient on one device."""
+    width, vocabulary = 32, 256 * size
+    qkv_shape, out_shape = (size, width, 3, size, HEAD_WIDTH), (size, size, HEAD_WIDTH, width)
+    table, head, qkv, out = _normal((vocabulary, width), (width, vocabulary), qkv_shape, out_shape)
     params = {"table": table, "head": head / 8, "layers": {"qkv": qkv / 8, "out": out / 8}}
-    rows = np.random.default_rng(0).integers(words, size=(_DISTINCT_ROWS, tokens + 1), dtype=np.int32)
+    rows = np.random.default_rng(0).integers(vocabulary, size=(_DISTINCT_ROWS, tokens + 1), dtype=np.int32)
     with jax.default_matmul_precision("highest"):
         return params, rows, jax.device_get(jax.jit(jax.value_and_grad(_loss))(params, rows))
 
@@ -250,8 +256,8 @@ def _step(sizes: dict[str, int]) -> str:
     batch = np.resize(rows, (math.lcm(_DISTINCT_ROWS, 2 * jax.device_count()), rows.shape[1]))
     dtype = "float32" if _is_on_host() else "bfloat16"
     plan: Any = sizes
-    tx = optax.chain(jd.all_reduce(), optax.sgd(_RATE))
+    tx = optax.chain(jd.all_reduce(), optax.sgd(_LEARNING_RATE))
     trainer = jd.distribute(_loss, tx, jd.hybrid_parallel(**plan), precision=None if _is_on_host() else dtype)
     state, metrics = trainer.step(trainer.init(params, batch=batch), batch)
-    gradient = jax.tree.map(lambda old, new: (old - new) / _RATE, params, trainer.params(state, host=True))
-    return f"{_compared((metrics['loss'], gradient), expected, dtype)} in {dtype}"
+    gradient = jax.tree.map(lambda old, new: (old - new) / _LEARNING_RATE, params, trainer.params(state, host=True))
+    return f"{_require_close((metrics['loss'], gradient), expected, dtype)} in {dtype}"

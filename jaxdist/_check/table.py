@@ -15,7 +15,7 @@ from jaxdist._runtime.exchange import from_each
 
 
 def run_checks(checks: Iterable[Check], timeout: float) -> bool:
-    """Whether all have passed. One that takes more than `timeout` seconds ends the process."""
+    """Runs the checks, and returns whether all passed. One that takes over `timeout` seconds ends the process."""
     _say(*_heading(), "", "| Part | Check | Result | Details |", "|---|---|---|---|")
     results = []
     for check in checks:
@@ -24,10 +24,10 @@ def run_checks(checks: Iterable[Check], timeout: float) -> bool:
         watchdog.start()
         outcomes = from_each(lambda check=check: _outcome(check))  # type: ignore[misc]
         watchdog.cancel()
-        failures = [(process, words) for process, (has_passed, words) in enumerate(outcomes) if not has_passed]
-        process, words = failures[0] if failures else (0, outcomes[0][1])
+        failures = [(process, details) for process, (has_passed, details) in enumerate(outcomes) if not has_passed]
+        process, details = failures[0] if failures else (0, outcomes[0][1])
         where = f"in process {process}: " if failures and len(outcomes) > 1 else ""
-        _say(_row(check, "FAILED" if failures else "ok", where + words))
+        _say(_row(check, "FAILED" if failures else "ok", where + details))
         results.append(not failures)
     _say("", f"{sum(results)} of {len(results)} checks passed.")
     return all(results)
@@ -55,7 +55,7 @@ def _outcome(check: Check) -> tuple[bool, str]:
 
 
 def _give_up(check: Check, timeout: float) -> None:
-    """A collective that hangs cannot be interrupted."""
+    """Reports a check that hangs, and ends the process, since a collective cannot be interrupted."""
     details = f"process {jax.process_index()} has no answer after {timeout:g} s. If it is only slow, raise --timeout."
     print(_row(check, "FAILED", details), file=sys.stderr if jax.process_index() else sys.stdout, flush=True)
     os._exit(1)

@@ -10,11 +10,11 @@ import optax
 import jaxdist as jd
 
 LAYERS, WIDTH, HEADS, LENGTH = 8, 64, 8, 32
-SAMPLED = 240
+SAMPLE_LENGTH = 240
 
 
-class Ends(nn.Module):
-    """The embedding and the head, which share a table."""
+class EmbeddingAndHead(nn.Module):
+    """The embedding and the output head, which share an embedding table."""
 
     def setup(self) -> None:
         self.bytes, self.positions, self.norm = nn.Embed(256, WIDTH), nn.Embed(LENGTH, WIDTH), nn.LayerNorm()
@@ -29,7 +29,7 @@ class Ends(nn.Module):
         return self.predict(self.embed(text))
 
 
-class Block(nn.Module):
+class TransformerBlock(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         # Branches that start at zero let a deep model learn from the first step.
@@ -41,20 +41,20 @@ class Block(nn.Module):
 
 def init_params() -> dict[str, Any]:
     keys = jax.random.split(jax.random.key(0), 1 + LAYERS)
-    blocks = jax.vmap(lambda key: Block().init(key, jnp.zeros((1, LENGTH, WIDTH)))["params"])(keys[1:])
-    return {"ends": Ends().init(keys[0], jnp.zeros((1, LENGTH), int))["params"], "blocks": blocks}
+    blocks = jax.vmap(lambda key: TransformerBlock().init(key, jnp.zeros((1, LENGTH, WIDTH)))["params"])(keys[1:])
+    return {"ends": EmbeddingAndHead().init(keys[0], jnp.zeros((1, LENGTH), int))["params"], "blocks": blocks}
 
 
 def first(params: Any, rows: jax.Array) -> Any:
-    return Ends().apply({"params": params["ends"]}, rows[:, :LENGTH], method="embed")
+    return EmbeddingAndHead().apply({"params": params["ends"]}, rows[:, :LENGTH], method="embed")
 
 
 def block(layer: Any, x: jax.Array) -> Any:
-    return Block().apply({"params": layer}, x)
+    return TransformerBlock().apply({"params": layer}, x)
 
 
 def logits(params: Any, x: jax.Array, rows: jax.Array) -> Any:
-    return Ends().apply({"params": params["ends"]}, x, method="predict")
+    return EmbeddingAndHead().apply({"params": params["ends"]}, x, method="predict")
 
 
 def last(params: Any, x: jax.Array, rows: jax.Array) -> jax.Array:
@@ -62,16 +62,16 @@ def last(params: Any, x: jax.Array, rows: jax.Array) -> jax.Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits(params, x, rows), rows[:, 1:]).mean(-1)
 
 
-# An ordinary `loss_fn(params, rows)` would serve every plan but a pipeline.
+# An ordinary `loss_fn(params, rows)` would work too. `staged_loss` tells a pipeline where the layers are.
 loss_fn = jd.staged_loss(first, block, last)
 
 
 def continue_text(params: Any, prompts: jax.Array, key: jax.Array) -> jax.Array:
-    """`SAMPLED` more bytes after each prompt of `LENGTH`."""
+    """`SAMPLE_LENGTH` more bytes after each prompt of `LENGTH`."""
 
     def extend(windows: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
         new = jax.random.categorical(key, jd.staged_loss(first, block, logits)(params, windows)[:, -1] / 0.7)
         return jnp.concatenate([windows[:, 1:], new[:, None]], axis=1), new
 
-    _, text = jax.lax.scan(extend, prompts, jax.random.split(key, SAMPLED))
+    _, text = jax.lax.scan(extend, prompts, jax.random.split(key, SAMPLE_LENGTH))
     return text.T

@@ -21,8 +21,8 @@ def load(path: Path | None) -> tuple[np.ndarray, np.ndarray]:
             raise ValueError(f"{path} is not in UTF-8: {error}. Save it again in that encoding.") from None
     if len(data) < SHORTEST:
         raise ValueError(f"{path} has {len(data)} bytes, but the demo needs {SHORTEST} or more. Give it a longer text.")
-    text, cut = np.frombuffer(data, np.uint8), len(data) - len(data) // 10
-    return text[:cut], text[cut:]
+    text, boundary = np.frombuffer(data, np.uint8), len(data) - len(data) // 10
+    return text[:boundary], text[boundary:]
 
 
 def draw(text: np.ndarray, count: int, seed: int) -> np.ndarray:
@@ -38,6 +38,6 @@ def unigram_entropy(text: np.ndarray) -> float:
 
 
 def printable(text: bytes, encoding: str = "utf-8") -> str:
-    """Without the control characters that a terminal would obey, and those that its `encoding` lacks."""
+    """Decodes `text`, and replaces control characters and any characters that the terminal's `encoding` lacks."""
     plain = "".join(c if c.isprintable() or c == "\n" else " " for c in text.decode(errors="replace"))
     return plain.encode(encoding, "replace").decode(encoding)

@@ -56,6 +56,6 @@ def train(config: jd.DistributedTrainingConfig, steps: int, source: Path | None,
     rows = text.draw(held_out, 8 * ROWS, seed=0)
     loss, entropy = float(trainer.evaluate(state, rows)["loss"]), text.unigram_entropy(held_out)
     console.print(f"Held-out loss: {loss:.3f} nats per byte (unigram entropy: {entropy:.3f})")
-    prompt = max(rows[:, 1:], key=lambda row: len(set(row)))  # not a line of a table
+    prompt = max(rows[:, 1:], key=lambda row: len(set(row)))  # the most varied row, so prose and not a rule of dashes
     (sample,) = trainer.predict(model.continue_text, state, prompt[None]).tolist()
     console.print(f"Sample:\n{text.printable(bytes(sample), console.encoding)}")

@@ -9,7 +9,7 @@ from jaxdist._analysis.dim_rules import Dims
 from jaxdist._analysis.divergence import draws_apart_from
 from jaxdist._analysis.examples import Examples, Use
 from jaxdist._analysis.follow_dims import follow_dims
-from jaxdist._analysis.jaxprs import Jaxpr, equations, users_line
+from jaxdist._analysis.jaxprs import Jaxpr, equations, users_line, with_inner
 from jaxdist._analysis.primitives import Kind, describe
 from jaxdist._analysis.row_rules import SHARED
 from jaxdist._analysis.trace import LossInputs
@@ -35,9 +35,9 @@ def run_with_own_draws(jaxpr: Jaxpr, inputs: LossInputs, index: jax.Array, axis:
     shared = set(map(id, draws_apart_from(jaxpr, [field == "meta" for field in fields], axis)))
     draws = {id(op.eqn) for op in operations if id(op.eqn) in shared and is_for_examples(op.results[0])}
     for call in (eqn for eqn in equations(jaxpr) if describe(eqn).has_custom_derivative):
-        if draw := next((eqn for eqn in equations(call.params["call_jaxpr"]) if id(eqn) in draws), None):
+        if any(id(eqn) in draws for eqn in with_inner(call)):
             raise ValueError(
-                f"The custom derivative at {users_line(draw)} draws random numbers for its examples from a key that is "
+                f"The custom derivative at {users_line(call)} draws random numbers for its examples from a key that is "
                 "the same everywhere, so all replicas or microbatches would draw the same. Declare key in the loss, "
                 "and draw from that."
             )

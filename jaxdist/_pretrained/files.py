@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-Box = tuple[slice, ...]  # a start and a stop for each dim
+Box = tuple[slice, ...]  # a rectangular part of an array: a start and a stop for each dim
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SIDE_FILES = "*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "LICENSE*"  # settings, tokenizers and templates
-_MAPPED = 2**24  # bytes. The rows that have been touched stay in memory until their file is closed.
+_MOST_MAPPED_BYTES = 2**24  # Rows that have been read stay in memory until their file is closed, so it is reopened.
 _PICKLES = "*.bin", "*.pt", "*.pth", "*.ckpt"
 DTYPES = {"BOOL": jnp.dtype(bool), "BF16": jnp.dtype(jnp.bfloat16)}
 DTYPES |= {f"F{bits}": jnp.dtype(f"float{bits}") for bits in (16, 32, 64)}
@@ -25,19 +25,22 @@ DTYPES |= {
 }
 
 
-class Tensor(NamedTuple):
+class StoredTensor(NamedTuple):
+    """One tensor in a safetensors file."""
+
     name: str
     file: Path
     shape: tuple[int, ...]
     dtype: Any
 
     def read(self, box: Box | None = None) -> np.ndarray:
+        """A box of the tensor, or all of it, in its stored dtype."""
         if not self.shape or not all(self.shape):
             with _opened(self.file) as file:
                 return file.get_tensor(self.name)
-        rows, *others = box or whole(self.shape)
+        rows, *others = box or full_box(self.shape)
         found = np.empty([part.stop - part.start for part in (rows, *others)], self.dtype)
-        step = max(1, _MAPPED // (math.prod(self.shape[1:]) * self.dtype.itemsize))
+        step = max(1, _MOST_MAPPED_BYTES // (math.prod(self.shape[1:]) * self.dtype.itemsize))
         for start in range(0, len(found), step):
             with _opened(self.file) as file:
                 some_rows = slice(rows.start + start, min(rows.start + start + step, rows.stop))
@@ -45,7 +48,7 @@ class Tensor(NamedTuple):
         return found
 
     def load(self, box: Box) -> np.ndarray:
-        """As `read`, in the type that JAX gives the tensor. That would wrap a 64-bit integer around."""
+        """As `read`, but in the dtype that JAX gives the tensor. Raises if a 64-bit integer would wrap around."""
         found, narrow = self.read(box), jax.dtypes.canonicalize_dtype(self.dtype)
         if narrow != self.dtype and jnp.issubdtype(narrow, jnp.integer) and (found.astype(narrow) != found).any():
             raise ValueError(
@@ -54,24 +57,25 @@ class Tensor(NamedTuple):
         return found.astype(narrow, copy=False)
 
 
-def whole(shape: tuple[int, ...]) -> Box:
+def full_box(shape: tuple[int, ...]) -> Box:
     return tuple(slice(0, size) for size in shape)
 
 
-class Files(NamedTuple):
-    """The weights of one model.
+class ModelFiles(NamedTuple):
+    """The files of one model.
 
     Attributes:
-        entry: What a reader opens first: the index, or the only file.
-        side_files: Those of its folder, unless the source was a single file.
+        entry: The file that a reader opens first: the index, or the only file of weights.
+        tensors: Where each tensor is, by name.
+        side_files: The settings and the tokenizer in its folder. There are none if the source was a single file.
     """
 
     entry: Path
-    tensors: dict[str, Tensor]
+    tensors: dict[str, StoredTensor]
     side_files: list[Path]
 
 
-def find_files(source: str | os.PathLike[str], revision: str | None) -> Files:
+def find_files(source: str | os.PathLike[str], revision: str | None) -> ModelFiles:
     path = Path(source).expanduser()
     if not path.exists():
         path = _downloaded(source, revision)
@@ -82,7 +86,8 @@ def find_files(source: str | os.PathLike[str], revision: str | None) -> Files:
         raise _pickle_error(entry)
     tensors = _indexed(entry) if entry.suffix == ".json" else _tensors_in(entry)
     found = {file for pattern in SIDE_FILES for file in path.glob(pattern)} if path.is_dir() else ()
-    return Files(entry, tensors, sorted(file for file in found if file.is_file() and not file.match("*.index.json")))
+    side_files = sorted(file for file in found if file.is_file() and not file.match("*.index.json"))
+    return ModelFiles(entry, tensors, side_files)
 
 
 def _downloaded(source: str | os.PathLike[str], revision: str | None) -> Path:
@@ -108,6 +113,7 @@ def _downloaded(source: str | os.PathLike[str], revision: str | None) -> Path:
 
 
 def _entry_of(folder: Path) -> Path:
+    """The index or the single file of weights in a folder."""
     for pattern in SINGLE, INDEX, "*.safetensors.index.json", "*.safetensors":
         found = sorted(folder.glob(pattern))
         if len(found) == 1 and not re.search(r"-\d+-of-\d+\.", found[0].name):
@@ -119,26 +125,26 @@ def _entry_of(folder: Path) -> Path:
             )
     if pickle := next((file for pattern in _PICKLES for file in folder.glob(pattern)), None):
         raise _pickle_error(pickle)
-    raise FileNotFoundError(f"{folder} has no .safetensors file. If its weights are a pickle, {_CONVERT}")
+    raise FileNotFoundError(f"{folder} has no .safetensors file. If its weights are a pickle, {_HOW_TO_CONVERT}")
 
 
-_CONVERT = "load them with the library that wrote them, and save them with safetensors, as save_pretrained does."
+_HOW_TO_CONVERT = "load them with the library that wrote them, and save them with safetensors, as save_pretrained does."
 
 
 def _pickle_error(file: Path) -> ValueError:
     return ValueError(
-        f"{file} is a pickle, which can run any code, so it is not read. If you trust its weights, {_CONVERT}"
+        f"{file} is a pickle, which can run any code, so it is not read. If you trust its weights, {_HOW_TO_CONVERT}"
     )
 
 
-def _indexed(index: Path) -> dict[str, Tensor]:
+def _indexed(index: Path) -> dict[str, StoredTensor]:
     try:
         places = dict(json.loads(index.read_bytes())["weight_map"])
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{index} is no index with a weight_map: {error!r}. Download or copy it again.") from None
     in_files = {}
     for place in dict.fromkeys(map(str, places.values())):
-        # Links are not followed for this, since Hugging Face's own cache is made of them.
+        # This does not resolve links, since Hugging Face's own cache is made of them.
         if Path(place).is_absolute() or ".." in Path(place).parts:
             raise ValueError(f"{index} points to {place}, which is outside its folder. Put that file beside the index.")
         in_files[place] = _tensors_in(index.parent / place)
@@ -149,14 +155,15 @@ def _indexed(index: Path) -> dict[str, Tensor]:
     return {name: in_files[place][name] for name, place in places.items()}
 
 
-def _tensors_in(path: Path) -> dict[str, Tensor]:
+def _tensors_in(path: Path) -> dict[str, StoredTensor]:
     with _opened(path) as file:
         slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-        if odd := [name for name, x in slices.items() if x.get_dtype() not in DTYPES]:
-            raise ValueError(
-                f"{odd[0]} in {path} is of type {slices[odd[0]].get_dtype()}. Use weights that are not quantized."
-            )
-        return {name: Tensor(name, path, tuple(x.get_shape()), DTYPES[x.get_dtype()]) for name, x in slices.items()}
+        tensors = {}
+        for name, stored in slices.items():
+            if (code := stored.get_dtype()) not in DTYPES:
+                raise ValueError(f"{name} in {path} is of type {code}. Use weights that are not quantized.")
+            tensors[name] = StoredTensor(name, path, tuple(stored.get_shape()), DTYPES[code])
+        return tensors
 
 
 def metadata_of(path: Path) -> dict[str, str] | None:

@@ -1,4 +1,7 @@
-"""Undoes a `convert`. It only moves numbers, so its inverse is its transpose."""
+"""Undoes a `convert`, which turns the files' tensors into a model's leaves, so that trained leaves can be saved.
+
+`convert` may only move numbers. It is then a linear map whose transpose moves them back, and JAX can derive that.
+"""
 
 import functools
 import itertools
@@ -14,19 +17,19 @@ from jax.extend import core
 from jaxdist._analysis.flat import Flat
 from jaxdist._analysis.jaxprs import bind_primitive, users_line, variables_in
 from jaxdist._common.trees import dtype_of
-from jaxdist._pretrained.boxes import Boxes, filled, without_calls
-from jaxdist._pretrained.files import Box, Tensor, whole
+from jaxdist._pretrained.boxes import BoxEvaluator, constant_reader, inline_jits
+from jaxdist._pretrained.files import Box, StoredTensor, full_box
 from jaxdist._pretrained.ties import Ties
-from jaxdist._pretrained.transpose import Transpose
+from jaxdist._pretrained.transpose import ExactTranspose
 
 _MOVES = "broadcast_in_dim concatenate copy pad reshape rev slice split squeeze stack transpose unstack".split()  # noqa: SIM905
-_PICKS = "dynamic_slice", "gather"  # from their first operand
+_LOOKUPS = "dynamic_slice", "gather"  # These move numbers out of their first operand.
 
 
 class Inverse:
-    """The tensors that `convert` would turn into these leaves. What it does not read stays as in the source."""
+    """Computes the tensors that `convert` would turn into these leaves. What it does not read stays as it was."""
 
-    def __init__(self, convert: Flat, tensors: Sequence[Tensor], by_name: Mapping[str, Any]) -> None:
+    def __init__(self, convert: Flat, tensors: Sequence[StoredTensor], by_name: Mapping[str, Any]) -> None:
         self._tensors, origins = tensors, _origins(convert, tensors)
         _require_nothing_lost(convert, origins, by_name)
         needed = convert.needed_for(convert.results)
@@ -41,17 +44,20 @@ class Inverse:
             return jax.vjp(moved, [jnp.zeros(tensor.shape) for tensor in tensors])[1](results)[0]
 
         leaves = list(itertools.compress(by_name.values(), is_moved))
-        program = without_calls(
+        program = inline_jits(
             jax.make_jaxpr(transposed)([jax.ShapeDtypeStruct(np.shape(x), "float32") for x in leaves])
         )
         readers = [functools.partial(_on_host, x) for x in leaves]
-        self._transpose = Transpose(program, readers, [np.dtype(dtype_of(x)) for x in leaves])
+        self._transpose = ExactTranspose(program, readers, [np.dtype(dtype_of(x)) for x in leaves])
 
     def tensor(self, position: int) -> np.ndarray:
-        """All processes must ask for the same tensors in the same order, as their parts may be anywhere."""
+        """The new values of one tensor.
+
+        This gathers sharded leaves, so all processes must ask for the same tensors in the same order.
+        """
         tensor = self._tensors[position]
         if tensor.name not in self._read:
-            return self._following_its_twin(tensor)
+            return self._unread_tensor(tensor)
         is_new = self._transpose.is_reached(position)
         if not is_new.any():
             return tensor.read()
@@ -70,8 +76,8 @@ class Inverse:
             values = values.astype(np.float64)
         return values if is_new.all() else np.where(is_new, values, tensor.read())
 
-    def _following_its_twin(self, tensor: Tensor) -> np.ndarray:
-        """A tied weight may be stored twice. The copy that `convert` has not read must follow the other."""
+    def _unread_tensor(self, tensor: StoredTensor) -> np.ndarray:
+        """A tensor that `convert` does not read. It follows the tensor that it is tied to, or else stays as it was."""
         twins = self._ties.twins_of(tensor)
         if not twins:
             return tensor.read()
@@ -91,7 +97,7 @@ class Inverse:
         return values
 
 
-def _as_integers(tensor: Tensor, values: np.ndarray, is_new: np.ndarray) -> np.ndarray:
+def _as_integers(tensor: StoredTensor, values: np.ndarray, is_new: np.ndarray) -> np.ndarray:
     with np.errstate(invalid="ignore"):
         integers = values.astype(tensor.dtype)
     if (is_lost := is_new & (integers != values)).any():
@@ -103,21 +109,26 @@ def _as_integers(tensor: Tensor, values: np.ndarray, is_new: np.ndarray) -> np.n
 
 
 def _require_nothing_lost(convert: Flat, origins: dict[core.Var, str], leaves: Mapping[str, Any]) -> None:
-    """`convert` may add numbers of its own, as for a new head or more words. The files have no place for those."""
+    """Raises if numbers that `convert` has added, as for a new output head or a larger vocabulary, have been trained.
+
+    The files have no place for those. An added number is one that comes out the same whether the tensors are all zeros
+    or all ones.
+    """
     only_moved = set(convert.arguments)
     for eqn in convert.eqns:
-        sources = eqn.invars[:1] if eqn.primitive.name in _PICKS else eqn.invars
+        sources = eqn.invars[:1] if eqn.primitive.name in _LOOKUPS else eqn.invars
         if eqn.outvars[0] in origins and all(isinstance(x, core.Var) and x in only_moved for x in sources):
             only_moved.update(eqn.outvars)
     dtypes = [var.aval.dtype for var in convert.arguments]  # type: ignore[attr-defined]
-    from_zeros, from_ones = (Boxes(convert, [filled(value, dtype) for dtype in dtypes]) for value in (0, 1))
+    from_zeros = BoxEvaluator(convert, [constant_reader(0, dtype) for dtype in dtypes])
+    from_ones = BoxEvaluator(convert, [constant_reader(1, dtype) for dtype in dtypes])
     for position, (name, leaf) in enumerate(leaves.items()):
         if isinstance(atom := convert.results[position], core.Var) and atom in only_moved:
             continue
-        box = whole(np.shape(leaf))
-        made = from_zeros.result(position, box)
-        is_added = made == from_ones.result(position, box)
-        if changed := np.count_nonzero(is_added & (_on_host(leaf, box).astype(made.dtype) != made)):
+        box = full_box(np.shape(leaf))
+        constants = from_zeros.result(position, box)
+        is_added = constants == from_ones.result(position, box)
+        if changed := np.count_nonzero(is_added & (_on_host(leaf, box).astype(constants.dtype) != constants)):
             raise ValueError(
                 f"{name} has {changed} trained numbers that convert has added, and the files have no place for them. "
                 "Keep them with a Checkpointer. To save the rest, cut them off, and use a Pretrained whose convert "
@@ -125,15 +136,19 @@ def _require_nothing_lost(convert: Flat, origins: dict[core.Var, str], leaves: M
             )
 
 
-def _origins(convert: Flat, tensors: Sequence[Tensor]) -> dict[core.Var, str]:
-    """For each array that holds numbers of the tensors, the name of one of those."""
+def _origins(convert: Flat, tensors: Sequence[StoredTensor]) -> dict[core.Var, str]:
+    """For each variable of `convert` that holds numbers from the tensors, the name of one of those tensors.
+
+    Raises if `convert` does anything to them other than move or cast them.
+    """
     origins = {var: tensor.name for var, tensor in zip(convert.arguments, tensors, strict=True)}
     for eqn in convert.eqns:
         if names := [origins[var] for var in variables_in(eqn.invars) if var in origins]:
             name = eqn.primitive.name
-            is_pick = name in _PICKS and origins.keys().isdisjoint(variables_in(eqn.invars[1:]))
-            kinds = [jnp.issubdtype(x.aval.dtype, jnp.inexact) for x in (eqn.invars[0], eqn.outvars[0])]
-            if not (name in _MOVES or is_pick or (name == "convert_element_type" and kinds != [True, False])):
+            is_lookup = name in _LOOKUPS and origins.keys().isdisjoint(variables_in(eqn.invars[1:]))
+            is_float = [jnp.issubdtype(x.aval.dtype, jnp.inexact) for x in (eqn.invars[0], eqn.outvars[0])]
+            is_harmless_cast = name == "convert_element_type" and is_float != [True, False]  # not float to integer
+            if not (name in _MOVES or is_lookup or is_harmless_cast):
                 raise ValueError(
                     f"convert cannot be undone, as it computes a {name} of {names[0]}, at {users_line(eqn)}. To be "
                     "saved, it may only transpose, reshape, stack, split and cast. Move the arithmetic into the model."
@@ -160,14 +175,14 @@ def _without_casts(convert: Flat, origins: dict[core.Var, str], arguments: Seque
 
 
 def _on_host(x: Any, box: Box) -> np.ndarray:
+    """A box of a leaf as a NumPy array, gathered from all processes if need be."""
     if not isinstance(x, jax.Array):
         return np.asarray(np.asarray(x)[box])
-    # An array that has been read keeps its copy on the host, so only a slice of it is.
-    everywhere = None if x.is_fully_addressable else jax.NamedSharding(x.sharding.mesh, jax.P())  # type: ignore[attr-defined]
+    # JAX caches the host copy of an array that has been read. So read a copy of the slice, which is freed afterwards.
+    replicated = None if x.is_fully_addressable else jax.NamedSharding(x.sharding.mesh, jax.P())  # type: ignore[attr-defined]
+    starts, stops = tuple(part.start for part in box), tuple(part.stop for part in box)
     with jax.set_mesh(None):
-        return np.asarray(
-            _slicer(everywhere)(x, *(tuple(getattr(part, end) for part in box) for end in ("start", "stop")))
-        )
+        return np.asarray(_slicer(replicated)(x, starts, stops))
 
 
 @functools.cache

@@ -4,6 +4,7 @@ import collections
 import difflib
 import functools
 import gc
+import itertools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -18,7 +19,7 @@ from jaxdist._analysis.flat import Flat
 from jaxdist._common import flax_support
 from jaxdist._common.signatures import hide_statics, show_statics
 from jaxdist._common.trees import PyTree, named_leaves
-from jaxdist._pretrained.boxes import Boxes, Reader, without_calls
+from jaxdist._pretrained.boxes import BoxEvaluator, Reader, inline_jits
 from jaxdist._pretrained.files import find_files
 from jaxdist._pretrained.inverse import Inverse
 from jaxdist._pretrained.writing import write_folder
@@ -60,8 +61,8 @@ class Pretrained:
 
         The files have the source's names and types, and its settings and tokenizer are copied. So are the tensors that
         `convert` does not read, except that every stored copy of a tied weight follows the one that it reads. To be
-        undone, `convert` may only move numbers: transpose, reshape, stack, split and cast them. Any that it adds have
-        no place in the files, so they must be as it made them.
+        undone, `convert` may only move numbers: transpose, reshape, stack, split and cast them. Numbers that it adds
+        have no place in the files, so they must still be as it made them.
 
         Args:
             params: A tree like that of `convert`, as from `trainer.params(state)`.
@@ -94,6 +95,7 @@ class Pretrained:
 
     @functools.cached_property
     def _traced(self) -> tuple[Flat, PyTree]:
+        """`convert` as a flat program, and the shapes of the model's tree."""
         tensors = self._files.tensors
 
         def convert(arrays: list[jax.Array]) -> PyTree:
@@ -113,42 +115,37 @@ class Pretrained:
         except jax.errors.TracerArrayConversionError as error:
             raise TypeError("convert is traced, so it cannot call NumPy. Use jnp.stack and the like.") from error
         except (TypeError, ValueError) as error:
-            if not (suspects := self._named_in(str(error))):
+            if not (suspects := self._tensors_mentioned_in(str(error))):
                 raise
             raise ValueError(
                 f"convert does not fit the shapes in {self._files.entry}, where {suspects}: {error} "
                 "Correct convert, or use the files of the model that it is for."
             ) from error
-        return without_calls(jaxpr), tree
+        return inline_jits(jaxpr), tree
 
-    def _named_in(self, message: str) -> str:
-        """The tensors whose shapes an error mentions, perhaps transposed. The rarest is the likeliest fault."""
+    def _tensors_mentioned_in(self, message: str) -> str:
+        """Describes the tensors whose shapes, perhaps transposed, are in an error message. Rare shapes come first."""
         tensors, text = self._files.tensors.values(), message.replace(" ", "")
         counts = collections.Counter(x.shape for x in tensors)
-        spelled = {shape: [",".join(map(str, dims)) for dims in (shape, shape[::-1])] for shape in counts}
-        named = [
-            x
-            for x in tensors
-            if any(
-                f"{a}{dims}{b}" in text
-                for dims in spelled[x.shape]
-                for a in ("(", "[", "(1,")
-                for b in (")", "]", ",)")
-                if dims
-            )
-        ]
+
+        def is_mentioned(shape: tuple[int, ...]) -> bool:
+            spellings = (",".join(map(str, dims)) for dims in (shape, shape[::-1]) if dims)
+            patterns = itertools.product(("(", "[", "(1,"), spellings, (")", "]", ",)"))
+            return any("".join(pattern) in text for pattern in patterns)
+
+        named = [x for x in tensors if is_mentioned(x.shape)]
         return " and ".join(f"{x.name} is {x.shape}" for x in sorted(named, key=lambda x: counts[x.shape])[:3])
 
 
 def with_shapes(tree: PyTree) -> tuple[PyTree, dict[int, Reader]]:
-    """`tree` with shapes in place of any `Pretrained`, and what reads each of those, by its id."""
+    """`tree` with shapes in place of any `Pretrained`, and a reader for each of those shapes, keyed by its `id`."""
     readers: dict[int, Reader] = {}
 
     def shapes_of(node: Any) -> PyTree:
         if not isinstance(node, Pretrained):
             return node
         program, shapes = node._traced
-        boxes = Boxes(program, [tensor.load for tensor in node._files.tensors.values()])
+        boxes = BoxEvaluator(program, [tensor.load for tensor in node._files.tensors.values()])
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
         readers.update({id(x): functools.partial(boxes.result, i) for i, x in enumerate(jax.tree.leaves(shapes))})
         return shapes
@@ -157,14 +154,14 @@ def with_shapes(tree: PyTree) -> tuple[PyTree, dict[int, Reader]]:
 
 
 def read_to_devices(read: Reader, like: jax.ShapeDtypeStruct) -> jax.Array:
-    """An array of this shape, type and sharding. The host has one shard of it at a time."""
+    """Reads an array with the shape, dtype and sharding of `like`. The host holds one shard of it at a time."""
     holders = collections.defaultdict(list)
     for device, index in like.sharding.addressable_devices_indices_map(like.shape).items():
         holders[tuple(part.indices(size)[:2] for part, size in zip(index, like.shape, strict=True))].append(device)
     shards = []
     for bounds, devices in holders.items():
         shard = np.asarray(read(tuple(slice(*pair) for pair in bounds)), like.dtype, order="C")
-        # Host devices could share the memory of one array, and the state's buffers are donated.
+        # Host devices must not share one array's memory, because the state's buffers will be donated.
         shards += jax.block_until_ready([jax.device_put(shard, device, may_alias=False) for device in devices])
         del shard
         gc.collect(0)  # JAX lets go of an array that it has copied only when the collector runs.

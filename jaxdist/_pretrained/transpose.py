@@ -1,8 +1,9 @@
 """Moves the numbers of a model's leaves back to their places in the tensors, bit for bit.
 
-The transpose of a program that only moves numbers moves them back. It fills with zeros, and adds where several numbers
-come from one place. Here it runs on the numbers' bits, as unsigned words, and takes the maximum in place of the sum. So
-nothing is rounded, and the copies of a number agree just if their largest word is also their smallest.
+The transpose of a program that only moves numbers moves them back. It fills unused places with zeros, and adds up
+numbers that came from the same place. Adding would round, so here it runs on the numbers' bits, as unsigned 32-bit
+words, and takes the maximum in place of the sum. Copies of a number then agree exactly when their largest word is also
+their smallest.
 """
 
 import functools
@@ -17,14 +18,14 @@ from jax.extend import core
 
 from jaxdist._analysis.flat import Flat
 from jaxdist._analysis.jaxprs import bind_primitive, variables_in
-from jaxdist._pretrained.boxes import Boxes, Reader, filled, without_calls
-from jaxdist._pretrained.files import Box, whole
+from jaxdist._pretrained.boxes import BoxEvaluator, Reader, constant_reader, inline_jits
+from jaxdist._pretrained.files import Box, full_box
 
 _WORD = np.dtype(np.uint32)
 _SUMS = "add_any", "reduce_sum", "scatter-add"
 
 
-class Transpose:
+class ExactTranspose:
     """Runs the transpose `program` on leaves that have these `readers` and `dtypes`, one result at a time."""
 
     def __init__(self, program: Flat, readers: Sequence[Reader], dtypes: Sequence[np.dtype]) -> None:
@@ -38,13 +39,13 @@ class Transpose:
                 if eqn.primitive.name in _SUMS or not self._summed.isdisjoint(sources):
                     self._summed.update(eqn.outvars)
         words = [jax.ShapeDtypeStruct(var.aval.shape, _WORD) for var in program.arguments]  # type: ignore[attr-defined]
-        self._program = without_calls(jax.make_jaxpr(functools.partial(self._on_words, program))(words))
+        self._program = inline_jits(jax.make_jaxpr(functools.partial(self._on_words, program))(words))
 
     def is_reached(self, position: int) -> np.ndarray:
         """For each entry of a result, whether any leaf holds it."""
         if not self._is_moved(self._results[position]):
             return np.zeros(self._results[position].aval.shape, bool)
-        return self._largest(position, [filled(1, _WORD)] * len(self._readers)) != 0
+        return self._largest(position, [constant_reader(1, _WORD)] * len(self._readers)) != 0
 
     def values(self, position: int) -> np.ndarray:
         """A result, in a type that holds its leaves' numbers. Entries that are not reached are 0."""
@@ -63,6 +64,7 @@ class Transpose:
         )
 
     def _word(self, position: int, index: int, change: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """The `index`-th 32-bit word of each number in a result, with `change` applied to the words that go in."""
         dtype = self._dtypes[self._results[position]]
 
         def read_word(read: Reader, box: Box) -> np.ndarray:
@@ -71,13 +73,14 @@ class Transpose:
         return self._largest(position, [functools.partial(read_word, read) for read in self._readers])
 
     def _largest(self, position: int, readers: Sequence[Reader]) -> np.ndarray:
-        box = whole(self._results[position].aval.shape)
-        return np.asarray(_WordBoxes(self._program, readers).result(position, box))
+        box = full_box(self._results[position].aval.shape)
+        return np.asarray(_BitsEvaluator(self._program, readers).result(position, box))
 
     def _is_moved(self, atom: Any) -> bool:
         return isinstance(atom, core.Var) and atom in self._dtypes
 
     def _on_words(self, program: Flat, words: list[jax.Array]) -> list[Any]:
+        """Runs `program` on 32-bit words, with a maximum in place of each sum."""
         known = program.constants | dict(zip(program.arguments, words, strict=True))
 
         def read(atom: Any) -> Any:
@@ -105,27 +108,28 @@ class Transpose:
         return list(map(read, program.results))
 
 
-class _WordBoxes(Boxes):
+class _BitsEvaluator(BoxEvaluator):
     def _read(self, atom: Any, box: Box) -> np.ndarray:
-        """A maximum has a term for each use of a tensor. Those may be more than Python would recurse through."""
+        """Evaluates nested maxima in a loop. There is one for each use of a tensor, too many to recurse through."""
         if not self._is_maximum(atom):
             return super()._read(atom, box)
         largest, pending = np.zeros([part.stop - part.start for part in box], _WORD), [atom]
         while pending:
             if self._is_maximum(term := pending.pop()):
-                pending += self._makers[term].invars
+                pending += self._producers[term].invars
             else:
                 np.maximum(largest, self._read(term, box), out=largest)
         return largest
 
     def _is_maximum(self, atom: Any) -> bool:
-        eqn = self._makers.get(atom) if isinstance(atom, core.Var) else None
+        eqn = self._producers.get(atom) if isinstance(atom, core.Var) else None
         if eqn is None or eqn.primitive.name != "max":
             return False
         return all((x.aval.shape, x.aval.dtype) == (atom.aval.shape, _WORD) for x in eqn.invars)
 
 
 def _in_whole_words(dtype: np.dtype) -> np.dtype:
+    """`dtype`, widened to at least 32 bits."""
     if dtype.itemsize >= _WORD.itemsize:
         return dtype
     return np.dtype(np.float32 if jnp.issubdtype(dtype, jnp.floating) else np.int32)

@@ -1,4 +1,8 @@
-"""Writes a model's folder. Only process 0 touches it, and the file that readers open first comes last."""
+"""Writes a model's folder, for `Pretrained.save`.
+
+Only process 0 touches the folder. All files are staged first and then moved into place, and the one that readers open
+first is moved last. So an interrupted save never looks complete.
+"""
 
 import json
 import math
@@ -11,15 +15,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdist._pretrained.files import DTYPES, INDEX, SINGLE, Files, Tensor, metadata_of
+from jaxdist._pretrained.files import DTYPES, INDEX, SINGLE, ModelFiles, StoredTensor, metadata_of
 from jaxdist._runtime.exchange import from_first
 
 _STAGING = ".saving"
 
 
-def write_folder(source: Files, values: Callable[[str], np.ndarray], folder: Path, dtype: Any) -> None:
+def write_folder(source: ModelFiles, values: Callable[[str], np.ndarray], folder: Path, dtype: Any) -> None:
     """Writes files like the `source`'s, with the `values` of each tensor by name, and floats in `dtype` if given."""
-    home, staging = source.entry.parent, folder / _STAGING
+    source_folder, staging = source.entry.parent, folder / _STAGING
     tensors = [
         x._replace(dtype=dtype) if dtype and jnp.issubdtype(x.dtype, jnp.floating) else x
         for x in source.tensors.values()
@@ -33,8 +37,9 @@ def write_folder(source: Files, values: Callable[[str], np.ndarray], folder: Pat
     def begin() -> None:
         if folder.is_file():
             raise ValueError(f"{folder} is a file, but the model is saved as a folder. Give another path.")
-        if (folder.exists() and folder.samefile(home)) or any(
-            (folder / x.relative_to(home)).parent.resolve() / x.name == x.resolve() for x in files
+        targets = {file: folder / file.relative_to(source_folder) for file in files}
+        if (folder.exists() and folder.samefile(source_folder)) or any(
+            target.parent.resolve() / file.name == file.resolve() for file, target in targets.items()
         ):
             raise ValueError(f"Saving to {folder} would write over the pretrained model. Give another folder.")
         staging.mkdir(parents=True, exist_ok=True)
@@ -48,13 +53,13 @@ def write_folder(source: Files, values: Callable[[str], np.ndarray], folder: Pat
             _update_json(staged(source.entry), lambda index: {"metadata": (index.get("metadata") or {}) | size})
 
     def commit() -> None:
-        # Between these lines, the files of an earlier save must not pass for a model together with the new ones.
-        # An adapter has a name of its own, and leaves the model beside it alone.
+        # Remove an earlier save's entry file first, so that a mix of old and new files never passes for a model. An
+        # adapter's file has another name, so saving one leaves the model in the same folder alone.
         for name in (SINGLE, INDEX) if source.entry.name in (SINGLE, INDEX) else (source.entry.name,):
             (folder / name).unlink(missing_ok=True)
         for file in files:
-            (folder / file.relative_to(home)).parent.mkdir(exist_ok=True, parents=True)
-            staged(file).replace(folder / file.relative_to(home))
+            (folder / file.relative_to(source_folder)).parent.mkdir(exist_ok=True, parents=True)
+            staged(file).replace(folder / file.relative_to(source_folder))
 
     try:
         from_first(begin)
@@ -66,8 +71,10 @@ def write_folder(source: Files, values: Callable[[str], np.ndarray], folder: Pat
             shutil.rmtree(staging, ignore_errors=True)
 
 
-def _write_tensors(path: Path, tensors: Sequence[Tensor], metadata: Any, values: Callable[[str], np.ndarray]) -> None:
-    """The library's own writer wants all the tensors of a file at once, which may be the whole model."""
+def _write_tensors(
+    path: Path, tensors: Sequence[StoredTensor], metadata: Any, values: Callable[[str], np.ndarray]
+) -> None:
+    """Writes a safetensors file a tensor at a time. The safetensors package would need them all in memory at once."""
     tensors = sorted(tensors, key=lambda x: -x.dtype.itemsize)  # so that each is aligned
     codes = {dtype: code for code, dtype in DTYPES.items()}
     header, end = {"__metadata__": metadata or {"format": "pt"}}, 0
@@ -86,10 +93,10 @@ def _write_tensors(path: Path, tensors: Sequence[Tensor], metadata: Any, values:
 
     append(len(text).to_bytes(8, "little") + text, "wb")
     for tensor in tensors:
-        append(_in_its_type(tensor, values(tensor.name)).reshape(-1).view(np.uint8))
+        append(_to_stored_dtype(tensor, values(tensor.name)).reshape(-1).view(np.uint8))
 
 
-def _in_its_type(tensor: Tensor, values: np.ndarray) -> np.ndarray:
+def _to_stored_dtype(tensor: StoredTensor, values: np.ndarray) -> np.ndarray:
     try:
         with np.errstate(over="raise"):
             return np.ascontiguousarray(values, tensor.dtype)
@@ -100,7 +107,7 @@ def _in_its_type(tensor: Tensor, values: np.ndarray) -> np.ndarray:
         ) from None
 
 
-def _nbytes(tensor: Tensor) -> int:
+def _nbytes(tensor: StoredTensor) -> int:
     return math.prod(tensor.shape) * tensor.dtype.itemsize
 
 

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxdist._analysis import kernel_calls
 from jaxdist._analysis.jaxprs import counted_equations, shape_of
 from jaxdist._analysis.primitives import describe
 from jaxdist._analysis.tensor_splits import read_splits
@@ -165,7 +166,11 @@ def measure(
 
 def _with_experts(sizes: ModelSizes, trace: Trace) -> ModelSizes:
     """`sizes` with the fields for a mixture of experts filled in."""
-    calls = [(eqn, runs) for eqn, runs in counted_equations(trace.jaxpr) if eqn.params.get("name") == "run_experts"]
+    calls = [
+        (eqn, runs)
+        for eqn, runs in counted_equations(trace.jaxpr)
+        if kernel_calls.called_kernel(eqn) == kernel_calls.EXPERTS
+    ]
     if not calls:
         return sizes
     weights = jax.tree.leaves((trace.inputs.params, trace.inputs.frozen))

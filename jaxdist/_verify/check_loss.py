@@ -1,4 +1,7 @@
-"""Holds a step's loss, gradients, metrics and variables to those of one device, and finds out why they differ."""
+"""The first half of `verify`: compares a step's loss, gradients, metrics and variables with those of one device.
+
+If they differ, it runs more steps to find the likely cause.
+"""
 
 import dataclasses
 import math
@@ -17,71 +20,75 @@ from jaxdist._plans.plan import data_parallel
 from jaxdist._training.trainer import Trainer
 from jaxdist._transforms.loss_scaling import loss_scaled
 from jaxdist._transforms.sync import all_reduce
-from jaxdist._verify.probe import Arrays, Comparison, Observation, arrays, norm, observe, weighted_mean
+from jaxdist._verify.probe import Arrays, Comparison, Observation, named_arrays, norm, observe, weighted_mean
 
-# Takes a step, its reference, the tolerance, and the share of a number that rounding may change.
+# Takes a step, the reference step, `rtol`, and the relative error that rounding may cause.
 _Compare = Callable[[Observation, Observation, float, float], Comparison]
-# A sum in another order rounds at each of its terms, where the trial below rounds each weight once.
+# To estimate rounding, each weight is nudged by one rounding error. A sum in another order rounds at every term, so the
+# real error may be this many times larger.
 _ROUNDINGS = 30
 
 
 def check_against_one_device(
-    trainer: Trainer, seen: Observation, batch: PyTree, context: PyTree, rtol: float | None
+    trainer: Trainer, observed: Observation, batch: PyTree, context: PyTree, rtol: float | None
 ) -> float:
     """Compares with the same loss on the whole batch at once, without any optional pass, and gives the worst error."""
-    tx = loss_scaled(all_reduce(), initial_scale=seen.scale) if seen.scale else all_reduce()
+    tx = loss_scaled(all_reduce(), initial_scale=observed.scale) if observed.scale else all_reduce()
     plain = dataclasses.replace(
         trainer, tx=tx, accumulate=1, memory_limit=None, offload=False, skip_passes=OPTIONAL_PASSES
     )
-    reference = _on_the_whole_batch(plain, seen, batch, context)
+    reference = _on_the_whole_batch(plain, observed, batch, context)
     if broken := [name for name, x in _loss_and_gradients(reference).items() if not np.isfinite(x).all()]:
         raise AssertionError(
             f"{', '.join(broken[:5])}: not finite even on one device. The fault is in the loss or batch."
         )
-    eps = _epsilon(seen)
+    eps = _epsilon(observed)
     tolerances = rtol or max(1e-3, 8 * eps), max(1e-5, 2 * eps)
 
     def cause(compare: _Compare, failed: Comparison) -> str:
-        nudged = _on_the_whole_batch(plain, _nudged(seen, eps), batch, context)
+        nudged = _on_the_whole_batch(plain, _nudged(observed, eps), batch, context)
         moved = compare(nudged, reference, *tolerances).errors()
         if all(error <= max(failed.rtol, _ROUNDINGS * moved.get(name, 0)) for name, error in failed.errors().items()):
             return "rounding, since one device's own numbers move about as far if its weights are rounded. Raise rtol."
-        for name in _passes_in_use(seen):
+        for name in _passes_in_use(observed):
             without = dataclasses.replace(trainer, skip_passes=(*trainer.skip_passes, name))
-            if compare(observe(without, seen.start, batch, context=context), reference, *tolerances).holds():
+            rerun = observe(without, observed.start, batch, context=context)
+            if compare(rerun, reference, *tolerances).is_within_tolerance():
                 return (
                     f"the pass {name!r}, without which the step agrees with one device. {OUR_FAULT}, so please report "
                     f"it. Until it is mended, give distribute skip_passes={without.skip_passes}."
                 )
-        if seen.execution.cut.groups > 1:
-            return _cause_in_own_batches(compare, seen, failed)
+        if observed.execution.cut.groups > 1:
+            return _cause_in_independent_batches(compare, observed, failed)
         return (
             f"neither rounding nor an optional pass. {OUR_FAULT} or of the compiler, unless the loss gives other "
             "numbers each time that it runs, so please report it. Until it is mended, try a plan with other axes."
         )
 
     checks = {
-        "The loss and its gradients": _gradients,
-        "The metrics": _metrics,
-        "The changes of the variables": _variables,
+        "The loss and its gradients": _compare_gradients,
+        "The metrics": _compare_metrics,
+        "The changes of the variables": _compare_variables,
     }
     worst = 0.0
     for what, compare in checks.items():
-        comparison = compare(seen, reference, *tolerances)
-        reason = "" if comparison.holds() else cause(compare, comparison)
+        comparison = compare(observed, reference, *tolerances)
+        reason = "" if comparison.is_within_tolerance() else cause(compare, comparison)
         worst = max(worst, comparison.require(f"{what} differ from those of one device", reason))
     return worst
 
 
-def _nudged(seen: Observation, eps: float) -> Observation:
-    """The same start, with each weight off by as much as one rounding."""
+def _nudged(observed: Observation, eps: float) -> Observation:
+    """`observed` with each starting weight changed by one rounding error."""
     rng = np.random.default_rng(0)
-    weights = [(x * (1 + eps * rng.choice([-1, 1], x.shape))).astype(x.dtype) for x in floats(seen.before.params)]
-    return seen._replace(before=dataclasses.replace(seen.before, params=with_floats(seen.before.params, weights)))
+    weights = [(x * (1 + eps * rng.choice([-1, 1], x.shape))).astype(x.dtype) for x in floats(observed.before.params)]
+    params = with_floats(observed.before.params, weights)
+    return observed._replace(before=dataclasses.replace(observed.before, params=params))
 
 
-def _passes_in_use(seen: Observation) -> list[str]:
-    execution = seen.execution
+def _passes_in_use(observed: Observation) -> list[str]:
+    """The optional passes that have changed this step."""
+    execution = observed.execution
     is_used = {
         FUSE: bool(execution.trace.fusions) or execution.passes.has_blocks,
         SPLIT: execution.split is not None,
@@ -93,55 +100,65 @@ def _passes_in_use(seen: Observation) -> list[str]:
     return [name for name, flag in is_used.items() if flag and name not in execution.skipped]
 
 
-def uncompared_variables(seen: Observation) -> list[str]:
-    """Those that are meant to differ from one device's: a replica's own, and counts of the calls of the loss."""
-    merges, cut = seen.execution.merges, seen.execution.cut
-    if replicas_may_differ(seen.before.opt_state) and cut.replicas > 1:
+def uncompared_variables(observed: Observation) -> list[str]:
+    """The names of the variables that are meant to differ from one device's.
+
+    That is all of them if the replicas differ. With independent microbatches, it is those that move with each call of
+    the loss, such as running means.
+    """
+    merges, cut = observed.execution.merges, observed.execution.cut
+    if replicas_may_differ(observed.before.opt_state) and cut.replicas > 1:
         return list(merges)
     return [name for name, merge in merges.items() if merge.is_mean and cut.groups > cut.replicas]
 
 
-def _on_the_whole_batch(trainer: Trainer, seen: Observation, batch: PyTree, context: PyTree) -> Observation:
-    """A step on one device. A `shard_map` that names its mesh cannot run there, so each replica then gets all rows."""
-    if not any(isinstance(eqn.params["mesh"], jax.sharding.Mesh) for eqn in seen.execution.trace.shard_maps):
+def _on_the_whole_batch(trainer: Trainer, observed: Observation, batch: PyTree, context: PyTree) -> Observation:
+    """The reference step, on one device.
+
+    A `shard_map` that names the plan's mesh cannot run on one device. In that case every replica gets the whole batch,
+    and only the first one counts.
+    """
+    if not any(isinstance(eqn.params["mesh"], jax.sharding.Mesh) for eqn in observed.execution.trace.shard_maps):
         one_device = data_parallel(logical_rules=trainer.plan.logical_rules, devices=jax.local_devices()[:1])
-        return observe(dataclasses.replace(trainer, plan=one_device), seen.start, batch, context=context)
+        return observe(dataclasses.replace(trainer, plan=one_device), observed.start, batch, context=context)
     replicas = trainer.plan.mesh.shape[DATA]
-    uncut = dataclasses.replace(
+    unsplit = dataclasses.replace(
         trainer, plan=dataclasses.replace(trainer.plan, microbatches=1), independent_microbatches=True
     )
     repeated = jax.tree.map(lambda x: np.concatenate([x] * replicas), batch)
     return observe(
-        uncut, seen.start, repeated, context=context, per_replica={"participating": np.arange(replicas) == 0}
+        unsplit, observed.start, repeated, context=context, per_replica={"participating": np.arange(replicas) == 0}
     )
 
 
-def _epsilon(seen: Observation) -> float:
-    """That of the narrowest type in which the loss computes."""
-    atoms = (var for eqn in seen.execution.trace.equations for var in (*eqn.invars, *eqn.outvars))
+def _epsilon(observed: Observation) -> float:
+    """The machine epsilon of the narrowest float type in which the loss computes."""
+    atoms = (var for eqn in observed.execution.trace.equations for var in (*eqn.invars, *eqn.outvars))
     dtypes = {getattr(var.aval, "dtype", "int32") for var in atoms}
-    dtypes.add(precision.dtype if (precision := seen.execution.passes.precision) else jnp.float32)
+    dtypes.add(precision.dtype if (precision := observed.execution.passes.precision) else jnp.float32)
     return max(float(jnp.finfo(dtype).eps) for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact))
 
 
-def _gradients(seen: Observation, reference: Observation, rtol: float, rounding: float) -> Comparison:
-    expected, actual = _loss_and_gradients(reference), _loss_and_gradients(seen)
+def _compare_gradients(observed: Observation, reference: Observation, rtol: float, rounding: float) -> Comparison:
+    expected, actual = _loss_and_gradients(reference), _loss_and_gradients(observed)
     # A gradient that should be zero, like that of attention's key bias, is rounding noise from the large ones.
-    return Comparison(actual, expected, _noise(expected, _gradient_sizes(seen), rounding), rtol)
+    return Comparison(actual, expected, _noise(expected, _gradient_sizes(observed), rounding), rtol)
 
 
-def _metrics(seen: Observation, reference: Observation, rtol: float, rounding: float) -> Comparison:
-    actual, expected = arrays(metrics=seen.metrics), arrays(metrics=reference.metrics)
+def _compare_metrics(observed: Observation, reference: Observation, rtol: float, rounding: float) -> Comparison:
+    actual, expected = named_arrays(metrics=observed.metrics), named_arrays(metrics=reference.metrics)
     actual = {name: x for name, x in actual.items() if np.isfinite(expected[name]).all()}
-    noise = _noise(expected, {**expected, **_gradient_sizes(seen)}, rounding)  # A mean may cancel to 0, too.
+    noise = _noise(expected, {**expected, **_gradient_sizes(observed)}, rounding)  # A mean may cancel to 0, too.
     return Comparison(actual, expected, noise, rtol)
 
 
-def _variables(seen: Observation, reference: Observation, rtol: float, rounding: float) -> Comparison:
+def _compare_variables(observed: Observation, reference: Observation, rtol: float, rounding: float) -> Comparison:
     """Compares the changes, since a slow running mean would hide a wrong one."""
-    compared = seen.execution.merges.keys() - uncompared_variables(seen)
+    compared = observed.execution.merges.keys() - uncompared_variables(observed)
     names = [f"variables/{name}".rstrip("/") for name in compared]
-    before, *after = (arrays(variables=x) for x in (seen.before.variables, seen.variables, reference.variables))
+    before, *after = (
+        named_arrays(variables=x) for x in (observed.before.variables, observed.variables, reference.variables)
+    )
     start = {name: np.nan_to_num(before[name], posinf=0, neginf=0) for name in names if name in before}
     actual, expected = ({name: new[name] - x for name, x in start.items()} for new in after)
     noise = _noise(expected, expected, rounding)
@@ -149,36 +166,40 @@ def _variables(seen: Observation, reference: Observation, rtol: float, rounding:
     return Comparison(actual, expected, noise, rtol)
 
 
-def _gradient_sizes(seen: Observation) -> Arrays:
-    """The size of the replicas' gradients before they can cancel."""
-    sizes = arrays(grads=weighted_mean(jax.tree.map(np.abs, seen.record.grads), seen.record.weight))
-    return {name: x / (seen.scale or 1) for name, x in sizes.items()}
+def _gradient_sizes(observed: Observation) -> Arrays:
+    """The mean of the absolute values of the replicas' gradients, which is their size before they cancel."""
+    sizes = named_arrays(grads=weighted_mean(jax.tree.map(np.abs, observed.record.grads), observed.record.weight))
+    return {name: x / (observed.scale or 1) for name, x in sizes.items()}
 
 
 def _noise(expected: Arrays, sizes: Arrays, rounding: float) -> dict[str, float]:
-    """For each array, the error that it would have if every entry were as large as those of the largest of `sizes`."""
+    """Each array's rounding error, as a norm, if its entries were as large as those of the largest of `sizes`."""
     largest = np.nanmax([0, *(norm(x) / math.sqrt(x.size) for x in sizes.values())])
     return {name: rounding * largest * math.sqrt(x.size) for name, x in expected.items()}
 
 
-def _loss_and_gradients(seen: Observation) -> Arrays:
-    grads = arrays(grads=weighted_mean(seen.record.grads, seen.record.weight))
-    return {**arrays(loss=seen.metrics["loss"]), **{name: x / (seen.scale or 1) for name, x in grads.items()}}
+def _loss_and_gradients(observed: Observation) -> Arrays:
+    grads = named_arrays(grads=weighted_mean(observed.record.grads, observed.record.weight))
+    return {
+        **named_arrays(loss=observed.metrics["loss"]),
+        **{name: x / (observed.scale or 1) for name, x in grads.items()},
+    }
 
 
-def _cause_in_own_batches(compare: _Compare, seen: Observation, comparison: Comparison) -> str:
+def _cause_in_independent_batches(compare: _Compare, observed: Observation, comparison: Comparison) -> str:
+    """The likely cause of a difference, if each replica or microbatch is a batch of its own to the loss."""
     grads = comparison._replace(actual={name: x for name, x in comparison.actual.items() if name != "loss"})
-    if compare is _metrics:
+    if compare is _compare_metrics:
         fault = "That does not give a metric that is no mean, such as a count or a maximum."
-    elif compare is _variables:
+    elif compare is _compare_variables:
         fault = "The statistics of one replica cannot be merged into those of the whole batch."
     elif not all(np.isfinite(x).all() for x in comparison.actual.values()):
         fault = "One gives NaN, as a mean over no tokens does. Return jaxdist.Loss(mean, weight=count)."
-    elif not grads.holds() and (factor := grads.factor()) is not None:
+    elif not grads.is_within_tolerance() and (factor := grads.factor()) is not None:
         fault = f"Every gradient is {factor:.3g} times that of one device, as when the loss is a sum and not a mean."
     else:
         fault = (
             "A mean over unequal counts then needs jaxdist.Loss(mean, weight=count), and what mixes examples must name "
             "the axis, as in BatchNorm(axis_name='data')."
         )
-    return f"the step takes {seen.execution.way}, and averages the results. {fault}"
+    return f"the step takes {observed.execution.way}, and averages the results. {fault}"

@@ -1,4 +1,4 @@
-"""`verify`: one step of a trainer, held to what one device would have done."""
+"""`verify`: takes one step of a trainer, and compares it with what one device would have done."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -20,16 +20,16 @@ from jaxdist._training.planning import Planner
 from jaxdist._training.state import fetch
 from jaxdist._training.trainer import Trainer
 from jaxdist._transforms.sync import all_reduce
-from jaxdist._verify.check_chain import LONGEST_PERIOD, Replay
+from jaxdist._verify.check_chain import LONGEST_PERIOD, ChainReplay
 from jaxdist._verify.check_loss import check_against_one_device, uncompared_variables
-from jaxdist._verify.probe import Observation, arrays, observe
+from jaxdist._verify.probe import Observation, named_arrays, observe
 
 
-def check_own_draws(trainer: Trainer, seen: Observation, batch: PyTree, context: PyTree) -> None:
-    """Gives every replica the same rows. If they then have the same gradient, they have the same random draws."""
-    replicas = seen.execution.cut.replicas
+def _check_replicas_draw_differently(trainer: Trainer, observed: Observation, batch: PyTree, context: PyTree) -> None:
+    """Gives every replica the same rows. If their gradients are then equal, they drew the same random numbers."""
+    replicas = observed.execution.cut.replicas
     repeated = jax.tree.map(lambda x: np.concatenate([x[: max(1, len(x) // replicas)]] * replicas), batch)
-    stacks = arrays(grads=observe(trainer, seen.start, repeated, context=context).record.grads).values()
+    stacks = named_arrays(grads=observe(trainer, observed.start, repeated, context=context).record.grads).values()
     if any(stack.any() for stack in stacks) and all((stack == stack[0]).all() for stack in stacks):
         raise AssertionError(
             "The loss draws random numbers for its examples, but all replicas draw the same ones. Likely cause: a key "
@@ -100,43 +100,47 @@ def verify(
         if isinstance(leaf, jax.ShapeDtypeStruct):
             raise TypeError(f"{name} is only a shape, but verify runs a step. Give arrays, or use trainer.report.")
 
-    # Accelerators round float32 products by default.
+    # By default, accelerators round the operands of a float32 matmul.
     with jax.default_matmul_precision("float32"):
-        seen = observe(trainer, start, batch, context=context, tx_args=tx_args, per_replica=per_replica)
-        if seen.record.weight.sum() == 0:
+        observed = observe(trainer, start, batch, context=context, tx_args=tx_args, per_replica=per_replica)
+        if observed.record.weight.sum() == 0:
             raise ValueError("The batch has a weight of 0, so there is no gradient to compare. Give another.")
         is_reweighted = not {"batch_weight", "participating"}.isdisjoint([*(tx_args or ()), *(per_replica or ())])
-        findings = list(_check_loss(trainer, seen, batch, context, rtol, is_reweighted))
-        tx = chain_for(trainer.tx, trainer.precision, seen.before.params)
-        replay = Replay(tx, seen, tx_args or {}, per_replica or {}, rtol)
+        findings = list(_check_loss(trainer, observed, batch, context, rtol, is_reweighted))
+        tx = chain_for(trainer.tx, trainer.precision, observed.before.params)
+        replay = ChainReplay(tx, observed, tx_args or {}, per_replica or {}, rtol)
         with mesh_of_one_device():
-            findings += _check_chain(replay, traits_in(seen.before.opt_state))
+            findings += _check_chain(replay, traits_in(observed.before.opt_state))
     errors = {check: error for check, error in findings if error is not None}
     return Verification(errors, tuple(note for note, error in findings if error is None))
 
 
 def _check_loss(
-    trainer: Trainer, seen: Observation, batch: PyTree, context: PyTree, rtol: float | None, is_reweighted: bool
+    trainer: Trainer, observed: Observation, batch: PyTree, context: PyTree, rtol: float | None, is_reweighted: bool
 ) -> Iterator[Finding]:
-    """With `is_reweighted`, the step has weighed the replicas as the caller said, which one device cannot do."""
-    trace, cut = seen.execution.trace, seen.execution.cut
-    is_random = trace.is_random and cut.groups > 1  # A single group draws what one device does.
+    """Compares the loss and its gradients with one device's, as far as they are meant to agree.
+
+    `is_reweighted` says that the caller has given the replicas weights of their own. One device cannot do that, so the
+    step is then observed again without them.
+    """
+    trace, cut = observed.execution.trace, observed.execution.cut
+    is_random = trace.is_random and cut.groups > 1  # On the whole batch, the draws are one device's.
     if is_random and cut.replicas > 1 and _draws_for_examples(trace):
-        check_own_draws(trainer, seen, batch, context)
+        _check_replicas_draw_differently(trainer, observed, batch, context)
         yield "the replicas draw random numbers of their own", 0.0
     if is_random:
         trainer = dataclasses.replace(trainer, loss_fn=trainer.eval_fn)
         random = "The loss draws random numbers, which differ from those of one device"
-        if not _can_stand_in(trainer, seen, batch, context):
+        if not _is_deterministic(trainer, observed, batch, context):
             yield f"{random}, so its gradients were not compared. Give distribute an eval_fn without dropout.", None
             return
         yield f"{random}, so eval_fn stood in for it.", None
     if is_random or is_reweighted:
-        seen = observe(dataclasses.replace(trainer, tx=all_reduce()), seen.start, batch, context=context)
+        observed = observe(dataclasses.replace(trainer, tx=all_reduce()), observed.start, batch, context=context)
 
-    error = check_against_one_device(trainer, seen, batch, context, rtol)
+    error = check_against_one_device(trainer, observed, batch, context, rtol)
     yield f"{'eval_fn' if is_random else 'the loss'} and its gradients match one device", error
-    if names := uncompared_variables(seen):
+    if names := uncompared_variables(observed):
         yield (
             f"Variables such as {names[0]!r} follow the replicas or the microbatches, so they were not compared.",
             None,
@@ -148,25 +152,26 @@ def _draws_for_examples(trace: Trace) -> bool:
     return any(size % trace.inputs.rows == 0 for var in drawn for size in shape_of(var)[:1])
 
 
-def _can_stand_in(trainer: Trainer, seen: Observation, batch: PyTree, context: PyTree) -> bool:
+def _is_deterministic(trainer: Trainer, observed: Observation, batch: PyTree, context: PyTree) -> bool:
     """Whether this trainer's loss draws no random numbers, and can be trained under its plan."""
     try:
-        trace = Planner(trainer).trace(seen.before, Inputs(batch, context, {}, {}))
+        trace = Planner(trainer).trace(observed.before, Inputs(batch, context, {}, {}))
     except NoCutError:
         return False
     return not trace.is_random
 
 
-def _check_chain(replay: Replay, declared: list[Traits]) -> Iterator[Finding]:
-    is_local = any(traits.replicas_differ for traits in declared)
-    if is_local:
+def _check_chain(replay: ChainReplay, declared: list[Traits]) -> Iterator[Finding]:
+    """Checks the chain's updates, except for what its traits say is meant to differ from one device."""
+    replicas_differ = any(traits.replicas_differ for traits in declared)
+    if replicas_differ:
         yield "The replicas are meant to differ, so their updates were not compared with one worker's.", None
     else:
         yield "the replicas' updates agree", replay.check_agreement()
 
     if any(traits.is_lossy for traits in declared):
         yield "A compressor is meant to change the updates, so they were not compared with one device.", None
-    elif is_local or replay.per_replica:
+    elif replicas_differ or replay.per_replica:
         yield "the updates match the same replicas on one device", replay.check_against_the_same_workers()
     else:
         if scales := any(traits.scales_with_workers for traits in declared):

@@ -100,9 +100,9 @@ def test_a_file_is_a_dict_that_may_be_frozen_or_a_part_of_the_parameters(tmp_pat
 
 
 def test_each_shard_is_read_once_and_alone(source, monkeypatch):
-    sizes, read = [], files.Tensor.read
+    sizes, read = [], files.StoredTensor.read
     monkeypatch.setattr(
-        files.Tensor, "read", lambda tensor, box: sizes.append(read(tensor, box).size) or read(tensor, box)
+        files.StoredTensor, "read", lambda tensor, box: sizes.append(read(tensor, box).size) or read(tensor, box)
     )
     stack = jd.Pretrained(source, lambda t: jnp.stack([t[f"qkv.{i}"].T for i in range(LAYERS)]))
     jd.distribute(loss_fn, synced(optax.sgd(1.0)), plan_of(data=2, fsdp=4)).init(stack)
