@@ -28,7 +28,7 @@ class Fingerprints:
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
         # Objects are remembered by their ids, and kept so that no other gets the same.
-        self._known: dict[tuple[int, bool], tuple[Any, int]] = {}
+        self._known: dict[Hashable, tuple[Any, int]] = {}
         self._kept: list[Any] = []
 
     def short(self, description: Hashable) -> int:
@@ -36,13 +36,14 @@ class Fingerprints:
 
     def of_equation(self, eqn: core.JaxprEqn, derive: bool = True) -> int:
         """With `derive`, custom derivatives count. Those within them do not, as they often call themselves."""
-        if (id(eqn), derive) not in self._known:
+        # The copies of an inlined equation share its parameters, and so its fingerprint.
+        if (key := (id(eqn.params), eqn.primitive, eqn.ctx, derive)) not in self._known:
             name = eqn.primitive.name
-            params = {key: value for key, value in eqn.params.items() if key not in _IGNORED.get(name, ())}
+            params = {param: value for param, value in eqn.params.items() if param not in _IGNORED.get(name, ())}
             derivative = self._of_derivative(eqn) if derive and name in _DERIVATIVES else None
             number = self.short((eqn.primitive, self._of(params, derive), eqn.ctx, derivative))
-            self._known[id(eqn), derive] = eqn, number
-        return self._known[id(eqn), derive][1]
+            self._known[key] = eqn, number
+        return self._known[key][1]
 
     def of_constant(self, constant: Any, dtype: Any) -> Hashable:
         if isinstance(constant, jax.Array):  # It may be a tracer, or lie on another host.
@@ -82,9 +83,11 @@ class Fingerprints:
         shapes, count = shapes_of([var.aval for var in eqn.invars]), eqn.params["num_consts"]
         results = floats(shapes_of([var.aval for var in eqn.outvars]))
         try:
-            return self.of_jaxpr(jax.make_jaxpr(both_passes)(shapes[:count], shapes[count:], results), derive=False)
+            with eqn.ctx.manager:
+                derivative = jax.make_jaxpr(both_passes)(shapes[:count], shapes[count:], results)
+            return self.of_jaxpr(derivative, derive=False)
         except Exception:  # A derivative that is never taken may fail in any way.
-            return self._identity(eqn)
+            return self._identity(eqn.params)
 
     def _of(self, param: Any, derive: bool) -> Hashable:
         if isinstance(param, core.Jaxpr | core.ClosedJaxpr):

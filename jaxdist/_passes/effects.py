@@ -3,10 +3,9 @@
 An ordered print becomes an ordered `io_callback`. A `jax.Ref` that lives on other devices gets a copy on the plan's.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 from jax.experimental import io_callback
@@ -18,6 +17,8 @@ from jaxdist._analysis.trace import Trace
 from jaxdist._common.signatures import Signature, is_array
 from jaxdist._common.trees import PyTree, with_leaves
 from jaxdist._passes.rewrite import equation_for, once_per_jaxpr, with_inner_jaxprs
+
+T = TypeVar("T")
 
 
 class Effects:
@@ -33,7 +34,7 @@ class Effects:
             self._copies = [(ref, jax.new_ref(jax.device_put(ref[...], self._everywhere))) for ref in elsewhere]
 
     def on_all_devices(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        """`fn`, which runs the loss. Call its program within `shared_refs`."""
+        """`fn`, which runs the loss. Run its program through `call`."""
 
         def rewritten(*args: PyTree) -> PyTree:
             signature, arrays = Signature.of(args), list(filter(is_array, jax.tree.leaves(args)))
@@ -45,14 +46,14 @@ class Effects:
 
         return rewritten if self._print or self._copies else fn
 
-    @contextlib.contextmanager
-    def shared_refs(self) -> Iterator[None]:
+    def call(self, program: Callable[..., T], *args: Any) -> T:
         """The copies start with the values of the user's refs, and those end with the values of the copies."""
         for ref, copy in self._copies:
             copy[...] = jax.device_put(ref[...], self._everywhere)
-        yield
+        results = program(*args)
         for ref, copy in self._copies:
             ref[...] = jax.device_put(copy[...].addressable_data(0), ref[...].sharding)
+        return results
 
 
 def _with_callbacks(closed: Jaxpr, a_print: core.JaxprEqn) -> Jaxpr:

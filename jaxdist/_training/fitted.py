@@ -34,8 +34,7 @@ class Program(NamedTuple):
     def __call__(self, state: TrainState, call: Call) -> Any:
         pairs = zip(call.arrays, self.input_shardings, strict=True)
         arrays = [x if getattr(x, "sharding", None) == to else to_devices(x, to) for x, to in pairs]
-        with self.effects.shared_refs():
-            return self.run(state, arrays)
+        return self.effects.call(self.run, state, arrays)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What the trainer is given apart from the state: checked, and split into arrays and constants."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax
@@ -92,6 +92,7 @@ def checked_call(
     tx_args: Mapping[str, Any] | None = None,
     per_replica: Mapping[str, Any] | None = None,
 ) -> Call:
+    """The inputs of a call, after all the checks that need no trace."""
     shared, own = _keywords("tx_args", tx_args), _keywords("per_replica", per_replica)
     own = {name: np.asarray(x) if isinstance(x, list | tuple) else x for name, x in own.items()}
     for name, x in named_leaves(own):
@@ -110,6 +111,34 @@ def checked_call(
     except TypeError as error:
         raise TypeError(f"context and tx_args must be pytrees of arrays and hashable constants: {error}.") from None
     return call
+
+
+class RepeatedCalls:
+    """`checked_call` for a training loop, which mostly passes one batch like the last and nothing else.
+
+    Such a call takes the last one's signature, and is spared the checks. They would take longer than a small step.
+    """
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
+        self._latest: tuple[Hashable, Signature] | None = None
+
+    def __call__(self, batch: PyTree, context: PyTree = None, tx_args: Any = None, per_replica: Any = None) -> Call:
+        leaves, structure = jax.tree.flatten(batch)
+        types = structure, tuple([x.aval if isinstance(x, jax.Array) else _host_type(x) for x in leaves])
+        has_only_a_batch = context is None and tx_args is None and per_replica is None
+        if has_only_a_batch and self._latest and self._latest[0] == types:
+            return Call(Inputs(batch, None, {}, {}), leaves, self._latest[1])
+        if not isinstance(batch, FedBatch):
+            batch_size(batch)
+        call = checked_call(self._mesh, batch, context, tx_args, per_replica)
+        if has_only_a_batch and None not in types[1] and not call.signature.static_contents:
+            self._latest = types, call.signature
+        return call
+
+
+def _host_type(x: Any) -> Hashable:
+    return (x.shape, x.dtype) if isinstance(x, np.ndarray) else None
 
 
 def _keywords(argument: str, given: Mapping[str, Any] | None) -> UpdateKeywords:

@@ -21,7 +21,7 @@ from jaxdist._plans.plan import Plan, data_parallel
 from jaxdist._report.report import Report
 from jaxdist._runtime.progress import note_call
 from jaxdist._training.feed import FedBatch, feed, own_rows_of
-from jaxdist._training.inputs import Recipe, SameBatchCheck, checked_call
+from jaxdist._training.inputs import Call, Recipe, RepeatedCalls, SameBatchCheck, checked_call
 from jaxdist._training.layout import first_state
 from jaxdist._training.programs import Programs, compile_and_report
 from jaxdist._training.state import TrainState, one_model_on_host
@@ -86,8 +86,7 @@ class Trainer(Recipe):
             The next state, and the metrics: `"loss"`, `"weight"`, the loss's own, and those that the chain offers,
             such as `"skipped"` and the new `"loss_scale"` under loss scaling.
         """
-        self._check(batch, "step")
-        return self._programs.step(state, checked_call(self.plan.mesh, batch, context, tx_args, per_replica))
+        return self._programs.step(state, self._call("step", batch, context, tx_args, per_replica))
 
     def evaluate(self, state: TrainState, batch: PyTree, *, context: Any = None) -> Metrics:
         """Runs `eval_fn` on the one model that `params` and `variables` give. The state stays valid.
@@ -101,8 +100,7 @@ class Trainer(Recipe):
         """
 
         def of_one(batch: PyTree) -> tuple[Metrics, Totals]:
-            self._check(batch, "evaluate")
-            return self._programs.evaluate(state, checked_call(self.plan.mesh, batch, context))
+            return self._programs.evaluate(state, self._call("evaluate", batch, context))
 
         is_list_of_fed = isinstance(batch, list) and any(isinstance(item, FedBatch) for item in batch)
         if isinstance(batch, Iterator) or is_list_of_fed:
@@ -130,8 +128,7 @@ class Trainer(Recipe):
         """
         if not callable(fn):
             raise TypeError(f"fn is a {type(fn).__name__}, but must be a function. Call predict(fn, state, batch).")
-        self._check(batch, "predict")
-        call = checked_call(self.plan.mesh, batch, context)
+        call = self._call("predict", batch, context)
         if isinstance(batch, FedBatch):
             return own_rows_of(self._programs.predict(fn, state, call, batch_spec(self.plan.mesh)), batch)
         return self._programs.predict(fn, state, call, spec_of_results(self.plan.mesh, batch))
@@ -218,13 +215,18 @@ class Trainer(Recipe):
     def _one_model(self, state: TrainState, field: str, host: bool) -> PyTree:
         return show_statics((one_model_on_host if host else self._programs.one_model)(hide_statics(state), field))
 
-    def _check(self, batch: PyTree, method: str) -> None:
+    @functools.cached_property
+    def _checked_call(self) -> RepeatedCalls:
+        return RepeatedCalls(self.plan.mesh)
+
+    def _call(self, method: str, batch: PyTree, *others: Any) -> Call:
+        """The checked inputs of `method`. The `others` are the context and the chain's keywords."""
         if isinstance(batch, Iterator):
             raise TypeError(f"trainer.{method} takes one batch, but got an iterator. Loop over it.")
         note_call(self.plan.mesh)
         if not isinstance(batch, FedBatch):
             self._same_batch_checks[method](batch)
-            batch_size(batch)
+        return self._checked_call(batch, *others)
 
 
 def distribute(
