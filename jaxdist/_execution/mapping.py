@@ -151,7 +151,7 @@ def _rewritten(execution: Execution, fn: Callable[..., Any], in_specs: PyTree, a
     with in_precision(precision):
         # Under `jit` the program is one equation, which is quicker to put into the step than all of its own.
         jaxpr, out = jax.make_jaxpr(jax.jit(fn), axis_env=axis_env, return_shape=True)(*args)
-        # A custom derivative that was traced for the analyses still has placeholders for the kernels that it calls.
+        # JAX traces custom derivatives after the passes have run, so those may still hold placeholders for kernels.
         jaxpr = with_axes(axis_env, lambda: call_kernels(jaxpr, execution.passes))
     if cut.replicas > 1:
         _refuse_deadlock(jaxpr, jax.tree.leaves(jax.tree.broadcast(jax.tree.map(is_per_replica, in_specs), args)))

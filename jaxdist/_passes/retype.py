@@ -9,18 +9,27 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend import core, linear_util
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
-from jaxdist._analysis.jaxprs import Jaxpr, is_array_var
+from jaxdist._analysis import kernel_calls
+from jaxdist._analysis.jaxprs import Jaxpr, as_function, is_array_var
+from jaxdist._analysis.primitives import describe
+from jaxdist._common.trees import PyTree
 from jaxdist._passes.options import PassOptions
 from jaxdist._passes.rewrite import once_per_jaxpr, with_inner_jaxprs
+
+_RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd"}  # the parameters that hold a custom derivative
 
 
 def for_present_mesh(jaxpr: Jaxpr, options: PassOptions) -> Jaxpr:
     """The pass that moves a trace into the `shard_map` around the caller, if there is one."""
     mesh = jax.sharding.get_abstract_mesh()
-    return _MeshChange(mesh).jaxpr(jaxpr) if mesh.manual_axes else jaxpr
+    if not mesh.manual_axes:
+        return jaxpr
+    outside = mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto))
+    return _MeshChange(outside, mesh).jaxpr(jaxpr)
 
 
 def with_types(
@@ -56,43 +65,66 @@ def with_types(
 
 
 class _MeshChange:
-    """Replaces a mesh whose axes are all the compiler's by `new`, which is the same mesh with manual axes."""
+    """Replaces one mesh by another in a jaxpr, and in the custom derivatives that it calls."""
 
-    def __init__(self, new: AbstractMesh) -> None:
-        self._old, self._new = new.update_axis_types(dict.fromkeys(new.axis_names, AxisType.Auto)), new
-        self.jaxpr = functools.cache(lambda jaxpr: with_types(jaxpr, new_type, self._equation))
-        new_type, self._context = functools.cache(self._param), functools.cache(self._new_context)
+    def __init__(self, old: AbstractMesh, new: AbstractMesh) -> None:
+        self._old, self._new = old, new
+        self._new_type, self._new_context = functools.cache(self.changed), functools.cache(self._context)
+        self.jaxpr = functools.cache(lambda jaxpr: with_types(jaxpr, self._new_type, self._equation))
 
-    def _equation(self, eqn: core.JaxprEqn) -> core.JaxprEqn:
-        params = {name: self._param(param) for name, param in eqn.params.items()}
-        for name in params.keys() & {"jvp_jaxpr_fun", "fwd_jaxpr_thunk"}:
-            params[name] = self._rule(eqn, params[name])
-        return eqn.replace(params=params, ctx=self._context(eqn.ctx))
-
-    def _param(self, x: Any) -> Any:
+    def changed(self, x: Any) -> Any:
+        """A type, or a parameter of an equation, with the new mesh."""
         if isinstance(x, core.Jaxpr | core.ClosedJaxpr):
             return self.jaxpr(x)
         if isinstance(x, NamedSharding):
             return x.update(mesh=self._new) if x.mesh == self._old else x
         if isinstance(x, jax.core.ShapedArray):
-            return x.update(sharding=self._param(x.sharding))
+            return x.update(sharding=self.changed(x.sharding))
+        if isinstance(x, SymbolicZero):
+            return SymbolicZero(self.changed(x.aval))
         if isinstance(x, tuple):
-            return getattr(x, "_make", tuple)(map(self._param, x))
+            return getattr(x, "_make", tuple)(map(self.changed, x))
         return x
 
-    def _rule(self, eqn: core.JaxprEqn, thunk: Any) -> Any:
-        """JAX traces a custom derivative only when it needs it. That jaxpr then gets the new types too."""
+    def _equation(self, eqn: core.JaxprEqn) -> core.JaxprEqn:
+        params = {name: self.changed(param) for name, param in eqn.params.items()}
+        # The rules of a custom derivative are Python functions that remember the old types. JAX calls them later.
+        for name in params.keys() & _RULES if describe(eqn).has_custom_derivative else ():
+            rule = functools.partial(self._backward_rule if name == "bwd" else self._forward_rule, params[name])
+            params[name] = linear_util.wrap_init(rule, debug_info=params[name].debug_info)
+        return eqn.replace(params=params, ctx=self._new_context(eqn.ctx))
 
-        def retyped(*zeros: bool) -> tuple[Any, ...]:
-            with jax.sharding.use_abstract_mesh(self._old):
-                jaxpr, *others = thunk.call_wrapped(*zeros)
-            return self.jaxpr(jaxpr), *others
+    def _forward_rule(self, make_jaxpr: Any, *are_zero: bool) -> tuple[Any, ...]:
+        with jax.sharding.use_abstract_mesh(self._old), kernel_calls.reading():
+            jaxpr, *others = make_jaxpr.call_wrapped(*are_zero)
+        return self.jaxpr(jaxpr), *others
 
-        return linear_util.wrap_init(retyped, debug_info=thunk.debug_info)
+    def _backward_rule(self, rule: Any, *arguments: Any) -> Any:
+        """Traces the rule on the old mesh, and runs that trace on the new one."""
+        back, traced_results = _MeshChange(self._new, self._old), []
 
-    def _new_context(self, context: Any) -> Any:
+        def on_arrays(*arrays: jax.Array) -> list[jax.Array]:
+            traced_results.append(rule.call_wrapped(*_with_arrays(back.changed(arguments), arrays)))
+            return _arrays_in(traced_results)
+
+        old_types = [back.changed(jax.typeof(x)) for x in _arrays_in(arguments)]
+        with jax.sharding.use_abstract_mesh(self._old), kernel_calls.reading():
+            jaxpr = jax.make_jaxpr(on_arrays)(*old_types)
+        return _with_arrays(traced_results[0], as_function(self.jaxpr(jaxpr))(*_arrays_in(arguments)))
+
+    def _context(self, context: Any) -> Any:
         """An equation remembers the mesh in which it was traced, and JAX enters that whenever it runs the equation."""
         with context.manager:
             mesh = jax.sharding.get_abstract_mesh()
             with jax.sharding.use_abstract_mesh(self._new if mesh == self._old else mesh):
                 return core.new_jaxpr_eqn([], [], core.primitives.copy_p, {}, core.no_effects).ctx
+
+
+def _arrays_in(tree: PyTree) -> list[jax.Array]:
+    """The leaves of a rule's arguments or results that are not symbolic zeros."""
+    return [x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array)]
+
+
+def _with_arrays(tree: PyTree, arrays: Sequence[jax.Array]) -> PyTree:
+    supply = iter(arrays)
+    return jax.tree.map(lambda x: next(supply) if isinstance(x, jax.Array) else x, tree)

@@ -3,13 +3,17 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 
 import jaxdist as jd
+from jaxdist._passes import order
+from jaxdist._passes.rewrite import rewrite
+from tests.execution.kernels import pallas_square
 from tests.execution.test_exact import TX, assert_exact, way_of
 from tests.losses import BATCH, W
-from tests.models import plan_of
+from tests.models import assert_close, plan_of
 
 X = BATCH["x"].reshape(4, -1, 6)
 
@@ -100,3 +104,84 @@ def test_jaxs_coming_defaults_are_fused_and_staged(request):
     assert [fusion.how for fusion in trainer.report(trainer.init(layers), X).fusions] == ["kernel"]
     assert_exact(trainer, layers, X)
     assert jax.config.jax_remat3
+
+
+@jax.custom_vjp
+def with_saved_pullback(x, unused):
+    return jnp.tanh(x)
+
+
+with_saved_pullback.defvjp(
+    lambda x, unused: jax.vjp(lambda x: jnp.where(x > 0, jnp.tanh(x), jnp.tanh(x)), x),
+    lambda pullback, cotangent: (*pullback(jnp.clip(cotangent, -0.01, 0.01)), None),
+)
+
+
+def with_own_vmap(x):
+    sine = jax.custom_batching.custom_vmap(lambda x: jnp.sin(x))
+    sine.def_vmap(lambda size, is_batched, x: (jnp.sin(x), *is_batched))
+    return x * lax.stop_gradient(sine(lax.stop_gradient(x)))
+
+
+def with_a_ref(x):
+    ref = jax.new_ref(jnp.zeros_like(x))
+    ref[...] += x
+    return jnp.sin(ref[...])
+
+
+def square_in_pallas(x):
+    square = jax.custom_vjp(lambda x: pallas_square(x))
+    square.defvjp(lambda x: (pallas_square(x), x), lambda x, cotangent: (2 * x * cotangent,))
+    return square(x)
+
+
+def attention_in_a_rule(x):
+    def attend(x):
+        return jd.attention(*[x[..., None, :]] * 3)
+
+    wrapped = jax.custom_vjp(attend)
+    wrapped.defvjp(lambda x: (attend(x), x), lambda x, cotangent: jax.vjp(attend, x)[1](cotangent))
+    return wrapped(x) ** 2
+
+
+OPAQUE = {
+    "a saved pullback": lambda x: with_saved_pullback(x, x),
+    "a custom vmap": with_own_vmap,
+    "a ref": with_a_ref,
+    "a Pallas kernel": square_in_pallas,
+    "a solve": lambda x: jnp.linalg.solve(jnp.eye(6) * 3 + jnp.tanh(x[0, :6]) / 4, x[0].T),
+    "ldexp": lambda x: jnp.ldexp(x, 2) * x,
+    "a kernel in a rule": attention_in_a_rule,
+}
+
+
+@pytest.mark.parametrize("name", OPAQUE)
+def test_the_trace_of_a_replicas_own_batch_runs_inside_a_shard_map(name):
+    def loss_fn(w, x):
+        return OPAQUE[name](x @ w / 4).mean()
+
+    trainer = jd.distribute(loss_fn, optax.chain(jd.no_sync(), optax.sgd(1.0)), plan_of(data=2))
+    expected = [W - jax.jit(jax.grad(loss_fn))(W, half) for half in np.split(X, 2)]
+    np.testing.assert_allclose(trainer.step(trainer.init(W), X)[0].params, expected, atol=1e-5)
+
+
+def test_a_new_pass_reaches_every_way_to_run_a_loss(monkeypatch):
+    def sine_for_tanh(jaxpr, options):
+        return rewrite(jaxpr, [lambda eqn: (lambda bind, x, **_: jnp.sin(x)) if eqn.primitive.name == "tanh" else None])
+
+    def loss_with(activation):
+        def loss_fn(layers, x):
+            return activation(lax.scan(lambda h, w: (activation(h @ w), None), activation(x), layers)[0]).mean((1, 2))
+
+        return loss_fn
+
+    monkeypatch.setattr(order, "PASSES", [*order.PASSES, order.Pass(sine_for_tanh)])
+    layers, wanted = np.stack([W, W.T]) / 4, loss_with(jnp.sin)
+    for plan in plan_of(data=2), plan_of(fsdp=2), plan_of(stage=2):
+        trainer = jd.distribute(loss_with(jnp.tanh), optax.chain(jd.all_reduce(), optax.sgd(1.0)), plan)
+        state = trainer.init(layers)
+        assert_close(trainer.predict(trainer.loss_fn, state, X), wanted(layers, X))
+        assert_close(trainer.evaluate(state, X)["loss"], wanted(layers, X).mean())
+        assert_close(
+            trainer.params(trainer.step(state, X)[0]), layers - jax.grad(lambda w: wanted(w, X).mean())(layers)
+        )
