@@ -37,6 +37,10 @@ from jaxdist._plans.batches import batch_shards
 from jaxdist._plans.mesh import DATA
 
 
+class CannotSplitError(ValueError):
+    """The settings need the batch in parts, but the loss would then give other numbers."""
+
+
 class Demands(NamedTuple):
     """What a trainer asks of a loss.
 
@@ -106,13 +110,19 @@ def choose_way(fn: LossFn, given: LossInputs, cut: BatchCut, demands: Demands) -
     try:
         return _with_any_axis(loss, given, cut, demands)
     except ValueError as error:
-        if not (cut.is_compact and cut.is_padded):
+        if isinstance(error, CannotSplitError) or not (cut.is_compact and cut.is_padded):
             raise
-        # A `shard_map` refuses rows that its axes do not divide, so a loss that has one gets the padding too.
+        without_padding = error
+    # A `shard_map` refuses rows that its axes do not divide, so a loss that has one gets the padding too.
+    try:
         padded = _with_any_axis(loss, given, dataclasses.replace(cut, keeps_padding=True), demands)
-        if not padded.trace.shard_maps:
-            raise error
-        return padded
+    except CannotSplitError:
+        raise
+    except ValueError:
+        padded = None
+    if padded is None or not padded.trace.shard_maps:
+        raise without_padding
+    return padded
 
 
 def _with_any_axis(loss: GroupLoss, given: LossInputs, cut: BatchCut, demands: Demands) -> Way:
@@ -257,7 +267,7 @@ def _first_ref(trace: Trace) -> core.JaxprEqn | None:
 
 def _require_no_order(trace: Trace, groups: str) -> None:
     if eqn := _first_ref(trace) or next(filter(is_ordered, trace.equations), None):
-        raise ValueError(
+        raise CannotSplitError(
             f"The loss has an ordered effect, or uses a jax.Ref from outside, at {users_line(eqn)}. But the step takes "
             f"{groups}, and these have no order. Return the value in the loss's metrics or variables instead."
         )
@@ -284,23 +294,23 @@ def _reason_for_groups(cut: BatchCut, demands: Demands) -> str:
     return f"each of {cut.groups} replicas on its own, as {cause}"
 
 
-def _refusal(meeting: str, forcing: Sequence[str], cut: BatchCut, demands: Demands) -> ValueError:
+def _refusal(meeting: str, forcing: Sequence[str], cut: BatchCut, demands: Demands) -> CannotSplitError:
     settings = " and ".join(forcing)
     remedies = [f"Do without {settings}, and the loss gets the whole batch"]
     remedies += ["to save memory, use fsdp or jax.checkpoint"] * (cut.per_replica > 1)
     remedies += [f"or name the replicas' axis, as in BatchNorm(axis_name={DATA!r})"] * (cut.per_replica == 1)
-    return ValueError(
+    return CannotSplitError(
         f"The batch must be cut for {settings}, but the loss cannot be: {meeting}, or cannot be followed there, and "
         f"the parts would not add up to the numbers of one device. {'; '.join(remedies)}. To make each microbatch a "
         "batch of its own, as in ghost batch norm, pass independent_microbatches=True to distribute."
     )
 
 
-def _padding_refusal(error: UnmaskableError, cut: BatchCut) -> ValueError:
+def _padding_refusal(error: UnmaskableError, cut: BatchCut) -> CannotSplitError:
     is_fed = not all(cut.is_real)
     size = f"A batch of {cut.examples} examples does not {'fill' if is_fed else 'divide by'} {cut.describe()}"
     other_fix = "drop short batches" if is_fed else f"use a batch of {cut.parts * cut.rows}"
-    return ValueError(
+    return CannotSplitError(
         f"{size}, and {error}. Return the loss, its weight and every mean per example or per token, as in "
         f"jaxdist.Loss(losses, weight=mask), or {other_fix}."
     )

@@ -74,8 +74,10 @@ def product_types(trainer, params, batch):
 
 
 @pytest.mark.sweep(every=2)
-@pytest.mark.parametrize(("precision", "tokens", "words"), [("bfloat16", 6, 32), ("float16", 130, 4099)])
-def test_they_take_their_half_type_from_the_trainer(precision, tokens, words):
+@pytest.mark.parametrize(
+    ("precision", "tokens", "words", "widened"), [("bfloat16", 6, 32, 4), ("float16", 130, 4099, 7)]
+)
+def test_they_take_their_half_type_from_the_trainer(precision, tokens, words, widened):
     params, batch = decoder.params(words=words), decoder.batch(4, tokens, words)
     shared = jax.jit(decoder.with_kernels)  # One trace of it must not serve both trainers.
     half, full = (
@@ -90,7 +92,8 @@ def test_they_take_their_half_type_from_the_trainer(precision, tokens, words):
         assert 0 < np.linalg.norm(error) < 4 * float(jnp.finfo(precision).eps) * np.linalg.norm(update)
     assert set(product_types(full, params, batch)) == {"f32"}
     # On a CPU, the scores come from half operands that are widened again. So they do when they are recomputed.
-    assert product_types(half, params, batch).count("f32") <= 4
+    # In tiles, that goes for all of attention's matmuls: two forward and five backward.
+    assert product_types(half, params, batch).count("f32") <= widened
 
 
 @pytest.mark.parametrize("how", ["argument", "context"])

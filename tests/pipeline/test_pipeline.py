@@ -226,7 +226,8 @@ def test_the_embedding_and_the_head_run_once_per_microbatch_and_evaluate_only_fo
         return run
 
     loss_fn = jd.staged_loss(counted("first", first), counted("block", normalize), counted("last", last))
-    trainer = jd.distribute(loss_fn, SGD, plan_of(stage=4, microbatches=2, recompute=recompute))
+    plan = plan_of(stage=4, microbatches=2, recompute=recompute)
+    trainer = jd.distribute(loss_fn, SGD, plan, independent_microbatches=True)  # Each then has effects of its own.
     state = trainer.init(stack(5))
     for run, expected in (trainer.evaluate, [2, 10, 2]), (trainer.step, [2, 20 if recompute else 10, 2]):
         calls.clear()
