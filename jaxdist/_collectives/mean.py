@@ -4,6 +4,7 @@ A weight of 0 leaves a value out, even a NaN. An invalid one gives NaN.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -110,7 +111,9 @@ def unpack(flat: jax.Array, like: Sequence[jax.Array], align: int = 1) -> list[j
 
 
 def sum_leaves(leaves: Sequence[jax.Array], axes: Axes) -> list[jax.Array]:
-    """Each leaf summed over the workers."""
+    """Each leaf summed over the workers. Small leaves are packed into buckets, each of which is one all-reduce."""
+    if not axes:
+        return list(leaves)
     # Flattening a sharded leaf would gather it, and without a wire there is nothing to gain.
     alone = compiler_axes() or worker_count(tuple(set(axes) & set(mapped_axes()))) == 1
     sums: dict[int, jax.Array] = {}
@@ -220,12 +223,15 @@ def weighted_mean(
 
 def _exact_mean(leaves: Leaves, weight: Any, share: Any, axes: Axes) -> Leaves:
     # Scaling by the share before summing keeps every partial sum within the range of the inputs. But with equal
-    # weights a wide leaf goes as it is: scaling it afterwards fuses into the optimizer, and saves a pass.
+    # weights, a leaf of 32 bits or more is summed first: scaling it afterwards fuses into the optimizer.
     are_equal = not isinstance(weight, jax.core.Tracer) and weight > 0
+    if are_equal and not axes:
+        return list(map(jnp.asarray, leaves))
     is_scaled_later = [are_equal and jnp.finfo(dtype_of(x)).bits >= 32 for x in leaves]
     sent = [jnp.asarray(x) if later else scaled(x, share) for x, later in zip(leaves, is_scaled_later, strict=True)]
     sums = zip(sum_leaves(sent, axes), is_scaled_later, strict=True)
-    return [x * jnp.asarray(share, weight_dtype(x)) if later else x for x, later in sums]
+    share_as = functools.cache(lambda dtype: jnp.asarray(share, dtype))
+    return [x * share_as(weight_dtype(x)) if later else x for x, later in sums]
 
 
 def _compressed_mean(

@@ -1,5 +1,6 @@
 """Small helpers for pytrees and their leaves, beyond those of `jax.tree` and `optax.tree`."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
@@ -36,13 +37,20 @@ def dtype_of(x: Any) -> Any:
     return x.dtype if hasattr(x, "dtype") else jnp.result_type(x)
 
 
+def _shape_of(x: Any) -> tuple[int, ...]:
+    return x.shape if hasattr(x, "shape") else jnp.shape(x)
+
+
+_is_subdtype = functools.cache(jnp.issubdtype)  # It is asked many times for every leaf.
+
+
 def is_inexact(x: Any) -> bool:
     """Whether a leaf can carry a gradient: floating or complex, and not empty."""
-    return jnp.issubdtype(dtype_of(x), jnp.inexact) and 0 not in jnp.shape(x)
+    return _is_subdtype(dtype_of(x), jnp.inexact) and 0 not in _shape_of(x)
 
 
 def is_key(x: Any) -> bool:
-    return jnp.issubdtype(dtype_of(x), jax.dtypes.prng_key)
+    return _is_subdtype(dtype_of(x), jax.dtypes.prng_key)
 
 
 def is_threefry(key: Any) -> bool:
@@ -74,7 +82,8 @@ def shapes_of(tree: ArrayTree) -> PyTree:
     """`tree` with each leaf reduced to its shape and dtype."""
 
     def shape_of(x: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(jnp.shape(x), jax.dtypes.canonicalize_dtype(dtype_of(x), allow_extended_dtype=True))
+        dtype = jax.dtypes.canonicalize_dtype(dtype_of(x), allow_extended_dtype=True)
+        return jax.ShapeDtypeStruct(_shape_of(x), dtype)
 
     return jax.tree.map(shape_of, tree)
 

@@ -39,15 +39,16 @@ from jaxdist._passes.workarounds import with_unshared_scalars
 from jaxdist._plans.mesh import AXES, DATA
 from jaxdist._training.inputs import UpdateKeywords
 from jaxdist._training.state import TrainState, mean_of_replicas, replica_shapes, replica_specs
-from jaxdist._transforms.equal_weights import at_equal_weights
+from jaxdist._transforms.equal_weights import at_equal_weights, syncs_gradients
 from jaxdist._transforms.loss_scaling import loss_scaled
 from jaxdist._transforms.sync import EXACT_MEAN
 from jaxdist._transforms.wrapping import (
-    KeywordError,
+    KEYWORD_ERRORS,
     StepContext,
     call_update,
     in_step_context,
     step_context,
+    with_loss_as_value,
     with_measurements,
 )
 
@@ -57,7 +58,8 @@ Chain: TypeAlias = optax.GradientTransformationExtraArgs
 def chain_for(tx: optax.GradientTransformation, precision: str | None, params: ArrayTree) -> Chain:
     """The chain that the trainer runs: the user's, with loss scaling around it if float16 needs that."""
     lacks_scaling = precision == "float16" and declared_loss_scale(_shapes_of_state(tx, params)) is None
-    return _on_arrays(for_the_trainer(loss_scaled(tx) if lacks_scaling else optax.with_extra_args_support(tx)))
+    chain = loss_scaled(tx) if lacks_scaling else optax.with_extra_args_support(tx)
+    return _on_arrays(_with_trainers_keywords(chain))
 
 
 def _shapes_of_state(tx: optax.GradientTransformation, params: ArrayTree) -> optax.OptState:
@@ -174,6 +176,8 @@ def read_chain(tx: Chain, state: TrainState, replicas: int, shared: UpdateKeywor
         ValueError: If the chain could deadlock, lets the replicas drift apart without saying so, or splits an array
             over them.
     """
+    if replicas == 1:  # Nothing can differ or deadlock, and the chain runs under `vmap`, where constraints work.
+        return ChainFacts(state.per_replica, None, has_constraints=False)
     model = replica_shapes(state)
     trained = {"params": model.params, "opt_state": model.opt_state}
     keywords = Signature.of((shared, own))
@@ -186,8 +190,6 @@ def read_chain(tx: Chain, state: TrainState, replicas: int, shared: UpdateKeywor
     grads = floats(model.params)
     jaxpr = jax.make_jaxpr(update, axis_env=[(DATA, replicas)])(trained, grads, keywords.shapes())
     constraints = [eqn for eqn in equations(jaxpr) if eqn.primitive.name == "sharding_constraint"]
-    if replicas == 1:
-        return ChainFacts(state.per_replica, None, bool(constraints))
     for eqn in constraints:
         _require_within_a_replica(eqn)
 
@@ -347,8 +349,17 @@ _DPSGD = (
 )
 
 
-def for_the_trainer(tx: optax.GradientTransformationExtraArgs) -> optax.GradientTransformationExtraArgs:
-    """`tx` with the same state. Its `update` takes `REPLICA_LOSS`, and passes on only what `tx` can take."""
+_KEYWORDS = (
+    "The trainer calls the chain with the keywords {names}. If a link rejects one, give its update a **extra, or wrap "
+    "it as optax.GradientTransformation(link.init, link.update), to which a chain passes no keywords. If a link lacks "
+    "`value`, move it out of any wrapper that passes no keywords on; in place of optax.MultiSteps, use "
+    "jaxdist.accumulate. If it is inside jaxdist.accumulate, whose state was made without the loss, pass "
+    "tx_args={{'value': ...}}."
+)
+
+
+def _with_trainers_keywords(tx: Chain) -> Chain:
+    """`tx` with the same state. Its `update` takes `REPLICA_LOSS`, and passes the loss on as `value`."""
 
     def init(params: ArrayTree) -> optax.OptState:
         state = tx.init(params)
@@ -359,28 +370,37 @@ def for_the_trainer(tx: optax.GradientTransformationExtraArgs) -> optax.Gradient
     def update(grads: ArrayTree, state: optax.OptState, params: ArrayTree = None, **extra: Any) -> Any:
         loss = extra.pop(REPLICA_LOSS, None)
         (grads, loss), extra = at_equal_weights((grads, loss), state, extra, DATA)
+        if (context := step_context()) is None:  # There is one already if `verify` has wrapped this chain in another.
+            differ, syncs = replicas_may_differ(state), syncs_gradients(state)
+            context = StepContext((DATA,), loss, differ, syncs, user_gave_value="value" in extra)
+            extra = with_loss_as_value(context, extra)
         try:
-            # There is a context already if `verify` has wrapped this chain in another.
-            with in_step_context(step_context() or StepContext((DATA,), replicas_may_differ(state), loss)):
+            with in_step_context(context):
                 return call_update(tx.update, grads, state, params, extra)
-        except (TypeError, ValueError, AttributeError) as error:
+        except (*KEYWORD_ERRORS, AttributeError) as error:
             # An optimizer is refused only once it has failed, since a wrapper may give it what it needs.
-            if reason := _known_reason(state, extra, str(error)):
-                raise KeywordError(reason) from error
+            if reason := _why_unsupported(state, extra):
+                raise UnsupportedOptimizerError(reason) from error
+            if isinstance(error, TypeError | KeyError):
+                error.add_note(_KEYWORDS.format(names=", ".join(sorted(extra))))
             raise
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _known_reason(state: optax.OptState, keywords: Mapping[str, Any], message: str) -> str | None:
-    def lacks(name: str) -> bool:
-        return name not in keywords and name in message
+class UnsupportedOptimizerError(TypeError, ValueError):
+    """An optimizer needs something that the trainer does not pass. The step's `tx_args` may still supply it."""
 
+
+def _why_unsupported(state: optax.OptState, keywords: Mapping[str, Any]) -> str | None:
+    """The refusal for an optimizer in `state` that needs more than one gradient and `keywords`, if there is one."""
     line_searches = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
-    if (lacks("value_fn") or lacks("grad")) and holds(state, line_searches):
+    if holds(state, line_searches) and not keywords.keys() >= {"value_fn", "grad"}:
         return _LINE_SEARCH
-    if lacks("obj_fn") and holds(state, optax.contrib.HutchinsonState):
+    if holds(state, optax.contrib.HutchinsonState) and "obj_fn" not in keywords:
         return _SOPHIA
-    if lacks("grad_fn") and holds(state, optax.contrib.SAMState):
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, optax.contrib.SAMState))
+    has_opaque_sam = any(isinstance(node, optax.contrib.SAMState) and node.cache is None for node in nodes)
+    if has_opaque_sam and "grad_fn" not in keywords:
         return _OPAQUE_SAM
     return _LOOKAHEAD if holds(state, optax.LookaheadState) else None

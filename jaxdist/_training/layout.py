@@ -55,7 +55,7 @@ from jaxdist._training.state import (
     taken_back,
     with_per_replica,
 )
-from jaxdist._transforms.wrapping import ChainSetting, initializing
+from jaxdist._transforms.wrapping import InitContext, in_init_context
 
 # Every chain is taken to get these per replica, so that passing one of them later does not change the state's shapes.
 _USUAL_KEYWORDS = {
@@ -225,8 +225,8 @@ def first_state(
         _check_params(trees["params"])
         if recipe.precision:  # In a half type, a step far below a weight would be rounded away.
             trees["params"] = with_floats(trees["params"], map(upcast, floats(trees["params"])))
-        setting = ChainSetting(DATA, mesh.shape[DATA], inputs.tx_args)
-        with initializing(setting), jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        context = InitContext(DATA, mesh.shape[DATA], inputs.tx_args)
+        with in_init_context(context), jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             opt_state = chain_for(recipe.tx, recipe.precision, trees["params"]).init(trees["params"])
         return TrainState(jnp.zeros((), jnp.int32), opt_state=jax.tree.map(_own, opt_state), **trees)
 

@@ -13,14 +13,22 @@ from jaxdist._collectives.mean import safe_divide, scaled, worker_weight
 from jaxdist._common.checks import check_count
 from jaxdist._common.traits import Traits
 from jaxdist._common.trees import cast_like, is_inexact, upcast, weight_dtype
-from jaxdist._transforms.wrapping import Inner, in_step_context, step_context, with_worker_keywords
+from jaxdist._transforms.wrapping import (
+    InnerChain,
+    in_step_context,
+    step_context,
+    with_loss_as_value,
+    with_worker_keywords,
+)
 
 
 class Window(NamedTuple):
+    """What has been accumulated since `inner` last ran."""
+
     mean: ArrayTree  # of the gradients so far; unlike their weighted sum, it cannot overflow
     weight: jax.Array
     time: jax.Array
-    loss: jax.Array | None = None  # its mean; kept only if the trainer must give `inner` a `value`
+    loss: jax.Array | None = None  # the mean loss; kept only under the trainer, if `inner` uses it as `value`
 
     def distributed_traits(self) -> Traits:
         return Traits(weighted_by={"mean": "weight", "loss": "weight"}, additive=("weight", "time"))
@@ -52,12 +60,12 @@ def accumulate(inner: optax.GradientTransformation, steps: int) -> optax.Gradien
         >>> float(first), float(second)
         (0.0, -1.0)
     """
-    wrapped = Inner(inner)
+    wrapped = InnerChain(inner)
     check_count("steps", steps)
 
     def init(params: ArrayTree) -> AccumulateState:
         window, inner_state = _empty_window(params), wrapped.init(params)
-        if wrapped.asks_for_value(inner_state, params):
+        if wrapped.uses_loss(inner_state, params):
             window = window._replace(loss=jnp.zeros((), weight_dtype(params)))
         return AccumulateState(jnp.zeros((), jnp.int32), window, inner_state)
 
@@ -65,20 +73,24 @@ def accumulate(inner: optax.GradientTransformation, steps: int) -> optax.Gradien
         updates: ArrayTree, state: AccumulateState, params: ArrayTree = None, **extra: Any
     ) -> tuple[ArrayTree, AccumulateState]:
         extra, context = with_worker_keywords(extra), step_context()
-        wrapped.inspect(updates, state.inner, params, extra)
+        wrapped.refuse_reduced(updates, state.inner, params, extra)
         window = _with_gradient(state.window, updates, context.loss if context else None, extra)
-        # `inner` hears of the whole window, but of `compute_time` and `participating` only if they were given.
+        # `inner` gets the window's totals: `batch_weight` always, and the others only if they were given.
         summed = {"compute_time": window.time, "participating": window.weight != 0}
         extra |= {name: x for name, x in summed.items() if extra.get(name) is not None}
         extra |= {"batch_weight": window.weight}
 
+        @jax.jit(inline=True)  # `wait` needs the shapes of its results, and the two then share one trace.
         def finish() -> tuple[ArrayTree, Window, optax.OptState]:
-            with in_step_context(dataclasses.replace(context, loss=window.loss) if context else None):
-                result, inner_state = wrapped.update(window.mean, state.inner, params, extra, like=updates)
+            window_context = dataclasses.replace(context, loss=window.loss) if context else None
+            keywords = with_loss_as_value(window_context, extra) if window_context else extra
+            with in_step_context(window_context):
+                result, inner_state = wrapped.update(window.mean, state.inner, params, keywords, like=updates)
             return result, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), window), inner_state
 
         def wait() -> tuple[ArrayTree, Window, optax.OptState]:
-            return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(finish)[0]), window, state.inner
+            result, _, _ = jax.eval_shape(finish)
+            return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), result), window, state.inner
 
         position = (state.position + 1) % steps
         result, *rest = once_every(steps, position == 0, finish, wait)
@@ -88,6 +100,7 @@ def accumulate(inner: optax.GradientTransformation, steps: int) -> optax.Gradien
 
 
 def _with_gradient(window: Window, grads: ArrayTree, loss: Any, extra: dict[str, Any]) -> Window:
+    """`window` with one more gradient, and that gradient's weight, time and loss."""
     weight, seconds = worker_weight(extra.get("batch_weight"), extra.get("participating")), extra.get("compute_time")
     total = (window.weight + weight).astype(window.weight.dtype)
     share = safe_divide(weight, total)

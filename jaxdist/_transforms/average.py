@@ -26,8 +26,8 @@ from jaxdist._collectives.mean import Compressor, MeanState, init_mean, weighted
 from jaxdist._common.checks import check_count, check_instance, concrete
 from jaxdist._common.traits import Traits
 from jaxdist._common.trees import cast_like, is_inexact, nbytes, upcast, weight_dtype
-from jaxdist._transforms.hidden import refuse_if_hidden
 from jaxdist._transforms.sync import check_compressor
+from jaxdist._transforms.unsafe_wrappers import refuse_unsafe_wrapper
 from jaxdist._transforms.wrapping import with_worker_keywords
 from jaxdist.averaging import Round, Strategy, arithmetic
 
@@ -165,7 +165,7 @@ def average_parameters(
     ) -> tuple[ArrayTree, AverageState]:
         if params is None:
             raise ValueError("average_parameters needs params. Call tx.update(updates, state, params).")
-        refuse_if_hidden("average_parameters", axes, is_weighted=strategy.weight is not arithmetic().weight)
+        refuse_unsafe_wrapper("average_parameters", axes, is_weighted=strategy.weight is not arithmetic().weight)
         extra = with_worker_keywords(extra)
         workers, calls, seconds = worker_count(axes), state.calls + 1, extra.get("compute_time")
         refuse_reduced(jax.tree.map(lambda p, u: p + u if is_inexact(p) else p, params, updates), axes)

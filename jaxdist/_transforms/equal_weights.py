@@ -1,6 +1,7 @@
-"""Weighs the replicas' gradients ahead of a chain that adds them up over steps before it synchronises them.
+"""Scales each replica's gradient by its weight, for a chain that adds up gradients over steps before it syncs them.
 
-Such a link knows nothing of `batch_weight`, and the sync would weigh all that it holds by the latest step's.
+`optax.MultiSteps` or momentum knows nothing of `batch_weight`. A sync behind it would weight the whole sum by the
+latest step's weights. So the weights go into the gradients first, and the sync then takes a plain mean.
 """
 
 from typing import Any
@@ -14,31 +15,47 @@ from jaxdist._collectives.mean import MeanState, safe_divide, scaled, worker_wei
 from jaxdist._common.traits import replicas_may_differ
 from jaxdist._common.trees import PyTree, cast_like, floats, holds, with_floats
 from jaxdist._transforms.accumulate import AccumulateState
+from jaxdist._transforms.average import AverageState
 from jaxdist._transforms.sync import RootState, TracedRootState
 
-_SUMS = optax.MultiStepsState, optax.TraceState, optax.EmaState, optax.ApplyEvery
-_SYNCS = MeanState, RootState, TracedRootState
+_SUMMING_STATES = optax.MultiStepsState, optax.TraceState, optax.EmaState, optax.ApplyEvery
+_SYNC_STATES = MeanState, RootState, TracedRootState
 
 
 def at_equal_weights(
     tree: PyTree, state: optax.OptState, keywords: dict[str, Any], axis: str
 ) -> tuple[PyTree, dict[str, Any]]:
-    """`tree` and the keywords, with its plain mean over the replicas made the weighted one if the chain needs that."""
+    """`tree` scaled so that its plain mean over the replicas is the weighted one, and keywords with equal weights.
+
+    Both come back unchanged if the chain, whose state is given, does not need that.
+    """
     weight = worker_weight(keywords.get("batch_weight"), keywords.get("participating"))
     if not isinstance(weight, jax.core.Tracer) or replicas_may_differ(state) or not _sums_before_a_sync(state):
         return tree, keywords
-    mean = lax.pmean(weight, axis)
-    weighted = [scaled(x, safe_divide(weight, mean)) for x in floats(tree)]
+    mean_weight = lax.pmean(weight, axis)
+    weighted = [scaled(x, safe_divide(weight, mean_weight)) for x in floats(tree)]
     if not holds(state, AccumulateState):  # After an empty batch, the sync must still pass on what came before.
-        mean = jnp.where(mean == 0, 1, mean)
-    equal = {"batch_weight": mean} | ({"participating": mean != 0} if "participating" in keywords else {})
-    return with_floats(tree, cast_like(weighted, floats(tree))), keywords | equal
+        mean_weight = jnp.where(mean_weight == 0, 1, mean_weight)
+    keywords = keywords | {"batch_weight": mean_weight}
+    if "participating" in keywords:
+        keywords["participating"] = mean_weight != 0
+    return with_floats(tree, cast_like(weighted, floats(tree))), keywords
+
+
+def syncs_gradients(state: optax.OptState) -> bool:
+    """Whether the chain has `all_reduce` or `reduce_to_root`. The mean inside `average_parameters` does not count."""
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, (*_SYNC_STATES, AverageState)))
+    return any(isinstance(node, _SYNC_STATES) for node in nodes)
 
 
 def _sums_before_a_sync(state: optax.OptState) -> bool:
-    """A sync of the user's own cannot be seen, so `MultiSteps` is taken to hold one unless ours comes first."""
-    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, _SUMS + _SYNCS))
-    last_sync = max((position for position, node in enumerate(nodes) if holds(node, _SYNCS)), default=None)
-    if last_sync is None:
+    """Whether a link adds up gradients over steps before the chain's last sync.
+
+    A sync of the user's own cannot be seen in the state. So in a chain without one of ours, `MultiSteps` is assumed to
+    hold one.
+    """
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, _SUMMING_STATES + _SYNC_STATES))
+    syncs = [position for position, node in enumerate(nodes) if holds(node, _SYNC_STATES)]
+    if not syncs:
         return holds(state, optax.MultiStepsState)
-    return any(isinstance(node, _SUMS) for node in nodes[: last_sync + 1])
+    return any(isinstance(node, _SUMMING_STATES) for node in nodes[: syncs[-1] + 1])

@@ -13,7 +13,7 @@ from jaxdist._collectives.mean import worker_weight
 from jaxdist._common.checks import check_count, check_number
 from jaxdist._common.traits import Traits, declared_loss_scale
 from jaxdist._common.trees import all_finite, is_inexact, upcast
-from jaxdist._transforms.wrapping import Inner, with_worker_keywords
+from jaxdist._transforms.wrapping import InnerChain, with_worker_keywords
 
 MIN_SCALE, INITIAL_SCALE, MAX_SCALE = 1.0, 2.0**15, 2.0**24
 
@@ -21,7 +21,7 @@ MIN_SCALE, INITIAL_SCALE, MAX_SCALE = 1.0, 2.0**15, 2.0**24
 class LossScaleState(NamedTuple):
     scale: jax.Array
     good_steps: jax.Array
-    skipped: jax.Array  # whether the last call was
+    skipped: jax.Array  # whether the last call was skipped
     inner: optax.OptState
 
     def distributed_traits(self) -> Traits:
@@ -33,6 +33,7 @@ FIRST_SCALING = {"scale": np.float32(INITIAL_SCALE), "good_steps": np.int32(0), 
 
 
 def scaling_around(inner: optax.OptState, fields: dict[str, Any]) -> optax.OptState:
+    """The state of `loss_scaled` around the state `inner`, with the `fields` that `FIRST_SCALING` names."""
     return LossScaleState(**fields, inner=inner)
 
 
@@ -70,7 +71,7 @@ def loss_scaled(
         >>> float(update), float(jd.loss_scale(state))
         (0.0, 512.0)
     """
-    axes, wrapped = as_axes(axis_name), Inner(inner)
+    axes, wrapped = as_axes(axis_name), InnerChain(inner)
     check_number("initial_scale", initial_scale, lambda s: MIN_SCALE <= s <= MAX_SCALE, "between 1 and 2**24")
     check_count("growth_interval", growth_interval)
 
@@ -83,13 +84,13 @@ def loss_scaled(
     ) -> tuple[ArrayTree, LossScaleState]:
         worker_count(axes)
         extra = with_worker_keywords(extra)
-        wrapped.inspect(updates, state.inner, params, extra)
-        counts = worker_weight(extra.get("batch_weight"), extra.get("participating")) != 0
+        wrapped.refuse_reduced(updates, state.inner, params, extra)
+        has_weight = worker_weight(extra.get("batch_weight"), extra.get("participating")) != 0
         finite = all_finite(updates)
-        if parts := axes_that_split(updates, axes):
-            finite = ~any_worker(~finite, parts)
-        skip = any_worker(counts & ~finite, axes)
-        # A worker that does not count may overflow without stopping the others, so its gradient must do no harm.
+        if model_axes := axes_that_split(updates, axes):
+            finite = ~any_worker(~finite, model_axes)
+        skip = any_worker(has_weight & ~finite, axes)
+        # A worker of weight 0 may overflow without stopping the others, so its gradient must do no harm.
         grads = jax.tree.map(lambda g: jnp.where(finite, upcast(g) / state.scale, 0) if is_inexact(g) else g, updates)
         # `inner` runs either way: a select is cheap, and no collective ever sits behind a branch.
         result, inner_state = wrapped.update(grads, state.inner, params, extra, like=updates)

@@ -25,8 +25,8 @@ from jaxdist._collectives.mean import Compressor, MeanState, init_mean, sum_leav
 from jaxdist._common.checks import check_count, check_instance, check_number
 from jaxdist._common.traits import Traits
 from jaxdist._common.trees import dtype_of, is_inexact, upcast
-from jaxdist._transforms.hidden import refuse_if_hidden
-from jaxdist._transforms.wrapping import note_sync, with_worker_keywords
+from jaxdist._transforms.unsafe_wrappers import refuse_unsafe_wrapper
+from jaxdist._transforms.wrapping import step_context, with_worker_keywords
 
 EXACT_MEAN = "exact_mean"  # the named scope by which the trainer finds the sync in a chain
 
@@ -104,13 +104,14 @@ def all_reduce(
     def update(
         updates: ArrayTree, state: MeanState, params: ArrayTree = None, **extra: Any
     ) -> tuple[ArrayTree, MeanState]:
-        note_sync(axes)
         extra = with_worker_keywords(extra)
         weight = worker_weight(extra.get("batch_weight"), extra.get("participating"))
-        refuse_if_hidden("all_reduce", axes, is_weighted=isinstance(weight, jax.core.Tracer))
+        refuse_unsafe_wrapper("all_reduce", axes, is_weighted=isinstance(weight, jax.core.Tracer))
         refuse_reduced(updates, axes)
+        # The trainer's lone replica needs no collective for each leaf. Elsewhere, even a sum of one changes a type.
+        is_lone_replica = step_context() is not None and worker_count(axes) == 1
         with jax.named_scope("compressed_mean" if compress else EXACT_MEAN):
-            return weighted_mean(updates, weight, axes, compress, state)
+            return weighted_mean(updates, weight, () if is_lone_replica else axes, compress, state)
 
     return optax.GradientTransformationExtraArgs(lambda params: init_mean(params, compress), update)
 
@@ -190,7 +191,7 @@ def broadcast(axis_name: AxisName = "data", *, root: int = 0) -> optax.GradientT
     check_count("root", root, least=0)
 
     def update(updates: ArrayTree, state: Any, params: ArrayTree = None, **extra: Any) -> tuple[ArrayTree, Any]:
-        refuse_if_hidden("broadcast", axes)
+        refuse_unsafe_wrapper("broadcast", axes)
         is_root = _is_root(root, axes)
         leaves, treedef = jax.tree.flatten(updates)
         numbers = {i: x for i, x in enumerate(leaves) if jnp.issubdtype(dtype_of(x), jnp.number)}

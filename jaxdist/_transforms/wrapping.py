@@ -1,16 +1,16 @@
-"""Calling a chain under the trainer, with the keywords that it can take and the loss if it asks for that.
+"""How the trainer calls an optax chain, and how this library's wrappers call the chain inside them.
 
-`optax.chain` hands every keyword to every link, and some links, such as `optax.contrib.sam`, reject those that they do
-not know. Leaving out `batch_weight` for the whole chain would make `all_reduce` take a mean of means. So the per-worker
-keywords also reach this library's links through a context variable, whatever lies in between.
+The contract is optax's own: a link that takes keywords must ignore those that it does not know. So the trainer passes
+every chain `batch_weight`, the loss as `value`, and the user's keywords. `optax.contrib.sam` is the one exception: it
+takes no keywords, so a chain that shows its state is called without the trainer's.
+
+Some wrappers pass no keywords on, and without `batch_weight`, `all_reduce` would take a mean of means. So this
+library's links also find the keywords in a context variable, whatever lies between them and the trainer.
 """
 
 import contextlib
 import contextvars
 import dataclasses
-import functools
-import inspect
-import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -19,58 +19,45 @@ import jax.numpy as jnp
 import optax
 from chex import ArrayTree
 
-from jaxdist._collectives.axes import Axes, checked, mapped_axes, psum
+from jaxdist._collectives.axes import Axes, checked, mapped_axes, psum, worker_count
 from jaxdist._collectives.mean import safe_divide, scaled, worker_weight
 from jaxdist._common.checks import check_instance
 from jaxdist._common.trees import cast_like, dtype_of, is_inexact, shapes_of
 
 WORKER_KEYWORDS = "batch_weight", "compute_time", "participating"
-_WRAP = (
-    "Wrap the link that rejects it as optax.GradientTransformation(link.init, link.update), "
-    "to which a chain passes no keywords."
-)
 
-
-class KeywordError(TypeError, ValueError):
-    """A chain cannot be called. To Python that is a `TypeError`; to the user, a chain that the trainer refuses."""
-
-
-@dataclasses.dataclass
-class Findings:
-    """What the trace of a chain has shown so far."""
-
-    has_synced: bool = False
-    asks_for_value: bool = False
+# What a chain raises when a link lacks a keyword, or gets one that it does not take.
+KEYWORD_ERRORS = TypeError, KeyError, ValueError
 
 
 @dataclasses.dataclass(frozen=True)
 class StepContext:
-    """What the trainer has for the chain that is being traced.
+    """What the trainer knows about the step whose chain is being traced.
 
     Attributes:
         axes: The replicas' axes.
-        is_local: Whether the replicas train models of their own.
         loss: This worker's unscaled loss, which goes with its gradient and its `batch_weight`.
-        keywords: This worker's `WORKER_KEYWORDS`.
-        gave_value: Whether the `value` among the chain's keywords is the trainer's, and not the user's.
-        findings: Shared by all the links, however they are nested.
+        replicas_differ: Whether the replicas train models of their own.
+        syncs_gradients: Whether the chain has `all_reduce` or `reduce_to_root`.
+        keywords: This worker's `WORKER_KEYWORDS` and `value`.
+        user_gave_value: Whether `value` is the user's keyword, and not the loss.
     """
 
     axes: Axes
-    is_local: bool
     loss: Any
+    replicas_differ: bool = False
+    syncs_gradients: bool = True
     keywords: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    gave_value: bool = False
-    findings: Findings = dataclasses.field(default_factory=Findings)
+    user_gave_value: bool = False
 
 
 _CONTEXT: contextvars.ContextVar[StepContext | None] = contextvars.ContextVar("context", default=None)
-# JAX caches traces by function. One from an earlier context, such as that of a jitted link, would hold a stale weight.
+# JAX caches traces by function, so a jitted link would keep the weight of an earlier context. This keeps them apart.
 _CACHE_KEY = jax.make_user_context(None)
 
 
 def step_context() -> StepContext | None:
-    """None outside the trainer."""
+    """The context of the step that is being traced, or None outside the trainer."""
     return _CONTEXT.get()
 
 
@@ -85,174 +72,110 @@ def in_step_context(context: StepContext | None) -> Iterator[None]:
 
 
 def with_worker_keywords(extra: Mapping[str, Any]) -> dict[str, Any]:
-    """The keywords of a link's `update`, with those that did not get through to it."""
+    """The keywords of a link's `update`, with those of the trainer that a wrapper did not pass on."""
     context = step_context()
     return dict(context.keywords if context else {}) | dict(extra)
 
 
-def note_sync(axes: Axes) -> None:
-    """Says that the links from here on have the mean gradient over `axes`, and so need the mean loss."""
-    context = step_context()
-    if context and set(context.axes) <= set(axes):
-        context.findings.has_synced = True
+def with_loss_as_value(context: StepContext, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """`keywords` with `value` set to the loss that goes with the gradient, unless the user has given a `value`.
+
+    That is the global loss, or each replica's own if the replicas follow their own gradients.
+    """
+    if context.user_gave_value:
+        return dict(keywords)
+    if context.loss is None:
+        return {name: x for name, x in keywords.items() if name != "value"}
+    weight = worker_weight(keywords.get("batch_weight"), keywords.get("participating"))
+    value = safe_divide(psum(scaled(context.loss, weight), context.axes), psum(weight, context.axes))
+    if context.replicas_differ and not context.syncs_gradients:
+        # A replica without examples has no loss, and a 0 would pass for the best that it has ever seen.
+        value = jnp.where(weight != 0, context.loss, value)
+    return {**keywords, "value": value}
 
 
 def call_update(
     update: Callable[..., Any], grads: ArrayTree, state: optax.OptState, params: ArrayTree, extra: Mapping[str, Any]
 ) -> tuple[Any, optax.OptState]:
-    """`update(grads, state, params, **extra)`. Under the trainer, it is tried again with the keywords that it wants.
-
-    Signatures cannot tell what it wants, since a chain's links are hidden in closures or made during the update.
-    """
-    context, keywords = step_context(), dict(extra)
+    """`update(grads, state, params, **extra)`. Under the trainer, it also puts the keywords into the context."""
+    context = step_context()
     if context is None:
-        return update(grads, state, params, **keywords)
-    if context.gave_value:  # An outer link asked for it. Within a window, the loss is another.
-        keywords.pop("value", None)
-    own = {name: keywords[name] for name in WORKER_KEYWORDS if name in keywords}
-    context = dataclasses.replace(context, keywords=own, gave_value=False)
-
-    while True:
-        try:
-            with in_step_context(context):  # Under `jit`, an attempt that fails leaves nothing in the program.
-                return jax.jit(lambda: update(grads, state, params, **keywords), inline=True)()
-        except KeywordError:
-            raise
-        except (TypeError, KeyError) as error:
-            if rejected := [name for name in WORKER_KEYWORDS if name in keywords and _rejects(error, name)]:
-                _require_no_other_reader(update, rejected[0], error)
-                del keywords[rejected[0]]
-            elif "value" not in keywords and _lacks_value(error):
-                keywords["value"] = _value(context)
-                context = dataclasses.replace(context, gave_value=True)
-            elif _lacks_value(error):
-                raise KeywordError(
-                    f"A link needs the loss as `value`, but a wrapper around it passes on no keywords: {error}. "
-                    "Move the link out of the wrapper. In place of optax.MultiSteps, use jaxdist.accumulate."
-                ) from error
-            elif context.gave_value and _rejects(error, "value"):
-                raise KeywordError(
-                    f"One link of the chain needs the loss as `value`, but another rejects it: {error}. {_WRAP}"
-                ) from error
-            else:
-                raise
+        return update(grads, state, params, **extra)
+    trainers = WORKER_KEYWORDS if context.user_gave_value else (*WORKER_KEYWORDS, "value")
+    context = dataclasses.replace(context, keywords={name: x for name, x in extra.items() if name in trainers})
+    if _has_bare_sam(state, context):
+        extra = {name: x for name, x in extra.items() if name not in trainers}
+    with in_step_context(context):
+        return update(grads, state, params, **extra)
 
 
-def _rejects(error: Exception, name: str) -> bool:
-    return "unexpected keyword argument" in str(error).lower() and repr(name) in str(error)
+def _has_bare_sam(state: optax.OptState, context: StepContext) -> bool:
+    """Whether the chain holds `contrib.sam`, and nothing that may need the keywords which `sam` rejects.
+
+    A link of the user's own cannot read the context, and would fall back on its default in silence. So beside such a
+    link the keywords are passed as usual, and `sam` must be wrapped.
+    """
+    links = [type(link) for link in _link_states(state)]
+    if optax.contrib.SAMState not in links:
+        return False
+    has_own_link = any(not link.__module__.startswith(("optax.", "jaxdist.")) for link in links)
+    has_own_sync = not (context.syncs_gradients or context.replicas_differ) and worker_count(context.axes) > 1
+    return not (has_own_link or has_own_sync or optax.contrib.ReduceLROnPlateauState in links)
 
 
-def _lacks_value(error: Exception) -> bool:
-    if isinstance(error, KeyError):
-        return error.args == ("value",)
-    return re.search(r"missing \d+ required .*'value'", str(error)) is not None
+def _link_states(state: optax.OptState) -> list[optax.OptState]:
+    """The state of each link of a chain, also within nested chains and the optax wrappers that pass keywords on."""
+    if isinstance(state, dict) or type(state) is tuple:
+        links = state.values() if isinstance(state, dict) else state
+        return [inner for link in links for inner in _link_states(link)] or [state]
+    for field in "inner_state", "inner_states", "inner_opt_state", "base_optimizer_state":
+        if hasattr(state, field):
+            return _link_states(getattr(state, field))
+    return [state]
 
 
-def _value(context: StepContext) -> jax.Array:
-    """The loss of which the optimizer has the gradient: the global one, unless each replica follows its own."""
-    context.findings.asks_for_value = True
-    if context.loss is None:
-        raise KeywordError(
-            "The chain inside jaxdist.accumulate asks for the loss as `value`, but this state keeps no loss for its "
-            "window. Make the state with trainer.init, given the step's tx_args, or pass tx_args={'value': ...}."
-        )
-    weight = worker_weight(context.keywords.get("batch_weight"), context.keywords.get("participating"))
-    mean = safe_divide(psum(scaled(context.loss, weight), context.axes), psum(weight, context.axes))
-    if not context.is_local or context.findings.has_synced:
-        return mean
-    # A replica without examples has no loss, and a 0 would pass for the best that it has ever seen.
-    return jnp.where(weight != 0, context.loss, mean)
-
-
-def _require_no_other_reader(update: Callable[..., Any], name: str, error: Exception) -> None:
-    """A link of the user's own cannot see the context variable, and would fall back on its default in silence."""
-    for function in _functions_in(update, set()):
-        code = function.__code__
-        is_known = (function.__module__ or "").partition(".")[0] in ("optax", "jaxdist", "jax")
-        parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-        if not is_known and (name in parameters or name in code.co_consts):
-            raise KeywordError(
-                f"In the chain, {function.__qualname__} reads {name}, but another link rejects it: {error}. {_WRAP}"
-            ) from error
-
-
-def _functions_in(x: Any, seen: set[int]) -> Iterator[Any]:
-    """The functions that `x` holds in closures and containers, at any depth."""
-    if id(x) in seen:
-        return
-    seen.add(id(x))
-    parts: list[Any] = []
-    if inspect.isfunction(x):
-        yield x
-        for cell in x.__closure__ or ():
-            with contextlib.suppress(ValueError):  # The cell may be empty.
-                parts.append(cell.cell_contents)
-    elif inspect.ismethod(x):
-        parts = [x.__func__, x.__self__]
-    elif isinstance(x, functools.partial):
-        parts = [x.func]
-    elif isinstance(x, tuple | list | dict):
-        parts = list(x.values() if isinstance(x, dict) else x)
-    elif type(x).__module__.partition(".")[0] in ("optax", "jaxdist"):
-        parts = list(getattr(x, "__dict__", {}).values())
-    for part in parts:
-        yield from _functions_in(part, seen)
-
-
-class ChainSetting(NamedTuple):
-    """How the chain will be run."""
+class InitContext(NamedTuple):
+    """What the trainer knows about the later steps while it calls a chain's `init`."""
 
     axis: str
     workers: int
-    keywords: Mapping[str, Any]  # the user's own
+    tx_args: Mapping[str, Any]
 
 
-class DryRun(NamedTuple):
-    state: optax.OptState  # the shapes after an update
-    asks_for_value: bool
-
-
-_SETTING: contextvars.ContextVar[ChainSetting | None] = contextvars.ContextVar("setting", default=None)
+_INIT_CONTEXT: contextvars.ContextVar[InitContext | None] = contextvars.ContextVar("init_context", default=None)
 
 
 @contextlib.contextmanager
-def initializing(setting: ChainSetting) -> Iterator[None]:
-    token = _SETTING.set(setting)
+def in_init_context(context: InitContext) -> Iterator[None]:
+    token = _INIT_CONTEXT.set(context)
     try:
         yield
     finally:
-        _SETTING.reset(token)
-
-
-def asks_for_value(update: Callable[..., Any], state: optax.OptState, params: ArrayTree) -> bool:
-    """Whether the trainer will have to give `update` the loss. Outside the trainer, False."""
-    dry_run = _dry_run(update, state, params)
-    return dry_run is not None and dry_run.asks_for_value
+        _INIT_CONTEXT.reset(token)
 
 
 def with_measurements(update: Callable[..., Any], state: optax.OptState, params: ArrayTree) -> optax.OptState:
-    """Under the trainer, `state` with zeros for all that it has yet to measure.
+    """Under the trainer, `state` with zeros for everything that `optax.monitor` and `optax.snapshot` will measure.
 
-    `optax.monitor` starts without its measurements, but a compiled step needs one structure. `optax.snapshot` starts
-    with a measurement of the parameters, which would pass for one of the gradients until the first update.
+    `monitor` starts without its measurements, but a compiled step needs one structure. `snapshot` starts with a
+    measurement of the parameters, which would pass for one of the gradients until the first update.
     """
-    if _SETTING.get() is None:
+    if (context := _INIT_CONTEXT.get()) is None:
         return state
-    nodes, structure = jax.tree.flatten(state, is_leaf=_measures)
-    later = nodes
+    nodes, structure = jax.tree.flatten(state, is_leaf=_is_measuring)
+    updated_nodes = nodes
     if any(isinstance(node, optax.MonitorState) and not node.measurements for node in nodes):
-        dry_run = _dry_run(update, state, params)
-        later = nodes if dry_run is None else jax.tree.leaves(dry_run.state, is_leaf=_measures)
+        updated_nodes = jax.tree.leaves(_dry_run(update, state, params, context).state, is_leaf=_is_measuring)
 
-    def started(node: Any, after: Any) -> Any:
+    def zeroed(node: Any, updated: Any) -> Any:
         if isinstance(node, optax.MonitorState):
-            return node._replace(measurements=_zeros(after.measurements))
+            return node._replace(measurements=_zeros(updated.measurements))
         return _zeros(node) if isinstance(node, optax.SnapshotState) else node
 
-    return jax.tree.unflatten(structure, map(started, nodes, later))
+    return jax.tree.unflatten(structure, map(zeroed, nodes, updated_nodes))
 
 
-def _measures(node: Any) -> bool:
+def _is_measuring(node: Any) -> bool:
     return isinstance(node, optax.MonitorState | optax.SnapshotState)
 
 
@@ -260,25 +183,30 @@ def _zeros(tree: Any) -> Any:
     return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes_of(tree))
 
 
-def _dry_run(update: Callable[..., Any], state: optax.OptState, params: ArrayTree) -> DryRun | None:
-    setting, findings = _SETTING.get(), Findings()
-    if setting is None:
-        return None
-
-    def run(state: optax.OptState, params: ArrayTree) -> optax.OptState:
-        keywords = {"batch_weight": 1.0, "compute_time": 1.0, **setting.keywords}
-        with in_step_context(StepContext((setting.axis,), is_local=False, loss=jnp.zeros(()), findings=findings)):
-            return call_update(update, params, state, params, keywords)[1]
-
-    trace = jax.make_jaxpr(run, axis_env=[(setting.axis, setting.workers)], return_shape=True)
-    # The update may need a keyword that only the step has. Any other fault is raised again when the step is traced.
-    with contextlib.suppress(Exception):
-        _, state = trace(*shapes_of((state, params)))
-    return DryRun(state, findings.asks_for_value)
+class _DryRun(NamedTuple):
+    state: optax.OptState  # the shapes after an update
+    uses_loss: bool
 
 
-class Inner:
-    """A wrapped transformation."""
+def _dry_run(update: Callable[..., Any], state: optax.OptState, params: ArrayTree, init: InitContext) -> _DryRun:
+    """Traces one update on shapes, with the keywords that a step will pass."""
+
+    def run(loss: jax.Array, state: optax.OptState, params: ArrayTree) -> tuple[Any, optax.OptState]:
+        keywords = {"batch_weight": 1.0, "compute_time": 1.0, "value": loss, **init.tx_args}
+        with in_step_context(StepContext((init.axis,), loss, user_gave_value="value" in init.tx_args)):
+            return call_update(update, params, state, params, keywords)
+
+    trace = jax.make_jaxpr(run, axis_env=[(init.axis, init.workers)], return_shape=True)
+    try:
+        jaxpr, (_, new_state) = trace(*shapes_of((0.0, state, params)))
+    except KEYWORD_ERRORS:  # It may need a keyword that only the step has. Any other fault is raised again there.
+        return _DryRun(state, uses_loss=True)
+    operands = [*jaxpr.jaxpr.outvars, *(operand for eqn in jaxpr.eqns for operand in eqn.invars)]
+    return _DryRun(new_state, uses_loss=any(operand is jaxpr.jaxpr.invars[0] for operand in operands))
+
+
+class InnerChain:
+    """The transformation inside `accumulate` or `loss_scaled`."""
 
     def __init__(self, inner: optax.GradientTransformation) -> None:
         check_instance("inner", inner, optax.GradientTransformation, "optax.chain(jd.all_reduce(), optax.adam(1e-3))")
@@ -287,23 +215,28 @@ class Inner:
     def init(self, params: ArrayTree) -> optax.OptState:
         return with_measurements(self._update, self._init(params), params)
 
-    def asks_for_value(self, state: optax.OptState, params: ArrayTree) -> bool:
-        return asks_for_value(self._update, state, params)
+    def uses_loss(self, state: optax.OptState, params: ArrayTree) -> bool:
+        """Whether an update computes with the loss that the trainer passes as `value`. Outside the trainer, False."""
+        context = _INIT_CONTEXT.get()
+        return context is not None and _dry_run(self._update, state, params, context).uses_loss
 
-    def inspect(self, grads: ArrayTree, state: optax.OptState, params: ArrayTree, extra: dict[str, Any]) -> None:
-        """Lets it refuse already-reduced gradients, which look like a worker's own once mixed with its state."""
+    def refuse_reduced(self, grads: ArrayTree, state: optax.OptState, params: ArrayTree, extra: dict[str, Any]) -> None:
+        """Traces an update on the raw gradients, so that a sync inside can refuse them if they are already reduced.
+
+        Once the wrapper has mixed them with its own state, their type no longer shows that.
+        """
         if checked(mapped_axes()):
             jax.eval_shape(lambda: call_update(self._update, grads, state, params, extra))
 
     def update(
-        self, wide: ArrayTree, state: optax.OptState, params: ArrayTree, extra: dict[str, Any], *, like: ArrayTree
+        self, grads: ArrayTree, state: optax.OptState, params: ArrayTree, extra: dict[str, Any], *, like: ArrayTree
     ) -> tuple[ArrayTree, optax.OptState]:
-        """Its update on `wide`. The state keeps its dtypes, and updates get those of the gradients `like`."""
+        """The update for float32 `grads`. The state keeps its dtypes, and the updates get those of `like`."""
 
-        def narrow(update: Any, grad: Any, param: Any) -> Any:
+        def cast_back(update: Any, grad: Any, param: Any) -> Any:
             # Float16 gradients of float32 parameters need float32 updates.
-            own = dtype_of(param)
-            return update.astype(jnp.promote_types(dtype_of(grad), own) if is_inexact(grad) else own)
+            param_dtype = dtype_of(param)
+            return update.astype(jnp.promote_types(dtype_of(grad), param_dtype) if is_inexact(grad) else param_dtype)
 
-        updates, new_state = call_update(self._update, wide, state, params, extra)
-        return jax.tree.map(narrow, updates, like, like if params is None else params), cast_like(new_state, state)
+        updates, new_state = call_update(self._update, grads, state, params, extra)
+        return jax.tree.map(cast_back, updates, like, like if params is None else params), cast_like(new_state, state)

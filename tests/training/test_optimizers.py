@@ -187,13 +187,21 @@ def test_after_a_sync_the_loss_is_global_even_if_rounds_follow():
     assert_close(trained(synced(polyak(), jd.average_parameters(every=2))), one_device(polyak(), BATCHES))
 
 
+def test_a_window_keeps_the_loss_only_for_a_chain_that_uses_it():
+    def window(optimizer):
+        tx = jd.accumulate(jd.loss_scaled(synced(optimizer)), 2)
+        return jd.distribute(loss_fn, tx, plan_of(data=2)).init(PARAMS).opt_state.window
+
+    assert window(optax.adam(0.1)).loss is None and window(polyak()).loss is not None
+
+
 def test_a_window_that_was_saved_without_its_loss_still_opens(tmp_path):
     tx = jd.accumulate(synced(seen_value()), 1)
     trainer = jd.distribute(loss_fn, tx, plan_of(data=2))
     state = trainer.init(PARAMS, tx_args={"value": 0.0})
     assert state.opt_state.window.loss is None
     state = reopen(tmp_path, state, trainer.init(PARAMS))
-    with pytest.raises(ValueError, match="keeps no loss for its window"):
+    with pytest.raises(TypeError, match=r"inside jaxdist.accumulate, whose state was made without the loss"):
         trainer.step(state, BATCHES[0])
     assert trainer.step(state, BATCHES[0], tx_args={"value": 7.0})[0].opt_state.inner[1] == 7
 
@@ -203,14 +211,17 @@ def test_no_keyword_is_dropped_in_silence():
         weight = extra.get("batch_weight", 1.0)
         return jax.lax.psum(weight * updates, "data") / jax.lax.psum(weight, "data"), state
 
-    sync, strict = optax.GradientTransformationExtraArgs(lambda params: (), own_sync), sam()
-    with pytest.raises(ValueError, match=r"own_sync reads batch_weight, but another link rejects it.*Wrap the link"):
+    advice = r"(?s)unexpected keyword argument.*wrap it as optax.GradientTransformation\(link.init, link.update\)"
+    sync, strict = optax.GradientTransformationExtraArgs(lambda params: optax.EmptyState(), own_sync), sam()
+    with pytest.raises(TypeError, match=advice):
         trained(optax.chain(sync, strict))
     wrapped = optax.GradientTransformation(strict.init, strict.update)
     assert_close(trained(optax.chain(sync, wrapped)), one_device(sam(), BATCHES, gives_value=False))
 
-    with pytest.raises(ValueError, match="needs the loss as `value`, but another rejects it"):
-        trained(synced(strict, contrib.reduce_on_plateau()))
+    for reader in contrib.reduce_on_plateau(), seen_value():
+        with pytest.raises(TypeError, match=advice):
+            trained(synced(strict, reader))
+        assert_close(trained(synced(wrapped, reader)), one_device(optax.chain(wrapped, reader), BATCHES))
     trainer = jd.distribute(loss_fn, synced(strict), plan_of(data=2))
     with pytest.raises(TypeError, match="unexpected keyword argument 'temperature'"):
         trainer.step(trainer.init(PARAMS), BATCHES[0], tx_args={"temperature": 1.0})

@@ -1,8 +1,9 @@
-"""Refuses a link that communicates where one of optax's wrappers would spoil it.
+"""Refuses a link that communicates inside an optax wrapper where it could deadlock or would lose its weights.
 
-In a step of the user's own, nothing else can: the wrapper tells the link nothing, and JAX does not object to a
-collective under a condition that differs between workers. But while the link is traced, the wrapper is on the stack.
-The trainer has the whole chain's trace, and lacks only a way to weigh replicas that differ.
+The wrapper is found on the Python stack, because in a step of the user's own nothing else shows it: the link sees
+neither the wrapper's state nor the surrounding jaxpr, and JAX accepts a collective under a condition that differs
+between workers. The trainer finds deadlocks in the chain's jaxpr, and relies on this module only for `MultiSteps`
+around a weighted mean of replicas that differ.
 """
 
 import sys
@@ -21,31 +22,35 @@ _OUR_WRAPPERS = ", or use jaxdist.loss_scaled to skip steps and jaxdist.accumula
 _SHARED_SUM = "which keeps each worker's own sum of gradients in its state, but here all workers share one state"
 
 
-def refuse_if_hidden(link: str, axes: Axes, *, is_weighted: bool = False) -> None:
+def refuse_unsafe_wrapper(link: str, axes: Axes, *, is_weighted: bool = False) -> None:
+    """Raises if the link of this name, whose `update` is being traced, was called by an unsafe wrapper."""
     context = step_context()
-    if worker_count(axes) == 1 or (context is not None and not (context.is_local and is_weighted)):
+    is_left_to_the_trainer = context is not None and not (context.replicas_differ and is_weighted)
+    if worker_count(axes) == 1 or is_left_to_the_trainer:
         return
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        fault = _fault(frame, axes, is_weighted) if frame.f_globals.get("__name__", "").startswith("optax.") else None
+        if not frame.f_globals.get("__name__", "").startswith("optax."):
+            continue
+        fault = _fault_of_wrapper(frame, axes, is_weighted)
         if fault and (context is None or fault == _UNWEIGHTED):
             wrapper = frame.f_code.co_qualname.partition(".")[0]
-            # `accumulate` has a sum for each worker too.
-            other_fix = "" if fault == _SHARED_SUM else _OUR_WRAPPERS
+            other_fix = "" if fault == _SHARED_SUM else _OUR_WRAPPERS  # `accumulate` has a sum for each worker too.
             raise ValueError(
                 f"jaxdist.{link} is inside optax.{wrapper}, {fault}. Keep it outside, as in optax.chain("
                 f"jaxdist.all_reduce(), optax.{wrapper}(optimizer, ...)){other_fix}."
             )
 
 
-def _fault(frame: FrameType, axes: Axes, is_weighted: bool) -> str | None:
+def _fault_of_wrapper(frame: FrameType, axes: Axes, is_weighted: bool) -> str | None:
+    """Why the optax function that runs in `frame` is unsafe around a collective, or None if it is safe."""
     match frame.f_code.co_qualname.split(".")[:2]:
         case ["apply_if_finite", _]:
             return f"whose condition {_DEADLOCK}"
         case ["conditionally_transform" | "conditionally_mask", _] if frame.f_locals.get("condition_kwargs"):
             return f"whose condition reads keywords that {_DEADLOCK}"
         case ["MultiSteps", "update"] if "should_skip_update" in frame.f_locals:
-            skips = getattr(frame.f_locals["self"]._should_skip_update_fn, "__qualname__", "")
-            if not skips.startswith("MultiSteps."):
+            skip_fn_name = getattr(frame.f_locals["self"]._should_skip_update_fn, "__qualname__", "")
+            if not skip_fn_name.startswith("MultiSteps."):  # The default, which never skips, is defined there.
                 return f"whose should_skip_update_fn {_DEADLOCK}"
             if is_weighted:
                 return _UNWEIGHTED
