@@ -1,4 +1,4 @@
-"""`DistributedTrainingConfig`."""
+"""`DistributedTrainingConfig`: the settings of a run, from Python or from a file."""
 
 import dataclasses
 import enum
@@ -13,8 +13,8 @@ from jax.sharding import PartitionSpec
 
 from jaxdist._common.checks import check_instance
 from jaxdist._common.trees import PyTree
-from jaxdist._config import files, settings
-from jaxdist._config.files import read_settings
+from jaxdist._config import settings
+from jaxdist._config.files import check_size, read_settings
 from jaxdist._config.settings import Settings
 from jaxdist._config.values import PARSERS, is_unset, with_keys
 from jaxdist._runtime import initialize, process_rank
@@ -23,12 +23,12 @@ from jaxdist.averaging import Strategy
 from jaxdist.compression import Compressor
 
 
-class _LookedUp(int):
+class _RuntimeRank(int):
     """A rank that came from the runtime. `dataclasses.replace` hands it back, and it must not then count as given."""
 
 
 class _FromRuntime:
-    """A field that keeps what was given in the instance's dict, and reads as what the runtime says."""
+    """The descriptor of `rank` and `is_master`: it stores what the user gave, but reads as what the runtime says."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
@@ -40,7 +40,7 @@ class _FromRuntime:
         if config is None:
             return self
         config.check_rank()
-        return _LookedUp(process_rank()) if self.name == "rank" else process_rank() == 0
+        return _RuntimeRank(process_rank()) if self.name == "rank" else process_rank() == 0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -77,16 +77,16 @@ class DistributedTrainingConfig(Settings):
 
     def __post_init__(self) -> None:
         given = vars(self)
-        if isinstance(given["rank"], _LookedUp):
-            given.update(
-                rank=None, is_master=None if given["is_master"] == (given["rank"] == 0) else given["is_master"]
-            )
+        if isinstance(given["rank"], _RuntimeRank):
+            if given["is_master"] == (given["rank"] == 0):
+                given["is_master"] = None
+            given["rank"] = None
         for field in dataclasses.fields(self):
             value = given[field.name]
             try:
                 parsed = field.default if is_unset(field.name, value) else PARSERS[field.name](value)
             except ValueError as error:
-                raise ValueError(f"{field.name}: {files.shortened(error)}") from None
+                raise ValueError(f"{field.name}: {error}") from None
             object.__setattr__(self, field.name, parsed)
         if None not in (given["rank"], given["is_master"]) and given["is_master"] != (given["rank"] == 0):
             raise ValueError(f"rank={given['rank']} contradicts is_master={given['is_master']}: the master is rank 0.")
@@ -137,7 +137,7 @@ class DistributedTrainingConfig(Settings):
         """
         if not isinstance(settings, Mapping):
             raise ValueError(f"A config must be a table of settings, but got {reprlib.repr(settings)}.")
-        files.check_expansion(settings)
+        check_size(settings)
         return cls(**with_keys("setting", settings, PARSERS))
 
     @classmethod
@@ -153,7 +153,7 @@ class DistributedTrainingConfig(Settings):
         try:
             return cls.from_dict(read_settings(Path(path).expanduser()))
         except ValueError as error:
-            raise ValueError(f"{path}: {files.shortened(error)}") from None
+            raise ValueError(f"{path}: {error}") from None
 
     def to_dict(self) -> dict[str, Any]:
         """The settings as plain data, for `from_dict` or a file.
@@ -166,6 +166,7 @@ class DistributedTrainingConfig(Settings):
 
 
 def _plain(value: Any) -> Any:
+    """A parsed setting as data that a file can hold."""
     if isinstance(value, Strategy | Compressor):
         return value
     if isinstance(value, enum.Enum):

@@ -174,6 +174,10 @@ def test_a_contradiction_is_named(settings, message):
         Config(**settings)
 
 
+# Each list holds the one before it nine times, which makes 9**9 values.
+NESTED_ALIASES = "rules:\n- &a0 [x]\n" + "".join(f"- &a{i + 1} [{', '.join([f'*a{i}'] * 9)}]\n" for i in range(9))
+
+
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
@@ -185,6 +189,9 @@ def test_a_contradiction_is_named(settings, message):
         ("run.json", '{"rank": 0, "rank": 1}', "'rank' is given twice"),
         ("run.json", "[" * 100_000, "nested too deeply"),
         ("run.yaml", "rank: 0\nrank: 1", "'rank' is given twice"),
+        ("run.yaml", "rules: " + "[" * 20 + "]" * 20, "nested too deeply"),
+        ("run.yaml", "rules: &loop [*loop]", "not valid YAML"),
+        ("run.yaml", NESTED_ALIASES, "more than 5,000 values"),
         ("run.yaml", "mesh: [", "not valid YAML"),
         ("run.yaml", "strategy: !!python/name:os.getcwd x", "Unknown DistributedStrategy 'x'"),
     ],
