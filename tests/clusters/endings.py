@@ -13,6 +13,7 @@ import optax
 from jax.experimental.multihost_utils import process_allgather, sync_global_devices
 
 import jaxdist as jd
+from jaxdist._runtime import ending
 
 NOISE = np.random.default_rng(0).standard_normal((2, 2**12), np.float32)  # It is stored as it is.
 
@@ -73,6 +74,16 @@ def one_collective_fewer(directory, rank):
     (directory / "plain.ended").write_text(str(time.time()))
 
 
+def sum_on_one_rank(directory, rank):
+    ending._POLLS_IF_IN_DOUBT = 3  # in place of five minutes
+    sharding = jax.NamedSharding(jd.data_parallel().mesh, jax.P("data"))
+    x = jax.make_array_from_callback((2,), sharding, lambda _: np.ones(1, np.float32))
+    float(x.sum())
+    if rank == 0:
+        float(x.max())
+    (directory / "own.ended").write_text(str(time.time()))
+
+
 def finish_first(directory, rank):
     process_allgather(np.ones(2))
     if rank == 0:
@@ -84,5 +95,5 @@ def finish_first(directory, rank):
 
 if __name__ == "__main__":
     jd.initialize(shutdown_timeout_seconds=3)  # in place of the five minutes after which JAX would abort an export
-    cases = raise_during_a_save, one_step_fewer, one_collective_fewer, finish_first
+    cases = raise_during_a_save, one_step_fewer, one_collective_fewer, sum_on_one_rank, finish_first
     cases[int(os.environ["JAXDIST_RESTART"])](Path(sys.argv[1]), jax.process_index())

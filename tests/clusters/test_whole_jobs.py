@@ -42,7 +42,7 @@ def _line_with(text, stream):
 
 def test_a_job_meets_each_fault_together_and_is_ended_only_if_it_is_stuck(tmp_path):
     """Each attempt of one launcher is a case; see `endings.py`."""
-    with jobs.launcher("-n", 2, "--max-restarts", 3, "-m", "tests.clusters.endings", tmp_path) as launcher:
+    with jobs.launcher("-n", 2, "--max-restarts", 4, "-m", "tests.clusters.endings", tmp_path) as launcher:
         heard_at = [(line, time.time()) for line in launcher.stderr]
         out, err = launcher.stdout.read(), "".join(line for line, _ in heard_at)
     assert launcher.wait() == 0, err
@@ -57,6 +57,6 @@ def test_a_job_meets_each_fault_together_and_is_ended_only_if_it_is_stuck(tmp_pa
     assert "RuntimeError: in mid-save" in err and jd.Checkpointer(tmp_path / "raised").steps() == [0]
 
     named = [at for line, at in heard_at if "rank 1 has ended, but rank 0 goes on and needs it" in line]
-    ended = [float((tmp_path / f"{case}.ended").read_text()) for case in ("trainer", "plain")]
-    assert len(named) == 2 and all(0 < at - since < 10 for at, since in zip(named, ended, strict=True))
+    ended = [float((tmp_path / f"{case}.ended").read_text()) for case in ("trainer", "plain", "own")]
+    assert len(named) == 3 and all(0 < at - since < 10 for at, since in zip(named, ended, strict=True))
     assert "[rank 0] exported: alone" in out and "rank 1 has finished, and waits for the others" in err

@@ -45,8 +45,8 @@ def test_sigterm_to_a_lone_process_then_to_a_launcher_then_to_one_worker_loses_n
 def lone_process(monkeypatch):
     handler = signal.getsignal(signal.SIGTERM)
     monkeypatch.setattr(stopping, "_requests", stopping._Requests())
-    monkeypatch.setattr(stopping, "sigterm", ending.Signal())
-    monkeypatch.setattr(ending.Signal, "end_if_unanswered", lambda self: setattr(self, "is_answered", True))
+    monkeypatch.setattr(stopping, "sigterm", ending.SigtermState())
+    monkeypatch.setattr(ending.SigtermState, "end_if_unanswered", lambda self: setattr(self, "is_answered", True))
     yield
     stopping.sigterm.is_answered = True
     signal.signal(signal.SIGTERM, handler)
