@@ -14,7 +14,7 @@ from jax import lax
 
 from jaxdist._collectives import rounding
 from jaxdist._collectives.axes import Axes, all_gather, all_to_all, worker_count, worker_index
-from jaxdist._collectives.mean import Compressor, Leaves, Pair, pack, pad_to, per_bucket, sum_leaves, unpack
+from jaxdist._collectives.mean import Compressor, Leaves, MeansAndLost, pack, pad_to, per_bucket, sum_leaves, unpack
 from jaxdist._common.checks import check_count, check_fraction
 
 __all__ = ["Compressor", "bfloat16", "int8", "power_sgd", "quantized", "top_k"]
@@ -98,7 +98,7 @@ def top_k(fraction: float, *, error_feedback: bool = True) -> Compressor:
     """
     check_fraction("fraction", fraction)
 
-    def mean(leaves: Leaves, axes: Axes) -> Pair:
+    def mean(leaves: Leaves, axes: Axes) -> MeansAndLost:
         flat, positions, start = pack(leaves).astype(jnp.float32), [], 0
         for leaf in leaves:
             positions.append(start + lax.top_k(jnp.abs(leaf).ravel(), max(1, round(fraction * leaf.size)))[1])
@@ -111,7 +111,8 @@ def top_k(fraction: float, *, error_feedback: bool = True) -> Compressor:
             return total.at[message[0]].add(values, unique_indices=True)
 
         # One scatter over all workers adds in no fixed order on a GPU, and replicas would drift.
-        return unpack(_in_turn(add, jnp.zeros(flat.shape), messages), leaves), unpack(flat.at[kept].set(0), leaves)
+        means = _sum_in_order(add, jnp.zeros(flat.shape), messages)
+        return unpack(means, leaves), unpack(flat.at[kept].set(0), leaves)
 
     return _bucketed(mean, error_feedback)
 
@@ -119,8 +120,8 @@ def top_k(fraction: float, *, error_feedback: bool = True) -> Compressor:
 def power_sgd(rank: int, *, error_feedback: bool = True) -> Compressor:
     """Sends two thin factors of each matrix, by one warm-started power iteration (Vogels et al., 2019).
 
-    A leaf counts as the squarest matrix that a cut between its dims gives. Vectors, and matrices that the factors would
-    not halve, go uncompressed.
+    A leaf counts as the squarest matrix that grouping its leading and trailing dims gives. Vectors, and matrices that
+    the factors would not halve, go uncompressed.
 
     Args:
         rank: The number of columns in each factor.
@@ -132,24 +133,26 @@ def power_sgd(rank: int, *, error_feedback: bool = True) -> Compressor:
     check_count("rank", rank)
 
     def first_factor(leaf: jax.Array) -> jax.Array:
-        sides = {cut: math.prod(leaf.shape[:cut]) + math.prod(leaf.shape[cut:]) for cut in range(leaf.ndim + 1)}
-        cut = min(sides, key=sides.__getitem__)
-        if 2 * rank * sides[cut] > leaf.size:
+        """A random Q of the factorisation `leaf ~ P @ Q.T`, or an empty array if the leaf goes uncompressed."""
+        rows_plus_columns = [math.prod(leaf.shape[:dim]) + math.prod(leaf.shape[dim:]) for dim in range(leaf.ndim + 1)]
+        row_dims = rows_plus_columns.index(min(rows_plus_columns))
+        if 2 * rank * rows_plus_columns[row_dims] > leaf.size:
             return jnp.zeros(0, leaf.dtype)
-        return jax.random.normal(jax.random.key(0), (*leaf.shape[cut:], rank), leaf.dtype)
+        return jax.random.normal(jax.random.key(0), (*leaf.shape[row_dims:], rank), leaf.dtype)
 
     def mean(leaves: Leaves, factors: Leaves, axes: Axes) -> tuple[Leaves, Leaves, Leaves]:
         workers, dot = worker_count(axes), functools.partial(jnp.tensordot, precision="highest")
         low_rank = [index for index, q in enumerate(factors) if q.size]
+        # The first all-reduce gives P = mean(leaf @ Q), which is made orthonormal. The second gives mean(leaf.T @ P).
         sent = [dot(x, q, q.ndim - 1) if q.size else x for x, q in zip(leaves, factors, strict=True)]
         means = sum_leaves([x / workers for x in sent], axes)
         ps = [jnp.linalg.qr(means[i].reshape(-1, rank))[0].reshape(means[i].shape) for i in low_rank]
-        own = [dot(leaves[i], p, 2 * [tuple(range(p.ndim - 1))]) for i, p in zip(low_rank, ps, strict=True)]
+        own_qs = [dot(leaves[i], p, 2 * [tuple(range(p.ndim - 1))]) for i, p in zip(low_rank, ps, strict=True)]
         lost, factors = [jnp.zeros_like(x) for x in leaves], list(factors)
-        for i, p, q in zip(low_rank, ps, sum_leaves([q / workers for q in own], axes), strict=True):
+        for i, p, q in zip(low_rank, ps, sum_leaves([q / workers for q in own_qs], axes), strict=True):
             means[i] = dot(p, q, (-1, -1))
             lost[i] = leaves[i] - means[i]
-            # Unit columns keep the next product in range, and a zero gradient must not erase the warm start.
+            # Unit columns keep the next matmul in range, and a zero gradient must not erase the warm start.
             norm = jnp.linalg.vector_norm(q, axis=tuple(range(q.ndim - 1)), keepdims=True)
             factors[i] = jnp.where((norm > 0) & (norm < jnp.inf), q / norm, factors[i])
         return means, lost, factors
@@ -157,7 +160,7 @@ def power_sgd(rank: int, *, error_feedback: bool = True) -> Compressor:
     return Compressor(mean, first_factor, error_feedback)
 
 
-def _bucketed(mean: Callable[[Leaves, Axes], Pair], error_feedback: bool) -> Compressor:
+def _bucketed(mean: Callable[[Leaves, Axes], MeansAndLost], error_feedback: bool) -> Compressor:
     """A compressor without memory, from its mean over one bucket."""
 
     def over_buckets(leaves: Leaves, memory: Leaves, axes: Axes) -> tuple[Leaves, Leaves, Leaves]:
@@ -166,21 +169,21 @@ def _bucketed(mean: Callable[[Leaves, Axes], Pair], error_feedback: bool) -> Com
     return Compressor(over_buckets, error_feedback=error_feedback)
 
 
-def _in_turn(add: Callable[..., jax.Array], zero: jax.Array | int, messages: jax.Array) -> jax.Array:
+def _sum_in_order(add: Callable[..., jax.Array], zero: jax.Array | int, messages: jax.Array) -> jax.Array:
     """Adds up the workers' messages one by one."""
     first = add(zero, messages[0])
     return lax.scan(lambda total, message: (add(total, message), None), first, messages[1:], unroll=8)[0]
 
 
-def _quantized_mean(encode: Callable, decode: Callable, block: int, leaves: Leaves, axes: Axes) -> Pair:
+def _quantized_mean(encode: Callable, decode: Callable, block: int, leaves: Leaves, axes: Axes) -> MeansAndLost:
     """Each worker averages one chunk and shares it, so that nobody's traffic grows with the number of workers."""
     workers = worker_count(axes)
     chunks = pad_to(pack(leaves, block), workers * block).reshape(workers, -1)
     sent = encode(chunks)
     # On CPUs, jax 0.10 takes ten times as long for a plain sum over the decoded messages.
-    own = _in_turn(lambda total, message: total + decode(message) / workers, 0, all_to_all(sent, axes))
+    own = _sum_in_order(lambda total, message: total + decode(message) / workers, 0, all_to_all(sent, axes))
     shared = encode(own)
-    # The second rounding is charged to the chunk's owner, on behalf of all the workers.
+    # The chunk's owner keeps the error of the second rounding, times `workers`, since its residual will be averaged.
     is_own = jnp.arange(workers)[:, None] == worker_index(axes)
     lost = chunks - decode(sent) + jnp.where(is_own, workers * (own - decode(shared))[None], 0)
     return unpack(decode(all_gather(shared, axes)).ravel(), leaves, block), unpack(lost.ravel(), leaves, block)

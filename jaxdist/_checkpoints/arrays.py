@@ -1,4 +1,4 @@
-"""Between a state's leaves and the plain arrays on disk, with their checksums.
+"""Converts between a state's leaves and the plain arrays on disk, and computes their checksums.
 
 The checksums do not depend on how an array is sharded. Orbax notices a missing file, but not a changed byte.
 """
@@ -14,9 +14,12 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, Sharding
 
-from jaxdist._checkpoints.manifest import Leaf, Manifest
+from jaxdist._checkpoints.manifest import SavedLeaf, StateManifest
 from jaxdist._common.trees import is_offloaded, on_device
 from jaxdist._runtime.exchange import DamagedError, exchange
+
+if TYPE_CHECKING:
+    from jaxdist._checkpoints.store import Store
 
 
 def checksums(arrays: Mapping[int, jax.Array]) -> dict[int, int]:
@@ -47,18 +50,17 @@ def _checksum(x: jax.Array) -> jax.Array:
 
 
 def _sum(words: jax.Array) -> jax.Array:
-    """On CPU, XLA stores all the terms of a plain sum before adding them. Those of a pair of sums it never stores."""
+    """The sum of `words`, modulo 2**32, taken as a pair of sums over their low and high bits.
+
+    On CPU, XLA stores all the terms of a plain sum before adding them. For a pair of sums it stores none.
+    """
     halves = words & 0xFFFF, words & jnp.uint32(0xFFFF0000)
     zeros = jnp.uint32(0), jnp.uint32(0)
     low, high = lax.reduce(halves, zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), tuple(range(words.ndim)))
     return low + high
 
 
-if TYPE_CHECKING:
-    from jaxdist._checkpoints.store import Store
-
-
-def prepare(leaves: Sequence[Leaf], values: Sequence[Any]) -> tuple[list[Leaf], dict[int, jax.Array]]:
+def prepare(leaves: Sequence[SavedLeaf], values: Sequence[Any]) -> tuple[list[SavedLeaf], dict[int, jax.Array]]:
     """The leaves with all that is needed to read them back, and the arrays to write, by index."""
     leaves, stored = list(leaves), {}
     for index, (leaf, value) in enumerate(zip(leaves, values, strict=True)):
@@ -75,12 +77,12 @@ def prepare(leaves: Sequence[Leaf], values: Sequence[Any]) -> tuple[list[Leaf], 
     return leaves, stored
 
 
-def read(store: "Store", manifest: Manifest, shardings: Mapping[int, Sharding]) -> dict[int, jax.Array]:
+def read(store: "Store", manifest: StateManifest, shardings: Mapping[int, Sharding]) -> dict[int, jax.Array]:
     """The leaves with these indices, in the shapes in which they were saved."""
     shapes = {index: _on_disk(manifest, index, sharding) for index, sharding in shardings.items()}
-    numbered = {manifest.first + index: shape for index, shape in shapes.items() if shape.size}
+    by_number = {manifest.first + index: shape for index, shape in shapes.items() if shape.size}
     with _failing_together(shardings.values(), manifest.step), store.reading(manifest.step):
-        found = {number - manifest.first: x for number, x in store.read_arrays(manifest.step, numbered).items()}
+        found = {number - manifest.first: x for number, x in store.read_arrays(manifest.step, by_number).items()}
     sums = checksums(found)
     with store.reading(manifest.step):
         for index, checksum in sums.items():
@@ -98,7 +100,10 @@ def read(store: "Store", manifest: Manifest, shardings: Mapping[int, Sharding]) 
 
 @contextlib.contextmanager
 def _failing_together(shardings: Iterable[Sharding], step: int) -> Iterator[None]:
-    """Each process reads its own shards, and one that finds them damaged would leave the others in the checksums."""
+    """Raises in all processes if the block raises in any.
+
+    Each process reads its own shards. If only one raised, the others would wait for it in the checksums' collectives.
+    """
     meshes = (getattr(sharding, "mesh", None) for sharding in shardings if not sharding.is_fully_addressable)
     if not isinstance(mesh := next(meshes, None), Mesh):
         yield
@@ -122,9 +127,10 @@ def sharding_of(x: Any) -> Sharding:
     return sharding
 
 
-def _on_disk(manifest: Manifest, index: int, sharding: Sharding) -> jax.ShapeDtypeStruct:
+def _on_disk(manifest: StateManifest, index: int, sharding: Sharding) -> jax.ShapeDtypeStruct:
+    """The shape and dtype in which a leaf is stored, with `sharding`."""
     leaf = manifest.leaves[index]
-    shape = (*[manifest.replicas] * leaf.per_replica, *leaf.shape)
+    shape = (manifest.replicas, *leaf.shape) if leaf.per_replica else tuple(leaf.shape)
     if leaf.key_impl:
         data = jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0, impl=leaf.key_impl)))
         return jax.ShapeDtypeStruct(shape + data.shape, data.dtype, sharding=sharding)

@@ -1,4 +1,4 @@
-"""`Checkpointer`."""
+"""`Checkpointer`, which saves training states and opens them again."""
 
 import contextlib
 import functools
@@ -10,7 +10,7 @@ import jax
 from jax.sharding import Mesh
 
 from jaxdist._checkpoints import states
-from jaxdist._checkpoints.manifest import FORMAT, Contents, Manifest, as_json, from_json
+from jaxdist._checkpoints.manifest import FORMAT, StateManifest, StepManifest, as_json, from_json
 from jaxdist._common.checks import check_count, check_instance, warn
 from jaxdist._common.signatures import hide_statics, show_statics
 from jaxdist._common.trees import PyTree
@@ -18,7 +18,7 @@ from jaxdist._plans.batches import shards_by_process
 from jaxdist._runtime import ending
 from jaxdist._runtime.exchange import DamagedError, from_each, from_first
 from jaxdist._runtime.start import require_coordinator
-from jaxdist._runtime.stopping import prepare_to_stop
+from jaxdist._runtime.stopping import catch_sigterm_if_unhandled
 from jaxdist._training.state import TrainState
 
 
@@ -50,7 +50,7 @@ class Checkpointer:
             check_count("keep", keep)
         self._store = Store(directory, keep)
         self._is_in_a_with_block = False
-        prepare_to_stop()
+        catch_sigterm_if_unhandled()
         ending.sigterm.open_checkpointers.add(self)
 
     def __enter__(self) -> Self:
@@ -95,9 +95,9 @@ class Checkpointer:
             check_count("step", step, least=0)
         step = max(int(state.step) for state in named.values()) if step is None else int(step)
         manifests, stored = states.prepare(named, step, frozen=frozen)
-        own_data = _everyones(local_metadata)
+        own_data = _gather_local_metadata(local_metadata)
         shards = None if own_data is None else _data_shards(next(iter(named.values())))
-        contents = Contents(step, manifests, metadata, own_data, shards, all(map(states.is_finite, named.values())))
+        contents = StepManifest(step, manifests, metadata, own_data, shards, all(map(states.is_finite, named.values())))
         from_each(self.wait)
         self._store.claim()
         latest = from_first(self.latest_step)
@@ -150,7 +150,7 @@ class Checkpointer:
         Raises:
             ValueError: If it was saved by another number of processes.
         """
-        return from_json(_own_part(self._manifest(step)))
+        return from_json(_own_local_metadata(self._manifest(step)))
 
     @overload
     def restore(self, like: TrainState, *, step: int | None = None) -> TrainState: ...
@@ -200,7 +200,7 @@ class Checkpointer:
         damage = {step: f"The checkpoint of step {step} is incomplete." for step in lost}
         for step in reversed(steps):
             try:
-                restored = self._restore_twice(step, like)
+                restored = self._restore_with_retry(step, like)
             except DamagedError as error:
                 damage[step] = str(error).partition(" Use resume()")[0]
                 continue
@@ -241,8 +241,8 @@ class Checkpointer:
         """
         return self._restore_field("variables", like, step)
 
-    def _restore_twice(self, step: int, like: Any) -> Any:
-        """Damage is what shows again. A store may give a wrong answer once, as NFS does that a file is missing."""
+    def _restore_with_retry(self, step: int, like: Any) -> Any:
+        """Restores a step, and reports damage only if it shows twice. NFS may say once that a file is missing."""
 
         def restore() -> Any:
             from_each(functools.partial(self._check_manifest, step))
@@ -252,18 +252,20 @@ class Checkpointer:
             return restore()
         return restore()
 
-    def _restore(self, contents: Contents, like: Any) -> Any:
+    def _restore(self, contents: StepManifest, like: Any) -> Any:
         named, restored = states.by_name(like), {}
         for name, manifest in contents.select(named).items():
             restored[name], notice = states.restore(self._store, manifest, named[name])
             if notice:
                 warn(notice if name is None else f"{name}: {notice}")
-        if len(named) == len(contents.states) and (notice := _other_shards(contents, next(iter(named.values())))):
+        if len(named) == len(contents.states) and (
+            notice := _changed_shards_warning(contents, next(iter(named.values())))
+        ):
             warn(notice)
         return restored[None] if None in named else {name: restored[name] for name in like}
 
     def _restore_field(self, field: str, like: PyTree, step: int | None) -> PyTree:
-        def restored(manifest: Manifest, like: PyTree) -> PyTree:
+        def restored(manifest: StateManifest, like: PyTree) -> PyTree:
             return show_statics(states.restore_field(self._store, manifest, field, hide_statics(like)))
 
         contents = self._manifest(step)
@@ -273,12 +275,13 @@ class Checkpointer:
         manifests = contents.select(likes if isinstance(likes, Mapping) else [None])
         return {name: restored(manifests[name], likes[name]) for name in manifests}
 
-    def _is_saved(self, contents: Contents) -> bool:
+    def _is_saved(self, contents: StepManifest) -> bool:
+        """Whether the step on disk has the same arrays and metadata as `contents`."""
         saved = self._manifest(contents.step)
         before, now = ({state.name: state.leaves for state in each.states} for each in (saved, contents))
         return before == now and (saved.metadata, saved.local_metadata) == (contents.metadata, contents.local_metadata)
 
-    def _manifest(self, step: int | None) -> Contents:
+    def _manifest(self, step: int | None) -> StepManifest:
         steps, directory = self.steps(), self._store.directory
         if not steps:
             raise FileNotFoundError(f"{directory} holds no checkpoint. Use resume() if there may be none.")
@@ -289,25 +292,25 @@ class Checkpointer:
     def _check_manifest(self, step: int) -> None:
         self._read(step)
 
-    def _read(self, step: int) -> Contents:
+    def _read(self, step: int) -> StepManifest:
         with self._store.reading(step):
             data = self._store.read_manifest(step)
             if data["format"] <= FORMAT:
-                return Contents.from_json(data, step)
+                return StepManifest.from_json(data, step)
         raise ValueError(
             f"The checkpoint of step {step} in {self._store.directory} has format {data['format']}, but this release "
             f"reads formats up to {FORMAT}. Upgrade jaxdist."
         )
 
 
-def _everyones(data: Any) -> list[Any] | None:
+def _gather_local_metadata(data: Any) -> list[Any] | None:
     """Every process's data, or None if none has any. All must call it, since only some of them may have data."""
     everyones = from_each(lambda: as_json(data, "local_metadata"))
     return None if all(own is None for own in everyones) else everyones
 
 
-def _own_part(contents: Contents) -> Any:
-    """What the process of this index saved."""
+def _own_local_metadata(contents: StepManifest) -> Any:
+    """The `local_metadata` that the process of this index saved."""
     if contents.local_metadata is None:
         return None
     saved, running = len(contents.local_metadata), jax.process_count()
@@ -333,8 +336,8 @@ def _data_shards(state: TrainState) -> list[int] | None:
     return [distinct.index(own) for own in held.values()]
 
 
-def _other_shards(contents: Contents, like: TrainState) -> str | None:
-    """What the user must hear if each process would get a position in other data than it now reads."""
+def _changed_shards_warning(contents: StepManifest, like: TrainState) -> str | None:
+    """The warning for processes whose saved position is in another data shard than they now read, if any."""
     saved, now = contents.data_shards, _data_shards(like)
     if contents.local_metadata is None or saved is None or now is None or len(saved) != len(now) or saved == now:
         return None

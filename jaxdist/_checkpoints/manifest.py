@@ -27,7 +27,7 @@ _MAX_METADATA_BYTES = 1_000_000
 
 
 @dataclasses.dataclass(frozen=True)
-class Leaf:
+class SavedLeaf:
     """One array of the state."""
 
     name: str
@@ -43,8 +43,11 @@ class Leaf:
     weighted_by: str | None = None  # the leaf that holds each replica's weight
     additive: bool = False  # the sum over replicas is kept
 
-    def opens_as(self, wanted: "Leaf") -> bool:
-        """Earlier releases kept some leaves narrower: master weights and their moments, and sums of weights."""
+    def opens_as(self, wanted: "SavedLeaf") -> bool:
+        """Whether this leaf can be restored as `wanted`: it has the same shape, and the same dtype or an older one.
+
+        Earlier releases kept master weights and their moments in half types, and sums of weights in float32.
+        """
         is_master = self.path[0] in ("params", "opt_state") and self.dtype in ("bfloat16", "float16")
         is_sum = (self.path[0], self.shape, self.dtype) == ("opt_state", [], "float32")
         wider = "float32" if is_master else "float64" if is_sum else None
@@ -55,16 +58,16 @@ class Leaf:
 
 
 @dataclasses.dataclass(frozen=True)
-class Manifest:
-    """One state of a checkpoint."""
+class StateManifest:
+    """The description of one state in a checkpoint."""
 
     step: int  # of the checkpoint; the state's own count is one of its leaves
     replicas: int
-    leaves: list[Leaf]
+    leaves: list[SavedLeaf]
     name: str | None = None  # its key, if a dict of states was saved
     first: int = 0  # the number on disk of its first leaf
 
-    def match(self, wanted: Sequence[Leaf], part: str | None = None) -> list[int]:
+    def match(self, wanted: Sequence[SavedLeaf], part: str | None = None) -> list[int]:
         """The index of each wanted leaf. They must be all the leaves of the state, or of its field `part`."""
         index = {leaf.name: i for i, leaf in enumerate(self.leaves) if part in (None, leaf.path[0])}
         names = {leaf.name for leaf in wanted}
@@ -87,11 +90,11 @@ class Manifest:
 
 
 @dataclasses.dataclass(frozen=True)
-class Contents:
+class StepManifest:
     """All that a checkpoint holds beside its arrays."""
 
     step: int
-    states: list[Manifest]
+    states: list[StateManifest]
     metadata: Any = None
     local_metadata: list[Any] | None = None  # by process
     data_shards: list[int] | None = None  # beside local metadata: which one each process read
@@ -112,7 +115,8 @@ class Contents:
             state = {field: contents[field] for field in ("step", "replicas", "leaves")}
             contents = contents | {"states": [state], "local_metadata": None}
         states = [
-            Manifest(**state | {"leaves": [Leaf(**leaf) for leaf in state["leaves"]]}) for state in contents["states"]
+            StateManifest(**state | {"leaves": [SavedLeaf(**leaf) for leaf in state["leaves"]]})
+            for state in contents["states"]
         ]
         return cls(
             step,
@@ -123,7 +127,7 @@ class Contents:
             contents.get("is_finite", True),
         )
 
-    def select(self, names: Collection[str | None]) -> dict[str | None, Manifest]:
+    def select(self, names: Collection[str | None]) -> dict[str | None, StateManifest]:
         """The states with these names. None names a state that was saved alone."""
         saved = {manifest.name: manifest for manifest in self.states}
         if all(name in saved for name in names):
@@ -137,7 +141,7 @@ class Contents:
         )
 
 
-def check_names(leaves: Sequence[Leaf]) -> None:
+def check_names(leaves: Sequence[SavedLeaf]) -> None:
     for name, count in collections.Counter(leaf.name for leaf in leaves).items():
         if count > 1:
             raise ValueError(f"{count} leaves have the path {name!r}, so a checkpoint could mix them up. Rename one.")
@@ -195,7 +199,7 @@ def _checksum(contents: Any) -> int:
     return zlib.crc32(json.dumps(contents, sort_keys=True).encode())
 
 
-def describe(tree: PyTree, per_replica: frozenset[str] = frozenset()) -> list[Leaf]:
+def describe(tree: PyTree, per_replica: frozenset[str] = frozenset()) -> list[SavedLeaf]:
     """The leaves of `tree`, in order, each with the way in which its replicas merge, as the chain's traits declare."""
     leaves, root = [], None
     weighted_by: dict[str, str] = {}  # both by the path of a field
@@ -211,10 +215,11 @@ def describe(tree: PyTree, per_replica: frozenset[str] = frozenset()) -> list[Le
 
         enclosing = [path_name(path[:length]) for length in range(len(path), 0, -1)]
         own_root = root if enclosing[-1] == "opt_state" else None
-        leaf = Leaf(
+        shape = list(jnp.shape(node))
+        leaf = SavedLeaf(
             name,
             _parts(path),
-            shape=list(jnp.shape(node))[name in per_replica :],
+            shape=shape[1:] if name in per_replica else shape,
             dtype=str(_dtype(node)),
             per_replica=name in per_replica,
             root=own_root,
@@ -234,7 +239,7 @@ def replica_count(state: TrainState) -> int:
     return sharding.mesh.shape.get(DATA, 1) if isinstance(sharding, jax.NamedSharding) else 1
 
 
-def nest(leaves: Sequence[Leaf], arrays: Iterable[jax.Array]) -> PyTree:
+def nest(leaves: Sequence[SavedLeaf], arrays: Iterable[jax.Array]) -> PyTree:
     """Dicts and lists with each array at its leaf's path, less the path's first key."""
 
     def build(entries: list[tuple[list[Any], jax.Array]]) -> PyTree:
@@ -252,7 +257,7 @@ def nest(leaves: Sequence[Leaf], arrays: Iterable[jax.Array]) -> PyTree:
 
 
 def _index(root: Any) -> int | None:
-    """A root that a state holds as an array. That of a mere shape is unknown, and the saved one decides."""
+    """A state's root as a number. For a mere shape or a donated array it is None, and the saved root decides."""
     if isinstance(root, jax.Array):
         return None if root.is_deleted() else int(root.addressable_data(0).ravel()[0])
     return None if isinstance(root, jax.ShapeDtypeStruct) else root
@@ -263,6 +268,8 @@ def _dtype(x: Any) -> Any:
 
 
 def _parts(path: KeyPath) -> list[Any]:
+    """A key path as JSON data, in the form that `SavedLeaf.path` describes."""
+
     def part(key: Any) -> Any:
         if isinstance(key, jax.tree_util.SequenceKey):
             return [key.idx]

@@ -1,4 +1,4 @@
-"""Opening saved replicas as the replicas that are wanted now: kept if they can be, else merged and copied."""
+"""Restores the leaves that differ between replicas. If the replicas cannot be kept, they are merged and then copied."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jaxdist._checkpoints import arrays
-from jaxdist._checkpoints.manifest import Leaf, Manifest, describe, replica_count
+from jaxdist._checkpoints.manifest import SavedLeaf, StateManifest, describe, replica_count
 from jaxdist._common.traits import replicas_may_differ
 from jaxdist._common.trees import on_device
 from jaxdist._plans.mesh import DATA
@@ -21,15 +21,15 @@ if TYPE_CHECKING:
 _MERGED_AT_ONCE = 2**26  # values; until they are merged, a device holds its shard of every saved replica
 
 
-class Target(NamedTuple):
-    """What a saved leaf becomes."""
+class RestoreTarget(NamedTuple):
+    """How a saved leaf is restored."""
 
     sharding: Sharding  # of one replica's value
-    per_replica: bool
-    merged: bool
+    per_replica: bool  # whether it gets a first dim of replicas
+    merged: bool  # whether it is computed from the saved replicas, and not read as it is
 
 
-def targets_for(like: TrainState, manifest: Manifest) -> dict[int, Target]:
+def targets_for(like: TrainState, manifest: StateManifest) -> dict[int, RestoreTarget]:
     """For each leaf of `like`, in order, the index of the saved leaf and what it becomes."""
     if not isinstance(getattr(getattr(like.step, "sharding", None), "mesh", None), jax.sharding.Mesh):
         raise ValueError(
@@ -48,14 +48,16 @@ def targets_for(like: TrainState, manifest: Manifest) -> dict[int, Target]:
             sharding = sharding.update(spec=PartitionSpec(*sharding.spec[1:]))
         if saved.per_replica and not merge_all and saved.root in (None, leaf.root):
             # The trainer may find only at its first step that a leaf differs between replicas.
-            targets[index] = Target(sharding, per_replica=True, merged=False)
+            targets[index] = RestoreTarget(sharding, per_replica=True, merged=False)
         else:
             merged = saved.per_replica or leaf.per_replica or (resized and saved.additive)
-            targets[index] = Target(sharding, leaf.per_replica, merged)
+            targets[index] = RestoreTarget(sharding, leaf.per_replica, merged)
     return targets
 
 
-def load(store: "Store", manifest: Manifest, targets: Mapping[int, Target], replicas: int) -> list[jax.Array]:
+def load(
+    store: "Store", manifest: StateManifest, targets: Mapping[int, RestoreTarget], replicas: int
+) -> list[jax.Array]:
     """The arrays of `targets`, in order, for a state with this many replicas."""
     leaves = manifest.leaves
     final = {i: _stacked(to.sharding, DATA) if to.per_replica else to.sharding for i, to in targets.items()}
@@ -84,8 +86,8 @@ def load(store: "Store", manifest: Manifest, targets: Mapping[int, Target], repl
     return [loaded[i] for i in targets]
 
 
-def notice(manifest: Manifest, targets: Mapping[int, Target], replicas: int) -> str | None:
-    """What the user must hear if differences between replicas are lost."""
+def notice(manifest: StateManifest, targets: Mapping[int, RestoreTarget], replicas: int) -> str | None:
+    """The warning that differences between replicas are lost, if any are."""
     merged = [manifest.leaves[i] for i, target in targets.items() if target.merged]
     names = [leaf.name for leaf in merged if leaf.per_replica and leaf.root is None]
     if not names:
@@ -99,7 +101,7 @@ def notice(manifest: Manifest, targets: Mapping[int, Target], replicas: int) -> 
     )
 
 
-def _merge(leaf: Leaf, x: jax.Array, weights: jax.Array | None) -> jax.Array:
+def _merge(leaf: SavedLeaf, x: jax.Array, weights: jax.Array | None) -> jax.Array:
     if not leaf.per_replica:
         return x
     if leaf.root is not None:
@@ -107,7 +109,8 @@ def _merge(leaf: Leaf, x: jax.Array, weights: jax.Array | None) -> jax.Array:
     return mean_of_replicas(x, jnp.ones(len(x)) if weights is None else weights)
 
 
-def _groups(manifest: Manifest, indices: list[int]) -> Iterator[list[int]]:
+def _groups(manifest: StateManifest, indices: list[int]) -> Iterator[list[int]]:
+    """`indices` in runs of leaves that are small enough to be merged at once."""
     group, size = [], 0
     for index in indices:
         group.append(index)
@@ -118,7 +121,7 @@ def _groups(manifest: Manifest, indices: list[int]) -> Iterator[list[int]]:
 
 
 def _stacked(sharding: Sharding, axis: str | None) -> Sharding:
-    """`sharding` with a replica dim in front, split over `axis`."""
-    return (
-        sharding.update(spec=PartitionSpec(axis, *sharding.spec)) if isinstance(sharding, NamedSharding) else sharding
-    )
+    """`sharding` with a replica dim in front, sharded over `axis`."""
+    if not isinstance(sharding, NamedSharding):
+        return sharding
+    return sharding.update(spec=PartitionSpec(axis, *sharding.spec))

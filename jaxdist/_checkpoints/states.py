@@ -1,4 +1,4 @@
-"""From one state, or a dict of them, to manifests and arrays, and back."""
+"""Converts one state, or a dict of them, to manifests and arrays, and back."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdist._checkpoints import arrays, replicas
-from jaxdist._checkpoints.manifest import Manifest, describe, nest, replica_count
+from jaxdist._checkpoints.manifest import StateManifest, describe, nest, replica_count
 from jaxdist._common.traits import traits_of, walk
 from jaxdist._common.trees import PyTree, all_finite, cast_like, floats, is_offloaded, on_device, path_name, shapes_of
 from jaxdist._training.state import TrainState, handed_out, taken_back
@@ -39,7 +39,7 @@ def by_name(states: Any) -> dict[str | None, TrainState]:
 
 def prepare(
     states: Mapping[str | None, TrainState], step: int, *, frozen: bool
-) -> tuple[list[Manifest], dict[int, jax.Array]]:
+) -> tuple[list[StateManifest], dict[int, jax.Array]]:
     """A manifest for each state, and the arrays of all of them, by their numbers on disk."""
     stored: dict[int, jax.Array] = {}
     manifests, first = [], 0
@@ -49,19 +49,21 @@ def prepare(
         if not frozen:
             leaves = [dataclasses.replace(leaf, left_out=leaf.path[0] == "frozen") for leaf in leaves]
         leaves, values = arrays.prepare(leaves, jax.tree.leaves(state))
-        manifests.append(Manifest(step, replica_count(state), leaves, name, first))
+        manifests.append(StateManifest(step, replica_count(state), leaves, name, first))
         stored |= {first + index: x for index, x in values.items() if not leaves[index].left_out}
         first += len(leaves)
     return manifests, stored
 
 
-def _restore(store: "Store", manifest: Manifest, like: TrainState) -> tuple[TrainState, str | None]:
-    """The saved state, and what the user must hear if replicas were merged."""
-    stored, count = _as_it_was_saved(like, manifest), replica_count(like)
+def _restore(store: "Store", manifest: StateManifest, like: TrainState) -> tuple[TrainState, str | None]:
+    """The saved state, and a warning for the user if replicas were merged."""
+    stored, count = _without_unsaved_window_loss(like, manifest), replica_count(like)
     like = handed_out(stored, fields=["frozen"] if any(leaf.left_out for leaf in manifest.leaves) else [])
     targets = replicas.targets_for(like, manifest)
     given = dict(zip(targets, jax.tree.leaves(like), strict=True))
-    found = _same_weights(manifest, {index: x for index, x in given.items() if manifest.leaves[index].left_out})
+    found = _verified_frozen_weights(
+        manifest, {index: x for index, x in given.items() if manifest.leaves[index].left_out}
+    )
     on_disk = {index: target for index, target in targets.items() if index not in found}
     found |= zip(on_disk, replicas.load(store, manifest, on_disk, count), strict=True)
 
@@ -71,14 +73,16 @@ def _restore(store: "Store", manifest: Manifest, like: TrainState) -> tuple[Trai
     return taken_back(state, stored), replicas.notice(manifest, targets, count)
 
 
-def restore_field(store: "Store", manifest: Manifest, field: str, like: PyTree) -> PyTree:
+def restore_field(store: "Store", manifest: StateManifest, field: str, like: PyTree) -> PyTree:
     """The parameters or the variables, as one model."""
     if like is None:
         wanted = {index: None for index, leaf in enumerate(manifest.leaves) if leaf.path[0] == field}
     else:
         wanted = dict(zip(manifest.match(describe({field: like}), field), jax.tree.leaves(like), strict=True))
     targets = {
-        index: replicas.Target(arrays.sharding_of(x), per_replica=False, merged=manifest.leaves[index].per_replica)
+        index: replicas.RestoreTarget(
+            arrays.sharding_of(x), per_replica=False, merged=manifest.leaves[index].per_replica
+        )
         for index, x in wanted.items()
     }
     restored = replicas.load(store, manifest, targets, 1)
@@ -87,7 +91,7 @@ def restore_field(store: "Store", manifest: Manifest, field: str, like: PyTree) 
     return jax.tree.unflatten(jax.tree.structure(like), restored)
 
 
-def _same_weights(manifest: Manifest, given: Mapping[int, Any]) -> dict[int, jax.Array]:
+def _verified_frozen_weights(manifest: StateManifest, given: Mapping[int, Any]) -> dict[int, jax.Array]:
     """Copies of the frozen weights that were left out, once they are known to be those that the run had."""
     if not given:
         return {}
@@ -106,7 +110,7 @@ def _same_weights(manifest: Manifest, given: Mapping[int, Any]) -> dict[int, jax
         return {index: jnp.copy(x) for index, x in given.items()}
 
 
-def _as_it_was_saved(like: TrainState, manifest: Manifest) -> TrainState:
+def _without_unsaved_window_loss(like: TrainState, manifest: StateManifest) -> TrainState:
     """`like`, without the running loss of a window if the saved run had none, as no run of release 0.1.0 had."""
     saved = {leaf.name for leaf in manifest.leaves}
 
@@ -118,26 +122,26 @@ def _as_it_was_saved(like: TrainState, manifest: Manifest) -> TrainState:
     return jax.tree.map_with_path(kept, like)
 
 
-if TYPE_CHECKING:
-    from jaxdist._checkpoints.store import Store
-
 _SCALING_LEAVES = frozenset(f"opt_state/{field}" for field in FIRST_SCALING)
 
 
-def restore(store: "Store", manifest: Manifest, like: TrainState) -> tuple[TrainState, str | None]:
-    """As `_restore`. Float16 puts loss scaling around the chain, so a change of precision adds or drops that."""
+def restore(store: "Store", manifest: StateManifest, like: TrainState) -> tuple[TrainState, str | None]:
+    """The saved state, placed as `like` is, and a warning for the user if replicas were merged.
+
+    Float16 puts loss scaling around the chain, so a change of precision adds or drops that part of the state.
+    """
     was_scaled = _SCALING_LEAVES.issubset(leaf.name for leaf in manifest.leaves)
     _, scaling = split_scaling(like.opt_state)
     if scaling is not None and not was_scaled:
-        state, notice = _restore_roots(store, manifest, _without_scaling(like))
+        state, notice = _restore_with_roots(store, manifest, _without_scaling(like))
         first = {field: _copy_or(x, FIRST_SCALING[field]) for field, x in scaling.items()}
         return _with_scaling(state, first, like.per_replica & _SCALING_LEAVES), notice
     if scaling is None and was_scaled:
         sharding = getattr(like.step, "sharding", None)
         shapes = {field: jax.ShapeDtypeStruct((), x.dtype, sharding=sharding) for field, x in FIRST_SCALING.items()}
-        state, notice = _restore_roots(store, manifest, _with_scaling(like, shapes))
+        state, notice = _restore_with_roots(store, manifest, _with_scaling(like, shapes))
         return _without_scaling(state), notice
-    return _restore_roots(store, manifest, like)
+    return _restore_with_roots(store, manifest, like)
 
 
 def _with_scaling(state: TrainState, fields: dict[str, Any], per_replica: frozenset[str] = frozenset()) -> TrainState:
@@ -153,7 +157,7 @@ def _without_scaling(state: TrainState) -> TrainState:
 
 
 def _renamed(state: TrainState, old: str, new: str) -> TrainState:
-    """A state names the leaves that are per replica or padded by their paths, so the names must move with them."""
+    """`state` with the prefix `old` changed to `new` in the names of its per-replica and padded leaves."""
     per_replica = frozenset(_moved(name, old, new) for name in state.per_replica)
     padded = frozenset(_moved(name, old, new) for name in state.padding.names)
     return dataclasses.replace(state, per_replica=per_replica, padding=dataclasses.replace(state.padding, names=padded))
@@ -163,8 +167,11 @@ def _moved(name: str, old: str, new: str) -> str:
     return new + name.removeprefix(old) if f"{name}/".startswith(f"{old}/") else name
 
 
-def _restore_roots(store: "Store", manifest: Manifest, like: TrainState) -> tuple[TrainState, str | None]:
-    """Release 0.1.0 did not store the root of a parameter server that is a hyperparameter, and took it for 0."""
+def _restore_with_roots(store: "Store", manifest: StateManifest, like: TrainState) -> tuple[TrainState, str | None]:
+    """As `_restore`, but fills in the root of a parameter server if the checkpoint lacks it.
+
+    Release 0.1.0 did not store a root that is a hyperparameter, and took it for 0.
+    """
     holders = [path for path, node in walk(like) if hasattr(getattr(traits_of(node), "root", None), "shape")]
     unsaved = {f"{path_name(path)}/root" for path in holders} - {leaf.name for leaf in manifest.leaves}
     if not unsaved:
@@ -191,7 +198,10 @@ def _copy_or(x: Any, value: np.generic) -> jax.Array:
 
 
 def is_finite(state: TrainState) -> bool:
-    """Whether training can go on from it. An optimizer or a variable may be infinite on purpose, as a best loss."""
+    """Whether training can go on from `state`: its parameters are finite, and nothing else is NaN.
+
+    The optimizer's state or a variable may be infinite on purpose, as the best loss so far is at first.
+    """
     with jax.set_mesh(None):
         others = floats((state.opt_state, state.variables))
         offloaded = (_is_finite((), [on_device(x)]) for x in others if is_offloaded(x))  # one at a time

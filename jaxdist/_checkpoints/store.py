@@ -27,7 +27,7 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from jaxdist._checkpoints.manifest import FORMAT, Contents
+from jaxdist._checkpoints.manifest import FORMAT, StepManifest
 from jaxdist._common.checks import warn
 from jaxdist._runtime.ending import finish_before_exit
 from jaxdist._runtime.exchange import DamagedError, from_each, from_first
@@ -35,11 +35,11 @@ from jaxdist._runtime.progress import Heartbeat, Listener
 
 MARKER = "commit_success.txt"  # Orbax writes it last.
 _ITEMS = {"arrays", "manifest"}
-_RECORD = "_CHECKPOINT_METADATA"
+_ORBAX_RECORD = "_CHECKPOINT_METADATA"
 _TEMPORARY = ".orbax-checkpoint-tmp"
 _MISSING = FileNotFoundError, NotADirectoryError, IsADirectoryError
 # How TensorStore says that the store has failed, and not the data: by its status, or by any error number but ENOENT.
-_STORE_FAULT = re.compile(
+_STORAGE_ERROR = re.compile(
     r"\b(UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED|ABORTED|CANCELLED|UNKNOWN):"
     r"|(OS error |os_error_code=.)(?!(2|20|21)\b)\d"
 )
@@ -50,7 +50,7 @@ def is_remote(path: epath.Path) -> bool:
     return "://" in str(path)
 
 
-def numbered(directory: epath.Path) -> dict[int, epath.Path]:
+def step_folders(directory: epath.Path) -> dict[int, epath.Path]:
     """The folders that are named after a step and hold what we write, whole or not. Oldest first."""
     paths = directory.iterdir() if exists(directory) else ()
     found = {int(path.name): path for path in paths if re.fullmatch(_NUMBER, path.name) and _names_in(path) & _ITEMS}
@@ -58,40 +58,48 @@ def numbered(directory: epath.Path) -> dict[int, epath.Path]:
 
 
 def is_marked(path: epath.Path) -> bool:
+    """Whether a step's folder has the marker that Orbax writes when a save is complete."""
     return exists(path / MARKER)
 
 
 def exists(path: epath.Path) -> bool:
-    """Unlike `path.exists()`, it does not take a file system that fails for one that lacks the file."""
+    """Whether `path` exists. Unlike `path.exists()`, it raises if the file system fails."""
     with contextlib.suppress(*_MISSING):
         return path.exists() if is_remote(path) else bool(os.stat(path))
     return False
 
 
 def was_committed(path: epath.Path) -> bool:
-    """By Orbax's own record. It serves where the marker has been lost, and before Orbax 0.12.3 none was written."""
+    """Whether Orbax's record says that the step is complete, and its manifest is intact.
+
+    This serves where the marker has been lost. Before Orbax 0.12.3, no marker was written.
+    """
     with contextlib.suppress(*_MISSING, ValueError, AttributeError):
-        return json.loads((path / _RECORD).read_text()).get("commit_timestamp_nsecs") is not None and bool(
-            _contents(path)
-        )
+        record = json.loads((path / _ORBAX_RECORD).read_text())
+        return record.get("commit_timestamp_nsecs") is not None and _intact_manifest(path) is not None
     return False
 
 
 def prune(directory: epath.Path, keep: int | None) -> None:
-    """Keeps the latest `keep` steps and the last finite one, and no interrupted write. Only the writer may call it."""
-    steps = numbered(directory).values() if keep else ()
-    ours = {path: found for path in steps if is_marked(path) and _holds_only_ours(path) and (found := _contents(path))}
-    last_finite = [path for path, contents in ours.items() if contents.is_finite][-1:]
-    for path in (path for path in list(ours)[: -keep if keep else 0] if path not in last_finite):
+    """Removes interrupted writes, and all steps but the latest `keep` and the last finite one.
+
+    Only the directory's writer may call it.
+    """
+    steps = step_folders(directory).values() if keep else ()
+    complete = [path for path in steps if is_marked(path) and _holds_only_our_files(path)]
+    ours = {path: manifest for path in complete if (manifest := _intact_manifest(path))}
+    last_finite = [path for path, manifest in ours.items() if manifest.is_finite][-1:]
+    older = list(ours)[:-keep] if keep else []
+    for path in (path for path in older if path not in last_finite):
         # A crash must not leave a half-deleted step that counts as whole.
         if is_remote(path):
-            (path / _RECORD).unlink(missing_ok=True)
+            (path / _ORBAX_RECORD).unlink(missing_ok=True)
             (path / MARKER).unlink()
             path.rmtree()
         else:
             path.rename(path.with_name(f"{path.name}{_TEMPORARY}-{os.getpid()}"))
     for path in list(directory.iterdir()):
-        if re.fullmatch(_NUMBER + re.escape(_TEMPORARY) + "[-0-9]*", path.name) and _holds_only_ours(path):
+        if re.fullmatch(_NUMBER + re.escape(_TEMPORARY) + "[-0-9]*", path.name) and _holds_only_our_files(path):
             path.rmtree()
 
 
@@ -99,7 +107,7 @@ def make_room(directory: epath.Path, step: int) -> epath.Path | None:
     """Clears the way for `step`, which is not complete. Returns where an earlier try at it has been moved."""
     path, temporary = directory / str(step), directory / f"{step}{_TEMPORARY}"
     for each in path, temporary:  # Orbax would remove the second without looking.
-        if (each.exists() or os.path.islink(each)) and not _holds_only_ours(each):
+        if (each.exists() or os.path.islink(each)) and not _holds_only_our_files(each):
             raise OSError(f"{each} is in the way, and is not known to be an interrupted save. Move it away")
     return set_aside(path) if path.exists() else None
 
@@ -112,19 +120,21 @@ def set_aside(path: epath.Path) -> epath.Path:
     return target
 
 
-def _contents(path: epath.Path) -> Contents | None:
-    """Its manifest, if that is intact, of this very step, and in a format that this release knows."""
+def _intact_manifest(path: epath.Path) -> StepManifest | None:
+    """The manifest in a step's folder, if it is intact, of that step, and in a format that this release knows."""
     with contextlib.suppress(*_MISSING, ValueError, LookupError, TypeError):
         data = json.loads((path / "manifest" / "metadata").read_text())
-        return Contents.from_json(data, int(path.name)) if data["format"] <= FORMAT else None
+        return StepManifest.from_json(data, int(path.name)) if data["format"] <= FORMAT else None
     return None
 
 
-def _holds_only_ours(path: epath.Path) -> bool:
-    """A link leads to what is someone else's, such as the step of another run from which this one started."""
+def _holds_only_our_files(path: epath.Path) -> bool:
+    """Whether a folder has only what a save writes. A symbolic link does not, as it may lead to another run's step."""
     if os.path.islink(path) or not path.is_dir():
         return False
-    return _names_in(path) <= {*_ITEMS, _RECORD, MARKER} and not any(os.path.islink(path / item) for item in _ITEMS)
+    return _names_in(path) <= {*_ITEMS, _ORBAX_RECORD, MARKER} and not any(
+        os.path.islink(path / item) for item in _ITEMS
+    )
 
 
 def _names_in(path: epath.Path) -> set[str]:
@@ -134,7 +144,10 @@ def _names_in(path: epath.Path) -> set[str]:
 
 
 class Store:
-    """Reading changes nothing on disk and waits for no other process, so any program may watch a running job."""
+    """A directory of steps.
+
+    Reading changes nothing on disk and waits for no other process, so any program may watch a running job.
+    """
 
     def __init__(self, directory: str | os.PathLike[str], keep: int | None) -> None:
         self.directory = _as_path(os.fspath(directory))
@@ -142,14 +155,14 @@ class Store:
             raise NotADirectoryError(f"{self.directory} is a file, but checkpoints need a directory.")
         self._keep = keep
         self._pending: tuple[int, concurrent.futures.Future[None]] | None = None
-        self._claim: Claim | None = None  # in process 0
+        self._claim: WriterClaim | None = None  # in process 0
         self._claim_seen_by_all: str | None = None
         self._warned_of: set[int] = set()
 
     def steps(self) -> list[int]:
         """The complete steps, oldest first."""
-        found = numbered(self.directory)
-        return [step for step, path in found.items() if is_marked(path) or self._counts_unmarked(step, path)]
+        found = step_folders(self.directory)
+        return [step for step, path in found.items() if is_marked(path) or self._counts_without_marker(step, path)]
 
     def is_there(self) -> bool:
         """Whether the directory exists. If not, it checks the file system on which the first save will make it."""
@@ -167,9 +180,9 @@ class Store:
         name = from_first(name_of_claim)
         if name != self._claim_seen_by_all:
             sees_it = from_each(lambda: is_visible(self.directory, name))
-            if blind := [process for process, sees in enumerate(sees_it) if not sees]:
+            if unable := [process for process, sees in enumerate(sees_it) if not sees]:
                 raise OSError(
-                    f"The processes do not share {self.directory}: process {blind[0]} does not see what process 0 "
+                    f"The processes do not share {self.directory}: process {unable[0]} does not see what process 0 "
                     "writes there. Give all of them the same folder, on a file system that every machine mounts."
                 )
             self._claim_seen_by_all = name
@@ -203,8 +216,8 @@ class Store:
         return from_first(lambda: str(set_aside(self.directory / str(step))))
 
     def lost_steps(self) -> list[int]:
-        """Those that were complete once. On a file system, a folder gets its step's name only then."""
-        found = {} if is_remote(self.directory) else numbered(self.directory)
+        """The steps that are no longer complete. On a file system, only a complete save gets its step's name."""
+        found = {} if is_remote(self.directory) else step_folders(self.directory)
         return sorted(found.keys() - self.steps())
 
     def read_manifest(self, step: int) -> Any:
@@ -222,13 +235,16 @@ class Store:
 
     @contextlib.contextmanager
     def reading(self, step: int) -> Iterator[None]:
-        """Reports a failure as one of the store, or as damage. Orbax raises many types, plain `Exception` too."""
+        """Turns an error into `OSError` if the storage has failed, and otherwise into `DamagedError`.
+
+        Orbax raises many types, plain `Exception` too.
+        """
         try:
             yield
         except (MemoryError, PermissionError, jax.errors.JaxRuntimeError):
             raise
         except Exception as error:
-            if fault := _fault_of_the_store(error):
+            if fault := _storage_error(error):
                 raise OSError(
                     f"Step {step} in {self.directory} cannot be read: {_summary(fault)}. Try again."
                 ) from error
@@ -246,7 +262,7 @@ class Store:
         except Exception as error:
             raise OSError(f"Saving step {step} in {self.directory} failed: {_summary(error)}.") from error
 
-    def _counts_unmarked(self, step: int, path: epath.Path) -> bool:
+    def _counts_without_marker(self, step: int, path: epath.Path) -> bool:
         counts = was_committed(path)
         # An object store has no atomic rename, so there a save in flight looks the same.
         if step not in self._warned_of and path.exists() and (counts or not is_remote(path)):
@@ -276,13 +292,13 @@ def _as_path(directory: str) -> epath.Path:
     return epath.Path(directory)
 
 
-def _fault_of_the_store(error: BaseException | None) -> BaseException | None:
+def _storage_error(error: BaseException | None) -> BaseException | None:
     """Among an error and its causes, one that says nothing about the data, such as a stale handle or a time-out."""
     while error is not None:
         is_from_a_client = type(error).__module__.partition(".")[0] in ("gcsfs", "google", "aiohttp", "requests")
         if (
             is_from_a_client
-            or _STORE_FAULT.search(str(error))
+            or _STORAGE_ERROR.search(str(error))
             or (isinstance(error, OSError) and not isinstance(error, _MISSING))
         ):
             return error
@@ -300,7 +316,7 @@ _PATIENCE_SECONDS = 10.0
 _POLL_SECONDS = 0.1
 
 
-class Claim:
+class WriterClaim:
     """This process's right to write to `folder`, for as long as anything refers to it."""
 
     def __init__(self, folder: epath.Path) -> None:
@@ -310,30 +326,30 @@ class Claim:
         self.name = f".writer-{time.time_ns()}-{uuid.uuid4().hex[:8]}.json"
         record = {"host": socket.gethostname(), "namespace": _namespace(), "pid": os.getpid()}
         # Announcing comes before listening, so that two jobs that start together cannot miss each other.
-        slowness = _REMOTE_FACTOR if is_remote(folder) else 1
-        heartbeat = Heartbeat(folder / self.name, record, slowness * _BEAT_SECONDS, revive=False)
+        time_factor = _REMOTE_FACTOR if is_remote(folder) else 1
+        heartbeat = Heartbeat(folder / self.name, record, time_factor * _BEAT_SECONDS, revive=False)
         release = weakref.finalize(self, _release, heartbeat, os.getpid())
         try:
-            _outlast_others(folder, heartbeat.path.stem, slowness * _PATIENCE_SECONDS)
+            _wait_for_other_writers(folder, heartbeat.path.stem, time_factor * _PATIENCE_SECONDS)
         except BaseException:
             release()
             raise
 
 
-_claims: weakref.WeakValueDictionary[str, Claim] = weakref.WeakValueDictionary()
+_claims: weakref.WeakValueDictionary[str, WriterClaim] = weakref.WeakValueDictionary()
 
 
-def claim(folder: epath.Path) -> Claim:
+def claim(folder: epath.Path) -> WriterClaim:
     """The claim that all of this process's checkpointers share. It is made anew if another job has taken it over."""
     key = str(folder) if "://" in str(folder) else os.path.realpath(folder)
     held = _claims.get(key)
     if held is None or not (folder / held.name).exists():
-        held = _claims[key] = Claim(folder)
+        held = _claims[key] = WriterClaim(folder)
     return held
 
 
 def _require_renames(folder: epath.Path) -> None:
-    """On a file system, a step becomes complete by the renaming of its folder."""
+    """Raises if the file system cannot rename a folder, which is how a step becomes complete."""
     trial = folder / f".trial-{uuid.uuid4().hex[:8]}"
     trial.mkdir()
     try:
@@ -360,7 +376,8 @@ def is_visible(folder: epath.Path, name: str) -> bool:
     return True
 
 
-def _outlast_others(folder: epath.Path, own: str, patience: float) -> None:
+def _wait_for_other_writers(folder: epath.Path, own: str, patience: float) -> None:
+    """Returns once every other claim on `folder` is gone or stale, and raises if one of them is alive."""
     listener = Listener(folder, ".writer-*.json", patience)
     while others := {name: other for name, other in listener.listen().items() if name != own}:
         for name, other in others.items():
@@ -390,7 +407,7 @@ def _is_gone(record: dict[str, Any]) -> bool:
 
 
 def _namespace() -> str:
-    """Within which a process id means something. Containers on one machine may share its name."""
+    """Identifies this boot and PID namespace, within which a process id is unique. Containers may share a host name."""
     with contextlib.suppress(OSError):
         return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.readlink('/proc/self/ns/pid')}"
     return ""

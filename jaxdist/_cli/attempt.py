@@ -18,7 +18,7 @@ _TIMED_OUT = 124  # as for the `timeout` command
 _STACK_SECONDS = 1.0
 
 
-class Place(NamedTuple):
+class NodeAssignment(NamedTuple):
     """This machine's part in an attempt."""
 
     nodes: int
@@ -28,71 +28,82 @@ class Place(NamedTuple):
     restart: int
 
 
-class Outcome(NamedTuple):
+class AttemptResult(NamedTuple):
     """How an attempt has ended on one machine.
 
     Attributes:
         ending: "stopped" on request, with a chance to save; "abandoned" because another machine's part has ended.
         has_trained: Whether a step was taken.
-        objection: The script's error before its first step, if it is of a kind that a wrong size can cause.
+        startup_error: The script's error before its first step, if it is of a kind that a wrong size can cause.
         blames_size: Whether the error is known to be about the size.
     """
 
     ending: Literal["finished", "stopped", "failed", "abandoned"]
     status: int = 0
     has_trained: bool = False
-    objection: str | None = None
+    startup_error: str | None = None
     blames_size: bool = False
 
 
-class News(NamedTuple):
+class StopReason(NamedTuple):
     """A reason, from the other machines, to end the attempt."""
 
     text: str
-    can_save: bool  # which needs all the processes
+    can_save: bool  # False once a process is gone, since a save needs them all
 
 
 def attempt(
-    args: argparse.Namespace, place: Place, caught: list[signal.Signals], news: Callable[[], News | None] = lambda: None
-) -> Outcome:
-    """Runs the workers. `caught` grows as signals reach the launcher."""
+    args: argparse.Namespace,
+    place: NodeAssignment,
+    caught: list[signal.Signals],
+    stop_reason: Callable[[], StopReason | None] = lambda: None,
+) -> AttemptResult:
+    """Runs the script's processes on this machine until they end.
+
+    Args:
+        caught: The signals that have reached the launcher. The list grows while the attempt runs.
+        stop_reason: Asks whether the other machines give a reason to end the attempt.
+    """
     # -P keeps this package's folder off the script's import path.
     entry = [sys.executable, "-u", "-P", str(Path(__file__).with_name("entry.py"))]
     with Workers([*entry, *["-m"] * args.module, *args.script], _environments(args, place)) as workers:
-        outcome = _watch(workers, args, caught, news)
+        outcome = _watch(workers, args, caught, stop_reason)
         if workers.notes("stopped") and outcome.ending in ("finished", "failed"):
             say("a process of the job has got SIGTERM, and all have stopped")
             outcome = outcome._replace(ending="stopped")
         if workers.notes("trained"):
             return outcome._replace(has_trained=True)
-        about_size, others = (list(workers.notes(note).values()) for note in ("bad_size", "bad_value"))
-        return outcome._replace(objection=next(iter(about_size + others), None), blames_size=bool(about_size))
+        about_size, others = list(workers.notes("bad_size").values()), list(workers.notes("bad_value").values())
+        return outcome._replace(startup_error=next(iter(about_size + others), None), blames_size=bool(about_size))
 
 
 def _watch(
-    workers: Workers, args: argparse.Namespace, caught: list[signal.Signals], news: Callable[[], News | None]
-) -> Outcome:
+    workers: Workers,
+    args: argparse.Namespace,
+    caught: list[signal.Signals],
+    stop_reason: Callable[[], StopReason | None],
+) -> AttemptResult:
     while not caught:
         statuses = workers.poll()
         if failed := {rank: status for rank, status in statuses.items() if status}:
             _name_failures(workers, failed)
-            return Outcome("failed", _as_in_a_shell(next(iter(failed.values()))))
+            return AttemptResult("failed", _shell_status(next(iter(failed.values()))))
         if None not in statuses.values():
-            return Outcome("finished")
+            return AttemptResult("finished")
         if args.progress_timeout and workers.quiet_seconds() > args.progress_timeout:
             say(f"no progress for {args.progress_timeout} seconds; the Python stack of each rank follows")
             _name_failures(workers, {})
             workers.send(signal.SIGQUIT)
             workers.wait(_STACK_SECONDS)
-            return Outcome("failed", _TIMED_OUT)
-        if (latest := news()) is not None:
-            say(latest.text)
-            if not latest.can_save:
-                return Outcome("abandoned")
+            return AttemptResult("failed", _TIMED_OUT)
+        if (reason := stop_reason()) is not None:
+            say(reason.text)
+            if not reason.can_save:
+                return AttemptResult("abandoned")
             break
         time.sleep(POLL_SECONDS)
     _stop(workers, args.grace, caught)
-    return Outcome("stopped")
+    return AttemptResult("stopped")
 
 
 def _stop(workers: Workers, grace: int, caught: list[signal.Signals]) -> None:
@@ -113,10 +124,10 @@ def _name_failures(workers: Workers, failed: dict[int, int]) -> None:
         say(f"rank {rank} is frozen and sends no heartbeat")
     for rank, status in failed.items():
         cause = f" ({signal.strsignal(-status)}, signal {-status})" if status < 0 else ""
-        say(f"rank {rank} failed with exit status {_as_in_a_shell(status)}{cause}")
+        say(f"rank {rank} failed with exit status {_shell_status(status)}{cause}")
 
 
-def _environments(args: argparse.Namespace, place: Place) -> dict[int, dict[str, str]]:
+def _environments(args: argparse.Namespace, place: NodeAssignment) -> dict[int, dict[str, str]]:
     """The environment of each process on this machine, by rank."""
     size, devices = place.nodes * args.processes, args.devices_per_process or 1
     environments = {}
@@ -142,5 +153,6 @@ def _environments(args: argparse.Namespace, place: Place) -> dict[int, dict[str,
     return environments
 
 
-def _as_in_a_shell(status: int) -> int:
+def _shell_status(status: int) -> int:
+    """An exit status as a shell gives it: 128 plus the signal for a process that was killed."""
     return 128 - status if status < 0 else status

@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def offer_host_devices(count: int) -> None:
-    """Unlike `simulate_devices`, this leaves accelerators the default, and yields to a number that is already set."""
+    """Sets the number of host devices, unless it is set already. Unlike `simulate_devices`, it hides no accelerator."""
     if jax.config.values["jax_num_cpu_devices"] < 0 and "host_platform_device" not in os.environ.get("XLA_FLAGS", ""):
         job = current_job()
         jax.config.update("jax_num_cpu_devices", max(1, count // ((job and job.size) or 1)))

@@ -8,7 +8,7 @@ import socket
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from jaxdist._cli.attempt import Place, attempt
+from jaxdist._cli.attempt import NodeAssignment, attempt
 from jaxdist._cli.rendezvous import Limits, Rendezvous
 from jaxdist._cli.workers import say
 from jaxdist._runtime.schedulers import IF_ALONE, scheduled_job
@@ -41,7 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    args.script = args.script[args.script[0] == "--" :]
+    if args.script[0] == "--":
+        args.script = args.script[1:]
     _check(args)
     with _caught_signals() as caught:
         status = _run_elastic(args, caught) if args.rendezvous else _run_fixed(args, caught)
@@ -56,7 +57,7 @@ def _run_fixed(args: argparse.Namespace, caught: list[signal.Signals]) -> int:
         if restart:
             say(f"restart {restart} of {args.max_restarts}")
         host, port = _address(args)
-        place = Place(args.nodes[0], args.node_rank or 0, host or "127.0.0.1", port, restart)
+        place = NodeAssignment(args.nodes[0], args.node_rank or 0, host or "127.0.0.1", port, restart)
         outcome = attempt(args, place, caught)
         if caught or outcome.status == 0:
             break
@@ -79,16 +80,16 @@ def _run_elastic(args: argparse.Namespace, caught: list[signal.Signals]) -> int:
     try:
         while not caught:
             place = rendezvous.meet(outcome, *_address(args), args.rendezvous_timeout, give_up=lambda: bool(caught))
-            if not isinstance(place, Place):
+            if not isinstance(place, NodeAssignment):
                 return place
-            outcome = attempt(args, place, caught, rendezvous.news)
+            outcome = attempt(args, place, caught, rendezvous.stop_reason)
         return 1
     finally:
         rendezvous.leave()
 
 
 def _address(args: argparse.Namespace) -> tuple[str | None, int]:
-    """That of `--coordinator`, or else no host and a free port."""
+    """The host and port of `--coordinator`. Without that flag, None and a free port."""
     if args.coordinator:
         host, _, port = args.coordinator.rpartition(":")
         return host, int(port)

@@ -1,8 +1,4 @@
-"""Where the launchers of an elastic job meet, and what they decide to do next.
-
-What an elastic job does next, given who is there and how the last attempt went. No files, and no clock.
-
-Where the launchers of an elastic job meet: a shared folder, with no server and no leader.
+"""How the launchers of an elastic job agree on each attempt: through a shared folder, with no server and no leader.
 
 Each launcher keeps a heartbeat there, `node-ID.json`. The job is a sequence of decisions, `decision-N.json`. Once all
 members of one have reported back or fallen silent, any launcher may write the next, and the first to do so prevails.
@@ -22,9 +18,9 @@ from typing import Any, NamedTuple
 
 from etils import epath
 
-from jaxdist._cli.attempt import News, Outcome, Place
+from jaxdist._cli.attempt import AttemptResult, NodeAssignment, StopReason
 from jaxdist._cli.workers import say
-from jaxdist._runtime.progress import Heartbeat, Listener, Sighting
+from jaxdist._runtime.progress import Heartbeat, HeartbeatStatus, Listener
 
 
 class Limits(NamedTuple):
@@ -58,12 +54,16 @@ class Decision:
     remark: str = ""
 
     def largest_size(self, available: int, limits: Limits) -> int | None:
+        """The most nodes that the job can use out of those `available`, or None if no number will do."""
         sizes = range(limits.fewest, min(available, limits.most) + 1)
         return max(set(sizes) - {size for size, _ in self.unusable}, default=None)
 
 
-def review(last: Decision, outcomes: Mapping[str, Outcome], limits: Limits) -> Decision:
-    """What follows from the attempt `last`, before members are chosen. Those that gave no outcome have been lost."""
+def review(last: Decision, outcomes: Mapping[str, AttemptResult], limits: Limits) -> Decision:
+    """The job's state after the attempt `last`, before the next members are chosen.
+
+    A member without an entry in `outcomes` has been lost.
+    """
     size, reports = len(last.members), [outcomes[name] for name in last.members if name in outcomes]
     trained = {*last.sizes_that_trained, *(size for report in reports if report.has_trained)}
     after = dataclasses.replace(last, members=(), sizes_that_trained=sorted(trained), remark="")
@@ -77,12 +77,12 @@ def review(last: Decision, outcomes: Mapping[str, Outcome], limits: Limits) -> D
     status = failed[0].status if failed else 1
     # A script that works at another size, and raises before its first step at this one, most likely cannot use it.
     works_elsewhere = bool(trained) and size not in trained
-    objections = [report.objection for report in reports if report.blames_size or works_elsewhere]
-    if objection := next(filter(None, objections), None):
-        remark = f"the job cannot use {size} node(s): {objection}"
-        after = dataclasses.replace(after, unusable=[*last.unusable, (size, objection)], remark=remark)
-        has_hope = after.largest_size(limits.most, limits) is not None
-        return after if has_hope else dataclasses.replace(after, status=status)
+    startup_errors = [report.startup_error for report in reports if report.blames_size or works_elsewhere]
+    if startup_error := next(filter(None, startup_errors), None):
+        remark = f"the job cannot use {size} node(s): {startup_error}"
+        after = dataclasses.replace(after, unusable=[*last.unusable, (size, startup_error)], remark=remark)
+        has_other_size = after.largest_size(limits.most, limits) is not None
+        return after if has_other_size else dataclasses.replace(after, status=status)
     if not failed:  # A launcher was thought to be lost, but has answered after all.
         return after
     if last.failures >= limits.max_restarts:
@@ -118,8 +118,8 @@ class Rendezvous:
         self._heartbeat.stop()
 
     def meet(
-        self, outcome: Outcome | None, host: str | None, port: int, timeout: float, give_up: Callable[[], bool]
-    ) -> Place | int:
+        self, outcome: AttemptResult | None, host: str | None, port: int, timeout: float, give_up: Callable[[], bool]
+    ) -> NodeAssignment | int:
         """Reports `outcome`, and waits for a place in the next attempt, or else for the job's exit status.
 
         Args:
@@ -131,12 +131,12 @@ class Rendezvous:
         waiting_since = last_arrival = time.monotonic()
         present: set[str] = set()
         while not give_up():
-            with contextlib.suppress(OSError):  # The folder may be away for a moment.
+            with contextlib.suppress(OSError):  # The folder may be unreachable for a moment.
                 if self._follow():
                     if self._decision.status is not None:
                         return self._decision.status
                     if self._name in self._decision.members:
-                        return self._take_place()
+                        return self._start_as_member()
                     self._heartbeat.update(after=self._number, outcome=None)
 
                 nodes = self._nodes()
@@ -153,33 +153,34 @@ class Rendezvous:
             time.sleep(self._interval)
         return 1
 
-    def news(self) -> News | None:
-        """Whether the running attempt should end because of another launcher."""
+    def stop_reason(self) -> StopReason | None:
+        """Why the running attempt should end because of another launcher, or None if it should go on."""
         if time.monotonic() - self._listened_at < self._interval:
             return None
         self._listened_at = time.monotonic()
-        with contextlib.suppress(OSError):  # The others will give this launcher up if the folder stays away.
+        with contextlib.suppress(OSError):  # The others will give this launcher up if the error lasts.
             if self._path(self._number + 1).exists():
-                return News("the others have gone on without this node", can_save=False)
-            return self._news_of(self._nodes())
+                return StopReason("the others have gone on without this node", can_save=False)
+            return self._reason_to_stop(self._nodes())
         return None
 
-    def _news_of(self, nodes: dict[str, Sighting]) -> News | None:
+    def _reason_to_stop(self, nodes: dict[str, HeartbeatStatus]) -> StopReason | None:
         members = self._decision.members
         for rank, name in enumerate(members):
             if name not in nodes and (self._folder / f"{name}.json").exists():
-                return News(f"node {rank} has fallen silent", can_save=False)
+                return StopReason(f"node {rank} has fallen silent", can_save=False)
             if name not in nodes:
-                return News(f"node {rank} has left", can_save=True)
+                return StopReason(f"node {rank} has left", can_save=True)
             if self._is_waiting(nodes[name]) and (outcome := self._outcome(nodes[name].record)):
                 if outcome.ending == "finished":
                     continue
-                return News(f"the processes of node {rank} have ended", can_save=outcome.ending == "stopped")
+                return StopReason(f"the processes of node {rank} have ended", can_save=outcome.ending == "stopped")
         arrived = [name for name, node in nodes.items() if name not in members and self._is_waiting(node)]
         size = self._decision.largest_size(len(members) + len(arrived), self._limits) or 0
-        return News(f"stopping, to go on with {size} nodes", can_save=True) if size > len(members) else None
+        return StopReason(f"stopping, to go on with {size} nodes", can_save=True) if size > len(members) else None
 
     def _decide(self, waiting: dict[str, dict[str, Any]], *, may_expect_more: bool) -> None:
+        """Writes the next decision, unless another launcher is quicker, or it is better to wait for more nodes."""
         last = self._decision
         outcomes = {name: outcome for name, record in waiting.items() if (outcome := self._outcome(record))}
         decision = review(last, outcomes, self._limits)
@@ -191,8 +192,8 @@ class Rendezvous:
                 return
             if may_expect_more and not outcomes and len(waiting) < self._limits.most:
                 return
-            veterans = [name for name in last.members if name in waiting]
-            members = [*veterans, *sorted(waiting.keys() - veterans)][:size]
+            previous_members = [name for name in last.members if name in waiting]
+            members = [*previous_members, *sorted(waiting.keys() - previous_members)][:size]
             first = waiting[members[0]]
             on_one_machine = len({waiting[name]["machine"] for name in members}) == 1
             host = first["host"] or ("127.0.0.1" if on_one_machine else first["machine"])
@@ -222,17 +223,19 @@ class Rendezvous:
         self._said.clear()
         return True
 
-    def _take_place(self) -> Place:
+    def _start_as_member(self) -> NodeAssignment:
         self._has_run = True
         for name, node in self._listener.listen().items():
             if node.is_silent and name not in self._decision.members:
                 (self._folder / f"{name}.json").unlink(missing_ok=True)
         members = self._decision.members
-        place = Place(len(members), members.index(self._name), *self._decision.coordinator, self._decision.restart)
+        place = NodeAssignment(
+            len(members), members.index(self._name), *self._decision.coordinator, self._decision.restart
+        )
         say(f"starting as node {place.node_rank} of {place.nodes}")
         return place
 
-    def _nodes(self) -> dict[str, Sighting]:
+    def _nodes(self) -> dict[str, HeartbeatStatus]:
         """The launchers of this job that have not fallen silent."""
         nodes = {name: node for name, node in self._listener.listen().items() if not node.is_silent}
         for node in nodes.values():
@@ -247,12 +250,13 @@ class Rendezvous:
             if name in self._decision.members or node.record.get("settings") == self._settings
         }
 
-    def _is_waiting(self, node: Sighting) -> bool:
+    def _is_waiting(self, node: HeartbeatStatus) -> bool:
+        """Whether a launcher is alive, and waits for the decision after the current one."""
         return node.beats > 0 and node.record.get("after") == self._number
 
     @staticmethod
-    def _outcome(record: dict[str, Any]) -> Outcome | None:
-        return Outcome(*record["outcome"]) if record["outcome"] else None
+    def _outcome(record: dict[str, Any]) -> AttemptResult | None:
+        return AttemptResult(*record["outcome"]) if record["outcome"] else None
 
     def _latest(self) -> tuple[int, Decision]:
         names = (re.fullmatch(r"decision-(\d+)\.json", path.name) for path in self._folder.iterdir())

@@ -1,4 +1,4 @@
-"""The processes of one machine: started together, heard line by line, and ended together."""
+"""The processes of one machine: starting them, relaying their output line by line, and ending them."""
 
 import codecs
 import contextlib
@@ -17,7 +17,7 @@ from typing import IO, Self, TextIO
 
 from jaxdist._runtime.progress import NOTES_VARIABLE, Note
 
-_POLL_SECONDS = 0.1
+_PIPE_POLL_SECONDS = 0.1
 _LARGEST_PIPE = 2**20  # bytes, so one read takes all that a pipe holds
 _ONE_LINE_AT_A_TIME = threading.Lock()
 
@@ -26,7 +26,7 @@ class Relay:
     """Copies one pipe of a worker to `sink`, however slowly that is read.
 
     Attributes:
-        heard_at: When the worker last wrote, by `time.monotonic`. A wait for a slow reader is not held against it.
+        heard_at: When the worker last wrote, by `time.monotonic`. Waiting for a slow reader counts as writing.
     """
 
     def __init__(self, rank: int, source: IO[bytes], sink: TextIO) -> None:
@@ -54,13 +54,13 @@ class Relay:
             self._write([rest.removesuffix("\n")])
 
     def _chunks(self) -> Iterator[bytes]:
-        """A daemon that the worker has started may hold the pipe open for ever, so its end is not waited for."""
+        """What the worker writes, until it has ended. A daemon that it has started may hold the pipe open for ever."""
         with self._source, selectors.DefaultSelector() as selector:
             selector.register(self._source, selectors.EVENT_READ)
             is_last = False
             while not is_last:
                 is_last = self._worker_is_gone.is_set()
-                if selector.select(0 if is_last else _POLL_SECONDS):
+                if selector.select(0 if is_last else _PIPE_POLL_SECONDS):
                     if not (chunk := os.read(self._source.fileno(), _LARGEST_PIPE)):
                         return
                     yield chunk
@@ -85,7 +85,7 @@ POLL_SECONDS = 0.05
 _CLEAN_UP_SECONDS = 3.0
 
 # Leads the workers' process group and kills it when its input closes, which happens however the launcher ends.
-_GUARD = """
+_GUARD_SCRIPT = """
 import os, shutil, signal, sys
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 signal.signal(signal.SIGHUP, signal.SIG_IGN)
@@ -107,7 +107,7 @@ class Workers:
 
     def __enter__(self) -> Self:
         self._notes = Path(tempfile.mkdtemp(prefix="jaxdist-"))
-        guard = [sys.executable, "-ISc", _GUARD, str(self._notes)]
+        guard = [sys.executable, "-ISc", _GUARD_SCRIPT, str(self._notes)]
         self._guard = subprocess.Popen(guard, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0)
         try:
             assert self._guard.stdout
@@ -147,7 +147,7 @@ class Workers:
             process.send_signal(number)
 
     def notes(self, note: Note) -> dict[int, str]:
-        """The text of `note`, by each rank that has made it."""
+        """The text of `note` from each rank that has sent it."""
         paths = {rank: self._notes / str(rank) / note for rank in self._processes}
         return {rank: path.read_text(encoding="utf-8") for rank, path in paths.items() if path.exists()}
 

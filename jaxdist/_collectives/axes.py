@@ -22,7 +22,9 @@ T = TypeVar("T")
 
 
 def as_axes(axis_name: AxisName) -> Axes:
-    names = () if axis_name is None else axis_name if isinstance(axis_name, tuple | list) else (axis_name,)
+    if axis_name is None:
+        return ()
+    names = axis_name if isinstance(axis_name, tuple | list) else (axis_name,)
     if not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
         raise ValueError(f"axis_name={axis_name!r} must be a name, a tuple of distinct names, or None for one worker.")
     return tuple(names)
@@ -51,7 +53,7 @@ def is_bound(axis: str) -> bool:
 
 
 def mapped_axes() -> Axes:
-    """The axes that an enclosing `shard_map` or `pmap` binds: the manual ones. Those of `vmap` are not."""
+    """The manual mesh axes, which an enclosing `shard_map` or `pmap` binds. The axes of `vmap` are not among them."""
     return tuple(jax.sharding.get_abstract_mesh().manual_axes)
 
 
@@ -62,11 +64,12 @@ def compiler_axes() -> dict[str, int]:
 
 
 def varying(x: Any) -> frozenset[str]:
+    """The mesh axes along which the type of `x` says that it may differ between devices."""
     return frozenset(jax.typeof(x).manual_axis_type.varying)
 
 
 def checked(axes: Axes) -> Axes:
-    """Those of `axes` along which JAX tracks variation: none under `pmap`, `vmap` or `check_vma=False`."""
+    """The `axes` along which JAX tracks in types what varies: none under `pmap`, `vmap` or `check_vma=False`."""
     return tuple(axis for axis in axes if axis in mapped_axes() and varying(lax.axis_index(axis)))
 
 
@@ -81,14 +84,15 @@ def vary_like(tree: ArrayTree, like: ArrayTree) -> ArrayTree:
     return jax.tree.map(lambda x, y: vary(x, varying(y)), tree, like)
 
 
-def axes_that_split(tree: ArrayTree, workers: Axes) -> Axes:
+def axes_that_shard_model(tree: ArrayTree, workers: Axes) -> Axes:
     """The checked axes, besides those of the `workers`, along which some leaves vary and others do not.
 
     The devices along such an axis hold parts of one model, so they must agree on what affects all its leaves.
     """
-    found = [varying(x) for x in jax.tree.leaves(tree) if is_inexact(x)]
-    along_some = {axis for axes in found for axis in axes if not all(axis in others for others in found)}
-    return tuple(sorted(along_some - set(workers)))
+    by_leaf = [varying(x) for x in jax.tree.leaves(tree) if is_inexact(x)]
+    of_some_leaf = {axis for axes in by_leaf for axis in axes}
+    of_every_leaf = {axis for axis in of_some_leaf if all(axis in axes for axes in by_leaf)}
+    return tuple(sorted(of_some_leaf - of_every_leaf - set(workers)))
 
 
 def refuse_reduced(tree: ArrayTree, axes: Axes) -> None:
@@ -112,30 +116,32 @@ def once_every(period: Any, due: jax.Array, run: Callable[[], T], skip: Callable
         types = jax.eval_shape(run), jax.eval_shape(skip)
         branches = [lambda fn=fn: vary_like(vary_like(fn(), types[0]), types[1]) for fn in branches]  # type: ignore[misc]
         # Under vmap, JAX masks what the branches close over with `due`. That must not change the types of those arrays.
-        due = _untyped(due.astype(jnp.int32)) != 0
+        due = _without_varying_axes(due.astype(jnp.int32)) != 0
     # The scope's name reaches the compiled program, where the report reads how often this traffic flows.
     with jax.named_scope(f"once_every_{concrete(period) or 1}"):
         return lax.cond(due, *branches)
 
 
 def worker_index(axes: Axes) -> jax.Array:
+    """This worker's index among all those on `axes`, with the first axis as the slowest."""
     index = jnp.zeros((), jnp.int32)
     for axis in axes:
         own = lax.axis_index(axis)
         # JAX types the index of a vmap as varying over an axis that the mesh lacks.
-        index = index * lax.axis_size(axis) + (own if axis in mapped_axes() else _untyped(own))
+        index = index * lax.axis_size(axis) + (own if axis in mapped_axes() else _without_varying_axes(own))
     return index
 
 
 def psum(x: Any, axes: Axes) -> Any:
+    """`lax.psum` over any mix of mesh axes and `vmap` axes."""
     on_mesh = tuple(axis for axis in axes if axis in mapped_axes())
     if on_vmap := tuple(axis for axis in axes if axis not in on_mesh):
-        x = vary(_untyped(primitives.psum_p.bind(x, axes=on_vmap, axis_index_groups=None)), varying(x))
+        x = vary(_without_varying_axes(primitives.psum_p.bind(x, axes=on_vmap, axis_index_groups=None)), varying(x))
     return lax.psum(x, on_mesh)
 
 
-def _untyped(x: Any) -> jax.Array:
-    """`x` without varying axes: an unchecked sum over no axis."""
+def _without_varying_axes(x: Any) -> jax.Array:
+    """`x`, typed as the same on all devices. A raw `psum` over no axis changes the type and nothing else."""
     return primitives.psum_p.bind(x, axes=(), axis_index_groups=None)
 
 

@@ -1,6 +1,6 @@
 """The weighted mean over workers, exact or through a compressor with error feedback.
 
-A weight of 0 leaves a value out, even a NaN. An invalid one gives NaN.
+A weight of 0 leaves a value out, even a NaN. A weight that is negative or NaN makes the mean NaN.
 """
 
 import dataclasses
@@ -19,7 +19,7 @@ from jax import lax
 from jaxdist._collectives.axes import (
     Axes,
     any_worker,
-    axes_that_split,
+    axes_that_shard_model,
     compiler_axes,
     mapped_axes,
     psum,
@@ -39,7 +39,7 @@ def checked_weight(weight: jax.Array) -> jax.Array:
 
 @jax.jit  # It is applied leaf by leaf, and is then traced only once for each shape.
 def scaled(x: Any, weight: Any) -> jax.Array:
-    """`weight * x` in at least float32, and 0 where the weight is."""
+    """`weight * x` in at least float32. A weight of 0 gives 0, even if `x` is NaN."""
     x = upcast(x)
     return jnp.where(weight != 0, x, 0) * jnp.asarray(weight, weight_dtype(x))
 
@@ -63,17 +63,17 @@ def worker_weight(batch_weight: Any = None, participating: Any = None) -> Any:
     return dtype.type(weight if is_present else 0)
 
 
-SMALL_LEAF = 2**15  # elements; a larger leaf gains less from company than its two copies cost
-BUCKET = 2**23  # elements; bounds the extra memory that packing takes
-MEMBERS = 64  # leaves; the time to compile a concatenation grows faster than their number
+SMALL_LEAF = 2**15  # elements; for a larger leaf, packing and unpacking cost more than its own all-reduce
+MAX_BUCKET_SIZE = 2**23  # elements; bounds the extra memory that packing takes
+MAX_BUCKET_LEAVES = 64  # The time to compile a concatenation grows faster than the number of its operands.
 
 
-def buckets(leaves: Sequence[jax.Array], alone_from: int = BUCKET) -> Iterator[list[int]]:
-    """Groups the indices of `leaves` into buckets of bounded size.
+def buckets(leaves: Sequence[jax.Array], alone_from: int = MAX_BUCKET_SIZE) -> Iterator[list[int]]:
+    """Groups the indices of `leaves` into buckets of bounded size. A leaf of `alone_from` elements is its own.
 
     Leaves share a bucket only if they have one dtype and vary over the same axes, since packing would change either.
     """
-    filling: dict[Any, tuple[list[int], int]] = {}
+    filling: dict[Any, tuple[list[int], int]] = {}  # for each kind of leaf, the open bucket and its size
     for index, leaf in enumerate(leaves):
         if leaf.size >= alone_from:
             yield [index]
@@ -81,7 +81,7 @@ def buckets(leaves: Sequence[jax.Array], alone_from: int = BUCKET) -> Iterator[l
         kind = leaf.dtype, varying(leaf)
         members, size = filling.pop(kind, ([], 0))
         members.append(index)
-        if size + leaf.size >= BUCKET or len(members) == MEMBERS:
+        if size + leaf.size >= MAX_BUCKET_SIZE or len(members) == MAX_BUCKET_LEAVES:
             yield members
         else:
             filling[kind] = members, size + leaf.size
@@ -114,27 +114,28 @@ def sum_leaves(leaves: Sequence[jax.Array], axes: Axes) -> list[jax.Array]:
     """Each leaf summed over the workers. Small leaves are packed into buckets, each of which is one all-reduce."""
     if not axes:
         return list(leaves)
-    # Flattening a sharded leaf would gather it, and without a wire there is nothing to gain.
-    alone = compiler_axes() or worker_count(tuple(set(axes) & set(mapped_axes()))) == 1
+    # Flattening a sharded leaf would gather it, and if the workers share one device, nothing is sent anyway.
+    devices = worker_count(tuple(set(axes) & set(mapped_axes())))
+    should_pack = devices > 1 and not compiler_axes()
     sums: dict[int, jax.Array] = {}
-    for bucket in buckets(leaves, alone_from=0 if alone else SMALL_LEAF):
+    for bucket in buckets(leaves, alone_from=SMALL_LEAF if should_pack else 0):
         members = [leaves[index] for index in bucket]
         summed = unpack(psum(pack(members), axes), members) if len(members) > 1 else [psum(members[0], axes)]
         sums.update(zip(bucket, summed, strict=True))
     return [sums[index] for index in range(len(leaves))]
 
 
-Pair = tuple[list[jax.Array], list[jax.Array]]
+MeansAndLost = tuple[list[jax.Array], list[jax.Array]]
 
 
-def per_bucket(fn: Callable[[list[jax.Array]], Pair], leaves: Sequence[jax.Array], axes: Axes) -> Pair:
+def per_bucket(fn: Callable[[list[jax.Array]], MeansAndLost], leaves: Sequence[jax.Array], axes: Axes) -> MeansAndLost:
     """Applies `fn`, which may flatten its leaves and returns two lists shaped like them, bucket by bucket.
 
-    Where the compiler shards arrays, each device gets its own part of every leaf, so none is gathered or sent twice.
+    Where the compiler shards arrays, each device gets its own shard of every leaf, so none is gathered or sent twice.
     """
     sharded = compiler_axes() if axes and set(axes) <= set(mapped_axes()) else {}
-    specs = [_spread(leaf.shape, sharded) for leaf in leaves]
-    # Leaves that are whole on several devices must not share a message with parts that differ between them.
+    specs = [_spec_over(leaf.shape, sharded) for leaf in leaves]
+    # A leaf that is replicated over an axis must not share a message with one that is sharded over it.
     kinds = [frozenset(jax.tree.leaves(tuple(spec))) for spec in specs]
     results: dict[int, tuple[jax.Array, jax.Array]] = {}
     for kind in dict.fromkeys(kinds):
@@ -151,8 +152,8 @@ def per_bucket(fn: Callable[[list[jax.Array]], Pair], leaves: Sequence[jax.Array
     return [results[i][0] for i in range(len(leaves))], [results[i][1] for i in range(len(leaves))]
 
 
-def _spread(shape: tuple[int, ...], axes: dict[str, int]) -> jax.P:
-    """A spec that gives each axis the longest dim that it still divides."""
+def _spec_over(shape: tuple[int, ...], axes: dict[str, int]) -> jax.P:
+    """A spec that shards an array over `axes`, each along the longest dim that it still divides."""
     taken: list[tuple[str, ...]] = [() for _ in shape]
     for axis, size in axes.items():
         left = [length // math.prod(axes[name] for name in names) for length, names in zip(shape, taken, strict=True)]
@@ -182,8 +183,8 @@ class Compressor:
 
 
 class MeanState(NamedTuple):
-    residual: ArrayTree = None  # what this worker has yet to get across
-    memory: ArrayTree = None  # the compressor's own
+    residual: ArrayTree = None  # what this worker's compressed messages have lost so far
+    memory: ArrayTree = None  # what the compressor keeps between calls
 
     def distributed_traits(self) -> Traits:
         return Traits(is_lossy=self.residual is not None or self.memory is not None)
@@ -217,7 +218,7 @@ def weighted_mean(
         received, state = _compressed_mean(messages, weight != 0, axes, compress, state)
         means.update(zip(lossy, received, strict=True))
     means.update(zip(exact, _exact_mean([leaves[i] for i in exact], weight, share, axes), strict=True))
-    results = [means[i].astype(dtype_of(x)) if i in means else _untouched(x) for i, x in enumerate(leaves)]
+    results = [means[i].astype(dtype_of(x)) if i in means else _passed_through(x) for i, x in enumerate(leaves)]
     return jax.tree.unflatten(treedef, results), state
 
 
@@ -237,18 +238,19 @@ def _exact_mean(leaves: Leaves, weight: Any, share: Any, axes: Axes) -> Leaves:
 def _compressed_mean(
     messages: Leaves, is_present: Any, axes: Axes, compress: Compressor, state: MeanState
 ) -> tuple[Leaves, MeanState]:
-    owed, treedef = jax.tree.flatten(state.residual)
-    if compress.error_feedback:  # A worker that sits out keeps what it owes for a later message.
-        messages = [x + jnp.where(is_present, debt, 0) for x, debt in zip(messages, owed, strict=True)]
+    """The plain mean of the workers' `messages`, through the compressor and with error feedback."""
+    residuals, treedef = jax.tree.flatten(state.residual)
+    if compress.error_feedback:  # A worker that sits out keeps its residual for a later message.
+        messages = [x + jnp.where(is_present, residual, 0) for x, residual in zip(messages, residuals, strict=True)]
     means, lost, memory = messages, list(map(jnp.zeros_like, messages)), jax.tree.leaves(state.memory)
     if worker_count(axes) > 1:  # Otherwise nothing is sent, and so nothing need be rounded.
         means, lost, memory = compress.mean(messages, memory, axes)
     if compress.error_feedback:
-        owed = [x + jnp.where(is_present, 0, debt) for x, debt in zip(lost, owed, strict=True)]
-    new_state = MeanState(jax.tree.unflatten(treedef, owed), with_leaves(state.memory, memory))
+        residuals = [x + jnp.where(is_present, 0, residual) for x, residual in zip(lost, residuals, strict=True)]
+    new_state = MeanState(jax.tree.unflatten(treedef, residuals), with_leaves(state.memory, memory))
 
     # A compressor may drop the very entry that overflowed, and loss scaling must see it all the same.
-    overflow = any_worker(~all_finite(messages), (*axes, *axes_that_split(messages, axes)))
+    overflow = any_worker(~all_finite(messages), (*axes, *axes_that_shard_model(messages, axes)))
     means = [jnp.where(overflow, jnp.nan, x) for x in means]
     return means, vary_like(optax.tree.where(overflow, state, new_state), state)
 
@@ -257,6 +259,6 @@ def _is_real(x: Any) -> bool:
     return is_inexact(x) and jnp.issubdtype(dtype_of(x), jnp.floating)
 
 
-def _untouched(x: Any) -> Any:
+def _passed_through(x: Any) -> Any:
     # A fresh empty leaf is typed as the same on all workers, like the means around it.
     return jnp.zeros(x.shape, x.dtype) if jnp.issubdtype(dtype_of(x), jnp.number) and not jnp.size(x) else x

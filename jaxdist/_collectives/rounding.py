@@ -3,10 +3,12 @@
 A block travels as its codes and one float32, the spacing of its grid. It takes whichever of two grids loses less:
 
 - The *wide* grid holds zero and reaches the block's largest value. It keeps zeros and outliers exact.
-- The *clipped* grid lies half a space off zero, so that it uses every code, and leaves rare large values outside.
-  At 2 bits it loses a quarter as much of normally distributed values. A negative spacing stands for it.
+- The *clipped* grid is offset from zero by half its spacing, so that it uses every code, and leaves rare
+  large values outside. At 2 bits it loses a quarter as much of normally distributed values. A negative spacing
+  marks such a block.
 
-The wide grid never loses more than it was given, so neither does the choice. Error feedback needs that to stay bounded.
+The wide grid's error is never larger than the values themselves, and so neither is that of the better grid. Error
+feedback needs that to stay bounded.
 """
 
 import jax
@@ -54,7 +56,7 @@ def _mean_square(blocks: jax.Array) -> jax.Array:
 
 
 def _pack(codes: jax.Array, bits: int) -> jax.Array:
-    """Cuts a block into as many runs as a byte holds codes, and gives each run its own bits of the bytes."""
+    """Packs `8 // bits` codes into each byte. The block is divided into that many runs, and each has its own bits."""
     if bits == 8:
         return codes
     runs = codes.reshape(*codes.shape[:-1], 8 // bits, -1)

@@ -1,1 +1,1 @@
-"""What every part of the library uses."""
+"""The contracts with the user's loss and with a transformation's state, and small helpers."""

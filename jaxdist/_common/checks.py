@@ -28,6 +28,7 @@ def concrete(value: Any) -> Any:
 
 
 def check_number(name: str, value: Any, holds: Callable[[Any], bool], rule: str) -> None:
+    """Raises unless `value` is a real number for which `holds` is true. `rule` says that condition in words."""
     if isinstance(value, jax.core.Tracer):
         return
     number = concrete(value)

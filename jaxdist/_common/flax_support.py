@@ -16,17 +16,18 @@ from jaxdist._common.trees import PyTree, path_name
 LogicalRules: TypeAlias = Sequence[tuple[str, Any]]
 
 
-def _loaded(module: str, name: str) -> Any:
-    """A Flax class, or the empty tuple, of which nothing is an instance."""
+def _class_if_imported(module: str, name: str) -> Any:
+    """A Flax class. If its module has not been imported, the empty tuple, of which nothing is an instance."""
     return getattr(sys.modules.get(module), name, ())
 
 
 def _is_partitioned(x: Any) -> bool:
-    return isinstance(x, _loaded("flax.core.meta", "Partitioned"))
+    return isinstance(x, _class_if_imported("flax.core.meta", "Partitioned"))
 
 
 def _is_box(x: Any) -> bool:
-    return _is_partitioned(x) or isinstance(x, _loaded("flax.nnx", "Variable"))
+    """Whether `x` is a Linen `Partitioned` or an NNX variable, which wrap an array with its metadata."""
+    return _is_partitioned(x) or isinstance(x, _class_if_imported("flax.nnx", "Variable"))
 
 
 def ambient_logical_rules() -> LogicalRules:
@@ -68,24 +69,24 @@ def for_model(tree: PyTree, key: jax.Array | None) -> PyTree:
     """A copy of `tree` for one call of the user's function.
 
     Its NNX variables belong to the current trace, so they may be changed. Its NNX random streams follow `key`, so
-    that each replica drops its own units. Its Linen boxes leave placement to the plan.
+    that each replica has its own dropout masks. Its Linen boxes leave placement to the plan.
     """
-    rng_key = _loaded("flax.nnx", "RngKey")
+    rng_key = _class_if_imported("flax.nnx", "RngKey")
 
     def prepare(node: Any) -> Any:
         if _is_partitioned(node):
-            return _unconstrained()(node.value, node.names)
+            return _box_without_constraint()(node.value, node.names)
         if isinstance(node, rng_key) and key is not None:
-            return jax.tree.map(lambda stream: _mix(stream, key), node)
+            return jax.tree.map(lambda stream: _fold_key_into(stream, key), node)
         return jax.tree.map(lambda x: x, node)
 
     return jax.tree.map(prepare, tree, is_leaf=_is_box)
 
 
 def held_in(kind: str, tree: PyTree) -> set[str]:
-    """The names of the leaves that NNX variables of a kind hold."""
+    """The names of the leaves inside NNX variables of the class that `kind` names, such as `BatchStat`."""
     nodes = jax.tree.leaves_with_path(tree, is_leaf=_is_box)
-    return {path_name(path) for path, node in nodes if isinstance(node, _loaded("flax.nnx", kind))}
+    return {path_name(path) for path, node in nodes if isinstance(node, _class_if_imported("flax.nnx", kind))}
 
 
 def is_overwritten(name: str) -> bool:
@@ -93,15 +94,17 @@ def is_overwritten(name: str) -> bool:
     return "_overwrite_with_gradient" in name.split("/")
 
 
-def _mix(stream: jax.Array, key: jax.Array) -> jax.Array:
+def _fold_key_into(stream: jax.Array, key: jax.Array) -> jax.Array:
     if stream.ndim:
-        return jax.vmap(_mix, (0, None))(stream, key)
+        return jax.vmap(_fold_key_into, (0, None))(stream, key)
     return functools.reduce(jax.random.fold_in, jax.random.bits(key, (2,), "uint32"), stream)
 
 
 @functools.cache
-def _unconstrained() -> Any:
-    class Unconstrained(_loaded("flax.core.meta", "Partitioned")):  # type: ignore[misc]
+def _box_without_constraint() -> Any:
+    """A subclass of Linen's `Partitioned` that applies no sharding constraint when it is unboxed."""
+
+    class Unconstrained(_class_if_imported("flax.core.meta", "Partitioned")):  # type: ignore[misc]
         def unbox(self, apply_constraint: bool = False) -> Any:
             return self.value
 

@@ -53,6 +53,7 @@ class Rows(NamedTuple):
 
 
 def is_wrapped(node: Any) -> bool:
+    """Whether `node` is a result that says how it is combined, in place of the default mean."""
     return isinstance(node, Sum | Max | Rows)
 
 
@@ -108,7 +109,7 @@ class Keywords(NamedTuple):
 
 
 def call(fn: Callable[..., Any], params: ArrayTree, *args: Any, keywords: Keywords) -> tuple[Any, dict[str, Any]]:
-    """Calls a user's function with those of `keywords` that it declares.
+    """Calls a user's function with the `keywords` that it declares.
 
     Returns:
         Its result, and by name the variables that it has changed: those that it returns in a `Loss`, or else those
@@ -137,7 +138,7 @@ def call(fn: Callable[..., Any], params: ArrayTree, *args: Any, keywords: Keywor
 
 
 def declared(fn: Callable[..., Any], positional: int) -> list[inspect.Parameter]:
-    """Those of the `Keywords` that `fn` takes after its positional arguments."""
+    """The parameters of `fn`, after its `positional` ones, that are named after a field of `Keywords`."""
     try:
         parameters = list(inspect.signature(fn).parameters.values())
     except ValueError:  # A builtin has no signature.
@@ -169,9 +170,13 @@ def named_results(out: Any, rows: int) -> dict[str, Any]:
 
 
 def _check_shapes(results: dict[str, Any], rows: int, *, may_be_per_token: bool) -> None:
-    """The shape of every mean must be the start of that of the tokens, which the loss or its weight has."""
+    """Checks that each mean is a scalar, or has an entry for each example or each token.
+
+    The tokens' shape is that of the loss or of its weight, whichever has more dims.
+    """
     longest = max((jnp.shape(x) for x in jax.tree.leaves([results["loss"], results["weight"]])), key=len)
-    tokens, kinds = (rows, *longest[1:]) if may_be_per_token else (rows,), kinds_of(results)
+    tokens = (rows, *longest[1:]) if may_be_per_token else (rows,)
+    kinds = kinds_of(results)
     for name, x in named_leaves(results):
         shape = jnp.shape(x)
         if kinds[name] is Rows and shape[:1] != (rows,):

@@ -25,23 +25,29 @@ from jaxdist._common.trees import PyTree, dtype_of
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Static:
+    """A value that is part of a pytree's structure, and not a leaf."""
+
     value: Any
 
 
 def hide_statics(tree: PyTree) -> PyTree:
-    """`tree` without functions as leaves. In an Equinox module, all that is no array is a setting, also a number."""
+    """`tree` with each function among its leaves wrapped in `Static`.
+
+    In an Equinox module, every leaf that is not an array is wrapped, even a number.
+    """
     # No pytree can hold such a module unless the user has imported Equinox.
     module = getattr(sys.modules.get("equinox"), "Module", ())
 
     def hide(node: Any) -> Any:
         if isinstance(node, module):
-            return jax.tree.map(lambda x: x if _is_array(x) else Static(x), node)
-        return Static(node) if callable(node) and not _is_array(node) else node
+            return jax.tree.map(lambda x: x if _has_shape_and_dtype(x) else Static(x), node)
+        return Static(node) if callable(node) and not _has_shape_and_dtype(node) else node
 
     return jax.tree.map(hide, tree, is_leaf=lambda node: isinstance(node, module))
 
 
 def show_statics(tree: PyTree) -> PyTree:
+    """The inverse of `hide_statics`."""
     return jax.tree.map(lambda x: x.value if _is_static(x) else x, tree, is_leaf=_is_static)
 
 
@@ -58,11 +64,11 @@ def _is_static(node: Any) -> bool:
     return isinstance(node, Static)
 
 
-def _is_array(x: Any) -> bool:
+def _has_shape_and_dtype(x: Any) -> bool:
     return hasattr(x, "shape") and hasattr(x, "dtype") and not isinstance(x, type)
 
 
-_DEPTH = 6  # how far changes are looked for in a constant's attributes and items, which may lead round in a circle
+_SNAPSHOT_DEPTH = 6  # levels of attributes and items; there must be a limit, since they may form a cycle
 
 
 class ArrayType(NamedTuple):
@@ -72,14 +78,14 @@ class ArrayType(NamedTuple):
 
 
 class Constant(NamedTuple):
-    """A leaf that is not traced. With its `contents`, a program is not reused once the object has been changed."""
+    """A leaf that is not traced, with a snapshot of its contents. A mutated object thus gets a new program."""
 
     value: Hashable
     contents: Hashable
 
 
 class Signature(NamedTuple):
-    """Equal for pytrees that one program can serve.
+    """A cache key for a pytree of arguments. It is equal for pytrees that one compiled program can serve.
 
     Numbers and arrays are traced. Anything else, such as a flag, a string or a function, is a constant.
     """
@@ -91,8 +97,8 @@ class Signature(NamedTuple):
     @classmethod
     def of(cls, tree: PyTree) -> Self:
         leaves, treedef = jax.tree.flatten(tree)
-        described = tuple(_type_of(x) if is_array(x) else Constant(x, _contents(x)) for x in leaves)
-        return cls(treedef, described, tuple(map(_contents, _static_objects(treedef))))
+        described = tuple(_type_of(x) if is_array(x) else Constant(x, _snapshot(x)) for x in leaves)
+        return cls(treedef, described, tuple(map(_snapshot, _static_objects(treedef))))
 
     def shapes(self) -> list[jax.ShapeDtypeStruct]:
         types = (leaf for leaf in self.leaves if isinstance(leaf, ArrayType))
@@ -105,8 +111,9 @@ class Signature(NamedTuple):
 
 
 def is_array(x: Any) -> bool:
+    """Whether a leaf is traced: an array, the shape of one, or a number other than a Python bool."""
     is_number = isinstance(x, numbers.Number) and type(x) is not bool
-    return is_number or (hasattr(x, "shape") and hasattr(x, "dtype") and not isinstance(x, type))
+    return is_number or _has_shape_and_dtype(x)
 
 
 def _type_of(x: Any) -> ArrayType:
@@ -118,14 +125,16 @@ def _static_objects(treedef: Any) -> Iterator[Any]:
     """The objects in a pytree's static fields that are compared by identity, and so may change unnoticed."""
     if node := treedef.node_data():
         kind, static = node
-        fields = () if issubclass(kind, tuple) else static if isinstance(static, tuple) else [static]
+        fields = static if isinstance(static, tuple) else (static,)
+        if issubclass(kind, tuple):  # The static data of a named tuple is only its class.
+            fields = ()
         yield from (x for x in fields if hasattr(x, "__dict__") and type(x).__eq__ is object.__eq__)
     for child in treedef.children():
         yield from _static_objects(child)
 
 
-def _contents(x: Any, depth: int = _DEPTH) -> Hashable:
-    """What `x` holds now. Code and JAX's arrays are taken not to change, as `jax.jit` takes them."""
+def _snapshot(x: Any, depth: int = _SNAPSHOT_DEPTH) -> Hashable:
+    """A hashable record of what `x` holds now. Like `jax.jit`, it assumes that code and JAX's arrays do not change."""
     if isinstance(x, str | bytes | numbers.Number | enum.Enum | None):
         return x
     if isinstance(x, np.ndarray):
@@ -136,11 +145,11 @@ def _contents(x: Any, depth: int = _DEPTH) -> Hashable:
         return None
     if (parts := _parts(x)) is None:
         return x if isinstance(x, Hashable) else repr(x)
-    return tuple(_contents(part, depth - 1) for part in parts)
+    return tuple(_snapshot(part, depth - 1) for part in parts)
 
 
 def _parts(x: Any) -> Iterable[Any] | None:
-    """What an object is made of, or None for one that can stand for itself."""
+    """The items or attributes of `x`, or None if `x` is to be compared as it is."""
     if isinstance(x, Mapping):
         return [part for item in x.items() for part in item]
     if isinstance(x, list | tuple | Set | collections.deque):
@@ -155,6 +164,6 @@ def _parts(x: Any) -> Iterable[Any] | None:
         return [getattr(x, field.name, None) for field in dataclasses.fields(x) if field.compare]
     if inspect.isroutine(x) or inspect.ismodule(x) or not (hasattr(x, "__dict__") or hasattr(x, "__slots__")):
         return None
-    if isinstance(x, Hashable) and type(x).__eq__ is not object.__eq__:  # It says itself which of its parts count.
+    if isinstance(x, Hashable) and type(x).__eq__ is not object.__eq__:  # It defines its own equality.
         return [hash(x)]
     return getattr(x, "__dict__", None), *(getattr(x, slot, None) for slot in getattr(x, "__slots__", ()))

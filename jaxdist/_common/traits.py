@@ -65,10 +65,10 @@ class Traits:
 
 def walk(tree: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     """The leaves of `tree` and the states that declare traits, in order. A state comes before what it holds."""
-    if _declares(tree):
+    if _has_traits(tree):
         yield path, tree
-    for inner, node in jax.tree.leaves_with_path(tree, is_leaf=lambda node: node is not tree and _declares(node)):
-        yield from walk(node, (*path, *inner)) if _declares(node) else [((*path, *inner), node)]
+    for inner, node in jax.tree.leaves_with_path(tree, is_leaf=lambda node: node is not tree and _has_traits(node)):
+        yield from walk(node, (*path, *inner)) if _has_traits(node) else [((*path, *inner), node)]
 
 
 def traits_in(opt_state: optax.OptState) -> list[Traits]:
@@ -77,7 +77,8 @@ def traits_in(opt_state: optax.OptState) -> list[Traits]:
 
 
 def traits_of(node: Any) -> Traits | None:
-    if not _declares(node):
+    """The checked traits of one state, or None if it declares none."""
+    if not _has_traits(node):
         return None
     traits, name = node.distributed_traits(), type(node).__name__
     if not isinstance(traits, Traits):
@@ -99,6 +100,7 @@ def replicas_may_differ(opt_state: optax.OptState) -> bool:
 
 
 def declared_loss_scale(opt_state: optax.OptState) -> jax.Array | None:
+    """The factor by which the chain wants the loss multiplied, if any."""
     scales = [traits.loss_scale for traits in traits_in(opt_state) if traits.loss_scale is not None]
     if len(scales) > 1:
         raise ValueError(
@@ -109,7 +111,7 @@ def declared_loss_scale(opt_state: optax.OptState) -> jax.Array | None:
 
 
 def cleared(opt_state: optax.OptState) -> optax.OptState:
-    """`opt_state` with zeros in the fields that tell of the latest step."""
+    """`opt_state` with zeros in the fields that its traits list as `cleared`."""
 
     def zeros(state: Any, traits: Traits) -> dict[str, Any]:
         return {field: optax.tree.zeros_like(getattr(state, field)) for field in traits.cleared}
@@ -118,6 +120,7 @@ def cleared(opt_state: optax.OptState) -> optax.OptState:
 
 
 def holds_rounds(opt_state: optax.OptState) -> bool:
+    """Whether the chain averages parameters in rounds."""
     return any(traits.variables_field for traits in traits_in(opt_state))
 
 
@@ -134,7 +137,7 @@ def swap_variables(opt_state: optax.OptState, variables: Any) -> tuple[optax.Opt
     return _with_fields(opt_state, swap), held[0]
 
 
-def _declares(node: Any) -> bool:
+def _has_traits(node: Any) -> bool:
     return hasattr(type(node), "distributed_traits")
 
 
@@ -143,7 +146,7 @@ def _with_fields(tree: Any, new_fields: Callable[[Any, Traits], dict[str, Any]])
     if (traits := traits_of(tree)) and (fields := new_fields(tree, traits)):
         tree = tree._replace(**fields) if hasattr(tree, "_replace") else dataclasses.replace(tree, **fields)
     return jax.tree.map(
-        lambda node: _with_fields(node, new_fields) if _declares(node) else node,
+        lambda node: _with_fields(node, new_fields) if _has_traits(node) else node,
         tree,
-        is_leaf=lambda node: node is not tree and _declares(node),
+        is_leaf=lambda node: node is not tree and _has_traits(node),
     )

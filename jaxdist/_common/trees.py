@@ -21,10 +21,12 @@ def path_name(path: jax.tree_util.KeyPath) -> str:
 
 
 def named_leaves(tree: PyTree) -> list[tuple[str, Any]]:
+    """The leaves of `tree`, each with its `path_name`."""
     return [(path_name(path), leaf) for path, leaf in jax.tree.leaves_with_path(tree)]
 
 
 def with_leaves(tree: PyTree, leaves: Iterable[Any]) -> PyTree:
+    """A pytree with the structure of `tree`, and these leaves."""
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
@@ -54,7 +56,7 @@ def is_key(x: Any) -> bool:
 
 
 def is_threefry(key: Any) -> bool:
-    """Whether it is a key of JAX's default generator."""
+    """Whether `key` is a key of JAX's default generator."""
     return dtype_of(key) == jax.random.key_dtype("threefry2x32")
 
 
@@ -109,16 +111,17 @@ def row(tree: ArrayTree, index: Any) -> PyTree:
 
 
 def lowest(dtype: Any) -> np.ndarray:
-    """The value of this type that no other is below."""
+    """The smallest value of this type, which for floats is minus infinity."""
     if jnp.issubdtype(dtype, jnp.bool):
         return np.asarray(False)
     return np.asarray(jnp.iinfo(dtype).min if jnp.issubdtype(dtype, jnp.integer) else -np.inf, dtype)
 
 
 def is_offloaded(x: Any) -> bool:
+    """Whether `x` is a JAX array in the host's memory."""
     return isinstance(x, jax.Array) and jax.typeof(x).memory_space == jax.memory.Space.Host
 
 
 def on_device(x: Any) -> Any:
-    """`x` where it can be computed with, also if it has been offloaded to the host."""
+    """`x` in the device's memory. An offloaded array is fetched, and any other is returned as it is."""
     return jax.device_put(x, jax.memory.Space.Device) if is_offloaded(x) else x

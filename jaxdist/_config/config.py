@@ -16,7 +16,7 @@ from jaxdist._common.trees import PyTree
 from jaxdist._config import settings
 from jaxdist._config.files import check_size, read_settings
 from jaxdist._config.settings import Settings
-from jaxdist._config.values import PARSERS, is_unset, with_keys
+from jaxdist._config.values import PARSERS, is_unset, with_canonical_keys
 from jaxdist._runtime import initialize, process_rank
 from jaxdist._training.trainer import Trainer
 from jaxdist.averaging import Strategy
@@ -138,7 +138,7 @@ class DistributedTrainingConfig(Settings):
         if not isinstance(settings, Mapping):
             raise ValueError(f"A config must be a table of settings, but got {reprlib.repr(settings)}.")
         check_size(settings)
-        return cls(**with_keys("setting", settings, PARSERS))
+        return cls(**with_canonical_keys("setting", settings, PARSERS))
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:

@@ -29,6 +29,8 @@ from jaxdist.compression import Compressor
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The fields of `DistributedTrainingConfig` that describe the run, with their defaults."""
+
     strategy: DistributedStrategy | str = DistributedStrategy.DATA_PARALLEL
     num_workers: int | None = None
     sync_interval: int = 1
@@ -54,7 +56,7 @@ class Settings:
     compression: Compressor | str | Mapping[str, Any] | None = None
 
 
-_AXIS_OF: dict[str, str] = {
+_AXIS_OF_STRATEGY: dict[str, str] = {
     DistributedStrategy.DATA_PARALLEL: DATA,
     DistributedStrategy.MODEL_PARALLEL: MODEL,
     DistributedStrategy.PIPELINE_PARALLEL: STAGE,
@@ -68,24 +70,24 @@ _AXIS_NEEDED_BY = {"shard": FSDP, "token_dim": SEQUENCE} | dict.fromkeys(
 def axis_sizes(config: Settings) -> dict[str, int]:
     """The mesh as keywords of `hybrid_parallel`, with -1 for the rest."""
     sizes = dict(config.mesh or {})
-    if axis := _AXIS_OF.get(config.strategy):
+    if axis := _AXIS_OF_STRATEGY.get(config.strategy):
         sizes.setdefault(axis, -1)
     sizes.setdefault(DATA, 1 if -1 in sizes.values() else -1)
     return sizes
 
 
 def check(config: Settings) -> None:
-    """Raises for whatever can be told without asking JAX for its devices."""
+    """Refuses settings that contradict each other. It does not ask JAX for its devices."""
     _check_communication(config)
     if config.strategy == DistributedStrategy.AUTO:
-        if given := _changed(config, "mesh", "rules", *_AXIS_NEEDED_BY):
+        if given := _first_non_default(config, "mesh", "rules", *_AXIS_NEEDED_BY):
             raise ValueError(f"strategy='auto' chooses the plan, but {given} fixes it. Use strategy='hybrid'.")
     else:
         _check_mesh(config)
 
 
 def check_replicas(config: Settings, replicas: int) -> None:
-    if replicas == 1 and (given := _changed(config, "averaging", "sync_interval", "compression")):
+    if replicas == 1 and (given := _first_non_default(config, "averaging", "sync_interval", "compression")):
         raise ValueError(
             f"{given} acts between replicas, but strategy='{config.strategy}' has only one replica here. Remove it, "
             "or give the data axis at least 2 devices, as in strategy='hybrid', mesh={'data': 2, 'fsdp': -1}."
@@ -94,7 +96,9 @@ def check_replicas(config: Settings, replicas: int) -> None:
 
 def _check_communication(config: Settings) -> None:
     gradients = config.gradient_strategy
-    if gradients == GradientStrategy.REDUCE_TO_ROOT and (given := _changed(config, "sync_interval", "averaging")):
+    if gradients == GradientStrategy.REDUCE_TO_ROOT and (
+        given := _first_non_default(config, "sync_interval", "averaging")
+    ):
         raise ValueError(
             f"gradient_strategy='reduce_to_root' keeps the replicas equal, but {given} averages replicas that "
             "differ. Remove one of the two."
@@ -111,13 +115,13 @@ def _check_mesh(config: Settings) -> None:
     split = {axis for axis, size in sizes.items() if size != 1}
     if config.strategy == DistributedStrategy.HYBRID_PARALLEL and not config.mesh:
         raise ValueError("strategy='hybrid' needs the sizes of its axes, such as mesh={'model': 2}.")
-    if (axis := _AXIS_OF.get(config.strategy)) and split - {axis}:
+    if (axis := _AXIS_OF_STRATEGY.get(config.strategy)) and split - {axis}:
         raise ValueError(
             f"strategy='{config.strategy}' puts every device on the {axis} axis, but mesh={config.mesh} splits "
             "another. Use strategy='hybrid'."
         )
     for name, axis in _AXIS_NEEDED_BY.items():
-        if axis not in split and not (axis == FSDP and EXPERT in split) and (given := _changed(config, name)):
+        if axis not in split and not (axis == FSDP and EXPERT in split) and (given := _first_non_default(config, name)):
             raise ValueError(
                 f"{given} acts on the {axis} axis, which strategy='{config.strategy}' does not split here. "
                 f"Remove it, or use strategy='hybrid' with {axis} in the mesh."
@@ -136,10 +140,11 @@ def _check_mesh(config: Settings) -> None:
 
 
 def averages(config: Settings) -> bool:
+    """Whether the replicas average their parameters, in place of their gradients."""
     return config.averaging is not None or config.sync_interval > 1
 
 
-def _changed(config: Settings, *names: str) -> str | None:
+def _first_non_default(config: Settings, *names: str) -> str | None:
     """`name=value` for the first of `names` that is not at its default."""
     changed = (name for name in names if getattr(config, name) != getattr(type(config), name))
     return next((f"{name}={getattr(config, name)!r}" for name in changed), None)
@@ -177,7 +182,10 @@ def build(
 
 
 def _chain(config: Settings, optimizer: optax.GradientTransformation, workers: int) -> optax.GradientTransformation:
-    """Gradients meet before the optimizer, so that it clips their mean; parameters meet after all else."""
+    """The user's optimizer with the communication around it.
+
+    Gradients are synced before the optimizer, so that it clips their mean. Parameters are averaged after all else.
+    """
     compress, local = make(compression, config.compression), [optimizer]
     if config.lr_scaling != LearningRateScaling.NONE:
         local.append(scale_by_workers(config.lr_scaling, num_workers=workers))

@@ -24,16 +24,17 @@ from jaxdist._runtime import BACKENDS
 T = TypeVar("T")
 
 
-def bare(name: str) -> str:
+def normalized(name: str) -> str:
     """`name` without case or separators, so that `DataParallel` and `data-parallel` are the same."""
     return re.sub(r"[\s_-]", "", name).lower()
 
 
 def choose(what: str, value: Any, names: Iterable[str], aliases: Mapping[str, str] | None = None) -> str:
-    """The one of `names` that `value` spells."""
+    """The one of `names` that `value` spells. `what` names the kind of thing, for the error."""
     names = list(names)
-    spellings = {bare(spelling): name for spelling, name in [*(aliases or {}).items(), *zip(names, names, strict=True)]}
-    typed = bare(value) if isinstance(value, str) else ""
+    spellings = {normalized(alias): name for alias, name in (aliases or {}).items()}
+    spellings |= {normalized(name): name for name in names}
+    typed = normalized(value) if isinstance(value, str) else ""
     if typed in spellings:
         return spellings[typed]
     nearest = difflib.get_close_matches(typed, spellings, n=1)
@@ -41,7 +42,7 @@ def choose(what: str, value: Any, names: Iterable[str], aliases: Mapping[str, st
     raise ValueError(f"Unknown {what} {reprlib.repr(value)}.{hint} Choose from: {', '.join(names) or 'nothing'}.")
 
 
-class _Choice(enum.StrEnum):
+class _AnySpellingEnum(enum.StrEnum):
     @classmethod
     def _missing_(cls, value: object) -> Self:
         aliases = {name: member.value for name, member in cls.__members__.items()}
@@ -49,7 +50,7 @@ class _Choice(enum.StrEnum):
         return cls(choose(cls.__name__, value, (member.value for member in cls), aliases))
 
 
-class DistributedStrategy(_Choice):
+class DistributedStrategy(_AnySpellingEnum):
     """How the devices share the work. Any spelling of a name or value is accepted.
 
     >>> jd.DistributedStrategy("data-parallel")
@@ -64,7 +65,7 @@ class DistributedStrategy(_Choice):
     AUTO = "auto"
 
 
-class GradientStrategy(_Choice):
+class GradientStrategy(_AnySpellingEnum):
     """How replicas agree on a gradient: all get the mean, the root steps and broadcasts, or each keeps its own."""
 
     ALL_REDUCE = "all_reduce"
@@ -72,7 +73,7 @@ class GradientStrategy(_Choice):
     NO_SYNC = "no_sync"
 
 
-class LearningRateScaling(_Choice):
+class LearningRateScaling(_AnySpellingEnum):
     """How the learning rate grows with the number of devices that split the batch."""
 
     LINEAR = "linear"
@@ -80,13 +81,13 @@ class LearningRateScaling(_Choice):
     NONE = "none"
 
 
-_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_NOTHING = ("", "~", "none", "null")
+_TRUTH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_WORDS_FOR_NONE = ("", "~", "none", "null")
 _AVERAGING = ("arithmetic", "weighted_by_data", "weighted_by_time", "federated", "momentum", "ema", "outer", "diloco")
 _COMPRESSION = ("bfloat16", "int8", "quantized", "top_k", "power_sgd")
 
 
-class Table(Mapping[str, Any]):
+class FrozenTable(Mapping[str, Any]):
     """A mapping that cannot change, so that a config stays frozen and hashable."""
 
     def __init__(self, entries: Mapping[str, Any]) -> None:
@@ -118,15 +119,15 @@ def literal(value: Any) -> Any:
     """The number, truth value or None that a text spells; anything else as it is."""
     if not isinstance(value, str):
         return value
-    if (word := value.strip().lower()) in _WORDS or word in _NOTHING:
-        return _WORDS.get(word)
+    if (word := value.strip().lower()) in _TRUTH_WORDS or word in _WORDS_FOR_NONE:
+        return _TRUTH_WORDS.get(word)
     for kind in int, float:
         with contextlib.suppress(ValueError):
             return kind(word)
     return value
 
 
-def with_keys(what: str, table: Mapping[Any, Any], names: Iterable[str]) -> dict[str, Any]:
+def with_canonical_keys(what: str, table: Mapping[Any, Any], names: Iterable[str]) -> dict[str, Any]:
     """`table` with each key in its proper spelling."""
     entries = {}
     for key, value in table.items():
@@ -138,7 +139,7 @@ def with_keys(what: str, table: Mapping[Any, Any], names: Iterable[str]) -> dict
 
 def make(module: ModuleType, recipe: Any) -> Any:
     """The averaging strategy or compressor that a name or a table describes; an object as it is."""
-    if not isinstance(recipe, str | Table):
+    if not isinstance(recipe, str | FrozenTable):
         return recipe
     options = {"name": recipe} if isinstance(recipe, str) else dict(recipe)
     return getattr(module, options.pop("name"))(**options)
@@ -152,7 +153,7 @@ def _is_number(value: Any) -> bool:
     return type(value) is int or (isinstance(value, numbers.Real) and type(value) is not bool and math.isfinite(value))
 
 
-def _whole(value: Any, least: int = 1) -> int:
+def _whole_number(value: Any, least: int = 1) -> int:
     if not _is_number(number := literal(value)) or number != int(number) or number < least:
         raise _expected(f"a whole number, at least {least}", value)
     return int(number)
@@ -189,11 +190,13 @@ def _scaling(value: Any) -> LearningRateScaling | float:
         raise ValueError(f"{error} A number above 0 works too.") from None
 
 
-def _mesh(value: Any) -> Table | None:
+def _mesh(value: Any) -> FrozenTable | None:
     if not isinstance(value, Mapping):
         raise _expected("a table of axis sizes, such as {'data': 2, 'model': 4}", value)
-    sizes = with_keys("axis", value, AXES)
-    return Table({axis: -1 if literal(size) == -1 else _whole(size) for axis, size in sizes.items()}) or None
+    sizes = with_canonical_keys("axis", value, AXES)
+    return (
+        FrozenTable({axis: -1 if literal(size) == -1 else _whole_number(size) for axis, size in sizes.items()}) or None
+    )
 
 
 def _rules(value: Any) -> tuple[tuple[str, PartitionSpec], ...] | None:
@@ -212,11 +215,14 @@ def _rules(value: Any) -> tuple[tuple[str, PartitionSpec], ...] | None:
                 return pattern, PartitionSpec(*map(axes, spec))
         raise _expected("a pattern and an axis for each dim, such as ['kernel', ['none', 'model']]", pair)
 
-    pairs = value.items() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else [value]
+    if isinstance(value, Mapping):
+        value = list(value.items())
+    pairs = value if isinstance(value, list | tuple) else [value]
     return tuple(map(rule, pairs)) or None
 
 
-def _recipe(value: Any, module: ModuleType, kind: type, names: Iterable[str], aliases: Mapping[str, str]) -> Any:
+def _factory_call(value: Any, module: ModuleType, kind: type, names: Iterable[str], aliases: Mapping[str, str]) -> Any:
+    """Parses an averaging strategy or a compressor: the name of a factory in `module`, and its options."""
     if isinstance(value, kind):
         return value
     table = value if isinstance(value, Mapping) else {"name": value}
@@ -224,9 +230,11 @@ def _recipe(value: Any, module: ModuleType, kind: type, names: Iterable[str], al
     if literal(given) is None:
         raise _expected(f"a table with a name, one of {', '.join(names)}", value)
     name = choose("name", given, names, aliases)
-    options = with_keys(f"{name} option", table, ["name", *inspect.signature(getattr(module, name)).parameters])
+    options = with_canonical_keys(
+        f"{name} option", table, ["name", *inspect.signature(getattr(module, name)).parameters]
+    )
     options = {k: tuple(map(literal, v)) if type(v) in (list, tuple) else literal(v) for k, v in options.items()}
-    recipe = Table({**options, "name": name}) if len(options) > 1 else name
+    recipe = FrozenTable({**options, "name": name}) if len(options) > 1 else name
     try:
         make(module, recipe)
     except TypeError as error:
@@ -236,30 +244,30 @@ def _recipe(value: Any, module: ModuleType, kind: type, names: Iterable[str], al
 
 PARSERS: dict[str, Callable[[Any], Any]] = {
     "strategy": DistributedStrategy,
-    "num_workers": _whole,
-    "rank": lambda value: _whole(value, least=0),
+    "num_workers": _whole_number,
+    "rank": lambda value: _whole_number(value, least=0),
     "is_master": _flag,
-    "sync_interval": _whole,
+    "sync_interval": _whole_number,
     "backend": lambda value: choose("back end", value, BACKENDS),
     "mixed_precision": _precision,
-    "gradient_accumulation_steps": _whole,
+    "gradient_accumulation_steps": _whole_number,
     "gradient_strategy": GradientStrategy,
-    "averaging": lambda value: _recipe(value, averaging, averaging.Strategy, _AVERAGING, {"fedavg": "federated"}),
+    "averaging": lambda value: _factory_call(value, averaging, averaging.Strategy, _AVERAGING, {"fedavg": "federated"}),
     "lr_scaling": _scaling,
     "mesh": _mesh,
     "rules": _rules,
     "shard": lambda value: choose("value", value, ZERO_STAGES),
-    "microbatches": _whole,
+    "microbatches": _whole_number,
     "schedule": lambda value: choose("schedule", value, list(SCHEDULES)),
-    "chunks": _whole,
+    "chunks": _whole_number,
     "recompute": _flag,
     "pad_layers": _flag,
     "independent_microbatches": _flag,
     "fuse": _flag,
     "memory_limit": _bytes,
     "offload": _flag,
-    "token_dim": _whole,
-    "compression": lambda value: _recipe(
+    "token_dim": _whole_number,
+    "compression": lambda value: _factory_call(
         value, compression, compression.Compressor, _COMPRESSION, {"bf16": "bfloat16"}
     ),
 }

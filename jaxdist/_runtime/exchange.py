@@ -1,4 +1,7 @@
-"""How processes tell each other a little. All must make the same calls in the same order, even one that has a fault."""
+"""Exchanges small amounts of data between the processes of a job.
+
+All processes must make the same calls in the same order, even one that has met an error.
+"""
 
 import functools
 import json
@@ -13,7 +16,7 @@ from jaxdist._runtime.progress import note_call
 
 
 def exchange(mesh: Mesh, numbers: Sequence[int]) -> dict[int, list[int]]:
-    """By process, the unsigned 32-bit numbers that it gave. It waits for the work that the devices have been given."""
+    """An all-gather of unsigned 32-bit numbers, by process index. It waits for the devices' queued work."""
     if not mesh.is_multi_process:
         return {jax.process_index(): list(numbers)}
     note_call(mesh)
@@ -30,10 +33,11 @@ def _gather(mesh: Mesh) -> Callable[[jax.Array], jax.Array]:
 
 
 def exchange_text(mesh: Mesh, text: str) -> dict[int, str]:
-    """By process, the text that it gave."""
+    """An all-gather of text, by process index."""
     data = text.encode()
     lengths = exchange(mesh, [len(data)])
-    words = max(64, 2 ** (max(lengths.values())[0] // 4).bit_length())  # Each length would be a program of its own.
+    longest = max(length for (length,) in lengths.values())
+    words = max(64, 2 ** (longest // 4).bit_length())  # a power of two, since each length compiles a program
     found = exchange(mesh, np.frombuffer(data.ljust(4 * words), np.uint32).tolist())
     return {process: np.array(x, np.uint32).tobytes()[: lengths[process][0]].decode() for process, x in found.items()}
 
@@ -45,11 +49,11 @@ class DamagedError(ValueError):
     """A checkpoint cannot be read back as it was written."""
 
 
-_ERRORS = (DamagedError, ValueError, TypeError, OSError)  # Those of one process are raised as such by the others.
+_ERRORS = (DamagedError, ValueError, TypeError, OSError)  # The other processes raise these with their own type.
 
 
 def from_each(fn: Callable[[], T]) -> list[T]:
-    """By process, the JSON data that `fn` gives there. If it raises in any, it raises in all."""
+    """Runs `fn` in every process, and gives all their results, which must be JSON data. If one raises, all do."""
     if jax.process_count() == 1:
         return [fn()]
     job = Mesh(np.array(jax.devices()), ("all",))

@@ -1,4 +1,4 @@
-"""Signs of life, how far this process has come, and how far it may run ahead of its devices.
+"""Heartbeats, the progress that a process reports to its launcher, and a limit on how far it runs ahead of its devices.
 
 A heartbeat is a file in a shared folder. It needs no locks, which outlive a dead machine, and no clocks that agree.
 """
@@ -43,7 +43,7 @@ class Heartbeat:
 
     def _beat(self, seconds: float, revive: bool) -> None:
         while not self._stopped.wait(seconds):
-            with contextlib.suppress(Exception):  # A store may be away for a moment, and each has errors of its own.
+            with contextlib.suppress(Exception):  # A store may be briefly unreachable, with errors of any type.
                 if revive or self.path.exists():
                     self._write()
 
@@ -60,20 +60,20 @@ class Heartbeat:
                     draft.replace(self.path)
 
 
-class Sighting(NamedTuple):
+class HeartbeatStatus(NamedTuple):
     record: dict[str, Any]
-    beats: int  # seen by this listener; a record that a dead process has left has none
+    beats: int  # how often this listener has seen it change, which is never for the file of a dead process
     is_silent: bool
 
 
 class Listener:
-    """Follows the heartbeats whose names match `pattern`. One is silent once it has not changed for `patience`."""
+    """Follows the heartbeats whose names match `pattern`. One is silent after `patience` seconds without a change."""
 
     def __init__(self, folder: epath.Path, pattern: str, patience: float) -> None:
         self._folder, self._pattern, self._patience = folder, pattern, patience
-        self._known: dict[str, tuple[Sighting, float]] = {}
+        self._known: dict[str, tuple[HeartbeatStatus, float]] = {}
 
-    def listen(self) -> dict[str, Sighting]:
+    def listen(self) -> dict[str, HeartbeatStatus]:
         """What is in the folder now, by the stem of each file's name."""
         known, self._known = self._known, {}
         for path in self._folder.glob(self._pattern):
@@ -83,22 +83,21 @@ class Listener:
             changed_at = time.monotonic() if has_changed else changed_at
             is_silent = time.monotonic() - changed_at > self._patience
             beats = before.beats + has_changed if before else 0
-            self._known[path.stem] = Sighting(record, beats, is_silent), changed_at
+            self._known[path.stem] = HeartbeatStatus(record, beats, is_silent), changed_at
         return {name: sighting for name, (sighting, _) in self._known.items()}
 
 
 def _read(path: epath.Path) -> dict[str, Any] | None:
-    with contextlib.suppress(
-        Exception
-    ):  # It has just been removed, its machine died while writing it, or its store is away.
+    # The file may have just been removed, its machine may have died while writing it, or its store may be unreachable.
+    with contextlib.suppress(Exception):
         return dict(json.loads(path.read_text()))
     return None
 
 
-# A process tells its launcher of each by a file of that name, in a folder of its own that this variable names.
+# A process sends its launcher a note by writing a file of that name. This variable names the process's folder for them.
 NOTES_VARIABLE = "JAXDIST_NOTES"
 Note: TypeAlias = Literal["progress", "trained", "stopped", "ended", "bad_size", "bad_value"]
-_SECONDS_BETWEEN_NOTES = 0.1  # A file is written for each, which a short step would feel.
+_SECONDS_BETWEEN_NOTES = 0.1  # Writing a file at every step would slow a short step down.
 
 _latest_results: collections.deque[jax.Array] = collections.deque(maxlen=2)
 _joint_calls = 0
@@ -128,12 +127,15 @@ def note_progress() -> None:
 
 
 def idle_seconds() -> float:
-    """Since the library was last called."""
+    """The time since the library was last called."""
     return time.monotonic() - _active_at
 
 
 def joint_calls() -> int:
-    """In a sound job, no process ever gets beyond the number at which another has ended."""
+    """How many calls this process has begun that need all the processes.
+
+    In a correct job, no process ever gets beyond the number at which another has ended.
+    """
     return _joint_calls
 
 
@@ -149,8 +151,8 @@ def note_trained() -> None:
     tell_launcher("trained")
 
 
-def catch_up() -> None:
-    """Waits until the devices have reached the latest program. They stay busy, but the host gets no further ahead."""
+def wait_for_previous_step() -> None:
+    """Waits for the program before the latest one. The devices stay busy, but the host gets no further ahead."""
     if len(_latest_results) == 2 and not _latest_results[0].is_deleted():
         _latest_results[0].block_until_ready()
 
@@ -160,8 +162,8 @@ def _spans_the_job(mesh: Mesh) -> bool:
     return len({device.process_index for device in mesh.devices.flat}) == jax.process_count()
 
 
-_LIMIT = 16
-_results: collections.deque[jax.Array] = collections.deque()
+_MAX_IN_FLIGHT = 16
+_in_flight: collections.deque[jax.Array] = collections.deque()
 
 
 def throttle(result: jax.Array, mesh: Mesh) -> None:
@@ -175,8 +177,8 @@ def throttle(result: jax.Array, mesh: Mesh) -> None:
     note_result(result)
     if mesh.devices.flat[0].platform != "cpu":
         return
-    _results.append(result)
-    if len(_results) >= _LIMIT and not (oldest := _results.popleft()).is_deleted():
+    _in_flight.append(result)
+    if len(_in_flight) >= _MAX_IN_FLIGHT and not (oldest := _in_flight.popleft()).is_deleted():
         try:
             oldest.block_until_ready()
         except jax.errors.JaxRuntimeError:

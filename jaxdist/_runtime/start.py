@@ -1,6 +1,6 @@
 """Starting JAX: host devices, back ends, and joining the other processes of a job.
 
-Each setting that makes a job on host devices faster yields to one that the user has made.
+Two settings make a job on host devices faster. Neither overrides one that the user has made.
 """
 
 import contextlib
@@ -22,13 +22,14 @@ _MALLOC = {
     "mmap_threshold": _HEAP,
     "trim_threshold": 2 * _HEAP,
     "top_pad": _HEAP,  # else an emptied heap is unmapped
-    # Aligning a block cuts slivers off it. Cached, they keep it too short to be reused, and some ten copies pile up.
+    # Aligning a block splits small pieces off it. While those sit in glibc's caches, the freed block is too short to be
+    # reused, and about ten copies pile up.
     "tcache_count": 0,
     "mxfast": 0,
 }
 
 
-def calm_scheduler() -> None:
+def use_batch_scheduling() -> None:
     """Keeps the threads of a job on host devices from preempting each other when they wake.
 
     Where they share a core, gloo's network thread otherwise interrupts the holder of a lock that it needs, and each
@@ -63,7 +64,7 @@ _INITIALIZE_FIRST = "Call jaxdist.initialize() right after the imports, before a
 _KEYWORDS_OF_JAX = tuple(inspect.signature(jax.distributed.initialize).parameters)
 
 
-class Settings(Protocol):
+class RuntimeSettings(Protocol):
     """The part of a `DistributedTrainingConfig` that concerns the runtime."""
 
     @property
@@ -96,7 +97,7 @@ def simulate_devices(n: int) -> None:
         )
 
 
-def initialize(config: Settings | None = None, **keywords: Any) -> None:
+def initialize(config: RuntimeSettings | None = None, **keywords: Any) -> None:
     """Joins the job that `jaxdist launch` or a cluster's scheduler has started. Call it before any array exists.
 
     In a lone process it contacts no one, and a second call only checks that `config` fits the running job.
@@ -131,7 +132,7 @@ def process_rank() -> int:
 
 
 def require_joined() -> None:
-    """Objects to going on as one of several unconnected copies, which is what a script without `initialize` is."""
+    """Raises or warns if this process is one of a job but has not called `initialize`, and so would train alone."""
     if jax.distributed.is_initialized() or (job := current_job()) is None or job.size == 1:
         return
     problem = f"This process is in {job}, but has not joined the others, so each would train alone."
@@ -142,7 +143,10 @@ def require_joined() -> None:
 
 
 def require_coordinator(who: str) -> None:
-    """TPUs find their pod by themselves, and train, but then the processes have no coordinator to agree through."""
+    """Raises unless the processes have a coordinator, which `who` needs.
+
+    Without `initialize`, TPUs find their pod by themselves and train, but there is no coordinator.
+    """
     require_joined()
     if not jax.distributed.is_initialized() and jax.process_count() > 1:
         raise RuntimeError(
@@ -152,6 +156,7 @@ def require_coordinator(who: str) -> None:
 
 
 def _with_keywords(job: Job | None, keywords: dict[str, Any]) -> Job | None:
+    """`job` with the user's keywords for `jax.distributed.initialize` in place of what the environment says."""
     if unknown := [name for name in keywords if name not in _KEYWORDS_OF_JAX]:
         raise TypeError(
             f"jax {jax.__version__} takes no {unknown[0]}=. Upgrade it, or choose from: {', '.join(_KEYWORDS_OF_JAX)}."
@@ -181,7 +186,7 @@ def _join(job: Job) -> None:
             f"{asked_for_tls[0]} is set, but jax {jax.__version__} has no TLS for its coordinator, and would talk in "
             "the clear. Upgrade it, or unset the variable."
         )
-    calm_scheduler()
+    use_batch_scheduling()
     jax.distributed.initialize(**job.keywords)
     if jax.distributed.is_initialized() and job.size != 1:
         has_rank = job.size is not None or job.started_by != "a TPU pod"  # There only JAX has asked the server.
@@ -208,7 +213,7 @@ def _started() -> bool:
     return False
 
 
-def _use_host_devices(config: Settings, processes: int) -> None:
+def _use_host_devices(config: RuntimeSettings, processes: int) -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_cpu_collectives_implementation", "mpi" if config.backend == "mpi" else "gloo")
     if config.num_workers is not None and jax.config.values["jax_num_cpu_devices"] < 0:

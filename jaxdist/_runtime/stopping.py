@@ -1,4 +1,4 @@
-"""`stop_requested`."""
+"""`stop_requested`: after SIGTERM, all the processes of a job agree on the step at which to save and stop."""
 
 import atexit
 import dataclasses
@@ -20,15 +20,17 @@ from jaxdist._runtime.start import require_coordinator
 
 
 @dataclasses.dataclass
-class _Requests:
-    step: int | None = None  # the last that was asked about
+class _StopState:
+    """What the calls of `stop_requested` remember."""
+
+    step: int | None = None  # the step of the last call
     steps_seen: int = 0
     is_due: bool = False
     asked_at: float | None = None
     is_caught: bool = False
 
 
-_requests = _Requests()
+_stop_state = _StopState()
 
 
 def stop_requested(step: int) -> bool:
@@ -49,47 +51,48 @@ def stop_requested(step: int) -> bool:
         False
     """
     check_count("step", step, least=0)
-    if int(step) == _requests.step or _requests.is_due:
-        return _requests.is_due
-    if _requests.step is None:
+    if int(step) == _stop_state.step or _stop_state.is_due:
+        return _stop_state.is_due
+    if _stop_state.step is None:
         require_coordinator("stop_requested")
         if not catch_sigterm():
             raise RuntimeError("Only the main thread can catch SIGTERM. Make the first call of stop_requested there.")
     else:
         progress.note_trained()
-    _requests.step = int(step)
-    _requests.steps_seen += 1
+    _stop_state.step = int(step)
+    _stop_state.steps_seen += 1
     sigterm.has_unsaved_steps |= int(step) > sigterm.saved_step
 
-    progress.catch_up()
-    gap = time.monotonic() - (_requests.asked_at or time.monotonic())
-    _requests.asked_at, sigterm.longest_gap = time.monotonic(), max(sigterm.longest_gap or 0, gap)
-    _requests.is_due = sigterm.is_answered = _have_all_heard()
+    progress.wait_for_previous_step()
+    gap = time.monotonic() - (_stop_state.asked_at or time.monotonic())
+    _stop_state.asked_at = time.monotonic()
+    sigterm.longest_gap = max(sigterm.longest_gap or 0, gap)
+    _stop_state.is_due = sigterm.is_answered = _all_agree_to_stop()
     progress.note_progress()
-    if _requests.is_due:
+    if _stop_state.is_due:
         progress.tell_launcher("stopped")
-    return _requests.is_due
+    return _stop_state.is_due
 
 
-def _have_all_heard() -> bool:
-    if _jax_catches_it():
+def _all_agree_to_stop() -> bool:
+    if _jax_catches_sigterm():
         # JAX agrees on one more than the largest number so far, and answers only to that very number. With the caller's
         # steps, a signal would be lost if it came before the first call of a resumed run, or if the calls skip steps.
-        return multihost_utils.reached_preemption_sync_point(_requests.steps_seen)
+        return multihost_utils.reached_preemption_sync_point(_stop_state.steps_seen)
     return any(from_each(lambda: sigterm.has_come))
 
 
-def _jax_catches_it() -> bool:
+def _jax_catches_sigterm() -> bool:
     return jax.distributed.is_initialized() and jax.config.values["jax_enable_preemption_service"]
 
 
 def catch_sigterm() -> bool:
-    """Whether SIGTERM is caught from now on. Only the main thread can see to that."""
-    if _requests.is_caught or _jax_catches_it():
+    """Installs a handler for SIGTERM, and returns whether the signal is now caught. Only the main thread can."""
+    if _stop_state.is_caught or _jax_catches_sigterm():
         return True
     if threading.current_thread() is not threading.main_thread():
         return False
-    previous, _requests.is_caught = signal.getsignal(signal.SIGTERM), True
+    previous, _stop_state.is_caught = signal.getsignal(signal.SIGTERM), True
 
     def note(number: int, frame: FrameType | None) -> None:
         sigterm.note()
@@ -103,8 +106,8 @@ def catch_sigterm() -> bool:
     return True
 
 
-def prepare_to_stop() -> None:
-    """For a script that saves, and so may come to ask. One with a handler of its own knows what it wants."""
+def catch_sigterm_if_unhandled() -> None:
+    """Catches SIGTERM for a script that saves, and so may call `stop_requested` later. Its own handler stays."""
     will_join = not jax.distributed.is_initialized() and current_job() is not None
     if not will_join and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
         catch_sigterm()

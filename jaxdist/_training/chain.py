@@ -1,4 +1,8 @@
-"""The second half of a step: the user's optax chain, which of its results differ between replicas, and its metrics."""
+"""The second half of a step: the user's optax chain.
+
+This file runs the chain on each replica, finds which leaves of the state it lets differ between replicas, and collects
+the metrics in its state.
+"""
 
 import collections
 import contextlib
@@ -68,12 +72,12 @@ def _shapes_of_state(tx: optax.GradientTransformation, params: ArrayTree) -> opt
 
 
 def mesh_of_one_device() -> contextlib.AbstractContextManager[None]:
-    """A context in which a chain's sharding constraints may name the axes of any plan, and split nothing."""
+    """A context in which a chain's sharding constraints may name the axes of any plan, and shard nothing."""
     return jax.sharding.use_abstract_mesh(AbstractMesh((1,) * len(AXES), AXES, (AxisType.Auto,) * len(AXES)))
 
 
 def _on_arrays(tx: Chain) -> Chain:
-    """`tx` on a model as `equinox.filter` leaves it, which is the structure that its masks and labels have."""
+    """`tx` for a model with static leaves. It sees None for those, as masks from `equinox.filter` expect."""
 
     def update(grads: ArrayTree, state: optax.OptState, params: ArrayTree, **keywords: Any) -> Any:
         if not has_statics(params):
@@ -99,10 +103,11 @@ def apply_chain(
     """Applies the chain on each replica.
 
     Args:
-        grads, own: With a first dim of replicas. The gradients are padded as the parameters are.
-        shared: The keywords that all replicas have alike.
-        variables: What a round of averaging should take along, likewise with a first dim of replicas.
-        is_reduced: Whether there is one gradient, that of the whole batch, which then is every replica's.
+        grads: Each replica's gradients, stacked along a first dim, and padded as the parameters are.
+        shared: The keywords of `tx.update` that are the same for all replicas.
+        own: The keywords that have a first dim of replicas.
+        variables: The model's variables that a round should average, each with a first dim of replicas.
+        is_reduced: Whether `grads` holds only the gradient of the whole batch, which all replicas then share.
         has_constraints: Whether the chain has sharding constraints, which can name only axes that are not manual.
 
     Returns:
@@ -112,38 +117,40 @@ def apply_chain(
     trained_specs = specs.params, specs.opt_state
 
     # XLA cannot update a buffer in place if it fuses the update with dropping and adding the dim of replicas.
-    unfused = lax.optimization_barrier if state.per_replica else lambda tree: tree
+    barrier = lax.optimization_barrier if state.per_replica else lambda tree: tree
 
     def update(trained: Any, grads: list[jax.Array], own: UpdateKeywords, variables: dict[str, jax.Array]) -> Any:
         params, opt_state = trained
         grads = floats(state.padding.removed({"params": with_floats(params, grads)}))
-        params, opt_state = _by_field(state.padding.removed, params, opt_state)
+        params, opt_state = _with_state_paths(state.padding.removed, params, opt_state)
         if variables:
             opt_state, _ = swap_variables(opt_state, variables)
-        params, opt_state = _update(tx, params, opt_state, grads, shared | own)
+        params, opt_state = _apply_update(tx, params, opt_state, grads, shared | own)
         if variables:
             opt_state, variables = swap_variables(opt_state, None)
-        return _by_field(state.padding.added, params, opt_state), variables
+        return _with_state_paths(state.padding.added, params, opt_state), variables
 
     def replica(trained: Any, *others: Any) -> Any:
-        trained, variables = streamed(update, unfused(trained), *others)
-        return unfused(trained), variables
+        trained, variables = streamed(update, barrier(trained), *others)
+        return barrier(trained), variables
 
     in_specs, out_specs = (trained_specs, PER_REPLICA, PER_REPLICA, PER_REPLICA), (trained_specs, PER_REPLICA)
     manual = {DATA} if has_constraints else manual_axes_for_chain(mesh)
-    is_affected = manual == {DATA} and _is_tpu(mesh)
     if is_reduced:
         grads, in_specs = [g[0] for g in grads], (trained_specs, SHARED, PER_REPLICA, PER_REPLICA)
         mapped = over_equal_replicas(replica, mesh.shape[DATA], in_specs, out_specs)
     else:
-        fn = with_unshared_scalars(replica) if is_affected else replica
+        needs_tpu_workaround = manual == {DATA} and _is_tpu(mesh)
+        fn = with_unshared_scalars(replica) if needs_tpu_workaround else replica
         mapped = over_replicas(fn, mesh, manual, in_specs, out_specs)
     (params, opt_state), variables = mapped((state.params, state.opt_state), grads, own, variables)
     return dataclasses.replace(state, params=params, opt_state=opt_state), variables
 
 
-def _by_field(fn: Callable[[PyTree], PyTree], params: ArrayTree, opt_state: optax.OptState) -> tuple[PyTree, PyTree]:
-    """Calls `fn` on the two with their leaves named as they are in the state."""
+def _with_state_paths(
+    fn: Callable[[PyTree], PyTree], params: ArrayTree, opt_state: optax.OptState
+) -> tuple[PyTree, PyTree]:
+    """Applies `fn` to a tree in which the leaves of both have the same paths as in a `TrainState`."""
     fields = fn({"params": params, "opt_state": opt_state})
     return fields["params"], fields["opt_state"]
 
@@ -153,12 +160,12 @@ def _is_tpu(mesh: Mesh) -> bool:
 
 
 class ChainFacts(NamedTuple):
-    """What one trace of the chain shows.
+    """What the layout of the state and the step need to know about the chain.
 
     Attributes:
-        per_replica: The leaves of the state that can come to differ between replicas.
+        per_replica: The names of the state's leaves that can come to differ between replicas.
         before_sync: An operation that is not linear in a replica's own gradient and comes before an exact sync, if any.
-        has_constraints: Whether it has a sharding constraint.
+        has_constraints: Whether the chain has sharding constraints, for which the step must leave axes automatic.
     """
 
     per_replica: frozenset[str]
@@ -167,13 +174,18 @@ class ChainFacts(NamedTuple):
 
 
 def read_chain(tx: Chain, state: TrainState, replicas: int, shared: UpdateKeywords, own: UpdateKeywords) -> ChainFacts:
-    """Traces the chain once. Call it under the plan's mesh, whose axes the chain's constraints may name.
+    """Traces and analyses the chain. Call it under the plan's mesh, whose axes the chain's constraints may name.
+
+    The step cannot reuse this trace. The trace decides the shapes of the state and how the step maps the chain, and
+    it takes every weight to be unknown, where the step may have a constant.
 
     Args:
-        state, shared, own: Their shapes will do. `own` is the keywords of one replica.
+        state: The state, or its shapes.
+        shared: The keywords of `tx.update` that are the same for all replicas.
+        own: The other keywords, as one replica has them.
 
     Raises:
-        ValueError: If the chain could deadlock, lets the replicas drift apart without saying so, or splits an array
+        ValueError: If the chain could deadlock, lets the replicas drift apart without saying so, or shards an array
             over them.
     """
     if replicas == 1:  # Nothing can differ or deadlock, and the chain runs under `vmap`, where constraints work.
@@ -184,54 +196,56 @@ def read_chain(tx: Chain, state: TrainState, replicas: int, shared: UpdateKeywor
 
     def update(trained: dict[str, PyTree], grads: list[jax.Array], arrays: list[jax.Array]) -> dict[str, PyTree]:
         shared, own = keywords.fill(arrays)
-        params, opt_state = _update(tx, trained["params"], trained["opt_state"], grads, shared | own)
+        params, opt_state = _apply_update(tx, trained["params"], trained["opt_state"], grads, shared | own)
         return {"params": params, "opt_state": opt_state}
 
     grads = floats(model.params)
     jaxpr = jax.make_jaxpr(update, axis_env=[(DATA, replicas)])(trained, grads, keywords.shapes())
     constraints = [eqn for eqn in equations(jaxpr) if eqn.primitive.name == "sharding_constraint"]
     for eqn in constraints:
-        _require_within_a_replica(eqn)
+        _refuse_data_axis(eqn)
 
     names = [name for name, _ in named_leaves(trained)]
-    others = [True] * len(grads) + [part is own for part in (shared, own) for x in jax.tree.leaves(part) if is_array(x)]
-    found = state.per_replica
+    keyword_differs = [part is own for part in (shared, own) for x in jax.tree.leaves(part) if is_array(x)]
+    per_replica = state.per_replica
     while True:  # What differs after one step may make more differ after the next.
-        differs, deadlock = find_divergence(jaxpr, [name in found for name in names] + others, DATA)
+        input_differs = [name in per_replica for name in names] + [True] * len(grads) + keyword_differs
+        output_differs, deadlock = find_divergence(jaxpr, input_differs, DATA)
         if deadlock:
             raise ValueError(
                 f"In the chain, {deadlock} Communicate before the condition, as in optax.chain(jaxdist.all_reduce(), "
                 "optax.apply_if_finite(optimizer, 5)), or skip steps with jaxdist.loss_scaled, on which all agree."
             )
-        reached = {name for name, flag in zip(names, differs, strict=True) if flag}
-        if reached <= found:
+        reached = {name for name, differs in zip(names, output_differs, strict=True) if differs}
+        if reached <= per_replica:
             break
-        found |= reached
+        per_replica |= reached
 
-    if drifting := sorted(name for name in found if name.startswith("params")):
-        _require_intent(model.opt_state, drifting[0], replicas)
-        found |= {name for name, _ in named_leaves({"variables": model.variables})}
-    is_gradient = [len(names) <= i < len(names) + len(grads) for i in range(len(jaxpr.in_avals))]
-    return ChainFacts(found, nonlinear_before_sum(jaxpr, is_gradient, DATA, EXACT_MEAN), bool(constraints))
+    if drifting := sorted(name for name in per_replica if name.startswith("params")):
+        _refuse_undeclared_drift(model.opt_state, drifting[0], replicas)
+        per_replica |= {name for name, _ in named_leaves({"variables": model.variables})}
+    is_gradient = [False] * len(names) + [True] * len(grads) + [False] * len(keyword_differs)
+    return ChainFacts(per_replica, nonlinear_before_sum(jaxpr, is_gradient, DATA, EXACT_MEAN), bool(constraints))
 
 
-def _update(
+def _apply_update(
     tx: Chain, params: ArrayTree, opt_state: optax.OptState, grads: list[jax.Array], keywords: UpdateKeywords
 ) -> tuple[PyTree, optax.OptState]:
+    """The parameters and the chain's state after one update, on one replica."""
     # The chain expects a gradient for every leaf, so those that have none get zeros.
     all_grads = with_floats(jax.tree.map(lambda x: x if is_inexact(x) else jnp.zeros_like(x), params), grads)
     updates, new_state = tx.update(all_grads, opt_state, params, **keywords)
     params = jax.tree.map(lambda p, u: optax.apply_updates(p, u) if is_inexact(p) else p, params, updates)
     # A state that changed its dtypes could not reuse its buffers, and the step would compile again.
-    return params, jax.tree.map(_in_type_of, new_state, opt_state)
+    return params, jax.tree.map(_with_dtype_of, new_state, opt_state)
 
 
-def _in_type_of(new: Any, old: jax.Array) -> jax.Array:
+def _with_dtype_of(new: Any, old: jax.Array) -> jax.Array:
     is_same = isinstance(new, jax.Array) and new.dtype == old.dtype and not jax.typeof(new).weak_type
     return new if is_same else jnp.asarray(new).astype(old.dtype)
 
 
-def _require_within_a_replica(constraint: core.JaxprEqn) -> None:
+def _refuse_data_axis(constraint: core.JaxprEqn) -> None:
     spec = getattr(constraint.params["sharding"], "spec", ())
     if DATA in jax.tree.leaves(tuple(spec)):
         raise ValueError(
@@ -241,7 +255,7 @@ def _require_within_a_replica(constraint: core.JaxprEqn) -> None:
         )
 
 
-def _require_intent(opt_state: optax.OptState, leaf: str, replicas: int) -> None:
+def _refuse_undeclared_drift(opt_state: optax.OptState, leaf: str, replicas: int) -> None:
     if not replicas_may_differ(opt_state):
         raise ValueError(
             f"The {replicas} replicas would drift apart: the update of {leaf} can differ between them. "
@@ -250,11 +264,11 @@ def _require_intent(opt_state: optax.OptState, leaf: str, replicas: int) -> None
         )
 
 
-# Every device gets the metrics whole at every step, so a snapshot of the gradients themselves must stay in the state.
-MAX_VALUES = 4096
+# Metrics are replicated at every step, so a larger value, as a snapshot of the gradients, stays in the state.
+_MAX_METRIC_SIZE = 4096
 
 # For each kind of state, the field that holds a dict of values by name.
-_FIELDS = {
+_METRIC_FIELDS = {
     optax.SnapshotState: "measurement",
     optax.MonitorState: "measurements",
     optax.InjectHyperparamsState: "hyperparams",
@@ -262,16 +276,18 @@ _FIELDS = {
 }
 
 
-class _Reading(NamedTuple):
+class _ChainMetric(NamedTuple):
+    """A value that `optax.snapshot` or `optax.monitor` has measured, or `optax.inject_hyperparams` has injected."""
+
     path: KeyPath  # in the training state
     value: PyTree
-    names: tuple[str, ...]  # those that it may get, the best first
+    names: tuple[str, ...]  # the names that it may get among the metrics, shortest first
 
 
 def with_readings(metrics: dict[str, Any], state: TrainState, participating: jax.Array) -> dict[str, Any]:
-    """`metrics`, and the readings in the chain's state. A name that is taken or shared gets a prefix."""
-    readings, roots = list(_readings(state.opt_state)), _roots(state.opt_state)
-    claims = collections.Counter(name for reading in readings for name in set(reading.names))
+    """`metrics`, and the metrics in the chain's state. A name that is taken, or that several want, gets a prefix."""
+    candidates, roots = list(_chain_metrics(state.opt_state)), _roots(state.opt_state)
+    wanted_by = collections.Counter(name for metric in candidates for name in set(metric.names))
 
     def merged(path: KeyPath, x: jax.Array) -> jax.Array:
         name, x = path_name(path), on_device(x)
@@ -284,30 +300,33 @@ def with_readings(metrics: dict[str, Any], state: TrainState, participating: jax
         return mean_of_replicas(x if is_inexact(x) else x.astype(float), participating)
 
     found = {}
-    for path, value, names in readings:
+    for path, value, names in candidates:
         leaves = jax.tree.leaves_with_path(value)
         size = sum(x[0].size if path_name(path + inner) in state.per_replica else x.size for inner, x in leaves)
-        if 0 < size <= MAX_VALUES and not any(is_key(x) for _, x in leaves):
-            name = next((name for name in names if claims[name] == 1 and name not in metrics), names[-1])
+        if 0 < size <= _MAX_METRIC_SIZE and not any(is_key(x) for _, x in leaves):
+            name = next((name for name in names if wanted_by[name] == 1 and name not in metrics), names[-1])
             found[name] = jax.tree.map_with_path(lambda inner, x, path=path: merged(path + inner, x), value)
     return found | metrics
 
 
 def reading_names(opt_state: optax.OptState, metrics: Collection[str]) -> set[str]:
-    """Which of a step's `metrics` are readings. A reading passes over a name only if that one is taken or shared."""
-    present = ([name for name in reading.names if name in metrics] for reading in _readings(opt_state))
+    """The names among a step's `metrics` that come from the chain's state.
+
+    Such a metric gets a longer name only if the shorter ones are not its own, so its name is the longest one present.
+    """
+    present = ([name for name in metric.names if name in metrics] for metric in _chain_metrics(opt_state))
     return {names[-1] for names in present if names}
 
 
-def _readings(tree: Any, path: KeyPath = (GetAttrKey("opt_state"),)) -> Iterator[_Reading]:
-    if field := _FIELDS.get(type(tree)):
+def _chain_metrics(tree: Any, path: KeyPath = (GetAttrKey("opt_state"),)) -> Iterator[_ChainMetric]:
+    if field := _METRIC_FIELDS.get(type(tree)):
         labels = [str(key.key) for key in path if isinstance(key, DictKey)]
         for name, value in getattr(tree, field).items():
             names = str(name), "/".join([*labels, str(name)]), f"{path_name(path)}/{name}"
-            yield _Reading((*path, GetAttrKey(field), DictKey(name)), value, names)
-    for inner, node in jax.tree.leaves_with_path(tree, is_leaf=lambda x: x is not tree and type(x) in _FIELDS):
-        if type(node) in _FIELDS:
-            yield from _readings(node, path + inner)
+            yield _ChainMetric((*path, GetAttrKey(field), DictKey(name)), value, names)
+    for inner, node in jax.tree.leaves_with_path(tree, is_leaf=lambda x: x is not tree and type(x) in _METRIC_FIELDS):
+        if type(node) in _METRIC_FIELDS:
+            yield from _chain_metrics(node, path + inner)
 
 
 def _roots(opt_state: optax.OptState) -> dict[str, int | jax.Array | None]:
@@ -324,17 +343,17 @@ def _roots(opt_state: optax.OptState) -> dict[str, int | jax.Array | None]:
 # The keyword by which a step hands over each replica's loss. The user's chain never sees it.
 REPLICA_LOSS = "jaxdist_replica_loss"
 
-_ONCE = "but the trainer differentiates the loss once, before the chain runs"
+_ONE_GRADIENT = "but the trainer differentiates the loss once, before the chain runs"
 _LINE_SEARCH = (
-    f"A line search, as in optax.lbfgs, needs value_fn and grad to evaluate the loss at other parameters, {_ONCE}. "
-    "Use optax.lbfgs(learning_rate, linesearch=None), or another optimizer."
+    "A line search, as in optax.lbfgs, needs value_fn and grad to evaluate the loss at other parameters, "
+    f"{_ONE_GRADIENT}. Use optax.lbfgs(learning_rate, linesearch=None), or another optimizer."
 )
 _SOPHIA = (
-    f"optax.contrib.sophia and hutchinson_estimator_diag_hessian need obj_fn to differentiate the loss twice, {_ONCE}. "
-    "Give sophia a hessian_diagonal_fn that needs only gradients, or use another optimizer."
+    "optax.contrib.sophia and hutchinson_estimator_diag_hessian need obj_fn to differentiate the loss twice, "
+    f"{_ONE_GRADIENT}. Give sophia a hessian_diagonal_fn that needs only gradients, or use another optimizer."
 )
 _OPAQUE_SAM = (
-    f"optax.contrib.sam(opaque_mode=True) needs grad_fn to take gradients at other parameters, {_ONCE}. "
+    f"optax.contrib.sam(opaque_mode=True) needs grad_fn to take gradients at other parameters, {_ONE_GRADIENT}. "
     "Use opaque_mode=False, which takes them in steps of their own."
 )
 _LOOKAHEAD = (
@@ -349,7 +368,7 @@ _DPSGD = (
 )
 
 
-_KEYWORDS = (
+_KEYWORD_ADVICE = (
     "The trainer calls the chain with the keywords {names}. If a link rejects one, give its update a **extra, or wrap "
     "it as optax.GradientTransformation(link.init, link.update), to which a chain passes no keywords. If a link lacks "
     "`value`, move it out of any wrapper that passes no keywords on; in place of optax.MultiSteps, use "
@@ -382,7 +401,7 @@ def _with_trainers_keywords(tx: Chain) -> Chain:
             if reason := _why_unsupported(state, extra):
                 raise UnsupportedOptimizerError(reason) from error
             if isinstance(error, TypeError | KeyError):
-                error.add_note(_KEYWORDS.format(names=", ".join(sorted(extra))))
+                error.add_note(_KEYWORD_ADVICE.format(names=", ".join(sorted(extra))))
             raise
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -1,4 +1,4 @@
-"""Where the whole state lives, and how the first one is made there."""
+"""The sharding of every leaf of the training state, and how `trainer.init` builds the state in those shardings."""
 
 import contextlib
 import dataclasses
@@ -57,7 +57,7 @@ from jaxdist._training.state import (
 )
 from jaxdist._transforms.wrapping import InitContext, in_init_context
 
-# Every chain is taken to get these per replica, so that passing one of them later does not change the state's shapes.
+# The chain is analysed as if each replica had its own of these, so passing one later cannot reshape the state.
 _USUAL_KEYWORDS = {
     "batch_weight": jnp.float32,
     "compute_time": jnp.float32,
@@ -67,16 +67,27 @@ _USUAL_KEYWORDS = {
 
 
 class Layout(NamedTuple):
+    """Where a state lives.
+
+    Attributes:
+        shardings: A state with a sharding in place of each array.
+        params: For each parameter, its spec and the reason for it.
+        frozen: The same for each frozen weight.
+        grad_specs: The spec of each gradient, which is that of its parameter's optimizer state.
+        chain_has_constraints: Whether the step must leave axes automatic for the chain's sharding constraints.
+        may_split_further: Whether the weights may be sharded further once the loss can be traced.
+    """
+
     shardings: TrainState
     params: list[Placement]
     frozen: list[Placement]
     grad_specs: list[jax.P]
     chain_has_constraints: bool
-    may_split_further: bool  # once the loss can be traced
+    may_split_further: bool
 
 
 class Layouts:
-    """Finds the layouts of one trainer. It remembers what took a trace, and so warns once for each model.
+    """Finds the layouts of one trainer. It caches what needs a trace, and so warns once for each model.
 
     `init` may lack what a layout needs: a batch, a context, or a keyword of the chain. Its layout is then provisional,
     and the first step moves the state if the final one differs.
@@ -92,7 +103,7 @@ class Layouts:
         model = replica_shapes(state)
         params, frozen = self._place(model, inputs, at_init)
         opt_state = place_state(self._rules, model.opt_state, params)
-        specs = [
+        specs = [  # in the order of the fields of `TrainState`
             jax.P(),
             *(leaf.spec for leaf in params),
             *(leaf.spec for leaf in opt_state),
@@ -101,17 +112,19 @@ class Layouts:
             jax.P(),
         ]
         chain = ChainFacts(state.per_replica, None, has_constraints=False)
+        # At `init`, the chain may lack a keyword that only the step has.
         with contextlib.suppress(TypeError, KeyError) if at_init else contextlib.nullcontext():
             chain = self._read_chain(state, model, inputs)
         stacked = with_per_replica(with_leaves(model, specs), chain.per_replica, lambda spec: jax.P(DATA, *spec))
         shardings = jax.tree.map(functools.partial(NamedSharding, self._recipe.plan.mesh), stacked)
         shardings = dataclasses.replace(shardings, padding=_padding(params=params, opt_state=opt_state, frozen=frozen))
-        shardings = _offloaded(shardings, model) if self._recipe.offload else shardings
-        grads = [p.state_spec for p, x in zip(params, jax.tree.leaves(model.params), strict=True) if is_inexact(x)]
-        # Only the loss's trace tells how to split along the axes other than `fsdp`.
+        shardings = _with_offloaded_opt_state(shardings, model) if self._recipe.offload else shardings
+        placed_params = zip(params, jax.tree.leaves(model.params), strict=True)
+        grad_specs = [placement.state_spec for placement, x in placed_params if is_inexact(x)]
+        # Only the loss's trace tells how to shard along the axes other than `fsdp`.
         needs_trace = any(self._rules.sizes.get(axis, 1) > 1 for axis in WEIGHT_AXES if axis != FSDP)
         may_split_further = needs_trace and not self._can_trace(inputs, at_init)
-        return Layout(shardings, params, frozen, grads, chain.has_constraints, may_split_further)
+        return Layout(shardings, params, frozen, grad_specs, chain.has_constraints, may_split_further)
 
     def _can_trace(self, inputs: Inputs, at_init: bool) -> bool:
         return not at_init or (inputs.batch is not None and not _needs_context(self._recipe.loss_fn))
@@ -157,23 +170,23 @@ class Layouts:
                 tx = chain_for(self._recipe.tx, self._recipe.precision, model.params)
                 facts = read_chain(tx, state, self._rules.sizes[DATA], inputs.tx_args, own)
             _require_sync_first(self._recipe, model.opt_state, facts.before_sync)
-            if not self._chains and (message := _caution_for_chain(self._recipe, model.opt_state)):
+            if not self._chains and (message := _warning_for_chain(self._recipe, model.opt_state)):
                 warn(message)
             self._chains[signature, state.per_replica] = self._chains[signature, facts.per_replica] = facts
         return self._chains[signature, state.per_replica]
 
 
-def _require_sync_first(recipe: Recipe, opt_state: PyTree, early: core.JaxprEqn | None) -> None:
-    """`early` is an operation that is not linear, and comes before the sync."""
-    if early is not None and not (recipe.independent_microbatches or replicas_may_differ(opt_state)):
+def _require_sync_first(recipe: Recipe, opt_state: PyTree, before_sync: core.JaxprEqn | None) -> None:
+    """Refuses a chain that has a nonlinear operation, `before_sync`, ahead of its all-reduce, unless that is meant."""
+    if before_sync is not None and not (recipe.independent_microbatches or replicas_may_differ(opt_state)):
         raise ValueError(
-            f"The chain changes each replica's own gradient before all_reduce, at {source_of(early)}, so it would not "
-            "train the model that one device would. Put the sync first: optax.chain(jaxdist.all_reduce(), "
+            f"The chain changes each replica's own gradient before all_reduce, at {source_of(before_sync)}, so it "
+            "would not train the model that one device would. Put the sync first: optax.chain(jaxdist.all_reduce(), "
             "optax.clip_by_global_norm(1.0), optimizer). If you mean it, pass independent_microbatches=True."
         )
 
 
-def _caution_for_chain(recipe: Recipe, opt_state: PyTree) -> str | None:
+def _warning_for_chain(recipe: Recipe, opt_state: PyTree) -> str | None:
     saves_traffic = holds_rounds(opt_state) or any(traits.is_lossy for traits in traits_in(opt_state))
     if saves_traffic and recipe.plan.mesh.shape[DATA] == 1 < recipe.plan.mesh.size:
         return (
@@ -183,7 +196,7 @@ def _caution_for_chain(recipe: Recipe, opt_state: PyTree) -> str | None:
     return None
 
 
-def _offloaded(shardings: TrainState, model: TrainState) -> TrainState:
+def _with_offloaded_opt_state(shardings: TrainState, model: TrainState) -> TrainState:
     """`shardings` with the chain's arrays on the host. Its scalars stay, as a step may need them before the chain."""
 
     def moved(sharding: NamedSharding, x: jax.ShapeDtypeStruct) -> NamedSharding:
@@ -193,11 +206,16 @@ def _offloaded(shardings: TrainState, model: TrainState) -> TrainState:
 
 
 def _padding(**fields: list[Placement]) -> Padding:
+    """Which leaves of these fields of the state are stacks of layers that `pad_layers` makes longer."""
     padded = {f"{field}/{leaf.name}".rstrip("/"): leaf for field in fields for leaf in fields[field] if leaf.slots}
-    return next((Padding(frozenset(padded), leaf.shape[0], leaf.slots or 0) for leaf in padded.values()), Padding())
+    if not padded:
+        return Padding()
+    stack = next(iter(padded.values()))
+    return Padding(frozenset(padded), stack.shape[0], stack.slots or 0)
 
 
 def _needs_context(fn: LossFn) -> bool:
+    """Whether the loss declares `context` without a default, so that `init` cannot trace it."""
     parts = [(fn.first, 2), (fn.block, 2), (fn.last, 3)] if isinstance(fn, StagedLoss) else [(fn, 2)]
     return any(p.name == "context" and p.default is p.empty for part in parts for p in declared(*part))
 
@@ -205,7 +223,11 @@ def _needs_context(fn: LossFn) -> bool:
 def first_state(
     recipe: Recipe, layouts: Layouts, inputs: Inputs, key: Any, **sources: PyTree | Callable[[], PyTree]
 ) -> TrainState:
-    """`sources` are `params`, `variables` and `frozen`: each a pytree, a function that makes one, or `Pretrained`."""
+    """The state at step 0, or only its shapes and shardings if the sources are shapes.
+
+    Args:
+        sources: `params`, `variables` and `frozen`. Each is a pytree, a function that makes one, or `Pretrained`.
+    """
     mesh = recipe.plan.mesh
     makers = {name: source for name, source in sources.items() if _is_function(source)}
     given, readers = with_shapes({name: source for name, source in sources.items() if name not in makers})
@@ -221,41 +243,42 @@ def first_state(
     @jax.jit  # It is needed first for its shapes and then for its values, and is thus traced only once.
     def build(given: dict[str, PyTree]) -> TrainState:
         with flax_support.deferred_sharding():
-            trees = jax.tree.map(_own, given | {name: hide_statics(make()) for name, make in makers.items()})
+            trees = jax.tree.map(_donatable_copy, given | {name: hide_statics(make()) for name, make in makers.items()})
         _check_params(trees["params"])
-        if recipe.precision:  # In a half type, a step far below a weight would be rounded away.
+        if recipe.precision:  # In a half type, an update far smaller than its weight would be rounded away.
             trees["params"] = with_floats(trees["params"], map(upcast, floats(trees["params"])))
         context = InitContext(DATA, mesh.shape[DATA], inputs.tx_args)
         with in_init_context(context), jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             opt_state = chain_for(recipe.tx, recipe.precision, trees["params"]).init(trees["params"])
-        return TrainState(jnp.zeros((), jnp.int32), opt_state=jax.tree.map(_own, opt_state), **trees)
+        return TrainState(jnp.zeros((), jnp.int32), opt_state=jax.tree.map(_donatable_copy, opt_state), **trees)
 
-    whole = jax.NamedSharding(mesh, jax.P())
-    shapes = shapes_of(jax.eval_shape(build, jax.tree.map(lambda x: x.update(sharding=whole), shapes_of(given))))
+    replicated = jax.NamedSharding(mesh, jax.P())
+    given_shapes = jax.tree.map(lambda x: x.update(sharding=replicated), shapes_of(given))
+    shapes = shapes_of(jax.eval_shape(build, given_shapes))
     layout = layouts(shapes, inputs, at_init=True)
     shardings = layout.shardings
-    stored = jax.tree.map(_placed, stored_like(shapes, shardings), shardings)
+    stored = jax.tree.map(_with_sharding, stored_like(shapes, shardings), shardings)
     if any(isinstance(leaf, jax.ShapeDtypeStruct) and id(leaf) not in readers for leaf in jax.tree.leaves(given)):
         return stored
-    _require_room(recipe, stored, layout)
+    _require_memory(recipe, stored, layout)
     if mesh.is_multi_process:
-        _require_agreement(given, makers)
+        _require_same_on_all_processes(given, makers)
 
     # The state is made in the user's shapes, and any padding is added to one leaf after another.
     as_built = jax.tree.map(lambda x: x.sharding, handed_out(stored))
     stored_once = with_per_replica(as_built, frozenset(), lambda s: s.update(spec=jax.P(*s.spec[1:])))
 
     def on_devices(x: Any, shape: jax.ShapeDtypeStruct, sharding: NamedSharding) -> jax.Array:
-        return (
-            read_to_devices(readers[id(x)], _placed(shape, sharding)) if id(x) in readers else to_devices(x, sharding)
-        )
+        if id(x) in readers:
+            return read_to_devices(readers[id(x)], _with_sharding(shape, sharding))
+        return to_devices(x, sharding)
 
     def build_for_replicas(*leaves: jax.Array) -> TrainState:
         return copied_to_replicas(build(with_leaves(given, leaves)), shardings.per_replica, mesh.shape[DATA])
 
-    # What has been read is nobody else's, so the state takes its place, unless it needs a copy for each replica.
-    is_own = not any(name.startswith(tuple(given)) for name in shardings.per_replica)
-    donated = [i for i, x in enumerate(jax.tree.leaves(given)) if is_own and id(x) in readers]
+    # Nobody else holds the arrays that were read from files, so they are donated, unless each replica needs a copy.
+    can_donate = not any(name.startswith(tuple(given)) for name in shardings.per_replica)
+    donated = [i for i, x in enumerate(jax.tree.leaves(given)) if can_donate and id(x) in readers]
     arrays = {
         name: jax.tree.map(on_devices, tree, getattr(shapes, name), getattr(stored_once, name))
         for name, tree in given.items()
@@ -264,8 +287,11 @@ def first_state(
     return taken_back(make(*jax.tree.leaves(arrays)), stored)
 
 
-def _require_room(recipe: Recipe, state: TrainState, layout: Layout) -> None:
-    """A state that the first step may split further need only fit the devices. That step holds it to the limit."""
+def _require_memory(recipe: Recipe, state: TrainState, layout: Layout) -> None:
+    """Refuses a state that exceeds the memory limit.
+
+    If the first step may shard it further, it need only fit the devices for now, and that step checks the limit.
+    """
     memory = state_memory(state)
     needed, limit = sum(memory.values()), Limit.of(recipe).most
     if not layout.may_split_further:
@@ -279,12 +305,12 @@ def _require_room(recipe: Recipe, state: TrainState, layout: Layout) -> None:
         )
 
 
-def _placed(x: jax.ShapeDtypeStruct, sharding: jax.NamedSharding) -> jax.ShapeDtypeStruct:
+def _with_sharding(x: jax.ShapeDtypeStruct, sharding: jax.NamedSharding) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
 
 def _is_function(source: Any) -> bool:
-    """A module that is a pytree of arrays is callable too."""
+    """Whether `source` is a function that makes a pytree. A module is callable too, but is itself the pytree."""
     return callable(source) and (jax.tree_util.all_leaves([source]) or isinstance(source, jax.tree_util.Partial))
 
 
@@ -296,25 +322,27 @@ def _as_key(key: Any) -> Any:
     return key
 
 
-def _own(x: Any) -> jax.Array:
-    """A copy, which may be donated, of a fixed dtype, so that the second step does not compile again."""
+def _donatable_copy(x: Any) -> jax.Array:
+    """A copy that a step may donate. It has no weak type, so the second step does not compile again."""
     return jnp.copy(x) if is_key(x) else jnp.array(x, jax.dtypes.canonicalize_dtype(dtype_of(x)))
 
 
 def _check_params(params: PyTree) -> None:
-    if state := {name for name, leaf in named_leaves(params) if is_key(leaf)} | flax_support.held_in(
-        "BatchStat", params
-    ):
+    keys = {name for name, leaf in named_leaves(params) if is_key(leaf)}
+    if untrainable := keys | flax_support.held_in("BatchStat", params):
         raise ValueError(
-            f"params holds {min(state)}, which cannot be trained. With NNX, split the model as "
+            f"params holds {min(untrainable)}, which cannot be trained. With NNX, split the model as "
             "`graphdef, params, rest = nnx.split(model, nnx.Param, ...)` and pass variables=rest."
         )
     if not floats(params):
         raise ValueError(f"params={shapes_of(params)} has nothing to train. It needs a floating-point array.")
 
 
-def _require_agreement(given: dict[str, PyTree], makers: dict[str, Callable[[], PyTree]]) -> None:
-    """Each process fills its own devices, so processes that seed differently would start from different models."""
+def _require_same_on_all_processes(given: dict[str, PyTree], makers: dict[str, Callable[[], PyTree]]) -> None:
+    """Compares checksums of the given arrays, and of the programs that make the others.
+
+    Each process fills its own devices, so processes that seed differently would start from different models.
+    """
     sums = {}
     for name, leaf in named_leaves(given):
         if getattr(leaf, "is_fully_addressable", True) and not isinstance(leaf, jax.ShapeDtypeStruct):
@@ -325,8 +353,8 @@ def _require_agreement(given: dict[str, PyTree], makers: dict[str, Callable[[], 
             for name, make in makers.items()
         }
     everyone = multihost_utils.process_allgather(np.array(list(sums.values()), np.uint32))
-    if apart := [name for name, column in zip(sums, everyone.T, strict=True) if len(set(column)) > 1]:
+    if differing := [name for name, column in zip(sums, everyone.T, strict=True) if len(set(column)) > 1]:
         raise ValueError(
-            f"The processes give trainer.init different values for {', '.join(apart[:3])}, but all replicas must start "
-            "alike. Use the same seed in every process; the trainer gives each replica its own dropout keys."
+            f"The processes give trainer.init different values for {', '.join(differing[:3])}, but all replicas must "
+            "start alike. Use the same seed in every process; the trainer gives each replica its own dropout keys."
         )

@@ -1,4 +1,4 @@
-"""Workers that train alone and meet now and then: local SGD, FedAvg, DiLoCo."""
+"""Workers that train alone and average their parameters now and then: local SGD, FedAvg, DiLoCo."""
 
 import functools
 from typing import Any, NamedTuple
@@ -32,59 +32,67 @@ from jaxdist._transforms.wrapping import with_worker_keywords
 from jaxdist.averaging import Round, Strategy, arithmetic
 
 
-class Span(NamedTuple):
+class LeafSlice(NamedTuple):
+    """The entries `start:stop` of a leaf along one dim."""
+
     dim: int
     start: int
     stop: int
 
 
 class Fragment(NamedTuple):
-    """For each leaf of the model, the span of it that belongs to this fragment, if any."""
+    """A share of the model that has its own rounds. `slices` has its part of each leaf, or None."""
 
-    spans: list[Span | None]
+    slices: list[LeafSlice | None]
 
     def take(self, tree: ArrayTree) -> ArrayTree:
         """This fragment's part of `tree`, in the same structure, with None for the leaves of other fragments."""
         leaves, treedef = jax.tree.flatten(tree)
-        parts = (
-            span and (x if _is_whole(x, span) else lax.slice_in_dim(x, span.start, span.stop, axis=span.dim))
-            for x, span in zip(leaves, self.spans, strict=True)
-        )
+        parts = (None if span is None else _sliced(x, span) for x, span in zip(leaves, self.slices, strict=True))
         return jax.tree.unflatten(treedef, parts)
 
     def replace(self, tree: ArrayTree, part: ArrayTree) -> ArrayTree:
         """`tree`, with `part` in the place from which `take` takes it."""
         leaves, treedef = jax.tree.flatten(tree)
-        owned = [(index, span) for index, span in enumerate(self.spans) if span]
+        owned = [(index, span) for index, span in enumerate(self.slices) if span]
         for (index, span), new in zip(owned, jax.tree.leaves(part), strict=True):
             x, new = leaves[index], new.astype(leaves[index].dtype)
-            leaves[index] = new if _is_whole(x, span) else lax.dynamic_update_slice_in_dim(x, new, span.start, span.dim)
+            if not _covers_leaf(x, span):
+                new = lax.dynamic_update_slice_in_dim(x, new, span.start, span.dim)
+            leaves[index] = new
         return jax.tree.unflatten(treedef, leaves)
 
 
-def cut_into_fragments(tree: ArrayTree, count: int) -> list[Fragment]:
-    """Lays the leaves end to end and cuts that line into `count` equal lengths, each at the nearest row."""
+def divide_into_fragments(tree: ArrayTree, count: int) -> list[Fragment]:
+    """Lays the leaves end to end and divides them into `count` runs of equal bytes, rounded to whole rows."""
     leaves = jax.tree.leaves(tree)
     sizes = [nbytes(x) if is_inexact(x) else 0 for x in leaves]
-    cuts, fragments = np.linspace(0, sum(sizes), count + 1), [Fragment([]) for _ in range(count)]
+    boundaries = np.linspace(0, sum(sizes), count + 1)
+    fragments = [Fragment([]) for _ in range(count)]
     for x, size, start in zip(leaves, sizes, np.cumsum([0, *sizes]), strict=False):
         shape = x.shape or (1,)
         # The first dim holds stacked layers and is seldom sharded, so it is preferred where its rows are fine enough.
-        dim = 0 if size <= shape[0] * cuts[1] / 8 else int(np.argmax(shape))
-        rows = np.floor(np.clip((cuts - start) / size, 0, 1) * shape[dim] + 0.5) if size else np.zeros(count + 1)
+        has_small_rows = size <= shape[0] * boundaries[1] / 8  # A row is at most an eighth of a fragment.
+        dim = 0 if has_small_rows else int(np.argmax(shape))
+        share_before = np.clip((boundaries - start) / size, 0, 1) if size else np.zeros(count + 1)
+        rows = np.floor(share_before * shape[dim] + 0.5)  # the row of this leaf at which each boundary falls
         for fragment, first, last in zip(fragments, rows, rows[1:], strict=False):
-            fragment.spans.append(Span(dim, int(first), int(last)) if last > first else None)
+            fragment.slices.append(LeafSlice(dim, int(first), int(last)) if last > first else None)
     return fragments
 
 
-def _is_whole(x: jax.Array, span: Span) -> bool:
+def _sliced(x: jax.Array, span: LeafSlice) -> jax.Array:
+    return x if _covers_leaf(x, span) else lax.slice_in_dim(x, span.start, span.stop, axis=span.dim)
+
+
+def _covers_leaf(x: jax.Array, span: LeafSlice) -> bool:
     return not x.ndim or span.stop - span.start == x.shape[span.dim]
 
 
 class FragmentState(NamedTuple):
     data: jax.Array  # this worker's batch_weight since the fragment's last round
-    time: jax.Array  # likewise its compute_time
-    outer: optax.OptState
+    time: jax.Array  # this worker's compute_time since then
+    outer: optax.OptState  # of the strategy's optimizer
     mean: MeanState
 
 
@@ -98,8 +106,8 @@ class AverageState(NamedTuple):
         return Traits(replicas_differ=True, variables_field="variables")
 
 
-class _Moved(NamedTuple):
-    """All that one fragment's round changes."""
+class _RoundValues(NamedTuple):
+    """All that one fragment's round changes, before or after it."""
 
     updates: ArrayTree
     global_params: ArrayTree
@@ -153,9 +161,11 @@ def average_parameters(
             raise ValueError('fragments shapes the state. Call inject_hyperparams(..., static_args=["fragments"]).')
         # A copy, because donating two leaves that share a buffer crashes.
         model = jax.tree.map(lambda x: jnp.array(upcast(x) if is_inexact(x) else x), params)
-        parts = [fragment.take(model) for fragment in cut_into_fragments(model, concrete(fragments))]
+        parts = [fragment.take(model) for fragment in divide_into_fragments(model, concrete(fragments))]
         states = tuple(
-            FragmentState(*_no_work(weight_dtype(model)), strategy.optimizer.init(part), init_mean(part, compress))
+            FragmentState(
+                *_zero_data_and_time(weight_dtype(model)), strategy.optimizer.init(part), init_mean(part, compress)
+            )
             for part in parts
         )
         return AverageState(jnp.zeros((), jnp.int32), model, states)
@@ -170,13 +180,13 @@ def average_parameters(
         workers, calls, seconds = worker_count(axes), state.calls + 1, extra.get("compute_time")
         refuse_reduced(jax.tree.map(lambda p, u: p + u if is_inexact(p) else p, params, updates), axes)
 
-        def hold_round(fragment: Fragment, before: _Moved) -> _Moved:
+        def run_round(fragment: Fragment, before: _RoundValues) -> _RoundValues:
             own = before.fragment
             this = Round(calls, worker_index(axes), workers, own.data, None if seconds is None else own.time)
-            # A worker that has seen no data has no say. One whose count is NaN must not pass for such a worker.
+            # A worker that has seen no data gets weight 0. A count that is NaN stays NaN.
             weight = jnp.where(own.data > 0, worker_weight(strategy.weight(this)), own.data)
             weight = worker_weight(weight, extra.get("participating"))
-            has_voters = psum(weight, axes) != 0
+            has_weight = psum(weight, axes) != 0
 
             # The outer optimizer's gradient is `global - mean`, of the workers' parameters after this update.
             old, local = fragment.take(before.global_params), jax.tree.map(upcast, fragment.take(params))
@@ -184,35 +194,38 @@ def average_parameters(
             change, mean_state = weighted_mean(change, weight, axes, compress, own.mean)
             outer_update, outer = strategy.optimizer.update(change, own.outer, old)
             stepped = optax.apply_updates(old, outer_update), cast_like(outer, own.outer)
-            new, outer = optax.tree.where(has_voters, stepped, (old, own.outer))
+            new, outer = optax.tree.where(has_weight, stepped, (old, own.outer))
 
-            return _Moved(
+            return _RoundValues(
                 fragment.replace(before.updates, optax.tree.sub(new, local)),
                 fragment.replace(before.global_params, new),
-                FragmentState(*_no_work(own.data.dtype), outer, mean_state),
-                optax.tree.where(has_voters, _mean_of_variables(before.variables, weight, axes), before.variables),
+                FragmentState(*_zero_data_and_time(own.data.dtype), outer, mean_state),
+                optax.tree.where(has_weight, _mean_of_variables(before.variables, weight, axes), before.variables),
             )
 
         model, variables, states = state.global_params, state.variables, []
         count = len(state.fragments)
-        for index, (fragment, own) in enumerate(zip(cut_into_fragments(model, count), state.fragments, strict=True)):
+        for index, (fragment, own) in enumerate(zip(divide_into_fragments(model, count), state.fragments, strict=True)):
             # The fragments' rounds are spread evenly over the period, and the variables go with the first.
             is_due = (calls <= start) | ((calls - start) % every == index * every // count)
-            before = _Moved(updates, model, _with_work(own, extra), None if index else variables)
-            with_round, without = functools.partial(hold_round, fragment, before), functools.partial(_Moved, *before)
+            before = _RoundValues(updates, model, _with_data_and_time(own, extra), None if index else variables)
+            with_round = functools.partial(run_round, fragment, before)
+            without = functools.partial(_RoundValues, *before)
             after = once_every(every, is_due, with_round, without)
-            updates, model, variables = after.updates, after.global_params, variables if index else after.variables
+            updates, model = after.updates, after.global_params
+            if index == 0:
+                variables = after.variables
             states.append(after.fragment)
         return updates, vary_like(AverageState(calls, model, tuple(states), variables), state)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _no_work(dtype: Any) -> tuple[jax.Array, jax.Array]:
+def _zero_data_and_time(dtype: Any) -> tuple[jax.Array, jax.Array]:
     return jnp.zeros((), dtype), jnp.zeros((), dtype)
 
 
-def _with_work(own: FragmentState, extra: dict[str, Any]) -> FragmentState:
+def _with_data_and_time(own: FragmentState, extra: dict[str, Any]) -> FragmentState:
     """`own`, with the data and the time of this call added."""
     data, seconds = worker_weight(extra.get("batch_weight")), extra.get("compute_time")
     time = own.time if seconds is None else own.time + jnp.asarray(seconds, own.time.dtype)
@@ -220,9 +233,9 @@ def _with_work(own: FragmentState, extra: dict[str, Any]) -> FragmentState:
 
 
 def _mean_of_variables(variables: ArrayTree, weight: jax.Array, axes: Axes) -> ArrayTree:
-    """The weighted mean, without the outer optimizer, whose momentum could take a variance below 0.
+    """The weighted mean of the model's variables. Integers and flags come from the worker with the most weight.
 
-    Integers and flags come from the heaviest worker.
+    The outer optimizer is not applied, since its momentum could take a variance below 0.
     """
     if variables is None:
         return None

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 from chex import ArrayTree
 
-from jaxdist._collectives.axes import AxisName, any_worker, as_axes, axes_that_split, vary_like, worker_count
+from jaxdist._collectives.axes import AxisName, any_worker, as_axes, axes_that_shard_model, vary_like, worker_count
 from jaxdist._collectives.mean import worker_weight
 from jaxdist._common.checks import check_count, check_number
 from jaxdist._common.traits import Traits, declared_loss_scale
@@ -82,12 +82,12 @@ def loss_scaled(
     def update(
         updates: ArrayTree, state: LossScaleState, params: ArrayTree = None, **extra: Any
     ) -> tuple[ArrayTree, LossScaleState]:
-        worker_count(axes)
+        worker_count(axes)  # It raises if an axis is not bound.
         extra = with_worker_keywords(extra)
         wrapped.refuse_reduced(updates, state.inner, params, extra)
         has_weight = worker_weight(extra.get("batch_weight"), extra.get("participating")) != 0
         finite = all_finite(updates)
-        if model_axes := axes_that_split(updates, axes):
+        if model_axes := axes_that_shard_model(updates, axes):
             finite = ~any_worker(~finite, model_axes)
         skip = any_worker(has_weight & ~finite, axes)
         # A worker of weight 0 may overflow without stopping the others, so its gradient must do no harm.

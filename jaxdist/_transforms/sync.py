@@ -59,7 +59,7 @@ def value_and_grad(
 
     @functools.wraps(fn)
     def own_value_and_grad(params: ArrayTree, *args: Any, **kwargs: Any) -> tuple[Any, ArrayTree]:
-        worker_count(axes)
+        worker_count(axes)  # It raises if an axis is not bound.
         tracked = checked(axes)
 
         def own_loss(params: ArrayTree) -> tuple[jax.Array, Any]:
@@ -119,6 +119,8 @@ def all_reduce(
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class RootState:
+    """The state of `reduce_to_root`. It has no arrays, and tells checkpoints and metrics which worker is the root."""
+
     root: int
 
     def distributed_traits(self) -> Traits:
@@ -126,7 +128,7 @@ class RootState:
 
 
 class TracedRootState(NamedTuple):
-    """For a root that is an array, as `optax.inject_hyperparams` makes it. Its value is unknown while tracing."""
+    """`RootState` for a root that is an array, as under `optax.inject_hyperparams`."""
 
     root: jax.Array
 

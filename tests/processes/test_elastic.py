@@ -5,13 +5,13 @@ import time
 
 import pytest
 
-from jaxdist._cli.attempt import Outcome, Place
+from jaxdist._cli.attempt import AttemptResult, NodeAssignment
 from jaxdist._cli.main import main
 from jaxdist._cli.rendezvous import Decision, Limits, Rendezvous, review
 from tests.processes import jobs
 
-FINISHED, ABANDONED = Outcome("finished", has_trained=True), Outcome("abandoned")
-CRASHED = Outcome("failed", 7, has_trained=True)
+FINISHED, ABANDONED = AttemptResult("finished", has_trained=True), AttemptResult("abandoned")
+CRASHED = AttemptResult("failed", 7, has_trained=True)
 
 
 @pytest.mark.parametrize(
@@ -20,8 +20,8 @@ CRASHED = Outcome("failed", 7, has_trained=True)
         ([FINISHED, FINISHED], 0, 0),
         ([FINISHED, None], None, 0),
         ([CRASHED, None], None, 0),  # Its peer's machine was lost.
-        ([CRASHED, Outcome("stopped")], None, 0),
-        ([FINISHED, Outcome("stopped")], None, 0),
+        ([CRASHED, AttemptResult("stopped")], None, 0),
+        ([FINISHED, AttemptResult("stopped")], None, 0),
         ([CRASHED, ABANDONED], None, 1),
     ],
 )
@@ -33,7 +33,7 @@ def test_only_the_scripts_own_failures_use_up_restarts(outcomes, status, failure
 
 
 def test_a_size_that_the_script_cannot_use_is_named_and_passed_over():
-    limits, batch = Limits(1, 3, 0), Outcome("failed", 1, objection="9 rows cannot be cut in 2")
+    limits, batch = Limits(1, 3, 0), AttemptResult("failed", 1, startup_error="9 rows cannot be cut in 2")
     after = review(Decision("ab", sizes_that_trained=[3]), {"a": batch, "b": ABANDONED}, limits)
     assert after.remark == "the job cannot use 2 node(s): 9 rows cannot be cut in 2" and after.status is None
     assert [after.largest_size(available, limits) for available in range(5)] == [None, 1, 1, 3, 3]
@@ -70,22 +70,22 @@ def nodes(tmp_path):
 
 def news_for(rendezvous):
     heard = []
-    assert jobs.eventually(lambda: heard.append(rendezvous.news()) or heard[-1], seconds=30)
+    assert jobs.eventually(lambda: heard.append(rendezvous.stop_reason()) or heard[-1], seconds=30)
     return heard[-1]
 
 
 def test_a_spare_node_steps_in_and_all_hear_of_the_end(nodes):
     (a, meet_a), (b, meet_b) = nodes(Limits(2, 2, 0)), nodes(Limits(2, 2, 0))
     places = [future.result(30) for future in (meet_a(), meet_b())]
-    assert sorted(places) == [Place(2, rank, "127.0.0.1", 1234, 0) for rank in (0, 1)]
+    assert sorted(places) == [NodeAssignment(2, rank, "127.0.0.1", 1234, 0) for rank in (0, 1)]
     (_, meet_spare), (_, meet_idle) = nodes(Limits(2, 2, 0)), nodes(Limits(2, 2, 0))
     waiting = {meet_spare(): meet_spare, meet_idle(): meet_idle}
     time.sleep(0.5)
-    assert a.news() is None and not any(future.done() for future in waiting)
+    assert a.stop_reason() is None and not any(future.done() for future in waiting)
 
     b.leave()
     assert news_for(a).can_save
-    assert meet_a(Outcome("stopped")).result(30) == Place(2, 0, "127.0.0.1", 1234, 1)
+    assert meet_a(AttemptResult("stopped")).result(30) == NodeAssignment(2, 0, "127.0.0.1", 1234, 1)
     (taken,), (left_out,) = concurrent.futures.wait(waiting, 30, concurrent.futures.FIRST_COMPLETED)
     assert [future.result(30) for future in (meet_a(FINISHED), waiting[taken](FINISHED), left_out)] == [0] * 3
 
@@ -105,7 +105,7 @@ def test_a_launcher_of_another_job_is_refused(nodes):
     meet().result(30)
     with pytest.raises(ValueError, match="has -n 1, but this one has -n 8"):
         nodes(settings="-n 8")[1]().result(30)
-    assert first.news() is None
+    assert first.stop_reason() is None
 
 
 def test_too_few_nodes_do_not_wait_for_ever(nodes, capsys):
