@@ -5,6 +5,7 @@ import os
 import time
 
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from etils import epath
 
@@ -28,21 +29,24 @@ def test_the_last_finite_step_is_never_pruned(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("method", "error"),
+    ("reader", "error"),
     [
-        ("read_manifest", STALE),
-        ("read_arrays", ValueError("FAILED_PRECONDITION: Error reading local file [OS error 116: ESTALE]")),
-        ("read_arrays", ValueError("UNAVAILABLE: HTTP response code: 503")),
-        ("read_arrays", FileNotFoundError("as NFS may say once")),
+        (ocp.JsonCheckpointHandler, STALE),
+        (
+            ocp.PyTreeCheckpointHandler,
+            ValueError("FAILED_PRECONDITION: Error reading local file [OS error 116: ESTALE]"),
+        ),
+        (ocp.PyTreeCheckpointHandler, ValueError("UNAVAILABLE: HTTP response code: 503")),
+        (ocp.PyTreeCheckpointHandler, FileNotFoundError("as NFS may say once")),
     ],
 )
-def test_one_failed_read_renames_nothing(tmp_path, monkeypatch, method, error):
-    def fails_once(*args):
+def test_one_failed_read_renames_nothing(tmp_path, monkeypatch, reader, error):
+    def fails_once(*args, **keywords):
         monkeypatch.undo()
         raise error
 
     checkpointer, like = saved(tmp_path, 1, 2), state_of(np.float32(0))
-    monkeypatch.setattr(store.Store, method, fails_once)
+    monkeypatch.setattr(reader, "restore", fails_once)
     if not isinstance(error, FileNotFoundError):
         with pytest.raises(OSError, match=r"Step 2 .* cannot be read.*Try again"):
             checkpointer.resume(like)

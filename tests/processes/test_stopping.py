@@ -3,14 +3,10 @@
 import os
 import re
 import signal
-import types
 
-import jax
 import pytest
 
 import jaxdist as jd
-from jaxdist._cli.main import main
-from jaxdist._runtime import ending, progress, stopping
 from tests.processes import jobs, resuming
 
 RESUMING = "-m", "tests.processes.resuming"
@@ -41,46 +37,54 @@ def test_sigterm_to_a_lone_process_then_to_a_launcher_then_to_one_worker_loses_n
         assert stopped(launcher, "worker") == 0
 
 
-@pytest.fixture
-def lone_process(monkeypatch):
-    handler = signal.getsignal(signal.SIGTERM)
-    monkeypatch.setattr(stopping, "_requests", stopping._Requests())
-    monkeypatch.setattr(stopping, "sigterm", ending.SigtermState())
-    monkeypatch.setattr(ending.SigtermState, "end_if_unanswered", lambda self: setattr(self, "is_answered", True))
-    yield
-    stopping.sigterm.is_answered = True
-    signal.signal(signal.SIGTERM, handler)
+def test_the_answer_turns_at_the_next_step_and_stays():
+    printed = jobs.run_fresh("""
+        import signal
+        import jaxdist as jd
 
-
-def test_the_answer_turns_at_the_next_step_and_stays(lone_process):
-    heard = []
-    signal.signal(signal.SIGTERM, lambda *_: heard.append("the user's own handler"))
-    assert not jd.stop_requested(7)
-    signal.raise_signal(signal.SIGTERM)
-    assert [jd.stop_requested(step) for step in (7, 8, 9)] == [False, True, True]
-    assert heard == ["the user's own handler"]
+        signal.signal(signal.SIGTERM, lambda *_: print("own-handler"))
+        print(jd.stop_requested(7))
+        signal.raise_signal(signal.SIGTERM)
+        print(*(jd.stop_requested(step) for step in (7, 8, 9)))
+    """)
+    assert printed == ["False", "own-handler", "False", "True", "True"]
     with pytest.raises(ValueError, match="step=-1 must be an integer of at least 0"):
         jd.stop_requested(-1)
 
 
-def test_no_queue_of_steps_stands_between_the_signal_and_the_save(lone_process):
-    waited_for = []
-    for step in range(3):
-        done = {"block_until_ready": lambda step=step: waited_for.append(step), "is_deleted": lambda: False}
-        progress.note_result(types.SimpleNamespace(ndim=0, **done))
-        jd.stop_requested(step)
-    assert waited_for[-2:] == [0, 1]
-    progress._latest_results.clear()
+def test_no_queue_of_steps_stands_between_the_signal_and_the_save():
+    printed = jobs.run_fresh("""
+        import numpy as np, optax
+        import jaxdist as jd
+
+        jd.simulate_devices(1)
+        trainer = jd.distribute(lambda w, x: (x @ w @ w).mean(), optax.sgd(0.0))
+        state, batch, losses = trainer.init(np.eye(1024, dtype="f")), np.ones((1024, 1024), "f"), []
+        for step in range(5):
+            state, metrics = trainer.step(state, batch)
+            losses.append(metrics["loss"])
+            jd.stop_requested(step)
+            print(all(loss.is_ready() for loss in losses[:-1]))
+    """)
+    assert printed == ["True"] * 5
 
 
-@pytest.mark.devices(2)
-def test_the_demo_saves_and_stops(lone_process, tmp_path, monkeypatch, capsys):
-    def step_and_signal(trainer, state, batch):
-        if state.step == 2:
-            signal.raise_signal(signal.SIGTERM)
-        return jax.tree.map_with_path(lambda path, x: x + 1 if path[0].name == "step" else x, state), {"loss": 0.0}
+def test_the_demo_saves_and_stops(tmp_path):
+    printed = jobs.run_fresh(f"""
+        import dataclasses, signal
+        import jaxdist as jd
+        from jaxdist._cli.main import main
 
-    monkeypatch.setattr(jd.Trainer, "step", step_and_signal)
-    with pytest.raises(SystemExit, match="143"):
-        main(["demo", "--checkpoint", str(tmp_path)])
-    assert "Stopped after step 3" in capsys.readouterr().out and jd.Checkpointer(tmp_path).steps() == [3]
+        def step_and_signal(trainer, state, batch):
+            if state.step == 2:
+                signal.raise_signal(signal.SIGTERM)
+            return dataclasses.replace(state, step=state.step + 1), dict(loss=0.0)
+
+        jd.Trainer.step = step_and_signal
+        try:
+            main(["demo", "--checkpoint", {str(tmp_path)!r}])
+        except SystemExit as stop:
+            print(stop.code)
+    """)
+    assert "Stopped after step 3" in " ".join(printed) and printed[-1] == "143"
+    assert jd.Checkpointer(tmp_path).steps() == [3]

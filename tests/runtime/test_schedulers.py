@@ -1,6 +1,7 @@
 """What each scheduler's variables lead to. `jax.distributed.initialize` is a mock, so nothing is contacted."""
 
 import importlib.util
+import os
 import types
 
 import jax
@@ -28,8 +29,8 @@ EIGHT_GPUS = {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
 def join(joins, environment, monkeypatch):
     """Calls `initialize` as the first thing in a process, and gives the keywords that reach JAX."""
     find_spec = importlib.util.find_spec
-    monkeypatch.setattr(start, "_started", lambda: False)
-    monkeypatch.setattr(start, "calm_scheduler", lambda: None)
+    monkeypatch.setattr(jax.config, "update", lambda *_: None)  # As before JAX has started, no setting is refused.
+    monkeypatch.setattr(os, "sched_setscheduler", lambda *_: None, raising=False)
 
     def join(variables, installed=(), **keywords):
         def is_installed(name):

@@ -9,7 +9,6 @@ import pytest
 
 import jaxdist as jd
 from jaxdist._report.work import DeviceWork
-from jaxdist._search import auto
 from jaxdist._search.auto import _limit
 from jaxdist._search.costs import Transfer, rates_for
 from jaxdist._search.search import describe, every_plan
@@ -92,16 +91,16 @@ def test_progress_and_ranking_give_reasons(capsys):
     assert "auto_plan: model=4: " in err and "data=4" not in err
 
 
-def refuse(monkeypatch, message, is_refused=lambda plan: True):
-    """Has the compiler raise for some plans, as a TPU's does."""
-    compile_and_report = auto.compile_and_report
+def refuse(monkeypatch, message, if_it_has=""):
+    """Has the compiler raise, as a TPU's does, for the programs whose text has `if_it_has`."""
+    compile = jax.stages.Lowered.compile
 
-    def compile_or_refuse(programs, state, call):
-        if is_refused(programs.recipe.plan):
+    def compile_or_refuse(lowered, *args, **keywords):
+        if if_it_has in lowered.as_text():
             raise jax.errors.JaxRuntimeError(message)
-        return compile_and_report(programs, state, call)
+        return compile(lowered, *args, **keywords)
 
-    monkeypatch.setattr(auto, "compile_and_report", compile_or_refuse)
+    monkeypatch.setattr(jax.stages.Lowered, "compile", compile_or_refuse)
 
 
 OVERFLOWS = [
@@ -116,7 +115,7 @@ KERNEL_OVERFLOW = "RESOURCE_EXHAUSTED: Allocation (size=256) would exceed memory
     [(OVERFLOWS[0], "20 GiB per device, 4 GiB too large"), (KERNEL_OVERFLOW, "too large: RESOURCE_EXHAUSTED")],
 )
 def test_the_search_goes_on_when_the_compiler_finds_a_plan_too_large(monkeypatch, capsys, message, verdict):
-    refuse(monkeypatch, message, lambda plan: describe(plan) == "data=4")
+    refuse(monkeypatch, message, if_it_has='"data"=4')
     assert describe(choose(NARROW, 2**14, shortlist=1, progress=True, explain=True)) != "data=4"
     out, err = capsys.readouterr()
     assert f"auto_plan: data=4: {verdict}" in err and "too large" in out and "chosen" in out

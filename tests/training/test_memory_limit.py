@@ -219,10 +219,14 @@ def test_what_cannot_fit_is_refused_with_settings_that_would():
         run("1 GB", None)
 
 
+def give_devices_memory(monkeypatch, capacity):
+    monkeypatch.setattr(type(jax.devices()[0]), "memory_stats", lambda device: {"bytes_limit": capacity})
+
+
 @pytest.mark.optimized
 def test_by_default_it_aims_below_a_devices_memory_and_refuses_only_above(monkeypatch, capsys):
     def fit_with(capacity):
-        monkeypatch.setattr("jaxdist._training.fitting.memory_of_a_device", lambda devices: capacity)
+        give_devices_memory(monkeypatch, capacity)
         trainer = jd.distribute(lambda w, x: (x @ w).mean(), synced(SGD), plan_of(data=1))
         state, _ = train(trainer, np.ones((64, 64), "float32"), [batch])
         return trainer.report(state, batch)
@@ -265,6 +269,6 @@ def test_a_state_that_the_first_step_splits_is_held_to_the_limit_only_then(monke
     with pytest.raises(ValueError, match="The step needs"):
         trainer.step(state, batch)
 
-    monkeypatch.setattr("jaxdist._training.layout.memory_of_a_device", lambda devices: whole / 2)
+    give_devices_memory(monkeypatch, whole / 2)
     with pytest.raises(ValueError, match=r"a device has 192 KiB.*batch=batch"):
         trainer_for(None).init(params)
