@@ -17,6 +17,7 @@ from jax.sharding import Mesh
 from jaxdist._collectives.axes import mapped_axes
 from jaxdist._common.trees import PyTree
 from jaxdist._execution.batch_cut import BatchCut, Microbatch
+from jaxdist._execution.packing import shard_map_over_replicas
 from jaxdist._execution.runner import Totals
 from jaxdist._plans.mesh import COMPILER_AXES, DATA, FSDP, devices_on
 
@@ -85,7 +86,7 @@ def in_one_shard_map(
     """
     if not manual or mesh.shape[DATA] != mesh.size or mesh.size == 1:
         return fn
-    return jax.shard_map(fn, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+    return shard_map_over_replicas(fn, mesh, in_specs, out_specs)
 
 
 def for_each_replica(specs: PyTree) -> PyTree:

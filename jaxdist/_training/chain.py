@@ -22,6 +22,7 @@ from jax.tree_util import DictKey, GetAttrKey, KeyPath
 from jaxdist._analysis.derivatives import nonlinear_before_sum
 from jaxdist._analysis.divergence import find_divergence
 from jaxdist._analysis.jaxprs import equations, source_of
+from jaxdist._analysis.precision import PRECISIONS
 from jaxdist._common.signatures import Signature, has_statics, is_array, only_arrays
 from jaxdist._common.traits import declared_loss_scale, replicas_may_differ, swap_variables, traits_of, walk
 from jaxdist._common.trees import (
@@ -60,8 +61,9 @@ Chain: TypeAlias = optax.GradientTransformationExtraArgs
 
 
 def chain_for(tx: optax.GradientTransformation, precision: str | None, params: ArrayTree) -> Chain:
-    """The chain that the trainer runs: the user's, with loss scaling around it if float16 needs that."""
-    lacks_scaling = precision == "float16" and declared_loss_scale(_shapes_of_state(tx, params)) is None
+    """The chain that the trainer runs: the user's, with loss scaling around it if the precision needs that."""
+    needs_scaling = precision is not None and PRECISIONS[precision].needs_loss_scaling
+    lacks_scaling = needs_scaling and declared_loss_scale(_shapes_of_state(tx, params)) is None
     chain = loss_scaled(tx) if lacks_scaling else optax.with_extra_args_support(tx)
     return _on_arrays(_with_trainers_keywords(chain))
 

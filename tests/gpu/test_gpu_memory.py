@@ -60,3 +60,11 @@ def test_32_experts_take_their_useful_operations_and_only_tokens_travel():
     there_and_back = 2 * 2 * (2 * tokens / 8) * 2 * width * 7 / 8  # in both passes, in bfloat16
     assert 1 <= report.bytes_per_step / there_and_back <= 1.15
     assert report.memory["params"] == pytest.approx(4 * (3 * count * width * hidden + width * count) / 8, abs=8)
+
+
+def test_the_packing_of_many_leaves_is_compiled_away(monkeypatch):
+    model = GPT(layers=4, width=1024, words=4096, rows=8, length=128, is_scanned=False)
+    unpacked = model.report({"data": 2})
+    monkeypatch.setattr("jaxdist._execution.packing.MANY_ARRAYS", 0)
+    packed = model.report({"data": 2})
+    assert (packed.memory, packed.bytes_per_step) == (unpacked.memory, unpacked.bytes_per_step)

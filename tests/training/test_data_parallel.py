@@ -236,3 +236,23 @@ def test_a_model_that_places_its_own_activations():
         return mlp(params, jax.lax.with_sharding_constraint(batch, jax.P(("data", "fsdp"), "model")))
 
     assert_matches_one_device(jd.distribute(loss_fn, synced(SGD)), SGD, mlp_params(), mlp_batches(), loss_fn=mlp)
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize("optimizer", [SGD, optax.adam(0.01)], ids=["sgd", "adam"])
+def test_many_leaves_give_the_same_program_as_few(optimizer, monkeypatch):
+    def loss_fn(params, x):
+        for weight, bias in params:
+            x += jnp.tanh(x @ weight + bias)
+        return (x**2).mean()
+
+    params, batch = random_like([(np.empty((8, 8)), np.empty(8))] * 3, 0.3), random_like(np.empty((16, 8)), seed=1)
+
+    def memory():
+        trainer = jd.distribute(loss_fn, synced(optimizer))
+        assert_matches_one_device(trainer, optimizer, params, [batch, batch])
+        return trainer.report(trainer.init(params), batch).memory
+
+    unpacked = memory()
+    monkeypatch.setattr("jaxdist._execution.packing.MANY_ARRAYS", 0)
+    assert memory() == unpacked
