@@ -112,7 +112,7 @@ def passes_gradient(eqn: core.JaxprEqn, result: Any) -> bool:
 
 def variables_with_gradient(jaxpr: Jaxpr, is_trained: Sequence[bool]) -> set[core.Var]:
     """The variables of `jaxpr` from which a gradient can reach a trained argument."""
-    sources = _Gradients().facts(jaxpr, [frozenset([_TRAINED] if flag else []) for flag in is_trained])
+    sources = _GradientSources().facts(jaxpr, [frozenset([_TRAINED] if flag else []) for flag in is_trained])
     return {var for var in sources if sources[var]}
 
 
@@ -122,14 +122,14 @@ def arguments_with_gradient(jaxpr: Jaxpr) -> list[frozenset[int]]:
     positions = range(len(body.invars))
     if _has_refs(jaxpr):
         return [frozenset(positions)] * len(body.outvars)
-    return _Gradients().run(jaxpr, [frozenset([position]) for position in positions])
+    return _GradientSources().run(jaxpr, [frozenset([position]) for position in positions])
 
 
 def _has_refs(jaxpr: Jaxpr) -> bool:
     return not all(is_array_var(var) for eqn in equations(jaxpr) for var in eqn.outvars)
 
 
-class _Gradients(Interpreter[frozenset[Any]]):
+class _GradientSources(Interpreter[frozenset[Any]]):
     """A fact is the set of the sources from which an array has a gradient."""
 
     def constant(self, aval: Any, value: Any) -> frozenset[int]:
@@ -172,7 +172,7 @@ def perturbed_operands(jaxpr: Jaxpr, is_trained: Sequence[bool]) -> dict[int, Pe
 _TRAINED = 0, 0
 
 
-class _CustomGradients(_Gradients):
+class _CustomGradients(_GradientSources):
     """Its sources are the trained arguments, and each result of a `custom_vjp` by the call's id and its position."""
 
     def __init__(self) -> None:
@@ -194,7 +194,7 @@ class _CustomGradients(_Gradients):
         derived, none = differentiable(eqn, self.perturbed[id(eqn)]), frozenset[Any]()
         if len(derived.outputs) < 2 or not derived.inputs or (rules := rules_of(eqn, derived)) is None:
             return None
-        tangents = _Gradients().run(rules.forward, [none] * len(operands) + [operands[i] for i in derived.inputs])
+        tangents = _GradientSources().run(rules.forward, [none] * len(operands) + [operands[i] for i in derived.inputs])
         by_position = dict(zip(derived.outputs, tangents[len(eqn.outvars) :], strict=True))
         return [by_position.get(position, none) for position in range(len(eqn.outvars))]
 

@@ -93,7 +93,7 @@ class DimGroups:
 
     devices: int
     operations: list[Operation] = dataclasses.field(default_factory=list)
-    products: list[WeightUse] = dataclasses.field(default_factory=list)
+    matmuls: list[WeightUse] = dataclasses.field(default_factory=list)
     lookups: list[WeightUse] = dataclasses.field(default_factory=list)
     summed: list[Dim] = dataclasses.field(default_factory=list)
     fused: list[tuple[Dim, int]] = dataclasses.field(default_factory=list)
@@ -205,7 +205,7 @@ def dot(groups: DimGroups, op: Operation) -> None:
     _join(*shared)
     _join(shared[0] + free[0] + free[1], op.results[0].dims)
     groups.summed += summed[0]
-    groups.products += [WeightUse(x.weights, summed[i], free[i]) for i, x in enumerate(op.operands) if x.weights]
+    groups.matmuls += [WeightUse(x.weights, summed[i], free[i]) for i, x in enumerate(op.operands) if x.weights]
     if all(x.is_activation for x in op.operands):  # Attention scores are too large to all-reduce.
         groups.forbid(summed[0], "summed in a product of activations")
 
@@ -227,7 +227,7 @@ def ragged_dot(groups: DimGroups, op: Operation) -> None:
     groups.summed.append(reads)
     groups.experts.append(matrices[group])
     if weights := op.operands[1].weights:
-        groups.products.append(WeightUse(weights, [reads], [writes]))
+        groups.matmuls.append(WeightUse(weights, [reads], [writes]))
 
 
 def convolution(groups: DimGroups, op: Operation) -> None:
@@ -247,7 +247,7 @@ def convolution(groups: DimGroups, op: Operation) -> None:
     channels.join(reads)
     groups.summed.append(reads)
     if kernel.weights:
-        groups.products.append(WeightUse(kernel.weights, [reads], [writes]))
+        groups.matmuls.append(WeightUse(kernel.weights, [reads], [writes]))
 
 
 def each_matrix(groups: DimGroups, op: Operation) -> None:

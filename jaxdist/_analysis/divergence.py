@@ -15,7 +15,7 @@ from jaxdist._analysis.jaxprs import (
     named_axes,
     source_of,
 )
-from jaxdist._analysis.primitives import Collective, Kind, describe
+from jaxdist._analysis.primitives import CollectiveKind, Kind, describe
 from jaxdist._common.trees import is_key
 
 
@@ -106,7 +106,7 @@ class _Differs(_Spreading):
         if self.axis not in named_axes(eqn):
             return super().apply(eqn, operands)
         primitive = describe(eqn)
-        if primitive.kind is Kind.AXIS_INDEX or primitive.collective is Collective.EXCHANGE:
+        if primitive.kind is Kind.AXIS_INDEX or primitive.collective is CollectiveKind.EXCHANGE:
             return [True] * len(eqn.outvars)
         is_within_groups = eqn.params.get("axis_index_groups") is not None
         return [is_within_groups and any(operands)] * len(eqn.outvars)

@@ -30,13 +30,13 @@ from jaxdist._analysis.jaxprs import (
     users_frame,
     without_constants,
 )
-from jaxdist._analysis.primitives import Collective, Kind, describe
-from jaxdist._analysis.row_rules import ROWS, SHARED, SUM, Fact, Role, rows_through
+from jaxdist._analysis.primitives import CollectiveKind, Kind, describe
+from jaxdist._analysis.row_rules import ROWS, SHARED, SUM, RowFact, RowRole, rows_through
 
-Facts = tuple[Fact, ...]
+Facts = tuple[RowFact, ...]
 
 
-class Use(NamedTuple):
+class RowEquation(NamedTuple):
     """One equation, with the facts that it needs of its operands and those that it gives its results.
 
     Attributes:
@@ -48,23 +48,23 @@ class Use(NamedTuple):
     eqn: Any
     operands: Facts
     results: Facts
-    bodies: tuple["Reading", ...] = ()
+    bodies: tuple["RowJaxpr", ...] = ()
     cause: core.JaxprEqn | None = None
     derived: Derived | None = None
 
     @property
     def reduces_rows(self) -> bool:
-        has_rows = any(fact.role is Role.ROWS for fact in self.operands)
+        has_rows = any(fact.role is RowRole.ROWS for fact in self.operands)
         return not self.bodies and has_rows and not _are_shared_or_rows(self.results)
 
 
-class Reading(NamedTuple):
+class RowJaxpr(NamedTuple):
     """A jaxpr on a batch of so many `rows`. `cause` is the first operation that mixes them, if any does."""
 
     jaxpr: Jaxpr
     rows: int
     arguments: Facts
-    uses: Sequence[Use]
+    uses: Sequence[RowEquation]
     results: Facts
     cause: core.JaxprEqn | None
 
@@ -75,7 +75,7 @@ class _MixedError(Exception):
 
 
 @dataclasses.dataclass(eq=False)
-class Examples:
+class RowAnalysis:
     """Reads programs on a batch of `rows` examples. A jaxpr that layers share is read once.
 
     Attributes:
@@ -95,14 +95,14 @@ class Examples:
     trusts_unvmap: bool = False
     may_repeat: Callable[[core.JaxprEqn], bool] = lambda eqn: True
     _perturbed: dict[int, Perturbed] = dataclasses.field(default_factory=dict, init=False)
-    _uses: dict[Hashable, Use] = dataclasses.field(default_factory=dict, init=False)
-    _readings: dict[Hashable, Reading] = dataclasses.field(default_factory=dict, init=False)
+    _uses: dict[Hashable, RowEquation] = dataclasses.field(default_factory=dict, init=False)
+    _readings: dict[Hashable, RowJaxpr] = dataclasses.field(default_factory=dict, init=False)
 
     def note_gradients(self, jaxpr: Jaxpr, is_trained: Sequence[bool]) -> None:
         """Says by which arguments `jaxpr` is differentiated. A custom derivative may refuse any other derivative."""
         self._perturbed.update(perturbed_operands(jaxpr, is_trained) if self.is_differentiated else {})
 
-    def read(self, jaxpr: Jaxpr, arguments: Sequence[Fact]) -> Reading:
+    def read(self, jaxpr: Jaxpr, arguments: Sequence[RowFact]) -> RowJaxpr:
         key = id(jaxpr), tuple(arguments)
         if key not in self._readings:
             body, _ = without_constants(jaxpr)
@@ -111,10 +111,10 @@ class Examples:
                 uses.append(self.use(eqn, facts_of(eqn.invars, known)))
                 known.update(zip(eqn.outvars, uses[-1].results, strict=True))
             cause = next((use.cause for use in uses if use.cause), None)
-            self._readings[key] = Reading(jaxpr, self.rows, key[1], uses, facts_of(body.outvars, known), cause)
+            self._readings[key] = RowJaxpr(jaxpr, self.rows, key[1], uses, facts_of(body.outvars, known), cause)
         return self._readings[key]
 
-    def use(self, eqn: core.JaxprEqn, operands: Facts) -> Use:
+    def use(self, eqn: core.JaxprEqn, operands: Facts) -> RowEquation:
         if (key := (id(eqn), operands)) not in self._uses:
             try:
                 self._uses[key] = self._use(eqn, operands)
@@ -123,16 +123,16 @@ class Examples:
                 self._uses[key] = mixed(eqn, error.cause if is_named else eqn)
         return self._uses[key]
 
-    def _use(self, eqn: Any, operands: Facts) -> Use:
+    def _use(self, eqn: Any, operands: Facts) -> RowEquation:
         if cause := next((fact.cause for fact in operands if fact.cause), None):
             raise _MixedError(cause)
         is_unreadable = not all(map(is_array_var, eqn.outvars))  # What is written into a `jax.Ref` cannot be followed.
-        if is_unreadable or any(fact.role in (Role.MAX, Role.MIN) for fact in operands):
+        if is_unreadable or any(fact.role in (RowRole.MAX, RowRole.MIN) for fact in operands):
             raise _MixedError(eqn)
         if describe(eqn).is_plain_call:
             body = self._apart(body_of(eqn), operands, eqn)
-            return Use(eqn, operands, body.results, (body,))
-        holders: dict[str, Callable[[Any, Facts], Use]] = {
+            return RowEquation(eqn, operands, body.results, (body,))
+        holders: dict[str, Callable[[Any, Facts], RowEquation]] = {
             "scan": self._scan,
             "while": self._while_loop,
             "cond": self._cond,
@@ -145,63 +145,68 @@ class Examples:
         }
         return holders.get(eqn.primitive.name, self._operation)(eqn, operands)
 
-    def _apart(self, jaxpr: Jaxpr, arguments: Sequence[Fact], eqn: Any) -> Reading:
+    def _apart(self, jaxpr: Jaxpr, arguments: Sequence[RowFact], eqn: Any) -> RowJaxpr:
         """The reading of a jaxpr that `eqn` holds, in which nothing may mix the examples."""
         body = self.read(jaxpr, arguments)
         if body.cause:
             raise _MixedError(body.cause)
         return body
 
-    def _operation(self, eqn: Any, operands: Facts) -> Use:
+    def _operation(self, eqn: Any, operands: Facts) -> RowEquation:
         roles = {fact.role for fact in operands}
         if has_effects(eqn) and not self.may_repeat(eqn):
             raise _MixedError(eqn)
         if describe(eqn).is_one_to_one:
-            return Use(eqn, operands, operands)
+            return RowEquation(eqn, operands, operands)
         if self.axes.intersection(named_axes(eqn)):
             return self._across_shards(eqn, operands)
-        if eqn.primitive.name.startswith("unvmap_") and roles == {Role.ROWS} and self.trusts_unvmap:
-            return Use(eqn, operands, (SHARED,))
-        if not eqn.outvars and roles <= {Role.SHARED, Role.ROWS}:  # such as a print, which then shows a part's rows
-            return Use(eqn, operands, ())
-        if Role.ROWS in roles:
+        if eqn.primitive.name.startswith("unvmap_") and roles == {RowRole.ROWS} and self.trusts_unvmap:
+            return RowEquation(eqn, operands, (SHARED,))
+        if not eqn.outvars and roles <= {
+            RowRole.SHARED,
+            RowRole.ROWS,
+        }:  # such as a print, which then shows a part's rows
+            return RowEquation(eqn, operands, ())
+        if RowRole.ROWS in roles:
             return self._on_rows(eqn, operands)
-        if Role.SUM in roles:
+        if RowRole.SUM in roles:
             return _on_sums(eqn, operands)
         if self.draws_rows and eqn.primitive.name == "random_bits" and eqn.outvars[0].aval.shape[:1] == (self.rows,):
             return self._on_rows(eqn, operands, (1, ROWS))
         is_local = any(fact.is_local for fact in operands)
-        return Use(eqn, operands, (SHARED._replace(is_local=is_local),) * len(eqn.outvars))
+        return RowEquation(eqn, operands, (SHARED._replace(is_local=is_local),) * len(eqn.outvars))
 
-    def _on_rows(self, eqn: Any, operands: Facts, known: tuple[int, Fact] | None = None) -> Use:
-        position, fact = known or next((i, fact) for i, fact in enumerate(operands) if fact.role is Role.ROWS)
+    def _on_rows(self, eqn: Any, operands: Facts, known: tuple[int, RowFact] | None = None) -> RowEquation:
+        position, fact = known or next((i, fact) for i, fact in enumerate(operands) if fact.role is RowRole.ROWS)
         facts = rows_through(eqn, position, fact, self.rows)
         if facts is None:
             raise _MixedError(eqn)
         needs, results = facts[: len(operands)], facts[len(operands) :]
-        if not all(result.role is Role.ROWS for result in results):
-            results = [Fact(_role_of_reduction(eqn), is_local=bool(self.axes))]
+        if not all(result.role is RowRole.ROWS for result in results):
+            results = [RowFact(_role_of_reduction(eqn), is_local=bool(self.axes))]
             if describe(eqn).kind is Kind.SCATTER_ADD:  # It adds the sum of its updates to its first operand.
-                if needs[2].role is not Role.ROWS:
+                if needs[2].role is not RowRole.ROWS:
                     raise _MixedError(eqn)
                 needs[0] = SUM
         if not all(given in (need, SHARED) for given, need in zip(operands, needs, strict=True)):
             raise _MixedError(eqn)
-        return Use(eqn, tuple(needs), tuple(results))
+        return RowEquation(eqn, tuple(needs), tuple(results))
 
-    def _across_shards(self, eqn: Any, operands: Facts) -> Use:
+    def _across_shards(self, eqn: Any, operands: Facts) -> RowEquation:
         """A collective between the devices of a `shard_map` that hold different rows."""
         primitive = describe(eqn)
         if primitive.kind is Kind.AXIS_INDEX:
-            return Use(eqn, (), (SHARED._replace(is_local=True),))
-        is_symmetric = primitive.collective is not Collective.EXCHANGE and not eqn.params.get("axis_index_groups")
+            return RowEquation(eqn, (), (SHARED._replace(is_local=True),))
+        is_symmetric = primitive.collective is not CollectiveKind.EXCHANGE and not eqn.params.get("axis_index_groups")
         is_local = not (is_symmetric and self.axes.issubset(named_axes(eqn)))
-        is_sum = primitive.collective is Collective.REDUCE and primitive.kind is Kind.LINEAR
-        if not all(fact.role is Role.SHARED or (fact.role is Role.SUM and is_sum) for fact in operands):
+        is_sum = primitive.collective is CollectiveKind.REDUCE and primitive.kind is Kind.LINEAR
+        if not all(fact.role is RowRole.SHARED or (fact.role is RowRole.SUM and is_sum) for fact in operands):
             raise _MixedError(eqn)
-        return Use(eqn, operands, tuple(fact._replace(is_local=is_local) for fact in operands))
+        return RowEquation(eqn, operands, tuple(fact._replace(is_local=is_local) for fact in operands))
 
-    def _settled(self, eqn: Any, jaxpr: Jaxpr, before: Facts, carry: Facts, after: Facts = ()) -> tuple[Facts, Reading]:
+    def _settled(
+        self, eqn: Any, jaxpr: Jaxpr, before: Facts, carry: Facts, after: Facts = ()
+    ) -> tuple[Facts, RowJaxpr]:
         """The facts about a loop's carry that hold for any number of turns, and its body with those."""
         while True:
             body = self._apart(jaxpr, (*before, *carry, *after), eqn)
@@ -210,20 +215,20 @@ class Examples:
                 return carry, body._replace(results=carry + body.results[len(carry) :])
             carry = joined
 
-    def _scan(self, eqn: Any, operands: Facts) -> Use:
+    def _scan(self, eqn: Any, operands: Facts) -> RowEquation:
         constants, carry, scanned = map(tuple, scan_operands(eqn, list(operands)))
-        if along := [fact for fact in scanned if fact.role is Role.ROWS and fact.dim == 0]:
+        if along := [fact for fact in scanned if fact.role is RowRole.ROWS and fact.dim == 0]:
             # It takes the examples one at a time. They stay apart if it carries nothing from one to the next.
             if carry or set(constants) - {SHARED} or set(scanned) - {SHARED, along[0]}:
                 raise _MixedError(eqn)
             body = self._apart(eqn.params["jaxpr"], [SHARED] * len(operands), eqn)
             if set(body.results) - {SHARED}:
                 raise _MixedError(eqn)
-            return Use(eqn, constants + (along[0],) * len(scanned), (along[0],) * len(eqn.outvars), (body,))
+            return RowEquation(eqn, constants + (along[0],) * len(scanned), (along[0],) * len(eqn.outvars), (body,))
         carry, body = self._settled(eqn, eqn.params["jaxpr"], constants, carry, shifted(scanned, -1))
-        return Use(eqn, constants + carry + scanned, carry + shifted(body.results[len(carry) :], 1), (body,))
+        return RowEquation(eqn, constants + carry + scanned, carry + shifted(body.results[len(carry) :], 1), (body,))
 
-    def _while_loop(self, eqn: Any, operands: Facts) -> Use:
+    def _while_loop(self, eqn: Any, operands: Facts) -> RowEquation:
         """Under `vmap`, each example has a condition of its own, and its carry rests once that is false.
 
         The dims of such a condition are the first dims of every array in the carry.
@@ -234,19 +239,21 @@ class Examples:
             carry, body = self._settled(eqn, eqn.params["body_jaxpr"], operands[first:second], carry)
             condition = self._apart(eqn.params["cond_jaxpr"], operands[:first] + carry, eqn)
             facts = *condition.results, *carry
-            predicate = next((x for x in facts if x.role is Role.ROWS and x.dim < mapped_dims), SHARED)
+            predicate = next((x for x in facts if x.role is RowRole.ROWS and x.dim < mapped_dims), SHARED)
             if condition.results[0] not in (SHARED, predicate):
                 raise _MixedError(eqn)
             if predicate == SHARED or set(carry) == {predicate}:
-                return Use(eqn, operands[:second] + carry, carry, (condition._replace(results=(predicate,)), body))
+                return RowEquation(
+                    eqn, operands[:second] + carry, carry, (condition._replace(results=(predicate,)), body)
+                )
             carry = _joined(eqn, carry, (predicate,) * len(carry))
 
-    def _linear_solve(self, eqn: Any, operands: Facts) -> Use:
+    def _linear_solve(self, eqn: Any, operands: Facts) -> RowEquation:
         """Each of its functions takes constants of its own and a vector, and all must keep the vector's rows."""
         supply = iter(operands)
         constants = [tuple(itertools.islice(supply, count)) for count in eqn.params["const_lengths"]]
         vector, functions = tuple(supply), list(zip(eqn.params["jaxprs"], constants, strict=True))
-        if any(fact.role is Role.SUM for fact in operands) or None in eqn.params["jaxprs"]:
+        if any(fact.role is RowRole.SUM for fact in operands) or None in eqn.params["jaxprs"]:
             raise _MixedError(eqn)
         plain = dataclasses.replace(self, is_differentiated=False)
         readers = self, self, plain, plain  # The matrix and its transpose are differentiated, but not their solvers.
@@ -260,25 +267,25 @@ class Examples:
         results = max((body.results for body in bodies), key=len)  # A solver may return more than its solution.
         if not _are_shared_or_rows(results):
             raise _MixedError(eqn)
-        return Use(eqn, operands[: -len(vector)] + vector, results, tuple(bodies))
+        return RowEquation(eqn, operands[: -len(vector)] + vector, results, tuple(bodies))
 
-    def _cond(self, eqn: Any, operands: Facts) -> Use:
+    def _cond(self, eqn: Any, operands: Facts) -> RowEquation:
         if operands[0] != SHARED:
             raise _MixedError(eqn)
         branches = [self._apart(branch, operands[1:], eqn) for branch in eqn.params["branches"]]
         results = functools.reduce(functools.partial(_joined, eqn), (branch.results for branch in branches))
-        return Use(eqn, operands, results, tuple(branch._replace(results=results) for branch in branches))
+        return RowEquation(eqn, operands, results, tuple(branch._replace(results=results) for branch in branches))
 
-    def _kernel(self, eqn: Any, operands: Facts) -> Use:
+    def _kernel(self, eqn: Any, operands: Facts) -> RowEquation:
         """The formula says which operands have rows. The kernel must get them all cut, as it cannot cut any itself."""
         formula = self._apart(eqn.params["formula"], operands, eqn)
         if not _are_shared_or_rows(operands + formula.results):
             raise _MixedError(eqn)
         formula = narrowed(formula, formula.results, [True] * len(operands))
         # A kernel counts positions from 0, so only the formula can run on a part whose rows are its queries.
-        return Use(eqn, formula.arguments, formula.results, (formula,) if _numbers_rows(formula) else ())
+        return RowEquation(eqn, formula.arguments, formula.results, (formula,) if _numbers_rows(formula) else ())
 
-    def _custom_derivative(self, eqn: Any, operands: Facts) -> Use:
+    def _custom_derivative(self, eqn: Any, operands: Facts) -> RowEquation:
         """A tangent or a cotangent has its rows where its array has them. That of a shared array is a sum."""
         if not all(map(is_array_var, eqn.invars)):
             raise _MixedError(eqn)
@@ -287,39 +294,39 @@ class Examples:
         function, derived = function_of(eqn), differentiable(eqn, self._perturbed.get(id(eqn)))
         body = plain._apart(function, operands, eqn)
         if not (self.is_differentiated and derived.inputs and derived.outputs):
-            return Use(eqn, operands, body.results, (body,))
+            return RowEquation(eqn, operands, body.results, (body,))
         rules, results = rules_of(eqn, derived), body.results
         if rules is None or not _are_shared_or_rows(operands + results):
             raise _MixedError(eqn)
         inputs, outputs = tuple(operands[i] for i in derived.inputs), tuple(results[i] for i in derived.outputs)
 
-        def giving(rule: Reading, wanted: Facts) -> Reading:
+        def giving(rule: RowJaxpr, wanted: Facts) -> RowJaxpr:
             if not all(given in (need, SHARED) for given, need in zip(rule.results, wanted, strict=False)):
                 raise _MixedError(eqn)
             return rule._replace(results=wanted + rule.results[len(wanted) :])
 
         if rules.backward is None:
             jvp = giving(plain._apart(rules.forward, operands + inputs, eqn), results + outputs)
-            return Use(eqn, operands, results, (body, jvp), derived=derived)
+            return RowEquation(eqn, operands, results, (body, jvp), derived=derived)
         forward = giving(plain._apart(rules.forward, operands, eqn), results)
         residuals = forward.results[len(results) :]
         backward = plain._apart(rules.backward, residuals + outputs, eqn)
         cotangents = dict(zip(derived.inputs, backward.results, strict=True))
         # An array that is shared but has an entry for each example, such as zeros to start from, is taken by rows.
-        if by_rows := {i: x for i, x in cotangents.items() if operands[i] == SHARED and x.role is Role.ROWS}:
+        if by_rows := {i: x for i, x in cotangents.items() if operands[i] == SHARED and x.role is RowRole.ROWS}:
             return self._custom_derivative(eqn, tuple(by_rows.get(i, fact) for i, fact in enumerate(operands)))
         shared = {SHARED, SUM, SUM._replace(is_local=True)}
         pairs = zip(inputs, backward.results, strict=True)
-        wanted = tuple(found if fact.role is Role.SHARED and found in shared else fact for fact, found in pairs)
+        wanted = tuple(found if fact.role is RowRole.SHARED and found in shared else fact for fact, found in pairs)
         if not _are_shared_or_rows(residuals):
             raise _MixedError(eqn)
-        return Use(eqn, operands, results, (body, forward, giving(backward, wanted)), derived=derived)
+        return RowEquation(eqn, operands, results, (body, forward, giving(backward, wanted)), derived=derived)
 
-    def _shard_map(self, eqn: Any, operands: Facts) -> Use:
+    def _shard_map(self, eqn: Any, operands: Facts) -> RowEquation:
         """Its body is a program on the rows of one device, if all that have rows are split alike along them."""
         in_specs, out_specs, sizes = eqn.params["in_specs"], eqn.params["out_specs"], eqn.params["mesh"].shape
         splits = {
-            axes_at(spec, x.dim, sizes) for spec, x in zip(in_specs, operands, strict=True) if x.role is Role.ROWS
+            axes_at(spec, x.dim, sizes) for spec, x in zip(in_specs, operands, strict=True) if x.role is RowRole.ROWS
         }
         axes = next(iter(splits), ())
         devices = math.prod(sizes[axis] for axis in axes)
@@ -329,57 +336,57 @@ class Examples:
         def is_split(spec: jax.P) -> bool:
             return not set(axes).isdisjoint(jax.tree.leaves(tuple(spec)))
 
-        def is_whole_rows(fact: Fact, spec: jax.P) -> bool:
+        def is_whole_rows(fact: RowFact, spec: jax.P) -> bool:
             return axes_at(spec, fact.dim, sizes) == axes and (fact.outer == 1 or not axes)
 
         inside = []
         for fact, spec in zip(operands, in_specs, strict=True):
-            if fact.role is Role.ROWS and not is_whole_rows(fact, spec):
+            if fact.role is RowRole.ROWS and not is_whole_rows(fact, spec):
                 raise _MixedError(eqn)
-            inside.append(fact._replace(is_local=True) if fact.role is not Role.ROWS and is_split(spec) else fact)
+            inside.append(fact._replace(is_local=True) if fact.role is not RowRole.ROWS and is_split(spec) else fact)
         shards = dataclasses.replace(self, rows=self.rows // devices, axes=self.axes | {*axes}, draws_rows=False)
         body = as_in_body_of(eqn, lambda: shards._apart(eqn.params["jaxpr"], inside, eqn))
         for fact, spec in zip(body.results, out_specs, strict=True):
-            is_sound = is_whole_rows(fact, spec) if fact.role is Role.ROWS else not (fact.is_local or is_split(spec))
+            is_sound = is_whole_rows(fact, spec) if fact.role is RowRole.ROWS else not (fact.is_local or is_split(spec))
             if not is_sound:
                 raise _MixedError(eqn)
-        return Use(eqn, operands, body.results, (body,))
+        return RowEquation(eqn, operands, body.results, (body,))
 
 
 def _are_shared_or_rows(facts: Facts) -> bool:
-    return all(fact.role in (Role.SHARED, Role.ROWS) for fact in facts)
+    return all(fact.role in (RowRole.SHARED, RowRole.ROWS) for fact in facts)
 
 
-def _numbers_rows(reading: Reading) -> bool:
+def _numbers_rows(reading: RowJaxpr) -> bool:
     """Whether a narrowed reading computes the positions of its rows."""
-    iotas = (use for use in reading.uses if use.eqn.primitive.name == "iota" and use.results[0].role is Role.ROWS)
+    iotas = (use for use in reading.uses if use.eqn.primitive.name == "iota" and use.results[0].role is RowRole.ROWS)
     is_along_rows = any(use.results[0].dim == use.eqn.params["dimension"] for use in iotas)
     return is_along_rows or any(_numbers_rows(body) for use in reading.uses for body in use.bodies)
 
 
-def _role_of_reduction(eqn: core.JaxprEqn) -> Role:
+def _role_of_reduction(eqn: core.JaxprEqn) -> RowRole:
     """The role of the result of an equation that takes the dim of rows away."""
     primitive = describe(eqn)
     if primitive.is_sum:
-        return Role.SUM
+        return RowRole.SUM
     if primitive.is_reduction and primitive.kind in (Kind.MAX, Kind.MIN):
-        return Role.MAX if primitive.kind is Kind.MAX else Role.MIN
+        return RowRole.MAX if primitive.kind is Kind.MAX else RowRole.MIN
     raise _MixedError(eqn)
 
 
-def mixed(eqn: core.JaxprEqn, cause: core.JaxprEqn) -> Use:
-    fact = Fact(Role.MIXED, cause=cause)
-    return Use(eqn, (fact,) * len(eqn.invars), (fact,) * len(eqn.outvars), cause=cause)
+def mixed(eqn: core.JaxprEqn, cause: core.JaxprEqn) -> RowEquation:
+    fact = RowFact(RowRole.MIXED, cause=cause)
+    return RowEquation(eqn, (fact,) * len(eqn.invars), (fact,) * len(eqn.outvars), cause=cause)
 
 
-def facts_of(atoms: Sequence[Any], known: Mapping[core.Var, Fact]) -> Facts:
+def facts_of(atoms: Sequence[Any], known: Mapping[core.Var, RowFact]) -> Facts:
     """Literals and captured arrays are shared."""
     return tuple(known.get(atom, SHARED) if isinstance(atom, core.Var) else SHARED for atom in atoms)
 
 
-def shifted(facts: Sequence[Fact], dims: int) -> Facts:
+def shifted(facts: Sequence[RowFact], dims: int) -> Facts:
     """For arrays that gain or lose this many leading dims."""
-    return tuple(fact._replace(dim=fact.dim + dims) if fact.role is Role.ROWS else fact for fact in facts)
+    return tuple(fact._replace(dim=fact.dim + dims) if fact.role is RowRole.ROWS else fact for fact in facts)
 
 
 def axes_at(spec: jax.P, dim: int, sizes: Mapping[str, int]) -> tuple[str, ...]:
@@ -387,30 +394,30 @@ def axes_at(spec: jax.P, dim: int, sizes: Mapping[str, int]) -> tuple[str, ...]:
     return tuple(axis for axis in jax.tree.leaves(tuple(spec)[dim : dim + 1]) if sizes[axis] > 1)
 
 
-def _on_sums(eqn: Any, operands: Facts) -> Use:
+def _on_sums(eqn: Any, operands: Facts) -> RowEquation:
     """An affine function of sums is again one that the parts can add up."""
-    sums = {i for i, fact in enumerate(operands) if fact.role is Role.SUM}
+    sums = {i for i, fact in enumerate(operands) if fact.role is RowRole.SUM}
     linear = next((positions for positions in linear_operands(eqn) if sums.issubset(positions)), None)
-    if linear is None or any(fact.is_local for fact in operands if fact.role is Role.SHARED):
+    if linear is None or any(fact.is_local for fact in operands if fact.role is RowRole.SHARED):
         raise _MixedError(eqn)
     result = SUM._replace(is_local=any(fact.is_local for fact in operands))
     needs = tuple(SUM if i in linear and i not in sums else fact for i, fact in enumerate(operands))
-    return Use(eqn, needs, (result,) * len(eqn.outvars))
+    return RowEquation(eqn, needs, (result,) * len(eqn.outvars))
 
 
 def _joined(eqn: Any, these: Facts, those: Facts) -> Facts:
     """The facts about arrays that may be either. A shared array can stand for rows, or for a sum."""
 
-    def join(this: Fact, that: Fact) -> Fact:
+    def join(this: RowFact, that: RowFact) -> RowFact:
         others = {this, that} - {SHARED}
-        if len(others) > 1 or any(fact.role in (Role.MAX, Role.MIN) for fact in others):
+        if len(others) > 1 or any(fact.role in (RowRole.MAX, RowRole.MIN) for fact in others):
             raise _MixedError(eqn)
         return next(iter(others), SHARED)
 
     return tuple(map(join, these, those))
 
 
-def narrowed(reading: Reading, results: Facts, may_narrow: Sequence[bool]) -> Reading:
+def narrowed(reading: RowJaxpr, results: Facts, may_narrow: Sequence[bool]) -> RowJaxpr:
     """`reading`, in which the shared arrays that are only ever used row by row are made for a part's rows alone.
 
     Those are zeros, positions and dropout masks. Any that are left are made whole, and the part takes its rows.
@@ -420,14 +427,14 @@ def narrowed(reading: Reading, results: Facts, may_narrow: Sequence[bool]) -> Re
         may_narrow: For each argument, whether the caller can give it for a part's rows.
     """
     body, _ = without_constants(reading.jaxpr)
-    wanted: dict[core.Var, set[Fact]] = {}
+    wanted: dict[core.Var, set[RowFact]] = {}
 
     def note(atoms: Sequence[Any], facts: Facts) -> None:
         for atom, fact in zip(atoms, facts, strict=True):
             if isinstance(atom, core.Var):
-                wanted.setdefault(atom, set()).add(fact if fact.role is Role.ROWS else SHARED)
+                wanted.setdefault(atom, set()).add(fact if fact.role is RowRole.ROWS else SHARED)
 
-    def narrowest(var: core.Var, fact: Fact) -> Fact:
+    def narrowest(var: core.Var, fact: RowFact) -> RowFact:
         first, *others = wanted.get(var, [fact])
         return first if fact == SHARED and not others else fact
 
@@ -441,11 +448,11 @@ def narrowed(reading: Reading, results: Facts, may_narrow: Sequence[bool]) -> Re
     return reading._replace(arguments=arguments, uses=uses[::-1], results=results)
 
 
-def _narrowed_use(use: Use, results: Facts, rows: int) -> Use:
+def _narrowed_use(use: RowEquation, results: Facts, rows: int) -> RowEquation:
     eqn, name = use.eqn, use.eqn.primitive.name
     if describe(eqn).is_plain_call:
         body = narrowed(use.bodies[0], results, [True] * len(use.operands))
-        return Use(eqn, body.arguments, results, (body,))
+        return RowEquation(eqn, body.arguments, results, (body,))
     if name == "scan" and not scans_rows(use):
         constants, carry, scanned = scan_operands(eqn, list(use.operands))
         may_narrow = [True] * len(constants) + [False] * len(carry) + [True] * len(scanned)
@@ -462,11 +469,13 @@ def _narrowed_use(use: Use, results: Facts, rows: int) -> Use:
         return use
     facts = rows_through(eqn, len(eqn.invars), results[0], rows)
     makes_rows = name in ("broadcast_in_dim", "iota", "random_bits", "tile")
-    if facts is None or not (makes_rows or any(fact.role is Role.ROWS for fact in facts[:-1])):
+    if facts is None or not (makes_rows or any(fact.role is RowRole.ROWS for fact in facts[:-1])):
         return use
-    return Use(eqn, tuple(facts[:-1]), results)
+    return RowEquation(eqn, tuple(facts[:-1]), results)
 
 
-def scans_rows(use: Use) -> bool:
+def scans_rows(use: RowEquation) -> bool:
     """Whether a scan takes one example in each turn."""
-    return any(fact.role is Role.ROWS and fact.dim == 0 for fact in scan_operands(use.eqn, list(use.operands)).scanned)
+    return any(
+        fact.role is RowRole.ROWS and fact.dim == 0 for fact in scan_operands(use.eqn, list(use.operands)).scanned
+    )

@@ -71,7 +71,7 @@ def _result(eqn: core.JaxprEqn, operands: list[Dims], aval: Any) -> Dims:
         return result._replace(is_activation=True)
     if not views:
         return result
-    if describe(eqn).is_product or eqn.primitive.name in ("gather", "shard_map"):
+    if describe(eqn).is_matmul or eqn.primitive.name in ("gather", "shard_map"):
         is_view = len(views) == len(operands)
     else:
         is_view = eqn.primitive.name in ("broadcast_in_dim", "pad") or _size(result) <= sum(map(_size, views))

@@ -41,9 +41,9 @@ def classic_rules() -> Iterator[None]:
             jax.config.update(name, True)
 
 
-def trace_to_read(fn: Callable[[PyTree], Any], argument: PyTree, mesh: AbstractMesh, *, axis: str) -> Jaxpr:
+def trace_for_analysis(fn: Callable[[PyTree], Any], argument: PyTree, mesh: AbstractMesh, *, axis: str) -> Jaxpr:
     """The jaxpr of `fn`, which may name `axis`, for a single worker. It is not to be run."""
-    with jax.sharding.use_abstract_mesh(mesh), kernel_calls.reading():
+    with jax.sharding.use_abstract_mesh(mesh), kernel_calls.placeholders():
         return jax.make_jaxpr(fn, axis_env=[(axis, 1)])(shapes_of(argument))
 
 

@@ -28,12 +28,12 @@ _ENTRY_POINTS = {"run_attention": ATTENTION, "run_cross_entropy": CROSS_ENTROPY,
 _is_reading = jax.make_user_context(False)
 
 
-def reading() -> contextlib.AbstractContextManager[Any]:
+def placeholders() -> contextlib.AbstractContextManager[Any]:
     """Within it, kernels are traced as their formulas."""
     return _is_reading(True)
 
 
-def is_reading() -> bool:
+def uses_placeholders() -> bool:
     return _is_reading.value
 
 
@@ -93,20 +93,20 @@ def makes_logits(eqn: core.JaxprEqn) -> bool:
     return eqn.primitive.name == "dot_general" and kernel_of(eqn) == CROSS_ENTROPY and has_table(eqn, table_side(eqn))
 
 
-def table_side(product: Any) -> int:
-    return int(product.invars[1].aval.ndim == 2)
+def table_side(matmul: Any) -> int:
+    return int(matmul.invars[1].aval.ndim == 2)
 
 
-def has_table(product: Any, side: int) -> bool:
+def has_table(matmul: Any, side: int) -> bool:
     """Whether that operand is a matrix, of which one dim is summed over and the other is brought in."""
-    contracted, batch = product.params["dimension_numbers"]
-    return product.invars[side].aval.ndim == 2 and len(contracted[side]) == 1 and not batch[side]
+    contracted, batch = matmul.params["dimension_numbers"]
+    return matmul.invars[side].aval.ndim == 2 and len(contracted[side]) == 1 and not batch[side]
 
 
-def words_and_features(product: core.JaxprEqn, operands: Sequence[Sequence[T]]) -> tuple[T, T]:
+def vocabulary_and_features(matmul: core.JaxprEqn, operands: Sequence[Sequence[T]]) -> tuple[T, T]:
     """Those two of the table's dims, given the dims of each operand of a product that `makes_logits`."""
-    side = table_side(product)
-    (features,) = product.params["dimension_numbers"][0][side]
+    side = table_side(matmul)
+    (features,) = matmul.params["dimension_numbers"][0][side]
     return operands[side][1 - features], operands[side][features]
 
 
@@ -137,6 +137,6 @@ ad.primitive_jvps[_primitive] = _differentiate
 batching.primitive_batchers[_primitive] = _map
 
 
-def is_split_by_features(table: tuple[int, ...], devices: int) -> bool:
+def is_sharded_by_features(table: tuple[int, ...], devices: int) -> bool:
     """Whether `cross_entropy` takes a table of this shape split by features, as its words do not divide."""
     return len(table) == 2 and table[0] % devices > 0 and table[1] % devices == 0

@@ -24,7 +24,7 @@ class Label:
     size: int
 
 
-Layout: TypeAlias = tuple[tuple[Label, ...], ...]
+Labels: TypeAlias = tuple[tuple[Label, ...], ...]
 
 
 class Lookup(NamedTuple):
@@ -32,7 +32,7 @@ class Lookup(NamedTuple):
 
     masks: "Masks"
     argument: core.Var
-    layout: Layout
+    layout: Labels
     found: Any
 
 
@@ -72,39 +72,39 @@ class Band(NamedTuple):
     most: float
 
 
-class Source(NamedTuple):
+class LabelledArray(NamedTuple):
     """An array that the program has at hand."""
 
     var: core.Var
-    layout: Layout
+    layout: Labels
 
 
 class SameSegment(NamedTuple):
-    ids: Source  # with the queries' label
+    ids: LabelledArray  # with the queries' label
 
 
 class Flags(NamedTuple):
-    source: Source
+    source: LabelledArray
     differs_by_query: bool
     is_negated: bool = False
 
 
-class Choice(NamedTuple):
+class TwoValued(NamedTuple):
     """An array that is `yes` where all the conditions hold, and `no` elsewhere. Without any, it is a constant."""
 
     conditions: tuple[Band | SameSegment | Flags, ...]
     yes: Any
     no: Any
 
-    def negated(self) -> "Choice | None":
+    def negated(self) -> "TwoValued | None":
         """The same array, by the opposite condition."""
         match self.conditions:
             case [Band(least, math.inf)]:
-                return Choice((Band(-math.inf, least - 1),), self.no, self.yes)
+                return TwoValued((Band(-math.inf, least - 1),), self.no, self.yes)
             case [Band(least, most)] if least == -math.inf:
-                return Choice((Band(most + 1, math.inf),), self.no, self.yes)
+                return TwoValued((Band(most + 1, math.inf),), self.no, self.yes)
             case [Flags() as flags]:
-                return Choice((flags._replace(is_negated=not flags.is_negated),), self.no, self.yes)
+                return TwoValued((flags._replace(is_negated=not flags.is_negated),), self.no, self.yes)
         return None
 
 
@@ -116,7 +116,7 @@ class _Position(NamedTuple):
     offset: int
 
 
-def moved(eqn: Any, layout: Layout, *, backward: bool = False) -> Layout | None:
+def moved(eqn: Any, layout: Labels, *, backward: bool = False) -> Labels | None:
     """The layout of the result of a move, or with `backward` of its operand. None if it parts a label."""
     before, after = shape_of(eqn.invars[0]), shape_of(eqn.outvars[0])
     if eqn.primitive.name == "transpose":
@@ -146,20 +146,22 @@ class Masks(NamedTuple):
     query: Label
     key: Label
 
-    def choice(self, atom: Any, scope: Scope, layout: Layout) -> Choice | None:
+    def choice(self, atom: Any, scope: Scope, layout: Labels) -> TwoValued | None:
         """`atom` as a choice between two numbers, if it is one. `layout` is that of what it is broadcast to."""
         found = self._read(atom, scope, layout)
-        return found if isinstance(found, Choice) else None
+        return found if isinstance(found, TwoValued) else None
 
-    def from_outside(self, argument: core.Var, scope: Scope, layout: Layout) -> Choice | _Position | Source | None:
+    def from_outside(
+        self, argument: core.Var, scope: Scope, layout: Labels
+    ) -> TwoValued | _Position | LabelledArray | None:
         found = self._read(*scope.outside[argument], layout)
         scope.lookups.append(Lookup(self, argument, layout, found))
         return found
 
-    def _read(self, atom: Any, scope: Scope, layout: Layout) -> Choice | _Position | Source | None:
+    def _read(self, atom: Any, scope: Scope, layout: Labels) -> TwoValued | _Position | LabelledArray | None:
         shape = shape_of(atom)
         layout = tuple(dim if size > 1 else () for dim, size in zip(layout, shape, strict=False))
-        found: Choice | _Position | Source | None
+        found: TwoValued | _Position | LabelledArray | None
         if isinstance(atom, core.Literal) or atom in scope.constants:
             found = self._constant(atom.val if isinstance(atom, core.Literal) else scope.constants[atom], atom, layout)
         elif atom in scope.outside:
@@ -168,12 +170,12 @@ class Masks(NamedTuple):
             found = self._result(scope.makers[atom], atom, scope, layout) if atom in scope.makers else None
         if found is not None or scope is not self.home or isinstance(atom, core.Literal):
             return found
-        source = Source(atom, layout)
+        source = LabelledArray(atom, layout)
         if atom.aval.dtype != bool:
             return source
-        return Choice((Flags(source, self._differs_by_query(atom, scope, layout)),), np.True_, np.False_)
+        return TwoValued((Flags(source, self._differs_by_query(atom, scope, layout)),), np.True_, np.False_)
 
-    def _differs_by_query(self, atom: Any, scope: Scope, layout: Layout) -> bool:
+    def _differs_by_query(self, atom: Any, scope: Scope, layout: Labels) -> bool:
         """Whether it may. A mask of padding is often broadcast to all the queries before it is made boolean."""
         layout = tuple(dim if size > 1 else () for dim, size in zip(layout, shape_of(atom), strict=False))
         if not any(self.query in dim for dim in layout):
@@ -185,14 +187,14 @@ class Masks(NamedTuple):
             not eqn or not folds_elementwise(eqn) or any(self._differs_by_query(x, scope, layout) for x in eqn.invars)
         )
 
-    def _constant(self, value: Any, atom: Any, layout: Layout) -> Choice | _Position | None:
+    def _constant(self, value: Any, atom: Any, layout: Labels) -> TwoValued | _Position | None:
         if isinstance(value, jax.core.Tracer) or not getattr(value, "is_fully_addressable", True):
             return None
         # The array may be a larger table, of which the program takes the start of each dim.
         corner = tuple(slice(math.prod(label.size for label in dim)) for dim in layout)
         array = np.asarray(np.asarray(value, atom.aval.dtype)[corner])
         if (array == array.flat[0]).all():
-            return Choice((), array.flat[0], array.flat[0])
+            return TwoValued((), array.flat[0], array.flat[0])
         labels, array = [dim for dim in layout if dim], array.squeeze()
         if labels in ([(self.query,)], [(self.key,)]) and _counts_up(array):
             return _Position(int(labels == [(self.query,)]), int(labels == [(self.key,)]), int(array[0]))
@@ -203,9 +205,11 @@ class Masks(NamedTuple):
         if len(changes) > 2 or (len(changes) == 2 and by_distance[0] != by_distance[-1]):
             return None
         band = Band(int(changes[0]), int(changes[1]) - 1 if len(changes) == 2 else math.inf)
-        return Choice((band,), by_distance[changes[0] + array.shape[1] - 1], by_distance[0])
+        return TwoValued((band,), by_distance[changes[0] + array.shape[1] - 1], by_distance[0])
 
-    def _result(self, eqn: Any, atom: Any, scope: Scope, layout: Layout) -> Choice | _Position | Source | None:
+    def _result(
+        self, eqn: Any, atom: Any, scope: Scope, layout: Labels
+    ) -> TwoValued | _Position | LabelledArray | None:
         name = eqn.primitive.name
         if describe(eqn).is_plain_call:
             inside = scope.inside(body_of(eqn), eqn.invars)
@@ -222,26 +226,26 @@ class Masks(NamedTuple):
         if not folds_elementwise(eqn):
             return None
         operands: list[Any] = [self._read(x, scope, layout) for x in eqn.invars]
-        if all(isinstance(x, Choice) for x in operands):
+        if all(isinstance(x, TwoValued) for x in operands):
             return _of_choices(eqn, operands)
-        if name == "eq" and all(isinstance(x, Source) for x in operands):
+        if name == "eq" and all(isinstance(x, LabelledArray) for x in operands):
             return self._same_segment(*operands)
         return _of_positions(name, operands, atom.aval.dtype)
 
-    def _corner(self, eqn: Any, scope: Scope, layout: Layout) -> Choice | _Position | None:
+    def _corner(self, eqn: Any, scope: Scope, layout: Labels) -> TwoValued | _Position | None:
         """The start of a table for all positions, which is a band if the table is."""
         starts = eqn.params.get("start_indices") or [self.choice(x, scope, ()) for x in eqn.invars[1:]]
-        at_zero = all(x == 0 or (isinstance(x, Choice) and not x.conditions and x.yes == 0) for x in starts)
+        at_zero = all(x == 0 or (isinstance(x, TwoValued) and not x.conditions and x.yes == 0) for x in starts)
         found = self._read(eqn.invars[0], scope, layout) if at_zero and not eqn.params.get("strides") else None
-        is_band = isinstance(found, Choice) and all(isinstance(x, Band) for x in found.conditions)
-        return found if isinstance(found, _Position) or (is_band and isinstance(found, Choice)) else None
+        is_band = isinstance(found, TwoValued) and all(isinstance(x, Band) for x in found.conditions)
+        return found if isinstance(found, _Position) or (is_band and isinstance(found, TwoValued)) else None
 
-    def _same_segment(self, first: Source, second: Source) -> Choice | None:
+    def _same_segment(self, first: LabelledArray, second: LabelledArray) -> TwoValued | None:
         ids, others = sorted((first, second), key=lambda source: (self.key,) in source.layout)
         as_keys = tuple((self.key,) if dim == (self.query,) else dim for dim in ids.layout)
         is_pair = ids.var is others.var and as_keys == others.layout != ids.layout
         is_whole_numbers = np.issubdtype(ids.var.aval.dtype, np.integer)  # type: ignore[attr-defined]
-        return Choice((SameSegment(ids),), np.True_, np.False_) if is_pair and is_whole_numbers else None
+        return TwoValued((SameSegment(ids),), np.True_, np.False_) if is_pair and is_whole_numbers else None
 
 
 def _counts_up(array: np.ndarray) -> bool:
@@ -250,7 +254,7 @@ def _counts_up(array: np.ndarray) -> bool:
     return bool(np.isfinite(numbers[0]) and (numbers == int(numbers[0]) + np.arange(len(numbers))).all())
 
 
-def _of_choices(eqn: Any, operands: Sequence[Choice]) -> Choice | None:
+def _of_choices(eqn: Any, operands: Sequence[TwoValued]) -> TwoValued | None:
     """It stays a choice if all ways to fail the conditions give one number, as under `and`."""
     varying = [i for i, x in enumerate(operands) if x.conditions]
 
@@ -258,7 +262,7 @@ def _of_choices(eqn: Any, operands: Sequence[Choice]) -> Choice | None:
         return fold(eqn, [x.no if i in failing else x.yes for i, x in enumerate(operands)])[()]
 
     if len(varying) < 2:
-        return Choice(operands[varying[0]].conditions if varying else (), value([]), value(varying))
+        return TwoValued(operands[varying[0]].conditions if varying else (), value([]), value(varying))
     if len(varying) > 2:
         return None
     first, second = varying
@@ -269,13 +273,13 @@ def _of_choices(eqn: Any, operands: Sequence[Choice]) -> Choice | None:
             for failing in ([], [first], [second], varying)
         ]
         if all(turned) and outcomes[1] == outcomes[2] == outcomes[3]:
-            return Choice(tuple(c for x in turned if x for c in x.conditions), outcomes[0], outcomes[1])
+            return TwoValued(tuple(c for x in turned if x for c in x.conditions), outcomes[0], outcomes[1])
     return None
 
 
-def _of_positions(name: str, operands: Sequence[Any], dtype: Any) -> Choice | _Position | None:
+def _of_positions(name: str, operands: Sequence[Any], dtype: Any) -> TwoValued | _Position | None:
     def position(x: Any) -> _Position | None:
-        is_whole_number = isinstance(x, Choice) and not x.conditions and np.isfinite(x.yes) and x.yes == int(x.yes)
+        is_whole_number = isinstance(x, TwoValued) and not x.conditions and np.isfinite(x.yes) and x.yes == int(x.yes)
         return x if isinstance(x, _Position) else _Position(0, 0, int(x.yes)) if is_whole_number else None
 
     positions = [x for x in map(position, operands) if x is not None]
@@ -291,4 +295,4 @@ def _of_positions(name: str, operands: Sequence[Any], dtype: Any) -> Choice | _P
     query, key, offset = map(operator.sub, larger, smaller)
     offset -= name in ("gt", "lt")
     bands = {(1, -1): Band(-offset, math.inf), (-1, 1): Band(-math.inf, offset)}
-    return Choice((bands[query, key],), np.True_, np.False_) if (query, key) in bands else None
+    return TwoValued((bands[query, key],), np.True_, np.False_) if (query, key) in bands else None

@@ -29,7 +29,7 @@ class Precision:
 
     def takes(self, eqn: Any) -> bool:
         """Whether `eqn` is a matmul or a convolution whose operands are to be rounded."""
-        if not describe(eqn).is_product or self.is_met_by(eqn):
+        if not describe(eqn).is_matmul or self.is_met_by(eqn):
             return False
         dtypes = [var.aval.dtype for var in eqn.invars[:2]]
         if not all(jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits >= 16 for dtype in dtypes):
@@ -46,7 +46,7 @@ class Precision:
 
     def is_met_by(self, eqn: Any) -> bool:
         """Whether `eqn` is a matmul whose operands have this type already. It keeps the result that it asks for."""
-        return describe(eqn).is_product and all(var.aval.dtype == self.dtype for var in eqn.invars[:2])
+        return describe(eqn).is_matmul and all(var.aval.dtype == self.dtype for var in eqn.invars[:2])
 
     @property
     def matmul_params(self) -> dict[str, Any]:

@@ -44,7 +44,7 @@ class Kind(enum.Enum):
     PALLAS = enum.auto()
 
 
-class Collective(enum.Enum):
+class CollectiveKind(enum.Enum):
     """What a collective leaves on each device."""
 
     REDUCE = enum.auto()  # the same sum or extreme, whatever the order of the devices
@@ -75,14 +75,14 @@ class Primitive:
     along: Callable[[Any], Iterable[int]] = lambda eqn: ()
     flops: Callable[[Any], int] | None = None
     linear_in: tuple[int, ...] = ()
-    collective: Collective | None = None
+    collective: CollectiveKind | None = None
     places_arrays: bool = False
     is_elementwise: bool = False
     is_plain_call: bool = False
     has_custom_derivative: bool = False
 
     @property
-    def is_product(self) -> bool:
+    def is_matmul(self) -> bool:
         return self.flops is not None
 
     @property
@@ -113,7 +113,7 @@ class Primitive:
     @property
     def is_cheap(self) -> bool:
         """Whether it is one pass of arithmetic over its operands, which XLA can fuse with its neighbours."""
-        if self.is_product or self.collective or self.is_one_to_one:
+        if self.is_matmul or self.collective or self.is_one_to_one:
             return False
         is_simple = self.kind in (Kind.MAX, Kind.MIN) or self.is_linear
         return is_simple or self.is_elementwise
@@ -122,7 +122,7 @@ class Primitive:
     def is_costly(self) -> bool:
         """Whether it may take much longer than one pass over its operands. A call costs what its body does."""
         costly_kinds = Kind.UNKNOWN, Kind.COND, Kind.WHILE, Kind.SCAN, Kind.SHARD_MAP, Kind.PALLAS, Kind.SORT
-        return self.is_product or self.collective is not None or self.kind in costly_kinds
+        return self.is_matmul or self.collective is not None or self.kind in costly_kinds
 
 
 def describe(eqn: core.JaxprEqn) -> Primitive:
@@ -292,15 +292,15 @@ _ROWS = {
     "optimization_barrier": Primitive(Kind.COPY, dim_rules.one_to_one),
     "device_put reshard sharding_constraint": Primitive(Kind.COPY, dim_rules.one_to_one, places_arrays=True),
     "axis_index": Primitive(Kind.AXIS_INDEX, dim_rules.unrelated),
-    "psum psum_invariant": Primitive(Kind.LINEAR, collective=Collective.REDUCE),
-    "pmax": Primitive(Kind.MAX, collective=Collective.REDUCE),
-    "pmin": Primitive(Kind.MIN, collective=Collective.REDUCE),
-    "all_gather all_gather_invariant": Primitive(Kind.LINEAR, dim_rules.unknown, collective=Collective.GATHER),
-    "all_to_all reduce_scatter": Primitive(Kind.LINEAR, dim_rules.unknown, collective=Collective.EXCHANGE),
+    "psum psum_invariant": Primitive(Kind.LINEAR, collective=CollectiveKind.REDUCE),
+    "pmax": Primitive(Kind.MAX, collective=CollectiveKind.REDUCE),
+    "pmin": Primitive(Kind.MIN, collective=CollectiveKind.REDUCE),
+    "all_gather all_gather_invariant": Primitive(Kind.LINEAR, dim_rules.unknown, collective=CollectiveKind.GATHER),
+    "all_to_all reduce_scatter": Primitive(Kind.LINEAR, dim_rules.unknown, collective=CollectiveKind.EXCHANGE),
     "pbroadcast precv psend ragged_all_to_all": Primitive(
-        Kind.UNKNOWN, dim_rules.unknown, collective=Collective.EXCHANGE
+        Kind.UNKNOWN, dim_rules.unknown, collective=CollectiveKind.EXCHANGE
     ),
-    "ppermute": Primitive(Kind.LINEAR, collective=Collective.EXCHANGE),
+    "ppermute": Primitive(Kind.LINEAR, collective=CollectiveKind.EXCHANGE),
     # Control flow and kernels.
     "closed_call custom_partitioning eval_jaxpr jit remat2": _call(is_plain_call=True),
     "custom_jvp_call custom_vjp_call": _call(has_custom_derivative=True),

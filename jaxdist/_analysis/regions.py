@@ -25,14 +25,14 @@ class Region(NamedTuple):
     is_attention: bool
 
     @property
-    def product(self) -> Any:
+    def matmul(self) -> Any:
         return self.core[0]
 
 
-def region_of(flat: Flat, product: Any) -> Region | None:
+def region_of(flat: Flat, matmul: Any) -> Region | None:
     """None unless the product's result is exponentiated and added up, as a softmax does."""
-    _, (batch, _) = product.params["dimension_numbers"]
-    result = product.outvars[0]
+    _, (batch, _) = matmul.params["dimension_numbers"]
+    result = matmul.outvars[0]
     sizes = sorted(shape_of(result)[len(batch) :])
     if len(sizes) < 2 or sizes[-2] < 2 or sizes[-1] < SHORTEST or not is_inexact(result.aval):
         return None
@@ -58,7 +58,7 @@ def region_of(flat: Flat, product: Any) -> Region | None:
     if not {"exp", "reduce_sum"} <= inner or any(map(has_effects, core_eqns)):
         return None
     later = [eqn for eqn in eqns if not multiplies_matrices(eqn) and eqn not in core_eqns]
-    return Region([product, *reversed(core_eqns)], later, wide, any(map(multiplies_matrices, core_eqns)))
+    return Region([matmul, *reversed(core_eqns)], later, wide, any(map(multiplies_matrices, core_eqns)))
 
 
 def multiplies_matrices(eqn: Any) -> bool:
@@ -66,7 +66,7 @@ def multiplies_matrices(eqn: Any) -> bool:
 
     def is_of_matrices(x: Any) -> bool:
         if x.primitive.name != "dot_general":
-            return describe(x).is_product
+            return describe(x).is_matmul
         contracted, batch = x.params["dimension_numbers"]
         return all(len(shape_of(x.invars[i])) > len(contracted[i]) + len(batch[i]) for i in (0, 1))
 

@@ -16,7 +16,7 @@ from jaxdist._analysis.jaxprs import shape_of
 from jaxdist._analysis.primitives import Kind, describe
 
 
-class Role(enum.Enum):
+class RowRole(enum.Enum):
     """How an array depends on the examples, and so what a part of the batch can compute of it."""
 
     SHARED = enum.auto()  # Not at all. Every part computes all of it.
@@ -27,7 +27,7 @@ class Role(enum.Enum):
     MIXED = enum.auto()  # In any other way. It takes the whole batch.
 
 
-class Fact(NamedTuple):
+class RowFact(NamedTuple):
     """What is known of one array.
 
     Attributes:
@@ -37,7 +37,7 @@ class Fact(NamedTuple):
         cause: The operation that has mixed the examples.
     """
 
-    role: Role
+    role: RowRole
     dim: int = 0
     outer: int = 1
     inner: int = 1
@@ -48,10 +48,10 @@ class Fact(NamedTuple):
         return self.outer * rows * self.inner
 
 
-SHARED, ROWS, SUM = Fact(Role.SHARED), Fact(Role.ROWS), Fact(Role.SUM)
+SHARED, ROWS, SUM = RowFact(RowRole.SHARED), RowFact(RowRole.ROWS), RowFact(RowRole.SUM)
 
 
-def rows_through(eqn: Any, position: int, fact: Fact, rows: int) -> list[Fact] | None:
+def rows_through(eqn: Any, position: int, fact: RowFact, rows: int) -> list[RowFact] | None:
     """Where each operand and result of `eqn` has its rows, given where the one at `position` among them has its own.
 
     Those that have none are `SHARED`, as is the result of a sum over the rows. None means that `eqn` moves the rows,
@@ -90,7 +90,7 @@ def rows_through(eqn: Any, position: int, fact: Fact, rows: int) -> list[Fact] |
     return [fact._replace(dim=dims[0]) if dims else SHARED for dims in tied]
 
 
-def _reshaped(shapes: Sequence[tuple[int, ...]], position: int, fact: Fact) -> list[Fact] | None:
+def _reshaped(shapes: Sequence[tuple[int, ...]], position: int, fact: RowFact) -> list[RowFact] | None:
     """The rows may be merged with other dims, and parted from them again, but not cut into chunks."""
     before = math.prod(shapes[position][: fact.dim]) * fact.outer
     after = fact.inner * math.prod(shapes[position][fact.dim + 1 :])
@@ -104,7 +104,7 @@ def _reshaped(shapes: Sequence[tuple[int, ...]], position: int, fact: Fact) -> l
     return None
 
 
-def _end_to_end(eqn: Any, shapes: Sequence[tuple[int, ...]], fact: Fact, rows: int) -> list[Fact] | None:
+def _end_to_end(eqn: Any, shapes: Sequence[tuple[int, ...]], fact: RowFact, rows: int) -> list[RowFact] | None:
     """Whole views of the batch may be joined along its dim, and taken apart again."""
     view = rows * fact.inner
     if eqn.primitive.name == "tile" and shapes[0][fact.dim] == 1:

@@ -35,11 +35,11 @@ _MOST_SPANS = 64  # in a segment
 _GROWTH = 1.25  # from one bound on a segment's bytes to the next
 
 
-class Work(enum.Enum):
+class SpanKind(enum.Enum):
     """What a span does."""
 
     CHEAP = enum.auto()
-    PRODUCT = enum.auto()  # cheap operations, one product, and only linear ones after that
+    MATMUL = enum.auto()  # cheap operations, one product, and only linear ones after that
     KERNEL = enum.auto()  # one equation with products inside, which says itself what it saves
     FIXED = enum.auto()  # one equation that is never repeated: a checkpoint of the user's, or one with an effect
     LOOP = enum.auto()  # a scan, which has segments inside
@@ -47,7 +47,7 @@ class Work(enum.Enum):
 
 class Span(NamedTuple):
     eqns: list[Any]
-    work: Work
+    work: SpanKind
     flops: int
 
 
@@ -66,7 +66,7 @@ class Segment(NamedTuple):
         return max((inner.frees for inner in self.in_turn), default=self.frees)
 
 
-class Choice(NamedTuple):
+class RematChoice(NamedTuple):
     """The first `taken` of some segments, with the bytes that are then saved and the operations that are repeated."""
 
     flops: int
@@ -77,7 +77,7 @@ class Choice(NamedTuple):
 
 def is_heavy(eqn: Any) -> bool:
     """Whether it is a product or holds one. A back end's kernel may show none."""
-    return any(describe(x).is_product or _is_kernel(x) for x in with_inner(eqn))
+    return any(describe(x).is_matmul or _is_kernel(x) for x in with_inner(eqn))
 
 
 def _is_kernel(eqn: Any) -> bool:
@@ -85,7 +85,7 @@ def _is_kernel(eqn: Any) -> bool:
     return is_opaque or called_kernel(eqn) is not None
 
 
-def hides_products(eqn: Any) -> bool:
+def hides_matmuls(eqn: Any) -> bool:
     """Whether it is a plain call that should be opened, so that segments can start within it."""
     return eqn.primitive.name in ("jit", "closed_call") and not _is_kernel(eqn) and is_heavy(eqn)
 
@@ -121,7 +121,7 @@ class Spans:
         self._last_use = {var: i for i, eqn in enumerate(jaxpr.eqns) for var in variables_in(eqn.invars)}
         self._last_use |= dict.fromkeys(variables_in(jaxpr.outvars), len(jaxpr.eqns))
         self.spans = list(self._cut())
-        self.loops = {i: _body(span.eqns[0]) for i, span in enumerate(self.spans) if span.work is Work.LOOP}
+        self.loops = {i: _body(span.eqns[0]) for i, span in enumerate(self.spans) if span.work is SpanKind.LOOP}
 
         span_of = [i for i, span in enumerate(self.spans) for _ in span.eqns] + [len(self.spans)]
         # By the span of their last use, the arrays that cross a cut: the span that makes each, and its bytes.
@@ -133,12 +133,12 @@ class Spans:
         self.saved += sum(self._turns(i) * body.saved for i, body in self.loops.items())
 
     @functools.cached_property
-    def choices(self) -> list[Choice]:
+    def choices(self) -> list[RematChoice]:
         """From no segments on, each saving less than the one before, at a higher cost."""
         bodies = (self, *self.loops.values())
         sizes = [segment.frees for body in bodies for ending in body._candidates for segment in ending]
         largest = max((size for body in bodies for ending in body._ending.values() for _, size in ending), default=0)
-        found, bound = [Choice(0, self.saved)], float(min(sizes, default=1))
+        found, bound = [RematChoice(0, self.saved)], float(min(sizes, default=1))
         while sizes and bound <= _GROWTH * max(sizes):
             # Among equals the earliest go first: the last to run forward is the first to be needed again.
             segments = sorted(self._segments(bound), key=lambda x: (x.flops / x.frees, x.start))
@@ -146,15 +146,15 @@ class Spans:
             for taken, segment in enumerate(segments, 1):
                 flops, frees, holds = flops + segment.flops, frees + segment.frees, max(holds, segment.holds)
                 # Any backward pass has one large array at hand. What comes back beyond that has its cotangents too.
-                found.append(Choice(flops, self.saved - frees + 2 * max(0, holds - largest), segments, taken))
+                found.append(RematChoice(flops, self.saved - frees + 2 * max(0, holds - largest), segments, taken))
             bound *= _GROWTH
-        best: list[Choice] = []
+        best: list[RematChoice] = []
         for choice in sorted(found, key=lambda choice: (choice.flops, choice.saved)):
             if not best or choice.saved < best[-1].saved:
                 best.append(choice)
         return best
 
-    def share_of(self, choice: Choice) -> float:
+    def share_of(self, choice: RematChoice) -> float:
         """How much it frees of all that can be freed. Unlike bytes, that is the same for any number of rows."""
         most = self.choices[0].saved - self.choices[-1].saved
         return (self.choices[0].saved - choice.saved) / most if most else 0.0
@@ -182,29 +182,29 @@ class Spans:
         alive = list(itertools.accumulate(changes))  # the bytes that are, before each equation
 
         works, start = list(map(self._work_of, eqns)), 0
-        heavy = [i for i, work in enumerate(works) if work is not Work.CHEAP]
+        heavy = [i for i, work in enumerate(works) if work is not SpanKind.CHEAP]
         for position, following in itertools.pairwise([*heavy, len(eqns)]):
             stop = position + 1
-            if works[position] is Work.PRODUCT:
+            if works[position] is SpanKind.MATMUL:
                 stop = min(range(stop, stop + _linear_after(eqns[position:following]) + 1), key=alive.__getitem__)
             elif start < position:
-                yield Span(eqns[start:position], Work.CHEAP, 0)
+                yield Span(eqns[start:position], SpanKind.CHEAP, 0)
                 start = position
             yield Span(eqns[start:stop], works[position], _flops(eqns[position]))
             start = stop
         if eqns[start:]:
-            yield Span(eqns[start:], Work.CHEAP, 0)
+            yield Span(eqns[start:], SpanKind.CHEAP, 0)
 
-    def _work_of(self, eqn: Any) -> Work:
+    def _work_of(self, eqn: Any) -> SpanKind:
         if has_effects(eqn) or not all(map(is_array_var, (*eqn.invars, *eqn.outvars))):
-            return Work.FIXED
+            return SpanKind.FIXED
         if is_remat(eqn):
-            return Work.FIXED if is_heavy(eqn) else Work.CHEAP
-        if describe(eqn).is_product:
-            return Work.PRODUCT
+            return SpanKind.FIXED if is_heavy(eqn) else SpanKind.CHEAP
+        if describe(eqn).is_matmul:
+            return SpanKind.MATMUL
         if not is_heavy(eqn):
-            return Work.CHEAP
-        return Work.LOOP if describe(eqn).kind is Kind.SCAN and self._carried is None else Work.KERNEL
+            return SpanKind.CHEAP
+        return SpanKind.LOOP if describe(eqn).kind is Kind.SCAN and self._carried is None else SpanKind.KERNEL
 
     def _turns(self, loop: int) -> int:
         return self.spans[loop].eqns[0].params["length"]
@@ -217,12 +217,12 @@ class Spans:
             frees = flops = 0
             for index, span in enumerate(self.spans[start : start + _MOST_SPANS], start):
                 is_the_loss = index == len(self.spans) - 1 and self._carried is None  # Its operands are needed at once.
-                if span.work in (Work.FIXED, Work.LOOP) or (is_the_loss and span.work is not Work.PRODUCT):
+                if span.work in (SpanKind.FIXED, SpanKind.LOOP) or (is_the_loss and span.work is not SpanKind.MATMUL):
                     break
                 frees += sum(size for maker, size in self._ending[index] if maker >= start)
                 flops += span.flops
                 if frees:  # No backward pass needs the result of a product that ends the segment.
-                    repeated = flops - span.flops * (span.work is Work.PRODUCT)
+                    repeated = flops - span.flops * (span.work is SpanKind.MATMUL)
                     found[index + 1].append(Segment(start, index + 1, frees, repeated))
         return found
 

@@ -13,7 +13,18 @@ from jax.extend import core
 
 from jaxdist._analysis.derivatives import has_jaxs_own_rule
 from jaxdist._analysis.jaxprs import body_of, shape_of, variables_in
-from jaxdist._analysis.masks import Band, Choice, Flags, Label, Layout, Masks, SameSegment, Scope, Source, moved
+from jaxdist._analysis.masks import (
+    Band,
+    Flags,
+    Label,
+    LabelledArray,
+    Labels,
+    Masks,
+    SameSegment,
+    Scope,
+    TwoValued,
+    moved,
+)
 from jaxdist._analysis.primitives import describe
 from jaxdist._analysis.regions import multiplies_matrices, with_inner
 
@@ -72,10 +83,10 @@ class Attention(NamedTuple):
         fill: That of the mask, if scores that are large enough would give the hidden keys some weight.
     """
 
-    query: Source
-    key: Source
-    value: Source
-    result: Layout
+    query: LabelledArray
+    key: LabelledArray
+    value: LabelledArray
+    result: Labels
     batch: list[Label]
     groups: list[Label]
     queries: Label
@@ -107,7 +118,7 @@ class _State(NamedTuple):
     """
 
     stage: _Stage
-    layout: Layout
+    layout: Labels
     scale: float = 1.0
     conditions: tuple[Band | SameSegment | Flags, ...] = ()
     before_tanh: float | None = None
@@ -139,7 +150,7 @@ def read_attention(scope: Scope, eqns: Sequence[Any]) -> Attention:
             except NoKernelError as error:
                 errors.append(error)
                 continue
-            query, key = (Source(first.invars[i], layouts[i]) for i in (1 - side, side))
+            query, key = (LabelledArray(first.invars[i], layouts[i]) for i in (1 - side, side))
             groups = [label for label in free[1 - side] if label is not queries]
             labels = batch, groups, queries, keys, features, value_features
             scale, cap = weights.scale * (weights.before_tanh or 1), weights.before_tanh and weights.scale
@@ -174,14 +185,12 @@ def _factors(size: int, reshapes: Sequence[Any]) -> list[int]:
     return [size] * (size > 1)
 
 
-def _labelled(
-    product: Any, reshapes: Sequence[Any]
-) -> tuple[list[Layout], list[Label], list[Label], list[list[Label]]]:
+def _labelled(matmul: Any, reshapes: Sequence[Any]) -> tuple[list[Labels], list[Label], list[Label], list[list[Label]]]:
     """The layouts of a product's operands, the labels that they share and sum over, and those of each alone."""
-    contracted, batch = product.params["dimension_numbers"]
-    left, right = ([(Label(size),) * (size > 1) for size in shape_of(var)] for var in product.invars)
+    contracted, batch = matmul.params["dimension_numbers"]
+    left, right = ([(Label(size),) * (size > 1) for size in shape_of(var)] for var in matmul.invars)
     if len(batch[0]) == 1:
-        left[batch[0][0]] = tuple(map(Label, _factors(shape_of(product.invars[0])[batch[0][0]], reshapes)))
+        left[batch[0][0]] = tuple(map(Label, _factors(shape_of(matmul.invars[0])[batch[0][0]], reshapes)))
     for mine, theirs in zip((*contracted[0], *batch[0]), (*contracted[1], *batch[1]), strict=True):
         right[theirs] = left[mine]
     shared, summed = ([label for dim in dims[0] for label in left[dim]] for dims in (batch, contracted))
@@ -189,35 +198,35 @@ def _labelled(
     return [tuple(left), tuple(right)], shared, summed, free
 
 
-def _product_layout(product: Any, layouts: Sequence[Layout]) -> Layout:
-    contracted, batch = product.params["dimension_numbers"]
+def _product_layout(matmul: Any, layouts: Sequence[Labels]) -> Labels:
+    contracted, batch = matmul.params["dimension_numbers"]
     free = (x for side in (0, 1) for dim, x in enumerate(layouts[side]) if dim not in (*contracted[side], *batch[side]))
     return (*(layouts[0][dim] for dim in batch[0]), *free)
 
 
 def _mixing(
-    product: Any, states: dict[Any, _State], batch: list[Label], keys: Label
-) -> tuple[_State, Source, list[Label], Layout]:
+    matmul: Any, states: dict[Any, _State], batch: list[Label], keys: Label
+) -> tuple[_State, LabelledArray, list[Label], Labels]:
     """The weights and the values of the last product, the labels of the values' features, and its result's layout."""
-    found = [states.get(var) if isinstance(var, core.Var) else None for var in product.invars]
+    found = [states.get(var) if isinstance(var, core.Var) else None for var in matmul.invars]
     side = int(found[0] is None)
-    weights, (contracted, shared) = found[side], product.params["dimension_numbers"]
+    weights, (contracted, shared) = found[side], matmul.params["dimension_numbers"]
     if (
         weights is None
         or weights.stage is not _Stage.WEIGHTS
         or found[1 - side]
-        or isinstance(product.invars[1 - side], core.Literal)
+        or isinstance(matmul.invars[1 - side], core.Literal)
     ):
         raise NoKernelError("what mixes the values is no softmax of the scores")
     summed, kept = ({label for dim in dims[side] for label in weights.layout[dim]} for dims in (contracted, shared))
     if summed != {keys} or kept != set(batch):
         raise NoKernelError("its values are not laid out as its keys are")
     pairs = dict(zip((*contracted[1 - side], *shared[1 - side]), (*contracted[side], *shared[side]), strict=True))
-    sizes = enumerate(shape_of(product.invars[1 - side]))
+    sizes = enumerate(shape_of(matmul.invars[1 - side]))
     layout = tuple(weights.layout[pairs[dim]] if dim in pairs else (Label(size),) * (size > 1) for dim, size in sizes)
     features = [label for dim, labels in enumerate(layout) if dim not in pairs for label in labels]
     layouts = [layout, weights.layout] if side else [weights.layout, layout]
-    return weights, Source(product.invars[1 - side], layout), features, _product_layout(product, layouts)
+    return weights, LabelledArray(matmul.invars[1 - side], layout), features, _product_layout(matmul, layouts)
 
 
 def _require_diagonal(weights: _State, queries: Label, keys: Label) -> None:
@@ -341,7 +350,7 @@ def _with_constants(name: str, x: _State, given: list[Any]) -> _State | None:
         factor = float(first.yes) if name == "mul" else 1 / float(first.yes)
         return x._replace(scale=x.scale * factor) if 0 < factor < math.inf else None
     if name == "add" or (name == "sub" and position == 0):
-        added = first if name == "add" else Choice(first.conditions, -first.yes, -first.no)
+        added = first if name == "add" else TwoValued(first.conditions, -first.yes, -first.no)
         return _masked(x, _holding(added, 0), added=True)
     if name == "select_n" and len(given) == 3 and position and not given[3 - position].conditions:
         seen = _holding(first, position - 1)
@@ -357,13 +366,13 @@ def _masked_again(x: _State, given: list[Any]) -> _State | None:
     return x._replace(is_masked_again=True) if seen and is_zero and seen.conditions == x.conditions else None
 
 
-def _holding(choice: Choice, value: float) -> Choice | None:
+def _holding(choice: TwoValued, value: float) -> TwoValued | None:
     """`choice`, with the conditions under which it is `value`."""
     found = choice if choice.yes == value else choice.negated()
     return found if found and found.yes == value and (found.no != value or not found.conditions) else None
 
 
-def _masked(x: _State, seen: Choice | None, *, added: bool) -> _State | None:
+def _masked(x: _State, seen: TwoValued | None, *, added: bool) -> _State | None:
     if seen is None or not seen.conditions:
         return seen and x
     if not float(seen.no) <= _WEAKEST_FILL or x.is_shifted:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from jaxdist._analysis.dim_rules import Dim, DimGroups, Dims, WeightUse, groups_of
 from jaxdist._analysis.follow_dims import follow_dims, with_weights
 from jaxdist._analysis.jaxprs import Jaxpr
-from jaxdist._analysis.kernel_calls import is_split_by_features, makes_logits, table_side, words_and_features
+from jaxdist._analysis.kernel_calls import is_sharded_by_features, makes_logits, table_side, vocabulary_and_features
 
 
 class TensorSplit(NamedTuple):
@@ -47,7 +47,7 @@ def read_splits(
     values = leaves + [result for operation in groups.operations for result in operation.results]
 
     uses = collections.defaultdict(list)
-    for use in groups.products + groups.lookups:
+    for use in groups.matmuls + groups.lookups:
         for i in use.weights:
             uses[i].append(use)
     wanted = [leaves[i].dims[dim].group for i, dim in pinned.items() if dim is not None]
@@ -90,8 +90,8 @@ def _tables_to_store_by_features(groups: DimGroups) -> dict[int, Dim]:
     found: dict[int, Dim] = {}
     for eqn, operands, _ in groups.operations:
         if makes_logits(eqn):
-            words, features = words_and_features(eqn, [x.dims for x in operands])
-            if is_split_by_features((words.size, features.size), groups.devices):
+            words, features = vocabulary_and_features(eqn, [x.dims for x in operands])
+            if is_sharded_by_features((words.size, features.size), groups.devices):
                 found |= dict.fromkeys(operands[table_side(eqn)].weights, features.group)
     return found
 
@@ -113,7 +113,7 @@ def _obstacles(groups: DimGroups, values: list[Dims], wanted: list[Dim]) -> dict
 
 def _of_unlike_parts(groups: DimGroups) -> set[Dim]:
     """The groups of projections that are cut into parts of unequal sizes, as in a state-space layer."""
-    widths = {(dim.group, dim.size) for product in groups.products for dim in product.writes}
+    widths = {(dim.group, dim.size) for product in groups.matmuls for dim in product.writes}
     parts = collections.defaultdict(set)
     for dim, size in groups.fused:
         if size and (dim.group, dim.size) in widths:
@@ -124,20 +124,20 @@ def _of_unlike_parts(groups: DimGroups) -> set[Dim]:
 def _cheapest_first(groups: DimGroups, wanted: list[Dim]) -> list[Dim]:
     """The groups worth splitting. Ties go in program order, so a chain of layers alternates column and row."""
     sums = collections.Counter(groups_of(groups.summed))
-    reads = collections.Counter(group for product in groups.products for group in groups_of(product.reads))
+    reads = collections.Counter(group for product in groups.matmuls for group in groups_of(product.reads))
     for group in wanted:  # A wanted group yields only if it is a residual stream, which many products read.
         sums[group] = reads[group]
-    columns = [group for product in groups.products for group in groups_of(product.writes)]
+    columns = [group for product in groups.matmuls for group in groups_of(product.writes)]
     table_rows = [group for lookup in groups.lookups for group in groups_of(lookup.reads)]
-    bottlenecks = _bottlenecks(groups.products)
+    bottlenecks = _bottlenecks(groups.matmuls)
     ranked = sorted(dict.fromkeys(wanted + columns), key=lambda group: (group in bottlenecks, max(sums[group], 1)))
     return ranked + table_rows
 
 
-def _bottlenecks(products: list[WeightUse]) -> set[Dim]:
+def _bottlenecks(matmuls: list[WeightUse]) -> set[Dim]:
     """Narrow groups between two different wide ones, such as LoRA's rank, which must not displace those."""
     across, wide = collections.defaultdict(set), set()
-    for product in products:
+    for product in matmuls:
         for side, other in ((product.reads, product.writes), (product.writes, product.reads)):
             for group in groups_of(side):
                 across[group].add(frozenset(groups_of(other)))

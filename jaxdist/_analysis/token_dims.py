@@ -116,9 +116,9 @@ def _attended(groups: DimGroups) -> Iterator[Dim]:
 
 def _kept_by_layers(groups: DimGroups) -> Iterator[Sequence[Dim]]:
     """For each use of weights as a matrix or a table, the dims of its result. For a scan, those that it runs along."""
-    features = set(groups_of(dim for use in (*groups.products, *groups.lookups) for dim in use.writes))
+    features = set(groups_of(dim for use in (*groups.matmuls, *groups.lookups) for dim in use.writes))
     for eqn, operands, results in groups.operations:
-        is_layer = describe(eqn).is_product or eqn.primitive.name == "gather"
+        is_layer = describe(eqn).is_matmul or eqn.primitive.name == "gather"
         if is_layer and any(x.weights for x in operands) and not results[0].weights:
             yield [dim for dim in results[0].dims if dim.group not in features]
     yield from ([x.dims[0]] for scan in groups.scans for x in scan.operands)
@@ -140,7 +140,7 @@ def _gathers(groups: DimGroups, tokens: Collection[Dim]) -> Iterator[Gather]:
 
 def _why_gathered(op: Operation, tokens: Collection[Dim]) -> str | None:
     primitive, name, x, result = describe(op.eqn), op.eqn.primitive.name, op.operands[0], op.results[0]
-    if primitive.is_product and len(_token_dims(result, tokens)) > 1:
+    if primitive.is_matmul and len(_token_dims(result, tokens)) > 1:
         return "a product of tokens with tokens, as in attention that no kernel takes"
     # One number for each token, such as a position or a loss, costs nothing to gather.
     is_wide = sum(dim.size > 1 for dim in x.dims[1:]) > 1

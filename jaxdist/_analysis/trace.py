@@ -25,8 +25,8 @@ from jaxdist._analysis.jaxprs import (
     variables_in,
     with_axes,
 )
+from jaxdist._analysis.matmuls import Fusion, UnfusedAttention, find_unfused_attention, training_flops
 from jaxdist._analysis.primitives import Kind, describe
-from jaxdist._analysis.products import Fusion, UnfusedAttention, find_unfused_attention, training_flops
 from jaxdist._analysis.variables import Merge, lost_updates, merges_of
 from jaxdist._common import flax_support
 from jaxdist._common.loss import kinds_of
@@ -86,7 +86,7 @@ class LossOutputs(NamedTuple):
 MicrobatchLoss: TypeAlias = Callable[[LossInputs], LossOutputs]
 
 
-class Setting(NamedTuple):
+class TraceContext(NamedTuple):
     """What a loss finds around it when it is traced.
 
     Attributes:
@@ -101,7 +101,7 @@ class Setting(NamedTuple):
 
     def run(self, fn: Callable[[], T]) -> T:
         """`fn()`, which may trace the loss or any part of it."""
-        with jax.sharding.use_abstract_mesh(self.mesh), self.precision(), kernel_calls.reading(), classic_rules():
+        with jax.sharding.use_abstract_mesh(self.mesh), self.precision(), kernel_calls.placeholders(), classic_rules():
             return with_axes([(self.axis, self.replicas)] if self.replicas else [], fn)
 
 
@@ -127,7 +127,7 @@ class Trace:
         kinds: For each of its results by name, whether it is a `Sum`, a `Max` or `Rows`. None is a mean.
     """
 
-    def __init__(self, fn: MicrobatchLoss, inputs: LossInputs, setting: Setting) -> None:
+    def __init__(self, fn: MicrobatchLoss, inputs: LossInputs, setting: TraceContext) -> None:
         signature = Signature.of(inputs)
         self.fn, self.inputs, self.setting = fn, signature.fill(signature.shapes()), setting
         self.jaxpr, self.outputs = setting.run(lambda: traced(fn, self.inputs))
@@ -173,10 +173,10 @@ class Trace:
         return [eqn for eqn in self.equations if describe(eqn).kind is Kind.SHARD_MAP]
 
     @functools.cached_property
-    def output_tables(self) -> set[tuple[int, ...]]:
+    def head_table_shapes(self) -> set[tuple[int, ...]]:
         """The words and features of the tables of its heads, if those never hold all their logits."""
         heads = filter(kernel_calls.makes_logits, self.equations)
-        return {kernel_calls.words_and_features(eqn, list(map(shape_of, eqn.invars))) for eqn in heads}
+        return {kernel_calls.vocabulary_and_features(eqn, list(map(shape_of, eqn.invars))) for eqn in heads}
 
     @functools.cached_property
     def is_random(self) -> bool:

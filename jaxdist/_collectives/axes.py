@@ -63,25 +63,25 @@ def compiler_axes() -> dict[str, int]:
     return {axis: size for axis, size in mesh.shape.items() if size > 1 and axis not in mesh.manual_axes}
 
 
-def varying(x: Any) -> frozenset[str]:
+def varying_axes(x: Any) -> frozenset[str]:
     """The mesh axes along which the type of `x` says that it may differ between devices."""
     return frozenset(jax.typeof(x).manual_axis_type.varying)
 
 
-def checked(axes: Axes) -> Axes:
+def tracked_axes(axes: Axes) -> Axes:
     """The `axes` along which JAX tracks in types what varies: none under `pmap`, `vmap` or `check_vma=False`."""
-    return tuple(axis for axis in axes if axis in mapped_axes() and varying(lax.axis_index(axis)))
+    return tuple(axis for axis in axes if axis in mapped_axes() and varying_axes(lax.axis_index(axis)))
 
 
 def vary(x: Any, axes: Iterable[str]) -> Any:
     """`x`, typed as varying over the checked `axes`, whether or not it already is."""
-    missing = tuple(sorted(set(axes) - varying(x)))
+    missing = tuple(sorted(set(axes) - varying_axes(x)))
     return lax.pcast(x, missing, to="varying") if missing else x
 
 
 def vary_like(tree: ArrayTree, like: ArrayTree) -> ArrayTree:
     """`tree`, typed as varying wherever `like` is, so that it can replace `like` in a scan's carry."""
-    return jax.tree.map(lambda x, y: vary(x, varying(y)), tree, like)
+    return jax.tree.map(lambda x, y: vary(x, varying_axes(y)), tree, like)
 
 
 def axes_that_shard_model(tree: ArrayTree, workers: Axes) -> Axes:
@@ -89,7 +89,7 @@ def axes_that_shard_model(tree: ArrayTree, workers: Axes) -> Axes:
 
     The devices along such an axis hold parts of one model, so they must agree on what affects all its leaves.
     """
-    by_leaf = [varying(x) for x in jax.tree.leaves(tree) if is_inexact(x)]
+    by_leaf = [varying_axes(x) for x in jax.tree.leaves(tree) if is_inexact(x)]
     of_some_leaf = {axis for axes in by_leaf for axis in axes}
     of_every_leaf = {axis for axis in of_some_leaf if all(axis in axes for axes in by_leaf)}
     return tuple(sorted(of_some_leaf - of_every_leaf - set(workers)))
@@ -97,9 +97,9 @@ def axes_that_shard_model(tree: ArrayTree, workers: Axes) -> Axes:
 
 def refuse_reduced(tree: ArrayTree, axes: Axes) -> None:
     """Raises if autodiff has already summed `tree` over the workers, as their mean would then be that sum."""
-    tracked = {axis for axis in checked(axes) if lax.axis_size(axis) > 1}
+    tracked = {axis for axis in tracked_axes(axes) if lax.axis_size(axis) > 1}
     for name, leaf in named_leaves(tree) if tracked else ():
-        if is_inexact(leaf) and (same := tuple(sorted(tracked - varying(leaf)))):
+        if is_inexact(leaf) and (same := tuple(sorted(tracked - varying_axes(leaf)))):
             raise ValueError(
                 f"The gradient {name or 'given'} is already reduced over {same}, but each worker must bring its own. "
                 "Inside shard_map, jax.grad sums the gradients of replicated parameters, so the result would be "
@@ -112,7 +112,7 @@ def once_every(period: Any, due: jax.Array, run: Callable[[], T], skip: Callable
     if concrete(period) == 1:
         return run()
     branches = [run, skip]
-    if checked(mapped_axes()):  # then both branches must vary over the same axes
+    if tracked_axes(mapped_axes()):  # then both branches must vary over the same axes
         types = jax.eval_shape(run), jax.eval_shape(skip)
         branches = [lambda fn=fn: vary_like(vary_like(fn(), types[0]), types[1]) for fn in branches]  # type: ignore[misc]
         # Under vmap, JAX masks what the branches close over with `due`. That must not change the types of those arrays.
@@ -136,7 +136,9 @@ def psum(x: Any, axes: Axes) -> Any:
     """`lax.psum` over any mix of mesh axes and `vmap` axes."""
     on_mesh = tuple(axis for axis in axes if axis in mapped_axes())
     if on_vmap := tuple(axis for axis in axes if axis not in on_mesh):
-        x = vary(_without_varying_axes(primitives.psum_p.bind(x, axes=on_vmap, axis_index_groups=None)), varying(x))
+        x = vary(
+            _without_varying_axes(primitives.psum_p.bind(x, axes=on_vmap, axis_index_groups=None)), varying_axes(x)
+        )
     return lax.psum(x, on_mesh)
 
 
@@ -153,8 +155,8 @@ def all_gather(x: jax.Array, axes: Axes) -> jax.Array:
     """Every worker's `x`, stacked on a new first dim."""
     shape = x.shape
     for axis in reversed(axes):
-        if axis in mapped_axes() or not checked(mapped_axes()):
-            x = lax.all_gather(x, axis, to="invarying" if checked((axis,)) else "varying")
+        if axis in mapped_axes() or not tracked_axes(mapped_axes()):
+            x = lax.all_gather(x, axis, to="invarying" if tracked_axes((axis,)) else "varying")
         else:
             own = jnp.arange(lax.axis_size(axis)) == worker_index((axis,))
             x = psum(jnp.where(jnp.expand_dims(own, range(1, x.ndim + 1)), x[None], 0), (axis,))

@@ -24,7 +24,7 @@ from jaxdist._collectives.axes import (
     mapped_axes,
     psum,
     vary_like,
-    varying,
+    varying_axes,
     worker_count,
 )
 from jaxdist._common.checks import check_number
@@ -78,7 +78,7 @@ def buckets(leaves: Sequence[jax.Array], alone_from: int = MAX_BUCKET_SIZE) -> I
         if leaf.size >= alone_from:
             yield [index]
             continue
-        kind = leaf.dtype, varying(leaf)
+        kind = leaf.dtype, varying_axes(leaf)
         members, size = filling.pop(kind, ([], 0))
         members.append(index)
         if size + leaf.size >= MAX_BUCKET_SIZE or len(members) == MAX_BUCKET_LEAVES:
@@ -146,7 +146,7 @@ def per_bucket(fn: Callable[[list[jax.Array]], MeansAndLost], leaves: Sequence[j
             if sharded:
                 spec = [specs[index] for index in members]
                 rest = set(jax.sharding.get_abstract_mesh().axis_names) - set(mapped_axes())
-                check = any(varying(leaves[index]) for index in members)
+                check = any(varying_axes(leaves[index]) for index in members)
                 run = jax.shard_map(fn, in_specs=(spec,), out_specs=(spec, spec), axis_names=rest, check_vma=check)
             results.update(zip(members, zip(*run([leaves[index] for index in members]), strict=True), strict=True))
     return [results[i][0] for i in range(len(leaves))], [results[i][1] for i in range(len(leaves))]

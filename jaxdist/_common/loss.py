@@ -46,7 +46,7 @@ class Max(NamedTuple):
     value: Any
 
 
-class Rows(NamedTuple):
+class Predictions(NamedTuple):
     """What `predict` collects: a pytree with a row for each example."""
 
     value: Any
@@ -54,11 +54,11 @@ class Rows(NamedTuple):
 
 def is_wrapped(node: Any) -> bool:
     """Whether `node` is a result that says how it is combined, in place of the default mean."""
-    return isinstance(node, Sum | Max | Rows)
+    return isinstance(node, Sum | Max | Predictions)
 
 
 def kinds_of(results: PyTree) -> dict[str, type | None]:
-    """For each leaf by name: `Sum`, `Max` or `Rows`, or None for a mean."""
+    """For each leaf by name: `Sum`, `Max` or `Predictions`, or None for a mean."""
     nodes = jax.tree.leaves(results, is_leaf=is_wrapped)
     kinds = (type(node) if is_wrapped(node) else None for node in nodes for _ in jax.tree.leaves(node))
     return {name: kind for (name, _), kind in zip(named_leaves(results), kinds, strict=True)}
@@ -108,7 +108,9 @@ class Keywords(NamedTuple):
     context: Any = None
 
 
-def call(fn: Callable[..., Any], params: ArrayTree, *args: Any, keywords: Keywords) -> tuple[Any, dict[str, Any]]:
+def call_with_keywords(
+    fn: Callable[..., Any], params: ArrayTree, *args: Any, keywords: Keywords
+) -> tuple[Any, dict[str, Any]]:
     """Calls a user's function with the `keywords` that it declares.
 
     Returns:
@@ -120,7 +122,9 @@ def call(fn: Callable[..., Any], params: ArrayTree, *args: Any, keywords: Keywor
     params, variables, frozen = show_statics((params, variables, frozen))
     offered = keywords._replace(variables=variables, frozen=frozen)._asdict()
     # A keyword for which there is nothing keeps its own default, if it has one.
-    wanted = [p.name for p in declared(fn, 1 + len(args)) if offered[p.name] is not None or p.default is p.empty]
+    wanted = [
+        p.name for p in declared_keywords(fn, 1 + len(args)) if offered[p.name] is not None or p.default is p.empty
+    ]
     before = dict(named_leaves(hide_statics(variables)))
     out = fn(params, *args, **{name: offered[name] for name in wanted})
 
@@ -137,7 +141,7 @@ def call(fn: Callable[..., Any], params: ArrayTree, *args: Any, keywords: Keywor
     return out, {name: x for name, x in after.items() if x is not before[name] and name not in streams}
 
 
-def declared(fn: Callable[..., Any], positional: int) -> list[inspect.Parameter]:
+def declared_keywords(fn: Callable[..., Any], positional: int) -> list[inspect.Parameter]:
     """The parameters of `fn`, after its `positional` ones, that are named after a field of `Keywords`."""
     try:
         parameters = list(inspect.signature(fn).parameters.values())
@@ -179,7 +183,7 @@ def _check_shapes(results: dict[str, Any], rows: int, *, may_be_per_token: bool)
     kinds = kinds_of(results)
     for name, x in named_leaves(results):
         shape = jnp.shape(x)
-        if kinds[name] is Rows and shape[:1] != (rows,):
+        if kinds[name] is Predictions and shape[:1] != (rows,):
             raise ValueError(
                 f"predict's function returns {name!r} of shape {shape} for {rows} examples, but every array must have "
                 "one row for each. Broadcast what all share, such as a cache's position, or pass it as context=."

@@ -13,7 +13,7 @@ from jax import lax
 from jaxdist._collectives.axes import compiler_axes
 from jaxdist._collectives.mean import SMALL_LEAF, buckets, safe_divide, scaled
 from jaxdist._common.trees import PyTree, cast_like, floats, named_leaves, row, with_leaves
-from jaxdist._execution.batch_cut import Microbatch
+from jaxdist._execution.batch_layout import Microbatch
 from jaxdist._execution.mapping import Execution, map_over_plan
 from jaxdist._execution.replicas import PER_REPLICA, for_each_replica, rows_of_pipelines, sum_of_pipelines
 from jaxdist._execution.runner import (
@@ -21,7 +21,7 @@ from jaxdist._execution.runner import (
     Backward,
     Gradients,
     Model,
-    Parts,
+    SharedAndLayers,
     StoredModel,
     Totals,
     add_scaled,
@@ -46,7 +46,7 @@ def replica_totals(execution: Execution, model: StoredModel, microbatches: Micro
     def replica(model: Model, microbatches: Microbatch) -> Totals:
         model = execution.runner.gather(model)
         totals = lax.map(lambda group: execution.runner.evaluate(model, group, context), microbatches)
-        return sum_of_pipelines(totals.summed(), execution.cut)
+        return sum_of_pipelines(totals.summed(), execution.batch_layout)
 
     return map_over_plan(execution, replica, model, microbatches, out_specs=PER_REPLICA)
 
@@ -57,7 +57,7 @@ def replica_predictions(execution: Execution, model: StoredModel, microbatches: 
     def replica(model: Model, microbatches: Microbatch) -> PyTree:
         model = execution.runner.gather(model)
         rows = lax.map(lambda group: execution.runner.predict(model, group, context), microbatches)
-        return rows_of_pipelines(rows, execution.cut)
+        return rows_of_pipelines(rows, execution.batch_layout)
 
     return map_over_plan(execution, replica, model, microbatches, out_specs=PER_REPLICA)
 
@@ -82,55 +82,60 @@ def replica_gradients(
         sets_weight: Whether the chain will get the `weight` of the results, and not one that the caller gives.
         weights: For coupled replicas, the caller's in place of the loss's own.
     """
-    runner, cut = execution.runner, execution.cut
+    runner, batch_layout = execution.runner, execution.batch_layout
     is_coupled = execution.is_coupled
     shares_params = not any(jax.tree.leaves(model.is_per_replica[0]))
 
-    if loss_scale is None and cut.parts > 1 and execution.trace.sees_cotangents:
+    if loss_scale is None and batch_layout.parts > 1 and execution.trace.sees_cotangents:
         loss_scale = jnp.ones(participating.shape)  # With a scale, cotangents are as large as on one device.
 
     def replica(
         model: Model, microbatches: Microbatch, scale: jax.Array | None, is_present: jax.Array, unit: Any, given: Any
     ) -> ReplicaResults:
-        backward = Backward(scale, cut.parts, is_coupled, unit)
+        backward = Backward(scale, batch_layout.parts, is_coupled, unit)
         if is_coupled and shares_params:
             backward = dataclasses.replace(
-                backward, is_present=is_present, weight=None if given is None else given / cut.per_replica
+                backward, is_present=is_present, weight=None if given is None else given / batch_layout.per_replica
             )
         model = runner.gather(model)
         grads, factor, totals, variables = _accumulate(execution, model, microbatches, context, backward, specs)
-        grads, totals = sum_of_pipelines(runner.reduce(grads), execution.cut), sum_of_pipelines(totals, execution.cut)
+        grads, totals = (
+            sum_of_pipelines(runner.reduce(grads), execution.batch_layout),
+            sum_of_pipelines(totals, execution.batch_layout),
+        )
 
         weight = totals.weight
         if is_coupled and shares_params and sets_weight:
             # A part of the others' gradients arises on this replica, and must count even if its own weight is 0.
             weight = lax.pmean(jnp.where(is_present, weight if given is None else given, 0), DATA)
         # For a lone microbatch the factor is its weight, so a constant weight leaves nothing to do.
-        is_lone = execution.cut.per_replica == 1 and not runner.runs_stages
+        is_lone = execution.batch_layout.per_replica == 1 and not runner.runs_stages
         if scale is not None or is_coupled or not (is_lone and execution.constant_weight):
             ratio = jnp.where(weight != 0, safe_divide(factor, weight), 0)
             grads = jax.tree.map(lambda g: scaled(g, ratio), grads)
         if (statistics := totals.sums.pop(STATISTICS, None)) is not None:
-            largest = lax.pmax(statistics.value, DATA) if shares_params and cut.replicas > 1 else statistics.value
+            largest = (
+                lax.pmax(statistics.value, DATA) if shares_params and batch_layout.replicas > 1 else statistics.value
+            )
             grads = grads._replace(shared=[largest.get(i, g) for i, g in enumerate(grads.shared)])
         grads = runner.constrain(grads, specs)
 
         changed = {
             name: x for name, x in named_leaves(variables.shared) if name in execution.merges and not execution.split
         }
-        return ReplicaResults(cast_like(grads, Parts(*map(floats, model.params))), weight, totals, changed)
+        return ReplicaResults(cast_like(grads, SharedAndLayers(*map(floats, model.params))), weight, totals, changed)
 
     out_specs = ReplicaResults(for_each_replica(runner.grad_specs()), PER_REPLICA, PER_REPLICA, PER_REPLICA)
     unit = None
     if execution.split and execution.split.shares_differ:
-        unit = microbatches.meta.weight[:, 0, 0] * cut.groups / cut.parts
+        unit = microbatches.meta.weight[:, 0, 0] * batch_layout.groups / batch_layout.parts
     results = map_over_plan(
         execution, replica, model, microbatches, loss_scale, participating, unit, weights, out_specs=out_specs
     )
     grads = runner.as_stored(results.grads, model.params_of_a_replica)
     if compiler_axes():
         grads = lax.with_sharding_constraint(
-            grads, [jax.P(DATA if cut.replicas > 1 else None, *spec) for spec in specs]
+            grads, [jax.P(DATA if batch_layout.replicas > 1 else None, *spec) for spec in specs]
         )
     return results._replace(grads=grads)
 
@@ -145,10 +150,12 @@ def _accumulate(
 ) -> Gradients:
     """Runs a replica's groups of microbatches one after another. Each sees the variables that the last one left."""
     runner = execution.runner
-    if execution.cut.accumulate == 1:
+    if execution.batch_layout.accumulate == 1:
         return runner.differentiate(model, row(microbatches, 0), context, backward)
 
-    def add_group(carry: tuple[Parts, Parts], group: Microbatch) -> tuple[tuple[Parts, Parts], Totals]:
+    def add_group(
+        carry: tuple[SharedAndLayers, SharedAndLayers], group: Microbatch
+    ) -> tuple[tuple[SharedAndLayers, SharedAndLayers], Totals]:
         total, variables = carry
         new = runner.differentiate(model._replace(variables=variables), group, context, backward)
         return (runner.constrain(add_scaled(total, new.grads, new.factor), specs), new.variables), new.totals

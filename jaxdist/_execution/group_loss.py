@@ -10,16 +10,26 @@ from jax import lax
 
 from jaxdist._analysis import kernel_calls
 from jaxdist._analysis.dim_rules import DimGroups, Dims
-from jaxdist._analysis.examples import Examples
+from jaxdist._analysis.examples import RowAnalysis
 from jaxdist._analysis.follow_dims import Follower
 from jaxdist._analysis.jaxprs import Jaxpr, users_line
 from jaxdist._analysis.primitives import describe
-from jaxdist._analysis.row_rules import ROWS, SHARED, Fact, Role
+from jaxdist._analysis.row_rules import ROWS, SHARED, RowFact, RowRole
 from jaxdist._analysis.trace import LossInputs, LossOutputs, traced
 from jaxdist._analysis.variables import Merge, merges_of
 from jaxdist._collectives.mean import checked_weight, safe_divide, scaled
 from jaxdist._common.flax_support import LogicalRules
-from jaxdist._common.loss import Keywords, LossFn, Max, Rows, Sum, call, is_wrapped, kinds_of, named_results
+from jaxdist._common.loss import (
+    Keywords,
+    LossFn,
+    Max,
+    Predictions,
+    Sum,
+    call_with_keywords,
+    is_wrapped,
+    kinds_of,
+    named_results,
+)
 from jaxdist._common.trees import is_inexact, lowest, named_leaves, upcast, weight_dtype, with_leaves
 from jaxdist._passes.own_axes import with_own_axes
 from jaxdist._passes.own_draws import run_with_own_draws
@@ -87,12 +97,12 @@ class GroupLoss:
 
     def _call(self, inputs: LossInputs) -> LossOutputs:
         keywords = Keywords(inputs.meta.key, inputs.variables, inputs.frozen, inputs.context)
-        out, changes = call(self.fn, inputs.params, inputs.batch, keywords=keywords)
+        out, changes = call_with_keywords(self.fn, inputs.params, inputs.batch, keywords=keywords)
         return LossOutputs(named_results(out, inputs.rows), changes)
 
     def _without_padding(self, inputs: LossInputs) -> LossOutputs:
         """The loss with the padding left out of its own sums. That of its means is left out by their weights."""
-        with kernel_calls.reading():
+        with kernel_calls.placeholders():
             jaxpr, outputs = traced(self._as_written, inputs)
         kinds, shapes = kinds_of(outputs.results), dict(named_leaves(outputs.results))
         if scalars := [name for name, kind in kinds.items() if kind is None and not shapes[name].shape]:
@@ -101,15 +111,17 @@ class GroupLoss:
             return self._as_written(inputs)
 
         arguments = [ROWS if field == "batch" else SHARED for field, _ in inputs.arguments]
-        reading = Examples(inputs.rows, is_differentiated=True).read(jaxpr, arguments)
+        reading = RowAnalysis(inputs.rows, is_differentiated=True).read(jaxpr, arguments)
         if reading.cause:
             raise UnmaskableError(f"the padding would count where the examples meet, at {users_line(reading.cause)}")
         results, changes = outputs.by_name([fact.role for fact in reading.results])
         variables = [name if field == "variables" else None for field, name in inputs.arguments]
         merges = outputs.by_name(merges_of(jaxpr, variables)).changes
-        wrong = [name for name, role in changes.items() if role is not Role.SHARED and merges[name][1] is not Merge.SUM]
-        wrong += [name for name, role in results.items() if role is Role.SUM and kinds[name] is not Sum]
-        wrong += [name for name, role in results.items() if role is Role.SHARED and kinds[name] is Sum]
+        wrong = [
+            name for name, role in changes.items() if role is not RowRole.SHARED and merges[name][1] is not Merge.SUM
+        ]
+        wrong += [name for name, role in results.items() if role is RowRole.SUM and kinds[name] is not Sum]
+        wrong += [name for name, role in results.items() if role is RowRole.SHARED and kinds[name] is Sum]
         if wrong := [name for name in wrong if name not in self._totals_by_example(outputs.results, inputs)]:
             raise UnmaskableError(f"the padding would count in {wrong[0]!r}")
         part = Part(jnp.arange(inputs.rows), inputs.meta.is_real)
@@ -121,12 +133,14 @@ class GroupLoss:
         suspects = {name for name, x in leaves if kinds[name] in (Sum, Max) and jnp.shape(x)[:1] == (inputs.rows,)}
         if not suspects:
             return suspects
-        with kernel_calls.reading():
+        with kernel_calls.placeholders():
             jaxpr, outputs = traced(self._as_written, inputs)
         arguments = [ROWS if field == "batch" else SHARED for field, _ in inputs.arguments]
-        facts = outputs.by_name(Examples(inputs.rows, is_differentiated=False).read(jaxpr, arguments).results).results
+        facts = outputs.by_name(
+            RowAnalysis(inputs.rows, is_differentiated=False).read(jaxpr, arguments).results
+        ).results
         proved = {name for name in suspects if facts[name] == ROWS}
-        suspects = {name for name in suspects if facts[name].role in (Role.SHARED, Role.MIXED)}
+        suspects = {name for name in suspects if facts[name].role in (RowRole.SHARED, RowRole.MIXED)}
         is_histogram = outputs.by_name(_are_histograms(jaxpr, arguments)).results
         suspects = {name for name in suspects if not is_histogram[name]}
         if not suspects:
@@ -142,7 +156,7 @@ class GroupLoss:
         return proved | {name for name, x in named_leaves(longer.results) if name in suspects and len(x) != inputs.rows}
 
 
-def _are_histograms(jaxpr: Jaxpr, arguments: list[Fact]) -> list[bool]:
+def _are_histograms(jaxpr: Jaxpr, arguments: list[RowFact]) -> list[bool]:
     """For each result, whether its first dim is one of bins into which the examples are added."""
     dims = [Dims.of(aval) for aval in jaxpr.in_avals]
     groups = DimGroups(1)
@@ -188,7 +202,7 @@ def _as_scalars(results: dict[str, Any], rows: int, is_real: jax.Array | None) -
         return safe_divide(scaled(x, weights).sum(), total)
 
     def scalar(x: Any) -> Any:
-        return x if isinstance(x, Rows) else jax.tree.map(_summable, x) if is_wrapped(x) else mean(x)
+        return x if isinstance(x, Predictions) else jax.tree.map(_summable, x) if is_wrapped(x) else mean(x)
 
     return jax.tree.map(scalar, results, is_leaf=is_wrapped) | {"weight": total}
 

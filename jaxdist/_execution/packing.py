@@ -52,7 +52,7 @@ class _Packing:
         leaves = dict(zip(self._per_replica, packed.per_replica, strict=True))
         for pack, x in zip(self._packs, packed.shared, strict=True):
             leaves.update(zip(pack, jnp.split(x, len(pack)) if pack[1:] else [x], strict=True))
-        return self._structure.unflatten(leaves[i] for i in range(len(leaves)))
+        return jax.tree.unflatten(self._structure, [leaves[i] for i in range(len(leaves))])
 
 
 def shard_map_over_replicas(

@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 
 from jaxdist._collectives.axes import mapped_axes
 from jaxdist._common.trees import PyTree
-from jaxdist._execution.batch_cut import BatchCut, Microbatch
+from jaxdist._execution.batch_layout import BatchLayout, Microbatch
 from jaxdist._execution.packing import shard_map_over_replicas
 from jaxdist._execution.runner import Totals
 from jaxdist._plans.mesh import COMPILER_AXES, DATA, FSDP, devices_on
@@ -103,19 +103,19 @@ def map_per_replica(fn: Callable[[Any], Any], specs: PyTree, tree: PyTree) -> Py
     return jax.tree.map(lambda spec, part: jax.tree.map(fn, part) if is_per_replica(spec) else part, specs, tree)
 
 
-def in_each_pipeline(fn: Callable[..., Any], cut: BatchCut) -> Callable[..., Any]:
+def in_each_pipeline(fn: Callable[..., Any], batch_layout: BatchLayout) -> Callable[..., Any]:
     """`fn(model, microbatches, ...)` on one pipeline's microbatches, with `fsdp` bound. It must combine them all."""
 
     def mapped(model: PyTree, microbatches: Microbatch, *others: Any) -> Any:
         if FSDP in mapped_axes():
             return fn(model, microbatches, *others)
         by_pipeline = jax.tree.map(
-            lambda x: x.reshape(len(x), cut.pipelines, cut.pipelined, *x.shape[2:]), microbatches
+            lambda x: x.reshape(len(x), batch_layout.pipelines, batch_layout.pipelined, *x.shape[2:]), microbatches
         )
         pipeline = jax.vmap(lambda own: fn(model, own, *others), 1, None, axis_name=FSDP, spmd_axis_name=FSDP)
         return pipeline(by_pipeline)
 
-    return mapped if cut.pipelines > 1 else fn
+    return mapped if batch_layout.pipelines > 1 else fn
 
 
 def gathered_for_pipelines(tree: PyTree) -> PyTree:
@@ -123,12 +123,12 @@ def gathered_for_pipelines(tree: PyTree) -> PyTree:
     return jax.shard_map(lax.optimization_barrier, in_specs=jax.P(), out_specs=jax.P(), axis_names={FSDP})(tree)
 
 
-def sum_of_pipelines(tree: PyTree, cut: BatchCut) -> PyTree:
-    if cut.pipelines == 1:
+def sum_of_pipelines(tree: PyTree, batch_layout: BatchLayout) -> PyTree:
+    if batch_layout.pipelines == 1:
         return tree
     return tree.summed_over(FSDP) if isinstance(tree, Totals) else lax.psum(tree, FSDP)
 
 
-def rows_of_pipelines(stacked: PyTree, cut: BatchCut) -> PyTree:
+def rows_of_pipelines(stacked: PyTree, batch_layout: BatchLayout) -> PyTree:
     """Each pipeline's results, which are stacked as its microbatches are, joined in the batch's order."""
-    return lax.all_gather(stacked, FSDP, axis=1, tiled=True) if cut.pipelines > 1 else stacked
+    return lax.all_gather(stacked, FSDP, axis=1, tiled=True) if batch_layout.pipelines > 1 else stacked

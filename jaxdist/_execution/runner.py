@@ -17,7 +17,7 @@ from jaxdist._analysis.variables import Merge
 from jaxdist._collectives.axes import compiler_axes
 from jaxdist._collectives.mean import safe_divide, scaled
 from jaxdist._common.flax_support import is_overwritten
-from jaxdist._common.loss import PREDICTIONS, Max, Rows, is_wrapped, with_changes
+from jaxdist._common.loss import PREDICTIONS, Max, Predictions, is_wrapped, with_changes
 from jaxdist._common.trees import (
     PyTree,
     floats,
@@ -30,7 +30,7 @@ from jaxdist._common.trees import (
     with_floats,
     with_leaves,
 )
-from jaxdist._execution.batch_cut import Microbatch
+from jaxdist._execution.batch_layout import Microbatch
 from jaxdist._passes.options import PassOptions
 from jaxdist._passes.order import apply_passes
 from jaxdist._plans.mesh import DATA
@@ -47,7 +47,7 @@ class Totals(NamedTuple):
     def of(cls, results: dict[str, Any]) -> "Totals":
         """From the results of one call of a loss."""
         weight = jnp.asarray(results["weight"])
-        others = {name: x for name, x in results.items() if name != "weight" and not isinstance(x, Rows)}
+        others = {name: x for name, x in results.items() if name != "weight" and not isinstance(x, Predictions)}
         return cls(
             weight, jax.tree.map(lambda x: x if is_wrapped(x) else scaled(x, weight), others, is_leaf=is_wrapped)
         )
@@ -157,7 +157,7 @@ def add_scaled(total: ArrayTree, grads: ArrayTree, factor: jax.Array) -> PyTree:
     return jax.tree.map(lambda x, g: x + scaled(g, factor), total, grads)
 
 
-class Parts(NamedTuple):
+class SharedAndLayers(NamedTuple):
     """One of `params`, `variables` and `frozen`, as a runner wants it."""
 
     shared: PyTree  # what every stage has
@@ -165,9 +165,9 @@ class Parts(NamedTuple):
 
 
 class Model(NamedTuple):
-    params: Parts
-    variables: Parts
-    frozen: Parts
+    params: SharedAndLayers
+    variables: SharedAndLayers
+    frozen: SharedAndLayers
 
     @property
     def layers(self) -> tuple[PyTree, ...]:
@@ -194,15 +194,15 @@ class StoredModel(NamedTuple):
 class Gradients(NamedTuple):
     """What some microbatches give. `factor * grads` is the gradient of the sum of their `scale * weight * loss`."""
 
-    grads: Parts  # a list for the floats of each part of the parameters
+    grads: SharedAndLayers  # a list for the floats of each part of the parameters
     factor: Any
     totals: Totals
-    variables: Parts
+    variables: SharedAndLayers
 
 
-def zero_grads(model: Model) -> Parts:
+def zero_grads(model: Model) -> SharedAndLayers:
     """Where a sum of gradients starts, in at least float32."""
-    return Parts(*([jnp.zeros_like(upcast(weight)) for weight in floats(part)] for part in model.params))
+    return SharedAndLayers(*([jnp.zeros_like(upcast(weight)) for weight in floats(part)] for part in model.params))
 
 
 class Runner(Protocol):
@@ -216,38 +216,38 @@ class Runner(Protocol):
     def needs_compiler(self) -> bool:
         """Whether it wants the compiler to split it, even where each device could run its own part."""
 
-    def arrange(self, tree: ArrayTree, field: str) -> Parts:
+    def arrange(self, tree: ArrayTree, field: str) -> SharedAndLayers:
         """The tree that is this field of a `Model`, from the state's shapes into the runner's."""
 
-    def specs(self, field: str) -> Parts:
+    def specs(self, field: str) -> SharedAndLayers:
         """Which part of that tree each device of a replica gets, if the axes are manual. They are a prefix of it."""
 
-    def grad_specs(self) -> Parts:
+    def grad_specs(self) -> SharedAndLayers:
         """Likewise for the results of `reduce`."""
 
     def gather(self, model: Model) -> Model:
         """Moves weights to where they are used. It is called once, before all the microbatches."""
 
-    def reduce(self, grads: Parts) -> Parts:
+    def reduce(self, grads: SharedAndLayers) -> SharedAndLayers:
         """Takes the sum of all the microbatches' gradients back the way that their weights came."""
 
-    def constrain(self, grads: Parts, specs: list[jax.P]) -> Parts:
+    def constrain(self, grads: SharedAndLayers, specs: list[jax.P]) -> SharedAndLayers:
         """`grads`, sharded while they are summed. `specs` are for the floats of the parameters as they are stored."""
 
-    def as_stored(self, grads: Parts, params: ArrayTree) -> list[jax.Array]:
+    def as_stored(self, grads: SharedAndLayers, params: ArrayTree) -> list[jax.Array]:
         """The gradients for the floats of `params`. `params` is one replica's shapes, and `grads` every replica's."""
 
     def evaluate(self, model: Model, microbatches: Microbatch, context: PyTree) -> Totals: ...
 
     def predict(self, model: Model, microbatches: Microbatch, context: PyTree) -> PyTree:
-        """The `Rows` that the loss carries, stacked as the microbatches are."""
+        """The `Predictions` that the loss carries, stacked as the microbatches are."""
 
     def differentiate(
         self, model: Model, microbatches: Microbatch, context: PyTree, backward: Backward
     ) -> Gradients: ...
 
 
-class WholeLoss(NamedTuple):
+class SingleStageRunner(NamedTuple):
     """Runs the loss in one piece, on a stack of one microbatch.
 
     Attributes:
@@ -263,26 +263,26 @@ class WholeLoss(NamedTuple):
     runs_stages: bool = False
     needs_compiler: bool = False
 
-    def arrange(self, tree: ArrayTree, field: str) -> Parts:
-        return Parts(tree, None)
+    def arrange(self, tree: ArrayTree, field: str) -> SharedAndLayers:
+        return SharedAndLayers(tree, None)
 
-    def specs(self, field: str) -> Parts:
-        return Parts(jax.P(), jax.P())
+    def specs(self, field: str) -> SharedAndLayers:
+        return SharedAndLayers(jax.P(), jax.P())
 
-    def grad_specs(self) -> Parts:
+    def grad_specs(self) -> SharedAndLayers:
         return self.specs("params")
 
     def gather(self, model: Model) -> Model:
         return model
 
-    def reduce(self, grads: Parts) -> Parts:
+    def reduce(self, grads: SharedAndLayers) -> SharedAndLayers:
         return grads
 
-    def constrain(self, grads: Parts, specs: list[jax.P]) -> Parts:
+    def constrain(self, grads: SharedAndLayers, specs: list[jax.P]) -> SharedAndLayers:
         # Left alone, the compiler would keep whole gradients on every device.
-        return Parts(lax.with_sharding_constraint(grads.shared, specs), []) if compiler_axes() else grads
+        return SharedAndLayers(lax.with_sharding_constraint(grads.shared, specs), []) if compiler_axes() else grads
 
-    def as_stored(self, grads: Parts, params: ArrayTree) -> list[jax.Array]:
+    def as_stored(self, grads: SharedAndLayers, params: ArrayTree) -> list[jax.Array]:
         return grads.shared
 
     def evaluate(self, model: Model, microbatches: Microbatch, context: PyTree) -> Totals:
@@ -311,7 +311,9 @@ class WholeLoss(NamedTuple):
         old, new = dict(named_leaves(variables)), dict(named_leaves(with_changes(variables, changes)))
         means = [name for name in changes if self.merges[name] is Merge.WEIGHTED_MEAN]
         changes |= {name: jnp.where(totals.weight != 0, new[name], old[name]) for name in means}
-        return Gradients(Parts(grads, []), factor, totals, Parts(with_changes(variables, changes), None))
+        return Gradients(
+            SharedAndLayers(grads, []), factor, totals, SharedAndLayers(with_changes(variables, changes), None)
+        )
 
     def _call(
         self,

@@ -17,12 +17,12 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jaxdist._analysis.row_rules import Fact, Role
+from jaxdist._analysis.row_rules import RowFact, RowRole
 from jaxdist._analysis.trace import LossInputs, LossOutputs, Trace
 from jaxdist._collectives.mean import safe_divide, scaled
-from jaxdist._common.loss import PREDICTIONS, Max, Rows, Sum
+from jaxdist._common.loss import PREDICTIONS, Max, Predictions, Sum
 from jaxdist._common.trees import PyTree, is_inexact, is_key, named_leaves, row, upcast, weight_dtype, with_leaves
-from jaxdist._execution.batch_cut import BatchCut, Microbatch
+from jaxdist._execution.batch_layout import BatchLayout, Microbatch
 from jaxdist._execution.group_loss import Group, or_nothing
 from jaxdist._execution.runner import StoredModel, Totals
 from jaxdist._passes.replay import Arrays, Part, Replay, flipped, masked
@@ -94,7 +94,7 @@ class SplitLoss:
 
     trace: Trace
     split: Split
-    cut: BatchCut
+    batch_layout: BatchLayout
     is_differentiated: bool
     shares_by_count: bool
     is_reweighted: bool
@@ -105,7 +105,7 @@ class SplitLoss:
 
     @property
     def shares_differ(self) -> bool:
-        return self.shares_by_count or self.cut.is_padded
+        return self.shares_by_count or self.batch_layout.is_padded
 
     @property
     def with_cotangents(self) -> list[core.Var]:
@@ -121,26 +121,26 @@ class SplitLoss:
             var: _rows_first(x, fact, inputs.rows) for var, x in border.items() if _has_rows(fact := split.border[var])
         }
         if meta.part.is_real is not None:
-            rows = {var: masked(_plain(x), Fact(Role.ROWS), meta.part.is_real) for var, x in rows.items()}
+            rows = {var: masked(_plain(x), RowFact(RowRole.ROWS), meta.part.is_real) for var, x in rows.items()}
 
         def handed_on(var: core.Var, x: jax.Array) -> Sum | Max:
             match split.border[var].role:
-                case Role.ROWS:
+                case RowRole.ROWS:
                     own = _plain(rows[var])
-                    in_group = jnp.zeros((self.cut.group_rows, *own.shape[1:]), own.dtype)
+                    in_group = jnp.zeros((self.batch_layout.group_rows, *own.shape[1:]), own.dtype)
                     return Sum(in_group.at[meta.part.positions].add(own))
-                case Role.SHARED:
+                case RowRole.SHARED:
                     return Sum(jnp.where(meta.part.is_first, _plain(x), 0))
-                case Role.SUM:
+                case RowRole.SUM:
                     return Sum(_plain(x))
-            return Max(_plain(flipped(x) if split.border[var].role is Role.MIN else x))
+            return Max(_plain(flipped(x) if split.border[var].role is RowRole.MIN else x))
 
         if split.term is not None:
             (term,) = _run(split.term, values | border, by_share)
         else:
             cotangents = self.joined(self.with_cotangents, inputs.batch.cotangents, meta.cotangents)
             products = {var: (rows.get(var, border[var]) * x).sum().real for var, x in cotangents.items()}
-            terms = (meta.share * x if split.border[var].role is Role.SHARED else x for var, x in products.items())
+            terms = (meta.share * x if split.border[var].role is RowRole.SHARED else x for var, x in products.items())
             term = sum((x.astype(meta.loss.dtype) for x in terms), jnp.zeros_like(meta.loss))
         loss = safe_divide(term, meta.share)
         results_by_name = {
@@ -148,7 +148,7 @@ class SplitLoss:
             "weight": meta.weight * meta.share,
             "share": Sum(meta.share),
             "border": [handed_on(var, x) for var, x in border.items()],
-            PREDICTIONS: Rows(predictions),
+            PREDICTIONS: Predictions(predictions),
         }
         return LossOutputs(results_by_name, {})
 
@@ -192,29 +192,31 @@ class SplitPass(NamedTuple):
             participating: For each replica.
             keeps_counts: Whether the caller gives the chain weights of its own, which are for each replica's mean.
         """
-        loss, cut, split = self.loss, self.loss.cut, self.loss.split
+        loss, batch_layout, split = self.loss, self.loss.batch_layout, self.loss.split
         dtype = self._dtype
         before = self._for_each_group(lambda values: split.before(values))
         early_rows, early = loss.parted(dict(zip(split.early, before, strict=False)))
-        weight = before[-1].astype(dtype) if split.adds_up else jnp.ones(cut.groups, dtype)
+        weight = before[-1].astype(dtype) if split.adds_up else jnp.ones(batch_layout.groups, dtype)
 
         def zeros(var: Any) -> jax.Array:
             x, fact = jnp.zeros(var.aval.shape, var.aval.dtype), split.border[var]
-            return lax.broadcast(upcast(_rows_first(x, fact, cut.group_rows) if _has_rows(fact) else x), [cut.groups])
+            return lax.broadcast(
+                upcast(_rows_first(x, fact, batch_layout.group_rows) if _has_rows(fact) else x), [batch_layout.groups]
+            )
 
-        examples = cut.real_rows.sum(1).reshape(cut.groups, -1)
+        examples = batch_layout.real_rows.sum(1).reshape(batch_layout.groups, -1)
         share = jnp.asarray(safe_divide(examples, examples.sum(1, keepdims=True)).ravel(), dtype)
         is_first = np.arange(examples.shape[1]) == (examples > 0).argmax(1, keepdims=True)
-        is_real = cut.real_rows if cut.is_padded else None
-        part = Part(*jax.tree.map(jnp.asarray, (cut.positions.astype(np.int32), is_real, is_first.ravel())))
+        is_real = batch_layout.real_rows if batch_layout.is_padded else None
+        part = Part(*jax.tree.map(jnp.asarray, (batch_layout.positions.astype(np.int32), is_real, is_first.ravel())))
 
         group, common = self.groups.meta, _Common(self.groups.meta.key, early)
-        context = _Context(self.context, row(common, 0) if cut.groups == 1 else None)
-        has_loss = None if split.adds_up else jnp.zeros(cut.groups, dtype)
-        own = group._replace(key=None, is_real=None), None if cut.groups == 1 else common
-        meta = cut.by_part(_Meta(*own, part, share, weight, [], has_loss))
-        meta = meta._replace(group=meta.group._replace(is_real=cut.by_row(group.is_real)))
-        batch = cut.by_row(_Rows(self.groups.batch, early_rows, []))
+        context = _Context(self.context, row(common, 0) if batch_layout.groups == 1 else None)
+        has_loss = None if split.adds_up else jnp.zeros(batch_layout.groups, dtype)
+        own = group._replace(key=None, is_real=None), None if batch_layout.groups == 1 else common
+        meta = batch_layout.by_part(_Meta(*own, part, share, weight, [], has_loss))
+        meta = meta._replace(group=meta.group._replace(is_real=batch_layout.by_row(group.is_real)))
+        batch = batch_layout.by_row(_Rows(self.groups.batch, early_rows, []))
         if loss.shares_by_count:
             counts = self._counts(Microbatch(batch, meta), context)
             meta = meta._replace(share=_shares_by_count(meta.share, counts, participating, keeps_counts=keeps_counts))
@@ -222,7 +224,7 @@ class SplitPass(NamedTuple):
 
     def second_pass(self, first: Microbatch, totals: Totals, scale: jax.Array | None) -> tuple[Microbatch, Outcome]:
         """The microbatches with their cotangents, and the outcome, from each replica's `totals` of the first pass."""
-        loss, trace, cut = self.loss, self.loss.trace, self.loss.cut
+        loss, trace, batch_layout = self.loss, self.loss.trace, self.loss.batch_layout
         is_coupled = "loss" in trace.uses_collectives
 
         def of_a_group(values: Values, totals: Totals, scale: jax.Array) -> Any:
@@ -238,15 +240,15 @@ class SplitPass(NamedTuple):
             unit = lax.pmean(weight, DATA) if is_coupled else weight
             (cotangents,) = pullback((scale * safe_divide(weight, unit)).astype(value.dtype))
             by_row = (
-                _rows_first(x, fact, cut.group_rows) if _has_rows(fact := loss.split.border[var]) else x
+                _rows_first(x, fact, batch_layout.group_rows) if _has_rows(fact := loss.split.border[var]) else x
                 for var, x in zip(loss.with_cotangents, cotangents, strict=True)
             )
             for_parts = [upcast(x) / scale for x in by_row], *(jnp.asarray(x, self._dtype) for x in (value, unit))
             return for_parts, self._outcome(outputs, totals)
 
-        scale = jnp.ones(cut.groups, self._dtype) if scale is None else scale[: cut.groups]
+        scale = jnp.ones(batch_layout.groups, self._dtype) if scale is None else scale[: batch_layout.groups]
         (cotangents, value, weight), outcome = self._for_each_group(of_a_group, self._of_groups(totals), scale)
-        meta = first.meta._replace(loss=cut.by_part(value), weight=cut.by_part(weight))
+        meta = first.meta._replace(loss=batch_layout.by_part(value), weight=batch_layout.by_part(weight))
         return self._with(first._replace(meta=meta), dict(zip(loss.with_cotangents, cotangents, strict=True))), outcome
 
     def outcome(self, totals: Totals) -> Outcome:
@@ -266,7 +268,7 @@ class SplitPass(NamedTuple):
         trace, split = self.loss.trace, self.loss.split
         present = totals.only(participating)
         pairs = zip(split.border.values(), totals.sums["border"], present.sums["border"], strict=True)
-        border = [of_all if fact.role in (Role.ROWS, Role.SHARED) else x for fact, of_all, x in pairs]
+        border = [of_all if fact.role in (RowRole.ROWS, RowRole.SHARED) else x for fact, of_all, x in pairs]
         from_sums = trace.outputs.by_name(split.from_sums)
 
         def of_the_group(values: Values, totals: Totals) -> Outcome:
@@ -299,7 +301,7 @@ class SplitPass(NamedTuple):
     def _scaled_up(self, values: Values, border: Values, share: jax.Array) -> Values:
         """The border with its sums of floats divided by `share`. An integer is scaled where it becomes a float."""
         split = self.loss.split
-        sums = {var: x for var, x in border.items() if split.border[var].role is Role.SUM}
+        sums = {var: x for var, x in border.items() if split.border[var].role is RowRole.SUM}
         zeros = {var: jnp.zeros_like(x) for var, x in sums.items()}
         counted, constant = split.casts(values | border), split.casts(values | border | zeros)
         floats = {var: safe_divide(x, share).astype(x.dtype) for var, x in sums.items() if is_inexact(x)}
@@ -309,8 +311,8 @@ class SplitPass(NamedTuple):
 
     def _outcome(self, outputs: LossOutputs, totals: Totals) -> Outcome:
         """A group that is all padding counts for nothing."""
-        results, cut = outputs.results, self.loss.cut
-        if cut.groups > 1 and cut.is_padded:
+        results, batch_layout = outputs.results, self.loss.batch_layout
+        if batch_layout.groups > 1 and batch_layout.is_padded:
             results = or_nothing(results, totals.sums["share"].value > 0)
         return Outcome(Totals.of(results), outputs.changes)
 
@@ -319,9 +321,12 @@ class SplitPass(NamedTuple):
         return weight_dtype(self.loss.trace.outputs.results["loss"])
 
     def _with(self, microbatches: Microbatch, cotangents: Values) -> Microbatch:
-        (batch, meta), cut = microbatches, self.loss.cut
+        (batch, meta), batch_layout = microbatches, self.loss.batch_layout
         by_row, others = self.loss.parted(cotangents)
-        return Microbatch(batch._replace(cotangents=cut.by_row(by_row)), meta._replace(cotangents=cut.by_part(others)))
+        return Microbatch(
+            batch._replace(cotangents=batch_layout.by_row(by_row)),
+            meta._replace(cotangents=batch_layout.by_part(others)),
+        )
 
     def _counts(self, microbatches: Microbatch, context: _Context) -> jax.Array:
         """Each part's term of the split's count."""
@@ -335,7 +340,7 @@ class SplitPass(NamedTuple):
         return jax.vmap(jax.vmap(jax.vmap(term)))(microbatches)
 
     def _of_groups(self, totals: Totals) -> Totals:
-        return totals if self.loss.cut.groups > 1 else jax.tree.map(lambda x: x[None], totals.summed())
+        return totals if self.loss.batch_layout.groups > 1 else jax.tree.map(lambda x: x[None], totals.summed())
 
     def _border(self, totals: Totals) -> Values:
         pairs = zip(self.loss.split.border.items(), totals.sums["border"], strict=True)
@@ -349,7 +354,7 @@ class SplitPass(NamedTuple):
             inputs = LossInputs(params, frozen, variables, group.meta, group.batch, self.context)
             return fn(self.loss.values(inputs), *others)
 
-        if self.loss.cut.groups == 1:
+        if self.loss.batch_layout.groups == 1:
             results = of_a_group(self.model.arrays, *row((self.groups, *stacks), 0))
             return jax.tree.map(lambda x: jnp.asarray(x)[None], results)
         in_axes = jax.tree.map(lambda flag: 0 if flag else None, self.model.is_per_replica)
@@ -379,15 +384,15 @@ def _shares_by_count(
     return by_rows * safe_divide(shares, rows)[:, None, None]
 
 
-def _has_rows(fact: Fact) -> bool:
-    return fact.role is Role.ROWS
+def _has_rows(fact: RowFact) -> bool:
+    return fact.role is RowRole.ROWS
 
 
-def _has_cotangent(var: core.Var, fact: Fact) -> bool:
-    return is_inexact(var.aval) and fact.role not in (Role.MAX, Role.MIN)
+def _has_cotangent(var: core.Var, fact: RowFact) -> bool:
+    return is_inexact(var.aval) and fact.role not in (RowRole.MAX, RowRole.MIN)
 
 
-def _rows_first(x: jax.Array, fact: Fact, rows: int) -> jax.Array:
+def _rows_first(x: jax.Array, fact: RowFact, rows: int) -> jax.Array:
     parted = x.reshape(*x.shape[: fact.dim], fact.outer, rows, fact.inner, *x.shape[fact.dim + 1 :])
     return jnp.moveaxis(parted, fact.dim + 1, 0)
 
@@ -399,12 +404,12 @@ def _plain(x: Any) -> jax.Array:
     return upcast(x) if is_inexact(x) else jnp.asarray(x, jnp.int32 if jnp.result_type(x).itemsize < 4 else None)
 
 
-def _from_total(total: jax.Array, aval: Any, fact: Fact) -> jax.Array:
+def _from_total(total: jax.Array, aval: Any, fact: RowFact) -> jax.Array:
     if is_key(aval):
         total = jax.random.wrap_key_data(total, dtype=aval.dtype)
     x = jnp.moveaxis(total, 0, fact.dim + 1).reshape(aval.shape) if _has_rows(fact) else total
     x = x if is_key(aval) else x > 0 if aval.dtype == bool else x.astype(aval.dtype)
-    return flipped(x) if fact.role is Role.MIN else x
+    return flipped(x) if fact.role is RowRole.MIN else x
 
 
 @jax.custom_jvp

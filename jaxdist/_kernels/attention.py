@@ -16,8 +16,8 @@ from jaxdist._collectives.axes import compiler_axes
 from jaxdist._common.checks import check_count, check_number
 from jaxdist._kernels import blockwise, cudnn, fused, sequence, splash, tiles
 from jaxdist._kernels.operands import (
-    Operands,
-    Options,
+    AttentionOperands,
+    AttentionOptions,
     asked_precision,
     checked_cap,
     device_count,
@@ -125,12 +125,14 @@ def attention(
             f"is_causal and local_window_size need to know where the {queries} queries stand among the {key.shape[1]} "
             "keys. With a cache, give mask=positions[:, None] >= jnp.arange(keys) in their place."
         )
-    options = Options(float(scale), before, 0 if is_causal else after, rate, precision, checked_cap(soft_cap))
-    output = attend(Operands(query, key, value, bias, mask, segment_ids, seeds, sinks=sinks), options, result_type)
+    options = AttentionOptions(float(scale), before, 0 if is_causal else after, rate, precision, checked_cap(soft_cap))
+    output = attend(
+        AttentionOperands(query, key, value, bias, mask, segment_ids, seeds, sinks=sinks), options, result_type
+    )
     return output.reshape(*leading, *output.shape[1:])
 
 
-def attend(x: Operands, options: Options, dtype: DTypeLike) -> jax.Array:
+def attend(x: AttentionOperands, options: AttentionOptions, dtype: DTypeLike) -> jax.Array:
     """Attention for operands that have been checked. It runs in the trainer's precision, or else in `dtype`."""
     if jax.sharding.get_abstract_mesh().shape.get(STAGE, 1) > 1:
         # In a pipeline, one call serves all the layers. Their scales may differ, so the scale cannot be static.
@@ -228,9 +230,9 @@ _FUSED: dict[str, fused.Kernel] = {"gpu": cudnn, "tpu": splash}
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def run_attention(x: Operands, options: Options) -> jax.Array:
+def run_attention(x: AttentionOperands, options: AttentionOptions) -> jax.Array:
     """Shards attention over the devices. While the trainer analyses a loss, it traces to the plain formula."""
-    if kernel_calls.is_reading():
+    if kernel_calls.uses_placeholders():
         return kernel_calls.kernel_call(kernel_calls.ATTENTION, run_attention, _formula, x, options)
     warn_of_gathering(x, options)
     on_one_device = functools.partial(_on_one_device, options=options)
@@ -246,14 +248,14 @@ def kernels_named_in(program: str) -> tuple[str, ...]:
     return tuple(sorted(set(re.findall(r"\battention<([^>]*)>", program))))
 
 
-def _on_one_device(x: Operands, options: Options) -> jax.Array:
+def _on_one_device(x: AttentionOperands, options: AttentionOptions) -> jax.Array:
     kernel, scope = _back_end(x, options)
     if kernel or (x.query.shape[1] > blockwise.BLOCK and not _why_autodiff(x)):
         return scope(fused.attend)(kernel, x, options)
     return scope(blockwise.attend)(x, options)
 
 
-def _back_end_for_ring(x: Operands, options: Options) -> PartialKernel:
+def _back_end_for_ring(x: AttentionOperands, options: AttentionOptions) -> PartialKernel:
     """The forward and backward pass for one tile of ring attention."""
     kernel, scope = _back_end(x, options)
     if kernel:
@@ -261,7 +263,7 @@ def _back_end_for_ring(x: Operands, options: Options) -> PartialKernel:
     return PartialKernel(scope(tiles.attend_partly), scope(tiles.gradients))
 
 
-def _back_end(x: Operands, options: Options) -> tuple[fused.Kernel | None, Any]:
+def _back_end(x: AttentionOperands, options: AttentionOptions) -> tuple[fused.Kernel | None, Any]:
     """The platform's kernel, or None if it does not support this call.
 
     The second result wraps a function in a named scope, from which the report reads why the call runs in blocks.
@@ -273,7 +275,7 @@ def _back_end(x: Operands, options: Options) -> tuple[fused.Kernel | None, Any]:
     return (None, fused.in_blocks_for(kernel, reason)) if reason else (kernel, lambda fn: fn)
 
 
-def _why_autodiff(x: Operands) -> str | None:
+def _why_autodiff(x: AttentionOperands) -> str | None:
     """The feature of this call that no hand-written backward pass supports, if any. JAX must then derive one."""
     if x.bias is not None:  # cuDNN would round it, and under jax 0.10 gives most shapes of bias no gradient.
         return "a bias"
@@ -282,7 +284,7 @@ def _why_autodiff(x: Operands) -> str | None:
     return "arrays that the compiler splits" if compiler_axes() else None
 
 
-def _formula(x: Operands, options: Options) -> jax.Array:
+def _formula(x: AttentionOperands, options: AttentionOptions) -> jax.Array:
     """Attention written out in full, for the analyses of the loss to read."""
     heads, key_heads, devices = x.query.shape[2], x.key.shape[2], device_count(free_axes(MODEL))
     if heads > key_heads and key_heads % devices and devices % key_heads:

@@ -15,8 +15,8 @@ from jax import lax
 
 from jaxdist._kernels.operands import (
     MASKED_SCORE,
-    Operands,
-    Options,
+    AttentionOperands,
+    AttentionOptions,
     pad_to,
     round_up,
     visible,
@@ -28,14 +28,14 @@ BLOCK = 128  # queries
 _CAUSAL_GROUPS = 4  # Each group is a loop to compile. With four, causal attention does 5/8 of the full work.
 
 
-def attend(x: Operands, options: Options) -> jax.Array:
+def attend(x: AttentionOperands, options: AttentionOptions) -> jax.Array:
     if x.query.shape[1] <= BLOCK:
         return at_once(x, options)
     return jax.checkpoint(functools.partial(_in_blocks, options=options), prevent_cse=False)(x)
 
 
 def at_once(
-    x: Operands, options: Options, first_query: jax.Array | int = 0, first_key: jax.Array | int = 0
+    x: AttentionOperands, options: AttentionOptions, first_query: jax.Array | int = 0, first_key: jax.Array | int = 0
 ) -> jax.Array:
     """Attention with all its scores in memory, for queries and keys that begin at these positions."""
     (examples, queries, heads, _), (_, keys, key_heads, _) = x.query.shape, x.key.shape
@@ -52,14 +52,18 @@ def at_once(
     return output.reshape(examples, queries, heads, -1)
 
 
-def capped(raw_scores: jax.Array, options: Options) -> jax.Array:
+def capped(raw_scores: jax.Array, options: AttentionOptions) -> jax.Array:
     """Applies the scale and the soft cap to `query @ key.T`."""
     cap = options.soft_cap
     return options.scale * raw_scores if cap is None else cap * jnp.tanh(options.scale / cap * raw_scores)
 
 
 def masked(
-    scores: jax.Array, x: Operands, options: Options, first_query: jax.Array | int, first_key: jax.Array | int
+    scores: jax.Array,
+    x: AttentionOperands,
+    options: AttentionOptions,
+    first_query: jax.Array | int,
+    first_key: jax.Array | int,
 ) -> jax.Array:
     """Applies the bias and the masks to `scores`, which is `[examples, heads, queries, keys]` in at least float32."""
     if x.bias is not None:
@@ -73,12 +77,18 @@ def masked(
 
 
 def _visible(
-    scores: jax.Array, x: Operands, options: Options, first_query: jax.Array | int, first_key: jax.Array | int
+    scores: jax.Array,
+    x: AttentionOperands,
+    options: AttentionOptions,
+    first_query: jax.Array | int,
+    first_key: jax.Array | int,
 ) -> jax.Array | None:
     return visible(x, options, first_query + jnp.arange(scores.shape[2]), first_key + jnp.arange(scores.shape[3]))
 
 
-def _weights(scores: jax.Array, x: Operands, options: Options, first_query: jax.Array | int) -> jax.Array:
+def _weights(
+    scores: jax.Array, x: AttentionOperands, options: AttentionOptions, first_query: jax.Array | int
+) -> jax.Array:
     """The softmax of the scores, with sinks and dropout."""
     weights, rate = jax.nn.softmax(scores), options.dropout_rate
     if x.sinks is not None:
@@ -93,12 +103,12 @@ def _weights(scores: jax.Array, x: Operands, options: Options, first_query: jax.
     return jnp.where(jax.vmap(jax.vmap(kept))(x.seeds), weights / (1 - rate), 0)
 
 
-def _in_blocks(x: Operands, options: Options) -> jax.Array:
+def _in_blocks(x: AttentionOperands, options: AttentionOptions) -> jax.Array:
     results = [_attend_group(x, options, blocks, reach) for blocks, reach in _groups_of_blocks(x, options)]
     return jnp.concatenate(results, axis=1)[:, : x.query.shape[1]]
 
 
-def _groups_of_blocks(x: Operands, options: Options) -> list[tuple[range, int]]:
+def _groups_of_blocks(x: AttentionOperands, options: AttentionOptions) -> list[tuple[range, int]]:
     """Groups the blocks of queries, each group with its reach: how many consecutive keys one of its blocks needs.
 
     A loop needs one static reach for all its blocks. Causal attention has several groups, so that early queries skip
@@ -116,7 +126,7 @@ def _groups_of_blocks(x: Operands, options: Options) -> list[tuple[range, int]]:
     return [(range(start, stop), min(keys, stop * BLOCK + options.after)) for start, stop in itertools.pairwise(bounds)]
 
 
-def _attend_group(x: Operands, options: Options, blocks: range, reach: int) -> jax.Array:
+def _attend_group(x: AttentionOperands, options: AttentionOptions, blocks: range, reach: int) -> jax.Array:
     """The output for some blocks of queries, each of which needs only `reach` consecutive keys."""
     keys, dtype = x.key.shape[1], x.key.dtype
     # Every block adds to the gradients of the keys and values, and a sum in a half type would stall.

@@ -13,7 +13,7 @@ from jaxdist._analysis import kernel_calls
 from jaxdist._common.checks import check_number
 from jaxdist._kernels.operands import (
     asked_precision,
-    can_split_by_hand,
+    can_use_shard_map,
     checked_cap,
     device_count,
     free_axes,
@@ -244,7 +244,7 @@ def _check(hidden: jax.Array, table: jax.Array, labels: jax.Array, bias: jax.Arr
 
 @functools.partial(jax.jit, static_argnums=1)
 def run_cross_entropy(operands: _Operands, settings: _LossSettings) -> jax.Array:
-    if kernel_calls.is_reading():
+    if kernel_calls.uses_placeholders():
         return kernel_calls.kernel_call(kernel_calls.CROSS_ENTROPY, run_cross_entropy, _formula, operands, settings)
 
     def on_all_devices(x: _Operands) -> jax.Array:
@@ -261,7 +261,7 @@ def _on_all_devices(hidden: jax.Array, head: OutputHead, labels: jax.Array, sett
     """Each device summarizes its share of the vocabulary for its own tokens. Only the summaries cross a link."""
     # If `stage` is not manual, every stage runs the output head anyway, so they may as well share the vocabulary.
     vocabulary_axes, by_token = free_axes(MODEL, STAGE), token_axes(labels.shape)
-    if not (vocabulary_axes or by_token) or not can_split_by_hand():
+    if not (vocabulary_axes or by_token) or not can_use_shard_map():
         return summarize(hidden, head, labels, settings)
 
     # Shifting the labels leaves one token fewer than `sequence` divides. Tokens do not mix here, so padding is exact.
@@ -272,7 +272,7 @@ def _on_all_devices(hidden: jax.Array, head: OutputHead, labels: jax.Array, sett
     (vocabulary, features), devices = head.table.shape, device_count(vocabulary_axes)
     head = head.padded(round_up(vocabulary, devices))
     # If the vocabulary does not divide, the table is stored sharded by features. An all-to-all then reshards it.
-    is_by_features = kernel_calls.is_split_by_features((vocabulary, features), devices)
+    is_by_features = kernel_calls.is_sharded_by_features((vocabulary, features), devices)
     table_spec = jax.P(None, vocabulary_axes) if is_by_features else jax.P(vocabulary_axes)
 
     def on_device(hidden: jax.Array, head: OutputHead, labels: jax.Array) -> _LogitSummary:

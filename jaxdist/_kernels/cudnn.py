@@ -12,8 +12,8 @@ from jax import lax
 from jaxdist._kernels import residuals, tiles
 from jaxdist._kernels.operands import (
     MASKED_SCORE,
-    Operands,
-    Options,
+    AttentionOperands,
+    AttentionOptions,
     PartialAttention,
     mask_hides_keys,
     pad_to,
@@ -29,7 +29,7 @@ _LARGEST_MASK = 2**29  # entries, which take 1 GiB as a half-precision bias
 _FLOAT16_FILL = -(2.0**15)  # what JAX's wrapper adds to a masked score in that type
 
 
-def unsupported(x: Operands, options: Options) -> str | None:
+def unsupported(x: AttentionOperands, options: AttentionOptions) -> str | None:
     """The feature of this call that cuDNN does not support, or None if it can run the call."""
     features, capability = x.query.shape[-1], compute_capability()
     if capability < 8:
@@ -53,16 +53,22 @@ def compute_capability() -> int:
     return int(generation) if generation.isdigit() else 0
 
 
-def attend_partly(x: Operands, options: Options) -> PartialAttention:
+def attend_partly(x: AttentionOperands, options: AttentionOptions) -> PartialAttention:
     return _unless_mask_leaks(_attend_partly, tiles.attend_partly, x, options)
 
 
-def gradients(x: Operands, options: Options, final: PartialAttention, cotangent: jax.Array) -> residuals.Arrays:
+def gradients(
+    x: AttentionOperands, options: AttentionOptions, final: PartialAttention, cotangent: jax.Array
+) -> residuals.Arrays:
     return _unless_mask_leaks(_gradients, tiles.gradients, x, options, final, cotangent)
 
 
 def _unless_mask_leaks(
-    with_cudnn: Callable[..., T], in_tiles: Callable[..., T], x: Operands, options: Options, *others: Any
+    with_cudnn: Callable[..., T],
+    in_tiles: Callable[..., T],
+    x: AttentionOperands,
+    options: AttentionOptions,
+    *others: Any,
 ) -> T:
     """Runs a pass with cuDNN, or in tiles if its mask might be too weak.
 
@@ -79,13 +85,15 @@ def _unless_mask_leaks(
     return lax.cond(mask_hides_keys(_FLOAT16_FILL, x, options), kernel, fallback)
 
 
-def _attend_partly(x: Operands, options: Options) -> PartialAttention:
+def _attend_partly(x: AttentionOperands, options: AttentionOptions) -> PartialAttention:
     # JAX can return the logsumexp too, but rounds it to the half type, which makes the weights several percent off.
     output, logsumexp = residuals.forward(_kernel(x, options), tuple(map(_pad_to_even, x[:3])))
     return jax.tree.map(lambda array: array[:, : x.query.shape[1]], PartialAttention(output, logsumexp.swapaxes(1, 2)))
 
 
-def _gradients(x: Operands, options: Options, final: PartialAttention, cotangent: jax.Array) -> residuals.Arrays:
+def _gradients(
+    x: AttentionOperands, options: AttentionOptions, final: PartialAttention, cotangent: jax.Array
+) -> residuals.Arrays:
     # With a huge logsumexp, a padding query gives every key a weight of zero.
     logsumexp = _pad_to_even(final.logsumexp, -MASKED_SCORE).swapaxes(1, 2)
     padded = residuals.backward(
@@ -98,7 +106,7 @@ def _gradients(x: Operands, options: Options, final: PartialAttention, cotangent
     return tuple(gradient[:, : array.shape[1]] for gradient, array in zip(padded, x[:3], strict=True))
 
 
-def _kernel(x: Operands, options: Options) -> Callable[..., jax.Array]:
+def _kernel(x: AttentionOperands, options: AttentionOptions) -> Callable[..., jax.Array]:
     """The cuDNN call as a function of the query, the key and the value, all padded to even lengths."""
     (examples, queries, heads, _), keys = x.query.shape, x.key.shape[1]
     is_causal = options.after == 0 and queries == keys
@@ -119,7 +127,7 @@ def _pad_to_even(array: jax.Array, value: Any = 0) -> jax.Array:
     return pad_to(array, 1, round_up(array.shape[1], 2), value)
 
 
-def _needs_mask(x: Operands, options: Options) -> bool:
+def _needs_mask(x: AttentionOperands, options: AttentionOptions) -> bool:
     """Whether cuDNN needs an explicit mask.
 
     Without one, it can only do causal self-attention, with or without a window, or attend to all keys including any

@@ -21,7 +21,7 @@ from jaxdist._analysis.kernel_calls import OVERFLOW
 from jaxdist._collectives.axes import compiler_axes, mapped_axes
 from jaxdist._common.trees import cast_like, floats, is_inexact, upcast, with_floats
 from jaxdist._kernels.operands import (
-    can_split_by_hand,
+    can_use_shard_map,
     device_count,
     free_axes,
     on_shards,
@@ -36,7 +36,7 @@ from jaxdist._plans.mesh import BATCH_AXES, EXPERT, MODEL, SEQUENCE
 Arrays = list[jax.Array]
 
 
-class Weights(NamedTuple):
+class ExpertWeights(NamedTuple):
     """The weights that an expert's function reads."""
 
     own: Arrays  # with a first dim of experts
@@ -46,13 +46,15 @@ class Weights(NamedTuple):
 class Expert(NamedTuple):
     """An expert's function. `run(weights, row)` takes one expert's weights, and returns an array like `result`."""
 
-    run: Callable[[Weights, jax.Array], jax.Array]
+    run: Callable[[ExpertWeights, jax.Array], jax.Array]
     result: jax.ShapeDtypeStruct
 
 
-def mix(expert: Expert, weights: Weights, tokens: jax.Array, choices: jax.Array, gates: jax.Array) -> jax.Array:
+def dispatch_and_combine(
+    expert: Expert, weights: ExpertWeights, tokens: jax.Array, choices: jax.Array, gates: jax.Array
+) -> jax.Array:
     """For each token, the sum of its experts' outputs, weighted by the gates. A choice out of range adds nothing."""
-    if not (compiler_axes() and can_split_by_hand()):
+    if not (compiler_axes() and can_use_shard_map()):
         return _on_a_device(expert, (), weights, tokens, choices, gates)
     token_shape, axes_by_dim = choices.shape[:-1], token_axes(choices.shape[:-1])
     if not free_axes(SEQUENCE) or (free_axes(*BATCH_AXES) and not any(axes_by_dim[:1])):
@@ -70,7 +72,7 @@ def mix(expert: Expert, weights: Weights, tokens: jax.Array, choices: jax.Array,
         # A gradient is summed over each axis that its spec leaves out, and even a sum over one device is a copy.
         unit_axes = tuple(axis for axis, size in jax.sharding.get_abstract_mesh().shape.items() if size == 1)
         expert_spec = jax.P((*expert_axes, *(axis for axis in unit_axes if axis not in mapped_axes())))
-        in_specs = Weights(expert_spec, jax.P()), spec, spec, spec  # type: ignore[arg-type]
+        in_specs = ExpertWeights(expert_spec, jax.P()), spec, spec, spec  # type: ignore[arg-type]
 
         def on_device(*operands: Any) -> jax.Array:
             return _on_a_device(expert, expert_axes, *operands)[None]
@@ -80,7 +82,9 @@ def mix(expert: Expert, weights: Weights, tokens: jax.Array, choices: jax.Array,
     return output[tuple(map(slice, lengths))].reshape(*token_shape, -1)
 
 
-def _with_sharded_matrices(expert: Expert, weights: Weights, axes: tuple[str, ...], *per_token: jax.Array) -> jax.Array:
+def _with_sharded_matrices(
+    expert: Expert, weights: ExpertWeights, axes: tuple[str, ...], *per_token: jax.Array
+) -> jax.Array:
     """Runs the experts when `model` shards their matrices, which only the compiler can do.
 
     That rules out a `shard_map`, so a `vmap` keeps each device's tokens apart.
@@ -91,7 +95,12 @@ def _with_sharded_matrices(expert: Expert, weights: Weights, axes: tuple[str, ..
 
 
 def _on_a_device(
-    expert: Expert, axes: tuple[str, ...], weights: Weights, tokens: jax.Array, choices: jax.Array, gates: jax.Array
+    expert: Expert,
+    axes: tuple[str, ...],
+    weights: ExpertWeights,
+    tokens: jax.Array,
+    choices: jax.Array,
+    gates: jax.Array,
 ) -> jax.Array:
     """Routes one device's tokens. The experts are sharded over `axes`.
 
@@ -130,8 +139,8 @@ class _RoutingLevel(NamedTuple):
     bins: int
     capacity: int
     loop_capacity: int
-    first_pass: Callable[[Weights, jax.Array, jax.Array], jax.Array]
-    in_loop: Callable[[Weights, jax.Array, jax.Array], jax.Array]
+    first_pass: Callable[[ExpertWeights, jax.Array, jax.Array], jax.Array]
+    in_loop: Callable[[ExpertWeights, jax.Array, jax.Array], jax.Array]
     result: jax.ShapeDtypeStruct
     is_exchange: bool
 
@@ -147,9 +156,9 @@ def _by_expert(expert: Expert, count: int, rows: float) -> _RoutingLevel:
     one_at_a_time = platform() == "cpu" and not compiler_axes()
 
     def one_expert(shared: Arrays, own: Arrays, rows: jax.Array) -> jax.Array:
-        return jax.vmap(expert.run, (None, 0))(Weights(own, shared), rows)
+        return jax.vmap(expert.run, (None, 0))(ExpertWeights(own, shared), rows)
 
-    def first_pass(weights: Weights, packed: jax.Array, labels: jax.Array) -> jax.Array:
+    def first_pass(weights: ExpertWeights, packed: jax.Array, labels: jax.Array) -> jax.Array:
         # Save only the matmuls' results, and not the float32 intermediates of the activation function.
         policy = jax.checkpoint_policies.dots_saveable
         checkpointed = jax.checkpoint(one_expert, policy=policy, prevent_cse=not one_at_a_time)
@@ -158,7 +167,7 @@ def _by_expert(expert: Expert, count: int, rows: float) -> _RoutingLevel:
             return lax.map(lambda x: run(*x), (weights.own, packed))
         return jax.vmap(run)(weights.own, packed)
 
-    def in_loop(weights: Weights, packed: jax.Array, labels: jax.Array) -> jax.Array:
+    def in_loop(weights: ExpertWeights, packed: jax.Array, labels: jax.Array) -> jax.Array:
         return jax.vmap(one_expert, (None, 0, 0))(weights.shared, weights.own, packed)
 
     share = rows / count
@@ -169,7 +178,7 @@ def _by_expert(expert: Expert, count: int, rows: float) -> _RoutingLevel:
 def _by_device(by_expert: _RoutingLevel, devices: int, rows: float) -> _RoutingLevel:
     """The level that sends about `rows` rows to the devices, each of which then routes them `by_expert`."""
 
-    def run(level: _RoutingLevel, weights: Weights, packed: jax.Array, labels: jax.Array) -> jax.Array:
+    def run(level: _RoutingLevel, weights: ExpertWeights, packed: jax.Array, labels: jax.Array) -> jax.Array:
         packed, labels = (lax.collapse(lax.all_to_all(x, EXPERT, 0, 0), 0, 2) for x in (packed, labels))
         results = _route(level, weights, packed, labels, labels)
         return lax.all_to_all(results.reshape(devices, -1, results.shape[-1]), EXPERT, 0, 0)
@@ -218,7 +227,9 @@ def _take_or_zero(x: jax.Array, indices: jax.Array) -> jax.Array:
     return jnp.take(x, indices, axis=0, fill_value=0)
 
 
-def _route(level: _RoutingLevel, weights: Weights, rows: jax.Array, bins: jax.Array, labels: jax.Array) -> jax.Array:
+def _route(
+    level: _RoutingLevel, weights: ExpertWeights, rows: jax.Array, bins: jax.Array, labels: jax.Array
+) -> jax.Array:
     """The result for each entry of `bins`, or zeros where the bin is one beyond the last.
 
     Each of `rows` has the same number of consecutive entries in `bins` and `labels`, one for each of its choices.
@@ -256,26 +267,28 @@ def _overflow(
         return lax.fori_loop(0, total, body, carry)
 
 
-def _of_expert(weights: Weights, expert: jax.Array | None) -> Weights:
+def _of_expert(weights: ExpertWeights, expert: jax.Array | None) -> ExpertWeights:
     """One expert's weights, with a first dim of 1, or all of them if `expert` is None."""
     if expert is None:
         return weights
     return weights._replace(own=[lax.dynamic_index_in_dim(x, expert) for x in weights.own])
 
 
-def _linearized(run: Callable[..., jax.Array], weights: Weights, packed: jax.Array, labels: jax.Array) -> Any:
+def _linearized(run: Callable[..., jax.Array], weights: ExpertWeights, packed: jax.Array, labels: jax.Array) -> Any:
     """The result of `run`, and its pullback to the floating-point weights and the rows."""
     return jax.vjp(lambda trained, packed: run(with_floats(weights, trained), packed, labels), floats(weights), packed)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=[0])
 def _run_level(
-    level: _RoutingLevel, weights: Weights, rows: jax.Array, labels: jax.Array, routed: _SortedRows
+    level: _RoutingLevel, weights: ExpertWeights, rows: jax.Array, labels: jax.Array, routed: _SortedRows
 ) -> jax.Array:
     return _forward(level, weights, rows, labels, routed)[0]
 
 
-def _forward(level: _RoutingLevel, weights: Weights, rows: jax.Array, labels: jax.Array, routed: _SortedRows) -> Any:
+def _forward(
+    level: _RoutingLevel, weights: ExpertWeights, rows: jax.Array, labels: jax.Array, routed: _SortedRows
+) -> Any:
     """The first pass saves its residuals. The loop has no static length, so the backward pass recomputes it."""
     no_expert = len(weights.own[0])
     results, pullback = jnp.zeros_like(rows, level.result.dtype, (len(labels), *level.result.shape)), None

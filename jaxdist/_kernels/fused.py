@@ -22,12 +22,12 @@ from jax.interpreters import ad, batching, mlir
 from jaxdist._kernels import blockwise, tiles
 from jaxdist._kernels.operands import (
     MASKED_SCORE,
-    Operands,
-    Options,
+    AttentionOperands,
+    AttentionOptions,
     PartialAttention,
+    fully_masked_queries,
     mask_hides_keys,
     on_shards,
-    sees_nothing,
     wide_type,
 )
 from jaxdist._kernels.residuals import Arrays
@@ -41,11 +41,13 @@ class Kernel(Protocol):
     NAME: str
     PLATFORM: str  # as the compiler calls it
 
-    def unsupported(self, x: Operands, options: Options) -> str | None: ...
+    def unsupported(self, x: AttentionOperands, options: AttentionOptions) -> str | None: ...
 
-    def attend_partly(self, x: Operands, options: Options) -> PartialAttention: ...
+    def attend_partly(self, x: AttentionOperands, options: AttentionOptions) -> PartialAttention: ...
 
-    def gradients(self, x: Operands, options: Options, final: PartialAttention, cotangent: jax.Array) -> Arrays: ...
+    def gradients(
+        self, x: AttentionOperands, options: AttentionOptions, final: PartialAttention, cotangent: jax.Array
+    ) -> Arrays: ...
 
 
 def named(description: str) -> Any:
@@ -58,7 +60,7 @@ def in_blocks_for(kernel: Kernel, reason: str) -> Any:
     return named(f"in blocks, as {kernel.NAME} is not for {reason}")
 
 
-def attend(kernel: Kernel | None, x: Operands, options: Options) -> jax.Array:
+def attend(kernel: Kernel | None, x: AttentionOperands, options: AttentionOptions) -> jax.Array:
     """Attention over all the keys. If `kernel` is None, `tiles.py` runs both passes."""
     if x.sinks is not None:  # Under `vmap`, every operand and gradient needs a real dim of examples.
         x = x._replace(sinks=jnp.broadcast_to(x.sinks, (len(x.query), x.sinks.shape[1])))
@@ -66,14 +68,16 @@ def attend(kernel: Kernel | None, x: Operands, options: Options) -> jax.Array:
     return _forward_p.bind(*leaves, call=_AttentionCall(kernel, structure, options, has_all_keys=True))[0]
 
 
-def attend_partly(kernel: Kernel, x: Operands, options: Options) -> PartialAttention:
+def attend_partly(kernel: Kernel, x: AttentionOperands, options: AttentionOptions) -> PartialAttention:
     """The forward pass over some of the keys, for ring attention."""
     leaves, structure = jax.tree.flatten(x)
     call = _AttentionCall(kernel, structure, options, has_all_keys=False)
     return PartialAttention(*_forward_p.bind(*leaves, call=call))
 
 
-def gradients(kernel: Kernel, x: Operands, options: Options, final: PartialAttention, cotangent: jax.Array) -> Arrays:
+def gradients(
+    kernel: Kernel, x: AttentionOperands, options: AttentionOptions, final: PartialAttention, cotangent: jax.Array
+) -> Arrays:
     """The backward pass over some of the keys. `final` is the attention over all of them."""
     leaves, structure = jax.tree.flatten(x)
     call = _AttentionCall(kernel, structure, options, has_all_keys=False)
@@ -84,35 +88,35 @@ def gradients(kernel: Kernel, x: Operands, options: Options, final: PartialAtten
 class _AttentionCall:
     """The static parameters of the primitives below.
 
-    A primitive's operands are the leaves of an `Operands`, followed by any that only this primitive takes.
+    A primitive's operands are the leaves of an `AttentionOperands`, followed by any that only this primitive takes.
     """
 
     kernel: Kernel | None
     structure: Any
-    options: Options
+    options: AttentionOptions
     has_all_keys: bool  # or only some, as in a ring
 
-    def unflatten(self, arrays: Sequence[Any]) -> tuple[Operands, Sequence[Any]]:
-        """Divides a primitive's operands into the `Operands` and the rest."""
+    def unflatten(self, arrays: Sequence[Any]) -> tuple[AttentionOperands, Sequence[Any]]:
+        """Divides a primitive's operands into the `AttentionOperands` and the rest."""
         count = self.structure.num_leaves
         return self.structure.unflatten(arrays[:count]), arrays[count:]
 
-    def in_blocks(self, x: Operands) -> Callable[..., jax.Array]:
+    def in_blocks(self, x: AttentionOperands) -> Callable[..., jax.Array]:
         """Attention as a function of `_differentiable(x)`."""
         names = "query", "key", "value", "sinks"
         return lambda *arrays: blockwise.attend(x._replace(**dict(zip(names, arrays, strict=False))), self.options)
 
-    def fully_masked(self, x: Operands) -> jax.Array | None:
+    def fully_masked(self, x: AttentionOperands) -> jax.Array | None:
         """The queries that see no key, as `[examples, queries, heads]`, or None if there can be none.
 
         The back ends do not handle such queries, so both passes correct their results afterwards.
         """
         is_banded = (self.options.before, self.options.after) != (None, None)
         is_possible = x.mask is not None or (is_banded and x.query.shape[1] != x.key.shape[1])
-        return sees_nothing(x, self.options) if is_possible and self.has_all_keys else None
+        return fully_masked_queries(x, self.options) if is_possible and self.has_all_keys else None
 
 
-def _differentiable(x: Operands) -> tuple[Any, ...]:
+def _differentiable(x: AttentionOperands) -> tuple[Any, ...]:
     """The operands that have a gradient: the query, the key, the value and any sinks."""
     return x[:3] if x.sinks is None else (*x[:3], x.sinks)
 
@@ -122,7 +126,7 @@ def _unless_fill_leaks(
     in_blocks: Callable[..., Sequence[jax.Array]],
     back_end: Any,
     call: _AttentionCall,
-    x: Operands,
+    x: AttentionOperands,
     *others: jax.Array,
 ) -> Sequence[jax.Array]:
     """Runs a pass on the back end, or in blocks if the model's finite mask might leave a masked key some weight.
@@ -144,12 +148,12 @@ def _unless_fill_leaks(
     )
 
 
-def _forward_in_blocks(call: _AttentionCall, x: Operands) -> Sequence[jax.Array]:
+def _forward_in_blocks(call: _AttentionCall, x: AttentionOperands) -> Sequence[jax.Array]:
     """The forward pass in blocks. Its logsumexp is a placeholder, since `_backward_by_jax` does not read it."""
     return blockwise.attend(x, call.options), jnp.zeros_like(x.query[..., 0], wide_type(x.query))
 
 
-def _forward(back_end: Any, call: _AttentionCall, x: Operands) -> Sequence[jax.Array]:
+def _forward(back_end: Any, call: _AttentionCall, x: AttentionOperands) -> Sequence[jax.Array]:
     """The back end's forward pass, corrected for fully masked queries and for sinks."""
     partial, is_fully_masked = back_end.attend_partly(x, call.options), call.fully_masked(x)
     if is_fully_masked is not None:
@@ -161,7 +165,7 @@ def _forward(back_end: Any, call: _AttentionCall, x: Operands) -> Sequence[jax.A
     return partial.output.astype(x.query.dtype), partial.logsumexp
 
 
-def _backward(back_end: Any, call: _AttentionCall, x: Operands, *others: jax.Array) -> Sequence[jax.Array]:
+def _backward(back_end: Any, call: _AttentionCall, x: AttentionOperands, *others: jax.Array) -> Sequence[jax.Array]:
     """The back end's backward pass, with the same corrections. `others` are the output, logsumexp and cotangent."""
     (output, logsumexp, cotangent), is_fully_masked = others, call.fully_masked(x)
     d_sinks = [] if x.sinks is None else [PartialAttention(output, logsumexp).sink_gradient(x.sinks, cotangent)]
@@ -175,7 +179,7 @@ def _backward(back_end: Any, call: _AttentionCall, x: Operands, *others: jax.Arr
     return [gradient.astype(x.query.dtype) for gradient in (d_query, d_key, d_value)] + d_sinks
 
 
-def _backward_by_jax(call: _AttentionCall, x: Operands, *others: jax.Array) -> Sequence[jax.Array]:
+def _backward_by_jax(call: _AttentionCall, x: AttentionOperands, *others: jax.Array) -> Sequence[jax.Array]:
     """The backward pass in a form that JAX can differentiate again.
 
     With all the keys, it must not use the saved logsumexp, because `_differentiate_forward` gives that no tangent.
@@ -186,7 +190,7 @@ def _backward_by_jax(call: _AttentionCall, x: Operands, *others: jax.Array) -> S
     return pullback(others[-1])
 
 
-def _tangent_in_blocks(call: _AttentionCall, x: Operands, *others: jax.Array) -> Sequence[jax.Array]:
+def _tangent_in_blocks(call: _AttentionCall, x: AttentionOperands, *others: jax.Array) -> Sequence[jax.Array]:
     _, _, *tangents = others
     return [jax.jvp(call.in_blocks(x), _differentiable(x), tuple(tangents))[1]]
 
@@ -205,7 +209,7 @@ def _jvp_in_plain_jax(
 
 def _primitive(
     name: str,
-    result_types: Callable[[Operands], Sequence[Any]],
+    result_types: Callable[[AttentionOperands], Sequence[Any]],
     by_jax: Callable[..., Sequence[jax.Array]],
     by_back_end: Callable[..., Sequence[jax.Array]] | None = None,
 ) -> core.Primitive:

@@ -16,7 +16,7 @@ from jax import lax
 
 from jaxdist._analysis.precision import Precision
 from jaxdist._analysis.softmax import Fill
-from jaxdist._collectives.axes import checked, compiler_axes, is_bound, mapped_axes, vary, varying
+from jaxdist._collectives.axes import compiler_axes, is_bound, mapped_axes, tracked_axes, vary, varying_axes
 from jaxdist._common.checks import check_number
 from jaxdist._common.trees import PyTree
 from jaxdist._plans.mesh import AXES, BATCH_AXES, SEQUENCE
@@ -28,13 +28,13 @@ def platform() -> str:
     return device.platform if device else jax.default_backend()
 
 
-def can_split_by_hand() -> bool:
+def can_use_shard_map() -> bool:
     """Whether a kernel may open a `shard_map` of its own.
 
     The axes that are not yet manual must be a plan's, so that we know what each one shards. And there must be no
     enclosing `shard_map` with `check_vma`, since ours turns that off.
     """
-    return set(compiler_axes()) <= set(AXES) and not checked(mapped_axes())
+    return set(compiler_axes()) <= set(AXES) and not tracked_axes(mapped_axes())
 
 
 def free_axes(*names: str) -> tuple[str, ...]:
@@ -81,7 +81,7 @@ def varying_alike(operands: PyTree) -> PyTree:
     Call it before casting to a half type. Its gradient is a sum over the devices, which should be taken in full
     precision.
     """
-    differs_over = frozenset().union(*map(varying, jax.tree.leaves(operands)))
+    differs_over = frozenset().union(*map(varying_axes, jax.tree.leaves(operands)))
     return jax.tree.map(lambda x: vary(x, differs_over), operands)
 
 
@@ -169,7 +169,7 @@ def round_up(size: int, multiple: int) -> int:
 MASKED_SCORE = -0.7 * np.finfo(np.float32).max
 
 
-class Operands(NamedTuple):
+class AttentionOperands(NamedTuple):
     """The arrays of one attention call. A dim of `bias`, `mask`, `sinks` or `seeds` may be 1, to be broadcast."""
 
     query: jax.Array  # [examples, queries, heads, features]
@@ -191,7 +191,7 @@ class Operands(NamedTuple):
         return self.segment_ids if self.key_segment_ids is None else self.key_segment_ids
 
 
-class Options(NamedTuple):
+class AttentionOptions(NamedTuple):
     """The static settings of one attention call.
 
     Attributes:
@@ -217,7 +217,7 @@ class PartialAttention(NamedTuple):
     logsumexp: jax.Array  # of the scores, as [examples, queries, heads] in at least float32
 
     @classmethod
-    def of_no_keys(cls, x: Operands) -> "PartialAttention":
+    def of_no_keys(cls, x: AttentionOperands) -> "PartialAttention":
         """The start of a merge: an output of zeros, in which only the sinks have weight."""
         rows, wide = x.query.shape[:3], wide_type(x.query)
         logsumexp = jnp.full(rows, MASKED_SCORE, wide) if x.sinks is None else jnp.broadcast_to(x.sinks[:, None], rows)
@@ -241,7 +241,7 @@ class PartialAttention(NamedTuple):
         return by_example if len(sinks) > 1 else by_example.sum(0, keepdims=True)
 
 
-def visible(x: Operands, options: Options, queries: jax.Array, keys: jax.Array) -> jax.Array | None:
+def visible(x: AttentionOperands, options: AttentionOptions, queries: jax.Array, keys: jax.Array) -> jax.Array | None:
     """Which keys each query sees, as booleans that broadcast to `[examples, heads, queries, keys]`, or None for all.
 
     Args:
@@ -261,7 +261,7 @@ def visible(x: Operands, options: Options, queries: jax.Array, keys: jax.Array) 
     return jax.tree.reduce(jnp.logical_and, conditions) if conditions else None
 
 
-def mask_hides_keys(fill: float, x: Operands, options: Options) -> jax.Array:
+def mask_hides_keys(fill: float, x: AttentionOperands, options: AttentionOptions) -> jax.Array:
     """Whether a mask with the value `fill` is sure to leave every masked key a weight of zero.
 
     It does not compute the scores. None is larger than the norm of the longest query times that of the longest key.
@@ -279,7 +279,7 @@ def checked_cap(soft_cap: Any) -> float | None:
     return None if soft_cap is None else float(soft_cap)
 
 
-def sees_nothing(x: Operands, options: Options) -> jax.Array:
+def fully_masked_queries(x: AttentionOperands, options: AttentionOptions) -> jax.Array:
     """The queries from which every key is masked, as booleans that broadcast to `[examples, queries, heads]`."""
     seen = visible(x, options, *map(jnp.arange, x.lengths))
     return jnp.zeros((1, 1, 1), bool) if seen is None else ~seen.any(-1).swapaxes(1, 2)

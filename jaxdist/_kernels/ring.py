@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdist._common.trees import PyTree, is_inexact, with_leaves
-from jaxdist._kernels.operands import Operands, Options, PartialAttention, platform, wide_type
+from jaxdist._kernels.operands import AttentionOperands, AttentionOptions, PartialAttention, platform, wide_type
 from jaxdist._kernels.residuals import Arrays
 from jaxdist._plans.mesh import SEQUENCE
 
@@ -82,7 +82,7 @@ class Tile(NamedTuple):
 
     queries: TokenRange
     keys: TokenRange
-    options: Options  # with positions counted from the starts of the two ranges
+    options: AttentionOptions  # with positions counted from the starts of the two ranges
     exists: jax.Array | None = None  # whether this device computes the tile; None if all devices do
 
 
@@ -98,7 +98,7 @@ AddTile: TypeAlias = Callable[[Accumulators, Any, Tile], Accumulators]
 
 
 def run_ring(
-    add_tile: AddTile, sums: Accumulators, keys: PyTree, lengths: tuple[int, int], options: Options
+    add_tile: AddTile, sums: Accumulators, keys: PyTree, lengths: tuple[int, int], options: AttentionOptions
 ) -> Accumulators:
     """Passes the keys round, and calls `add_tile` for every tile in which a query of this device can see a key."""
     if options.before is not None:
@@ -128,7 +128,7 @@ def run_ring(
 
 
 def _add_zigzag_tiles(
-    add_tile: AddTile, sums: Accumulators, keys: PyTree, step: jax.Array | int, length: int, options: Options
+    add_tile: AddTile, sums: Accumulators, keys: PyTree, step: jax.Array | int, length: int, options: AttentionOptions
 ) -> Accumulators:
     """One step of causal attention, against the keys of another device.
 
@@ -146,7 +146,7 @@ def _add_zigzag_tiles(
 
 
 def _from_neighbours(
-    add_tile: AddTile, sums: Accumulators, keys: PyTree, length: int, options: Options
+    add_tile: AddTile, sums: Accumulators, keys: PyTree, length: int, options: AttentionOptions
 ) -> Accumulators:
     """Under a window, only the keys within its reach are sent, straight to the devices that see them."""
     devices, own = lax.axis_size(SEQUENCE), TokenRange(0, length)
@@ -163,7 +163,7 @@ def _from_neighbours(
     return sums
 
 
-def _window_tiles(length: int, options: Options) -> Iterator[tuple[int, Tile]]:
+def _window_tiles(length: int, options: AttentionOptions) -> Iterator[tuple[int, Tile]]:
     """For each other device within the window: how many places its keys move, and the visible corner of the scores."""
     unmasked = options._replace(before=None, after=None)
     for side, direction in ("before", 1), ("after", -1):
@@ -177,7 +177,7 @@ def _window_tiles(length: int, options: Options) -> Iterator[tuple[int, Tile]]:
             yield direction * hops, Tile(first, last, own) if direction > 0 else Tile(last, first, own)
 
 
-def is_zigzag(options: Options) -> bool:
+def is_zigzag(options: AttentionOptions) -> bool:
     """Whether attention is causal without a window, so that the tokens are reordered by `to_zigzag`."""
     return (options.before, options.after) == (None, 0)
 
@@ -216,14 +216,14 @@ class PartialKernel(NamedTuple):
     `gradients` also gets the attention over all the keys, and the cotangent of its output.
     """
 
-    attend: Callable[[Operands, Options], PartialAttention]
-    gradients: Callable[[Operands, Options, PartialAttention, jax.Array], Arrays]
+    attend: Callable[[AttentionOperands, AttentionOptions], PartialAttention]
+    gradients: Callable[[AttentionOperands, AttentionOptions, PartialAttention, jax.Array], Arrays]
 
 
-KernelFor: TypeAlias = Callable[[Operands, Options], PartialKernel]
+KernelFor: TypeAlias = Callable[[AttentionOperands, AttentionOptions], PartialKernel]
 
 
-def attend(kernel_for: KernelFor, x: Operands, options: Options) -> jax.Array:
+def attend(kernel_for: KernelFor, x: AttentionOperands, options: AttentionOptions) -> jax.Array:
     if is_zigzag(options):
         reordered = jax.tree.map(to_zigzag, x._replace(sinks=None))._replace(sinks=x.sinks)
         return from_zigzag(_attend(kernel_for, options, reordered))
@@ -231,20 +231,20 @@ def attend(kernel_for: KernelFor, x: Operands, options: Options) -> jax.Array:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=[0, 1])
-def _attend(kernel_for: KernelFor, options: Options, x: Operands) -> jax.Array:
+def _attend(kernel_for: KernelFor, options: AttentionOptions, x: AttentionOperands) -> jax.Array:
     return _forward(kernel_for, options, x)[0]
 
 
 def _forward(
-    kernel_for: KernelFor, options: Options, x: Operands
-) -> tuple[jax.Array, tuple[Operands, PartialAttention]]:
-    def add(sums: Accumulators, own: Operands, tile: Tile) -> Accumulators:
+    kernel_for: KernelFor, options: AttentionOptions, x: AttentionOperands
+) -> tuple[jax.Array, tuple[AttentionOperands, PartialAttention]]:
+    def add(sums: Accumulators, own: AttentionOperands, tile: Tile) -> Accumulators:
         new = kernel_for(own, tile.options).attend(own, tile.options)
         return Accumulators(tile.queries.set(sums.by_query, tile.queries.of(sums.by_query).merged(new)), ())
 
     # In a scan over layers, JAX would hoist the masks of all tiles out of the loop and store them. This prevents that.
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def over_tiles(x: Operands) -> PartialAttention:
+    def over_tiles(x: AttentionOperands) -> PartialAttention:
         return _over_tiles(add, Accumulators(PartialAttention.of_no_keys(x), ()), x, options).by_query
 
     output, logsumexp = over_tiles(x)
@@ -253,11 +253,14 @@ def _forward(
 
 
 def _backward(
-    kernel_for: KernelFor, options: Options, saved: tuple[Operands, PartialAttention], cotangent: jax.Array
-) -> tuple[Operands]:
+    kernel_for: KernelFor,
+    options: AttentionOptions,
+    saved: tuple[AttentionOperands, PartialAttention],
+    cotangent: jax.Array,
+) -> tuple[AttentionOperands]:
     x, final = saved
 
-    def add(sums: Accumulators, own: Operands, tile: Tile) -> Accumulators:
+    def add(sums: Accumulators, own: AttentionOperands, tile: Tile) -> Accumulators:
         kernel = kernel_for(own, tile.options)
         d_query, *d_keys = kernel.gradients(own, tile.options, *tile.queries.of((final, cotangent)))
         return Accumulators(tile.queries.add(sums.by_query, d_query), tile.keys.add(sums.by_key, d_keys))
@@ -267,20 +270,23 @@ def _backward(
     d_query, d_keys = _over_tiles(add, Accumulators(d_query, d_keys), x, options)
     d_query, d_key, d_value = (array.astype(x.query.dtype) for array in (d_query, *d_keys))
     d_sinks = None if x.sinks is None else final.sink_gradient(x.sinks, cotangent)
-    return (Operands(d_query, d_key, d_value, None, None, None, None, sinks=d_sinks),)
+    return (AttentionOperands(d_query, d_key, d_value, None, None, None, None, sinks=d_sinks),)
 
 
 _attend.defvjp(_forward, _backward)
 
 
 def _over_tiles(
-    add: Callable[[Accumulators, Operands, Tile], Accumulators], start: Accumulators, x: Operands, options: Options
+    add: Callable[[Accumulators, AttentionOperands, Tile], Accumulators],
+    start: Accumulators,
+    x: AttentionOperands,
+    options: AttentionOptions,
 ) -> Accumulators:
     """Runs the ring with `add(sums, operands, tile)`, and skips tiles whose queries and keys share no segment."""
 
     def add_unless_masked(sums: Accumulators, keys: Arrays, tile: Tile) -> Accumulators:
         (query, query_ids), (key, value, key_ids) = tile.queries.of((x.query, x.segment_ids)), tile.keys.of(keys)
-        own = Operands(query, key, value, None, None, query_ids, None, key_ids)
+        own = AttentionOperands(query, key, value, None, None, query_ids, None, key_ids)
         conditions = [] if tile.exists is None else [tile.exists]
         conditions += [] if query_ids is None else [_may_share_a_segment(query_ids, key_ids)]
         if not conditions:

@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdist._collectives.axes import checked, compiler_axes, mapped_axes
+from jaxdist._collectives.axes import compiler_axes, mapped_axes, tracked_axes
 from jaxdist._common.checks import warn
 from jaxdist._kernels import ring
 from jaxdist._kernels.operands import (
-    Operands,
-    Options,
-    can_split_by_hand,
+    AttentionOperands,
+    AttentionOptions,
+    can_use_shard_map,
     device_count,
     free_axes,
     on_shards,
@@ -29,7 +29,11 @@ from jaxdist._plans.mesh import BATCH_AXES, MODEL, SEQUENCE
 
 
 def shard_over_devices(
-    attend: Callable[[Operands], jax.Array], x: Operands, token_axis: str | None = None, *, needs_shards: bool = False
+    attend: Callable[[AttentionOperands], jax.Array],
+    x: AttentionOperands,
+    token_axis: str | None = None,
+    *,
+    needs_shards: bool = False,
 ) -> jax.Array:
     """`attend(x)`, with each device computing its share of the examples and the heads.
 
@@ -40,13 +44,13 @@ def shard_over_devices(
     """
     examples, _, heads, _ = x.query.shape
     example_axes, head_axes = free_axes(*BATCH_AXES), free_axes(MODEL)
-    is_users_mesh = needs_shards and not can_split_by_hand() and not checked(mapped_axes())
+    is_users_mesh = needs_shards and not can_use_shard_map() and not tracked_axes(mapped_axes())
     if is_users_mesh:
         example_axes, head_axes = tuple(compiler_axes()), ()
     if token_axis and examples % device_count(example_axes):
         example_axes = ()
     # Under a user's `vmap`, this function sees only one example, so only the compiler can shard the examples.
-    if not compiler_axes() or not (can_split_by_hand() or is_users_mesh) or examples % device_count(example_axes):
+    if not compiler_axes() or not (can_use_shard_map() or is_users_mesh) or examples % device_count(example_axes):
         return attend(x)
 
     if heads % device_count(head_axes) and examples % device_count(example_axes + head_axes) == 0:
@@ -65,10 +69,10 @@ def shard_over_devices(
     ids, key_ids = (None if ids is None else jax.P(example_axes, *tokens) for ids in (x.segment_ids, x.key_segment_ids))
     seeds, sinks = (spec(array, example_axes, head_axes) for array in (x.seeds, x.sinks))
     specs = by_token, by_token, by_token, bias, mask, ids, seeds, key_ids, sinks
-    return on_shards(attend, (Operands._make(specs),), by_token)(x)[:, :, :heads]
+    return on_shards(attend, (AttentionOperands._make(specs),), by_token)(x)[:, :, :heads]
 
 
-def with_divisible_heads(x: Operands, devices: int) -> Operands:
+def with_divisible_heads(x: AttentionOperands, devices: int) -> AttentionOperands:
     """`x` with a number of heads that `devices` divides.
 
     The key and value heads are repeated until each device has its own. If the query heads do not divide, idle heads are
@@ -88,10 +92,10 @@ def with_divisible_heads(x: Operands, devices: int) -> Operands:
     return x._replace(query=query, key=key, value=value, bias=bias, mask=mask, seeds=seeds, sinks=sinks)
 
 
-Attend: TypeAlias = Callable[[Operands, Options], jax.Array]
+Attend: TypeAlias = Callable[[AttentionOperands, AttentionOptions], jax.Array]
 
 # The first words of every warning about gathered tokens. Users filter on them, so they must not change.
-GATHERS = "The sequence is gathered"
+GATHER_WARNING = "The sequence is gathered"
 
 
 class Method(enum.Enum):
@@ -104,11 +108,11 @@ class Method(enum.Enum):
     GATHER = "on keys and values that are gathered along sequence"
 
 
-def method_for(x: Operands, options: Options) -> Method | None:
+def method_for(x: AttentionOperands, options: AttentionOptions) -> Method | None:
     """The method for this call, or None if its tokens are not sharded, as when decoding a single token."""
     devices, (queries, keys) = device_count(free_axes(SEQUENCE)), x.lengths
     # With one query on each device, a mask's rows would look like a dim that is broadcast.
-    if devices == 1 or min(queries, keys) <= devices or not can_split_by_hand():
+    if devices == 1 or min(queries, keys) <= devices or not can_use_shard_map():
         return None
     if x.seeds is not None:  # Dropout matches one device's only if a device has all the tokens of a head.
         return Method.HEADS
@@ -127,7 +131,7 @@ def method_for(x: Operands, options: Options) -> Method | None:
     return Method.ZIGZAG if is_zigzag(options) else Method.RING
 
 
-def warn_of_gathering(x: Operands, options: Options) -> None:
+def warn_of_gathering(x: AttentionOperands, options: AttentionOptions) -> None:
     """Warns if a mask or a bias makes each device gather arrays that grow with the whole length."""
     if not (_varies_by_query(x.bias) or _varies_by_query(x.mask)) or not (method := method_for(x, options)):
         return
@@ -138,14 +142,14 @@ def warn_of_gathering(x: Operands, options: Options) -> None:
             "all the keys and values" if method is Method.GATHER else f"the whole {name}, for the sake of dropout"
         )
         warn(
-            f"{GATHERS}: jaxdist.attention has a {name} of shape {array.shape}, so each device gets "
+            f"{GATHER_WARNING}: jaxdist.attention has a {name} of shape {array.shape}, so each device gets "
             f"{gathered}. The results are right. To save that memory, use is_causal, segment_ids or local_window_size "
             "in its place."
         )
 
 
 def shard_tokens(
-    method: Method, attend: Attend, kernel_for: ring.KernelFor, x: Operands, options: Options
+    method: Method, attend: Attend, kernel_for: ring.KernelFor, x: AttentionOperands, options: AttentionOptions
 ) -> jax.Array:
     """Attention with the tokens sharded along `sequence`. The lengths need not divide.
 
@@ -169,7 +173,7 @@ def _varies_by_query(array: jax.Array | None) -> bool:
     return array is not None and array.shape[2] > 1
 
 
-def _without_full_window(options: Options, length: int) -> Options:
+def _without_full_window(options: AttentionOptions, length: int) -> AttentionOptions:
     """Drops a window that covers the whole sequence, since it hides nothing."""
     if options.before is None or options.after is None or options.before < length - 1:
         return options
@@ -178,7 +182,7 @@ def _without_full_window(options: Options, length: int) -> Options:
     return options._replace(before=None, after=None) if options.after >= length - 1 else options
 
 
-def _padded(x: Operands, multiple: int) -> Operands:
+def _padded(x: AttentionOperands, multiple: int) -> AttentionOperands:
     """Pads the tokens to a multiple of `multiple`."""
 
     def pad(array: jax.Array | None, dim: int) -> jax.Array | None:
@@ -187,10 +191,10 @@ def _padded(x: Operands, multiple: int) -> Operands:
         return pad_to(array, dim, round_up(array.shape[dim], multiple))
 
     query, key, value, ids = (pad(array, 1) for array in (x.query, x.key, x.value, x.segment_ids))
-    return Operands._make([query, key, value, pad(x.bias, 2), pad(x.mask, 2), ids, x.seeds, None, x.sinks])
+    return AttentionOperands._make([query, key, value, pad(x.bias, 2), pad(x.mask, 2), ids, x.seeds, None, x.sinks])
 
 
-def _padded_for_ring(x: Operands, options: Options, multiple: int) -> Operands:
+def _padded_for_ring(x: AttentionOperands, options: AttentionOptions, multiple: int) -> AttentionOperands:
     """Pads the tokens, and hides the padding keys in a segment of their own unless causality hides them already."""
     padded, (queries, keys) = _padded(x, multiple), x.lengths
     if x.segment_ids is None and (keys % multiple == 0 or options.after == 0):
@@ -203,7 +207,7 @@ def _padded_for_ring(x: Operands, options: Options, multiple: int) -> Operands:
     return padded._replace(segment_ids=jnp.zeros(padded.query.shape[:2], jnp.int32), key_segment_ids=ids)
 
 
-def _by_heads(attend: Attend, options: Options, lengths: tuple[int, int], x: Operands) -> jax.Array:
+def _by_heads(attend: Attend, options: AttentionOptions, lengths: tuple[int, int], x: AttentionOperands) -> jax.Array:
     """Ulysses attention (Jacobs et al., 2023, https://arxiv.org/abs/2309.14509).
 
     An all-to-all turns some tokens of all heads into all tokens of some heads, and another one turns the output back.
@@ -225,7 +229,7 @@ def _by_heads(attend: Attend, options: Options, lengths: tuple[int, int], x: Ope
             return _gathered(array, 2, queries)
         return lax.all_to_all(array, SEQUENCE, 1, 2, tiled=True)[:, :, :queries]
 
-    all_tokens = Operands(
+    all_tokens = AttentionOperands(
         to_heads(x.query, queries),
         to_heads(x.key, keys),
         to_heads(x.value, keys),
@@ -239,7 +243,9 @@ def _by_heads(attend: Attend, options: Options, lengths: tuple[int, int], x: Ope
     return lax.all_to_all(output, SEQUENCE, 1, 2, tiled=True)[:, :, :heads]
 
 
-def _with_all_keys(attend: Attend, options: Options, lengths: tuple[int, int], x: Operands) -> jax.Array:
+def _with_all_keys(
+    attend: Attend, options: AttentionOptions, lengths: tuple[int, int], x: AttentionOperands
+) -> jax.Array:
     """Attention of this device's queries over all-gathered keys and values.
 
     These queries do not start at position 0, so causality, the window and the segments become part of the mask.

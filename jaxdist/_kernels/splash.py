@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxdist._kernels import residuals
-from jaxdist._kernels.operands import Operands, Options, PartialAttention, pad_to, round_up
+from jaxdist._kernels.operands import AttentionOperands, AttentionOptions, PartialAttention, pad_to, round_up
 
 NAME, PLATFORM = "splash attention", "tpu"
 _LANES = 128  # Every block is a multiple of this.
 _BLOCKS = 512, 256, _LANES
 
 
-def unsupported(x: Operands, options: Options) -> str | None:
+def unsupported(x: AttentionOperands, options: AttentionOptions) -> str | None:
     """The feature of this call that splash attention does not support, or None if it can run the call."""
     queries, keys = x.lengths
     if x.query.manual_axis_type.varying:  # type: ignore[attr-defined]
@@ -32,20 +32,25 @@ def unsupported(x: Operands, options: Options) -> str | None:
     return None
 
 
-def attend_partly(x: Operands, options: Options, *, interpret: bool = False) -> PartialAttention:
+def attend_partly(x: AttentionOperands, options: AttentionOptions, *, interpret: bool = False) -> PartialAttention:
     kernel, operands = _kernel(x, options, interpret), _operands(options.scale, x.query, x.key, x.value)
     return PartialAttention(*(_tokens_first(array, x) for array in residuals.forward(kernel, operands)))
 
 
 def gradients(
-    x: Operands, options: Options, final: PartialAttention, cotangent: jax.Array, *, interpret: bool = False
+    x: AttentionOperands,
+    options: AttentionOptions,
+    final: PartialAttention,
+    cotangent: jax.Array,
+    *,
+    interpret: bool = False,
 ) -> residuals.Arrays:
     operands, pullback = jax.vjp(functools.partial(_operands, options.scale), x.query, x.key, x.value)
     given = (_heads_first(array) for array in (*final, cotangent))
     return pullback(residuals.backward(_kernel(x, options, interpret), operands, *given))
 
 
-def _kernel(x: Operands, options: Options, interpret: bool) -> Callable[..., jax.Array]:
+def _kernel(x: AttentionOperands, options: AttentionOptions, interpret: bool) -> Callable[..., jax.Array]:
     """The splash attention call, as a function of what `_operands` returns."""
     # Pallas takes a while to import, and only a TPU needs it.
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
@@ -83,7 +88,7 @@ def _heads_first(array: jax.Array) -> jax.Array:
     return pad_to(array, 1, padded).swapaxes(1, 2)
 
 
-def _tokens_first(result: jax.Array, x: Operands) -> jax.Array:
+def _tokens_first(result: jax.Array, x: AttentionOperands) -> jax.Array:
     return result.swapaxes(1, 2)[:, : x.query.shape[1]]
 
 
@@ -93,7 +98,9 @@ def _block_and_padded_length(length: int) -> tuple[int, int]:
     return block, round_up(length, block)
 
 
-def _segment_ids(x: Operands, options: Options, queries: int, keys: int) -> tuple[jax.Array, jax.Array] | None:
+def _segment_ids(
+    x: AttentionOperands, options: AttentionOptions, queries: int, keys: int
+) -> tuple[jax.Array, jax.Array] | None:
     """The ids of the padded queries and keys. Padding gets an id of its own, unless no real query can see it."""
     if x.segment_ids is None and (keys == x.key.shape[1] or options.after == 0):
         return None

@@ -23,8 +23,8 @@ from jaxdist._common.trees import PyTree
 from jaxdist._kernels.blockwise import BLOCK, capped, masked
 from jaxdist._kernels.operands import (
     MASKED_SCORE,
-    Operands,
-    Options,
+    AttentionOperands,
+    AttentionOptions,
     PartialAttention,
     pad_to,
     round_up,
@@ -36,7 +36,7 @@ from jaxdist._kernels.residuals import Arrays
 T = TypeVar("T")
 
 
-def attend_partly(x: Operands, options: Options) -> PartialAttention:
+def attend_partly(x: AttentionOperands, options: AttentionOptions) -> PartialAttention:
     """The forward pass. For each query, it keeps a running output, sum of weights and largest score."""
     grid, wide = _Grid(x, options), wide_type(x.query)
     queries, keys, values = grid.by_queries(x.query), grid.by_keys(x.key), grid.by_keys(x.value)
@@ -55,7 +55,7 @@ def attend_partly(x: Operands, options: Options) -> PartialAttention:
     return PartialAttention(grid.by_token(output / total), grid.by_token(largest + jnp.log(total))[..., 0])
 
 
-def gradients(x: Operands, options: Options, final: PartialAttention, cotangent: jax.Array) -> Arrays:
+def gradients(x: AttentionOperands, options: AttentionOptions, final: PartialAttention, cotangent: jax.Array) -> Arrays:
     """The gradients of the query, the key and the value. `final` is the attention over all the keys."""
     grid, wide = _Grid(x, options), wide_type(x.query)
     mean = (cotangent.astype(wide) * final.output.astype(wide)).sum(-1, keepdims=True)
@@ -83,8 +83,8 @@ def gradients(x: Operands, options: Options, final: PartialAttention, cotangent:
 class _Grid(NamedTuple):
     """The tiles of one call. A row of tiles shares its queries, and a column shares its keys."""
 
-    x: Operands
-    options: Options
+    x: AttentionOperands
+    options: AttentionOptions
 
     @property
     def sides(self) -> tuple[int, int]:

@@ -28,7 +28,7 @@ _ANY = jax.P.UNCONSTRAINED
 _WHOLE_ROWS = jax.P(_ANY, None)
 
 
-def split_by_examples(
+def shard_by_examples(
     jaxpr: Jaxpr, batch: Sequence[int], rows_dim: int, axes: tuple[str, ...], devices: int, by_features: Shapes
 ) -> Rule:
     """The rule that splits each product and lookup of `jaxpr` along the dim that stems from the batch's rows.
@@ -55,7 +55,7 @@ def split_by_examples(
     return _constraining(operations, specs)
 
 
-def split_by_tokens(jaxpr: Jaxpr, batch: Sequence[int], rows_dim: int, dims: Iterable[BatchDim], devices: int) -> Rule:
+def shard_by_tokens(jaxpr: Jaxpr, batch: Sequence[int], rows_dim: int, dims: Iterable[BatchDim], devices: int) -> Rule:
     """Likewise along the dim that counts tokens. The batch has them at `dims`, which are counted from `rows_dim`.
 
     The model sees global shapes, so its positions are the global ones. The compiler pads a length that does not divide.
@@ -82,7 +82,7 @@ def _constraining(operations: Iterable[Operation], specs: Callable[[Operation], 
     """Only products and lookups are constrained. The compiler carries the split through all that lies between them."""
     wanted = collections.defaultdict(set)
     for op in operations:
-        if describe(op.eqn).is_product or op.eqn.primitive.name in ("gather", "scatter-add"):
+        if describe(op.eqn).is_matmul or op.eqn.primitive.name in ("gather", "scatter-add"):
             wanted[id(op.eqn)].add(specs(op))
 
     @functools.cache  # Equations that are alike and get the same wrapper are traced only once.

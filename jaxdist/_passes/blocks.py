@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxdist._analysis.examples import Reading
-from jaxdist._analysis.row_rules import Fact, Role
+from jaxdist._analysis.examples import RowJaxpr
+from jaxdist._analysis.row_rules import RowFact, RowRole
 from jaxdist._common.trees import is_inexact, upcast
 from jaxdist._passes.replay import Arrays, Part, Replay
 
@@ -23,7 +23,7 @@ Run = Callable[[Part, Arrays, Arrays], Arrays]
 class Blocks(NamedTuple):
     """A program whose rows are cut into `count` blocks. The last is filled up with copies of its last row."""
 
-    reading: Reading
+    reading: RowJaxpr
     count: int  # type: ignore[assignment]
 
     @property
@@ -49,7 +49,7 @@ class Blocks(NamedTuple):
         return Replay(part).run(self.reading, operands)
 
     def joined(self, stacks: Sequence[jax.Array]) -> Arrays:
-        def whole(x: jax.Array, fact: Fact) -> jax.Array:
+        def whole(x: jax.Array, fact: RowFact) -> jax.Array:
             if _has_rows(fact):
                 before, after = x.shape[1 : fact.dim + 1], x.shape[fact.dim + 2 :]
                 x = jnp.moveaxis(
@@ -59,13 +59,13 @@ class Blocks(NamedTuple):
                     lax.collapse(x, fact.dim + 1, fact.dim + 3), 0, self.reading.rows, axis=fact.dim + 1
                 )
                 return lax.collapse(x, fact.dim, fact.dim + 3)
-            if fact.role is Role.SUM:
+            if fact.role is RowRole.SUM:
                 return x.sum(0, x.dtype)
-            return x.max(0) if fact.role is Role.MAX else x.min(0) if fact.role is Role.MIN else x[0]
+            return x.max(0) if fact.role is RowRole.MAX else x.min(0) if fact.role is RowRole.MIN else x[0]
 
         return list(map(whole, stacks, self.reading.results))
 
-    def _stacked(self, x: jax.Array, fact: Fact) -> jax.Array:
+    def _stacked(self, x: jax.Array, fact: RowFact) -> jax.Array:
         before, after, rows = x.shape[: fact.dim], x.shape[fact.dim + 1 :], self.reading.rows
         x = x.reshape(*before, fact.outer, rows, fact.inner, *after)
         if self.count * self.size > rows:
@@ -74,8 +74,8 @@ class Blocks(NamedTuple):
         return lax.collapse(x, fact.dim + 1, fact.dim + 3)
 
 
-def _has_rows(fact: Fact) -> bool:
-    return fact.role is Role.ROWS
+def _has_rows(fact: RowFact) -> bool:
+    return fact.role is RowRole.ROWS
 
 
 def side_by_side(blocks: Blocks, run: Run, axis: str, *operands: jax.Array) -> Arrays:

@@ -20,4 +20,4 @@ def call_kernels(jaxpr: Jaxpr, options: PassOptions) -> Jaxpr:
             return as_in_body_of(eqn, lambda: with_inner_jaxprs(eqn, functools.partial(call_kernels, options=options)))
         return None
 
-    return jaxpr if kernel_calls.is_reading() else replace_equations(jaxpr, replace)
+    return jaxpr if kernel_calls.uses_placeholders() else replace_equations(jaxpr, replace)

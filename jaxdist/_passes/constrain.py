@@ -10,9 +10,9 @@ from jax.extend import core
 from jax.sharding import Mesh
 
 from jaxdist._analysis.jaxprs import Jaxpr
-from jaxdist._analysis.kernel_calls import is_split_by_features
+from jaxdist._analysis.kernel_calls import is_sharded_by_features
 from jaxdist._analysis.token_dims import Tokens
-from jaxdist._passes.activation_sharding import lookups_by_features, split_by_examples, split_by_tokens
+from jaxdist._passes.activation_sharding import lookups_by_features, shard_by_examples, shard_by_tokens
 from jaxdist._passes.precision import RemainingMatmuls
 from jaxdist._passes.rewrite import Rule, rewrite
 from jaxdist._passes.shard_maps import shard_map_rule
@@ -36,7 +36,7 @@ class Constraints(NamedTuple):
     replicas: int
     row_axes: tuple[str, ...]
     tokens: Tokens
-    output_tables: Collection[tuple[int, ...]]
+    head_table_shapes: Collection[tuple[int, ...]]
     shard_maps: Sequence[core.JaxprEqn]
     half: RemainingMatmuls | None
     gives_hints: bool
@@ -55,11 +55,11 @@ class Constraints(NamedTuple):
 
     def _hints(self, jaxpr: Jaxpr, batch: Sequence[int], rows_dim: int) -> list[Rule]:
         sizes, rules = self.mesh.shape, list[Rule]()
-        by_features = [shape for shape in self.output_tables if is_split_by_features(shape, sizes[MODEL])]
+        by_features = [shape for shape in self.head_table_shapes if is_sharded_by_features(shape, sizes[MODEL])]
         if self.tokens.length:
-            rules.append(split_by_tokens(jaxpr, batch, rows_dim, self.tokens.dims, sizes[SEQUENCE]))
+            rules.append(shard_by_tokens(jaxpr, batch, rows_dim, self.tokens.dims, sizes[SEQUENCE]))
         if (devices := devices_on(self.row_axes, sizes)) > 1:
-            rules.append(split_by_examples(jaxpr, batch, rows_dim, self.row_axes, devices, by_features))
+            rules.append(shard_by_examples(jaxpr, batch, rows_dim, self.row_axes, devices, by_features))
         if by_features:
             rules.append(lookups_by_features(by_features))
         return rules

@@ -15,7 +15,7 @@ from jax.extend import core
 from jax.typing import ArrayLike
 
 from jaxdist._analysis import kernel_calls
-from jaxdist._analysis.examples import Examples
+from jaxdist._analysis.examples import RowAnalysis
 from jaxdist._analysis.fingerprints import are_alike
 from jaxdist._analysis.flat import Flat, new_jaxpr
 from jaxdist._analysis.jaxprs import Jaxpr, shape_of, users_line, variables_in, with_inner
@@ -24,14 +24,14 @@ from jaxdist._analysis.primitives import Kind, Primitive, describe
 from jaxdist._analysis.row_rules import ROWS, SHARED
 from jaxdist._common.signatures import hide_statics, show_statics
 from jaxdist._common.trees import PyTree, is_inexact, named_leaves, with_leaves
-from jaxdist._kernels.dispatch import Expert, Weights, mix
+from jaxdist._kernels.dispatch import Expert, ExpertWeights, dispatch_and_combine
 from jaxdist._kernels.operands import asked_precision, in_any_mesh, trainers_precision, varying_alike
 from jaxdist._passes.options import PassOptions
 from jaxdist._passes.precision import round_matmuls
 from jaxdist._passes.replay import Replay
 from jaxdist._passes.rewrite import Bind, Wrapper, rewrite
 
-_Operands = tuple[jax.Array, Weights, jax.Array, jax.Array]  # the tokens, the weights, the choices and the gates
+_Operands = tuple[jax.Array, ExpertWeights, jax.Array, jax.Array]  # the tokens, the weights, the choices and the gates
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,14 +108,14 @@ def experts(
         )
     _require_rows_apart(jax.make_jaxpr(on_rows)(one_expert, entry(tokens, (2, tokens.shape[-1]))))
     flat, (result,) = Flat.of(closed), closed.out_avals
-    flat.inline_calls(lambda eqn: eqn.primitive.name == "jit" and _holds(eqn, lambda x: x.is_product))
+    flat.inline_calls(lambda eqn: eqn.primitive.name == "jit" and _holds(eqn, lambda x: x.is_matmul))
     jaxpr = new_jaxpr([*flat.constants, *flat.arguments], flat.eqns, flat.results)
     _, shared = varying_alike((tokens, list(map(jnp.asarray, flat.constants.values()))))
     dtype = jnp.result_type(result.dtype, gates)
     if not choices.size:
         return jnp.zeros((*choices.shape[:-1], *result.shape), dtype)
     traced = _Traced(jaxpr, trainers_precision(asked_precision()))
-    mixed = run_experts((tokens, Weights(own, shared), choices, gates), traced)
+    mixed = run_experts((tokens, ExpertWeights(own, shared), choices, gates), traced)
     return jnp.where((choices < len(own[0])).all(-1, keepdims=True), mixed, jnp.nan).astype(dtype)
 
 
@@ -127,7 +127,7 @@ def _require_rows_apart(on_two_rows: Jaxpr) -> None:
     """The caller vouches for what cannot be read, so only a sum or an extreme over the rows is refused."""
     flat = Flat.of(on_two_rows)
     flat.inline_calls(lambda eqn: describe(eqn).is_plain_call)
-    reading = Examples(2, is_differentiated=False).read(flat.closed(), [SHARED] * (len(flat.arguments) - 1) + [ROWS])
+    reading = RowAnalysis(2, is_differentiated=False).read(flat.closed(), [SHARED] * (len(flat.arguments) - 1) + [ROWS])
     if mixing := next((use.eqn for use in reading.uses if use.reduces_rows), None):
         raise ValueError(
             f"fn reduces over its rows at {users_line(mixing)}, but must treat each on its own, since which rows an "
@@ -160,15 +160,15 @@ def _check(weights: PyTree, tokens: jax.Array, choices: jax.Array, gates: jax.Ar
 
 @functools.partial(jax.jit, static_argnums=1)
 def run_experts(operands: _Operands, traced: _Traced) -> jax.Array:
-    if kernel_calls.is_reading():
+    if kernel_calls.uses_placeholders():
         return kernel_calls.kernel_call(kernel_calls.EXPERTS, run_experts, _formula, operands, traced)
     return in_any_mesh(functools.partial(_kernel, traced), operands, result_dims=operands[0].ndim - 1)
 
 
-def _replayed(jaxpr: core.Jaxpr, weights: Weights, row: jax.Array) -> jax.Array:
+def _replayed(jaxpr: core.Jaxpr, weights: ExpertWeights, row: jax.Array) -> jax.Array:
     """Unlike running the jaxpr, this finds the types anew, for whichever mesh is at hand."""
     arrays = [*weights.shared, *weights.own, row]
-    reading = Examples(1, is_differentiated=True).read(jaxpr, [SHARED] * len(arrays))
+    reading = RowAnalysis(1, is_differentiated=True).read(jaxpr, [SHARED] * len(arrays))
     return Replay(None).run(reading, [x.astype(var.aval.dtype) for x, var in zip(arrays, jaxpr.invars, strict=True)])[0]  # type: ignore[attr-defined]
 
 
@@ -193,19 +193,19 @@ def _kernel(traced: _Traced, operands: _Operands) -> jax.Array:
     (tokens, weights, choices, gates), jaxpr, precision = operands, traced.jaxpr, traced.precision
     (result,) = (jax.ShapeDtypeStruct(shape_of(var), var.aval.dtype) for var in jaxpr.outvars)  # type: ignore[attr-defined]
     if precision:
-        half, products = precision.dtype, list(filter(precision.takes, jaxpr.eqns))
-        rounded = _only_for(products, jaxpr)
+        half, matmuls = precision.dtype, list(filter(precision.takes, jaxpr.eqns))
+        rounded = _only_for(matmuls, jaxpr)
         arrays = [*weights.shared, *weights.own, tokens]
         *arrays, tokens = (x.astype(half) if var in rounded else x for x, var in zip(arrays, jaxpr.invars, strict=True))
-        weights = Weights(arrays[len(weights.shared) :], arrays[: len(weights.shared)])
-        result = result.update(dtype=half) if _is_from(products, jaxpr) else result
+        weights = ExpertWeights(arrays[len(weights.shared) :], arrays[: len(weights.shared)])
+        result = result.update(dtype=half) if _is_from(matmuls, jaxpr) else result
         jaxpr = round_matmuls(jaxpr, PassOptions(precision))
     jaxpr = rewrite(jaxpr, [_on_a_vector])
 
-    def run(weights: Weights, row: jax.Array) -> jax.Array:
+    def run(weights: ExpertWeights, row: jax.Array) -> jax.Array:
         return _replayed(jaxpr, weights, row).astype(result.dtype)
 
-    return mix(Expert(run, result), weights, tokens, choices, gates)
+    return dispatch_and_combine(Expert(run, result), weights, tokens, choices, gates)
 
 
 def _on_a_vector(eqn: Any) -> Wrapper | None:
@@ -225,17 +225,17 @@ def _is_move(eqn: Any) -> bool:
     return describe(eqn).is_move or eqn.primitive.name == "slice"
 
 
-def _only_for(products: Sequence[Any], jaxpr: core.Jaxpr) -> set[core.Var]:
+def _only_for(matmuls: Sequence[Any], jaxpr: core.Jaxpr) -> set[core.Var]:
     """The arguments that nothing but these products computes with."""
-    others, own = set(variables_in(jaxpr.outvars)), set(map(id, products))
+    others, own = set(variables_in(jaxpr.outvars)), set(map(id, matmuls))
     for eqn in reversed(jaxpr.eqns):
         if id(eqn) not in own and not (_is_move(eqn) and others.isdisjoint(eqn.outvars)):
             others.update(variables_in(eqn.invars))
     return {var for var in jaxpr.invars if var not in others and is_inexact(var.aval)}
 
 
-def _is_from(products: Sequence[Any], jaxpr: core.Jaxpr) -> bool:
-    made = {eqn.outvars[0] for eqn in products}
+def _is_from(matmuls: Sequence[Any], jaxpr: core.Jaxpr) -> bool:
+    made = {eqn.outvars[0] for eqn in matmuls}
     for eqn in jaxpr.eqns:
         made.update(eqn.outvars if _is_move(eqn) and made.issuperset(variables_in(eqn.invars)) else ())
     return made.issuperset(variables_in(jaxpr.outvars))

@@ -16,7 +16,7 @@ from jaxdist._analysis import kernel_calls
 from jaxdist._analysis.flat import Flat
 from jaxdist._analysis.jaxprs import Jaxpr, users_line
 from jaxdist._analysis.masks import Scope
-from jaxdist._analysis.products import Fusion
+from jaxdist._analysis.matmuls import Fusion
 from jaxdist._analysis.regions import SHORTEST, Region, candidates
 from jaxdist._analysis.softmax import NoKernelError, read_attention
 from jaxdist._kernels.operands import free_axes, platform
@@ -55,9 +55,9 @@ class _Fuser(RegionPass):
             elif region.is_attention and program is flat and not (reason := _by_kernel(flat, region, results, scope)):
                 how, has_changed = "kernel", True
             elif is_large(region):
-                found = to_blocks.find_cut(program, region, self._shares)
+                found = to_blocks.find_blocks(program, region, self._shares)
                 how, reason = ("whole", found) if isinstance(found, str) else ("blocks", reason)
-                if not (isinstance(found, str) or region.is_attention) and _has_table(region.product, found):
+                if not (isinstance(found, str) or region.is_attention) and _has_table(region.matmul, found):
                     _mark_head(flat, matmul)
                     has_changed = True
             if how != "whole" or is_large(region):
@@ -84,7 +84,7 @@ def _by_kernel(flat: Flat, region: Region, results: Sequence[core.Var], scope: S
         found = read_attention(scope, region.core)
         if min(found.queries.size, found.keys.size) < SHORTEST:
             raise NoKernelError(f"it has fewer than {SHORTEST} tokens")
-        precision = _precision_of([region.product, region.core[-1]])
+        precision = _precision_of([region.matmul, region.core[-1]])
     except NoKernelError as error:
         return str(error)
     found, eqns = to_attention.with_heads_apart(found, flat, region.core)
@@ -93,30 +93,30 @@ def _by_kernel(flat: Flat, region: Region, results: Sequence[core.Var], scope: S
     return ""
 
 
-def _precision_of(products: Sequence[Any]) -> Any:
+def _precision_of(matmuls: Sequence[Any]) -> Any:
     """The one precision that attention's matmuls ask for, in the form that the kernel takes."""
     # JAX's own attention names the default algorithm for half types.
     defaults = {"bfloat16": lax.DotAlgorithmPreset.BF16_BF16_F32, "float16": lax.DotAlgorithmPreset.F16_F16_F32}
     asked = []
-    for product in products:
-        precision = product.params["precision"]
-        for var, own in zip(product.invars, precision if type(precision) is tuple else [precision] * 2, strict=True):
+    for matmul in matmuls:
+        precision = matmul.params["precision"]
+        for var, own in zip(matmul.invars, precision if type(precision) is tuple else [precision] * 2, strict=True):
             is_default = own in (None, lax.Precision.DEFAULT, defaults.get(var.aval.dtype.name))
             asked.append(None if is_default else own)
     # Matmuls of half operands are as precise as they can be, whatever they ask for.
-    are_half = all(var.aval.dtype.name in defaults for product in products for var in product.invars)
+    are_half = all(var.aval.dtype.name in defaults for matmul in matmuls for var in matmul.invars)
     if len(set(asked)) > 1 and not are_half:
         raise NoKernelError("its matmuls ask for different precisions")
     return next((precision for precision in asked if precision is not None), None)
 
 
-def _mark_head(flat: Flat, product: Any) -> None:
+def _mark_head(flat: Flat, matmul: Any) -> None:
     """Its table is then stored and looked up as that of `cross_entropy` is."""
-    scopes = product.source_info.name_stack.extend(kernel_calls.CROSS_ENTROPY)
-    flat.replace([product], product.replace(source_info=product.source_info.replace(name_stack=scopes)))
+    scopes = matmul.source_info.name_stack.extend(kernel_calls.CROSS_ENTROPY)
+    flat.replace([matmul], matmul.replace(source_info=matmul.source_info.replace(name_stack=scopes)))
 
 
-def _has_table(product: Any, found: to_blocks.Cuttable) -> bool:
+def _has_table(matmul: Any, found: to_blocks.BlockRegion) -> bool:
     """Whether the operand that is not cut into blocks is a table of words."""
-    side = int(product.invars[0] is found.piece.takes[found.operand])
-    return kernel_calls.has_table(product, side) and kernel_calls.table_side(product) == side
+    side = int(matmul.invars[0] is found.piece.takes[found.operand])
+    return kernel_calls.has_table(matmul, side) and kernel_calls.table_side(matmul) == side

@@ -16,10 +16,10 @@ class Repeats(enum.IntEnum):
 
 
 class Recompute(NamedTuple):
-    """How much to recompute. `products` is the share to free of all the bytes that repeating matmuls could."""
+    """How much to recompute. `matmuls` is the share to free of all the bytes that repeating matmuls could."""
 
     repeats: Repeats = Repeats.NOTHING
-    products: float = 0.0
+    matmuls: float = 0.0
 
 
 class PassOptions(NamedTuple):

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from jaxdist._analysis.jaxprs import Jaxpr
 from jaxdist._passes.call_kernels import call_kernels
-from jaxdist._passes.checkpoints import recompute_to_fit
 from jaxdist._passes.optional import FUSE, RECOMPUTE
 from jaxdist._passes.options import PassOptions
 from jaxdist._passes.precision import round_matmuls
-from jaxdist._passes.recomputation import recompute_cheap_operations
+from jaxdist._passes.recompute_cheap import recompute_cheap_operations
+from jaxdist._passes.recompute_to_fit import recompute_to_fit
 from jaxdist._passes.retype import for_present_mesh
 from jaxdist._passes.to_blocks import to_blocks
 

@@ -12,7 +12,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, AxisType
 
 from jaxdist._analysis import kernel_calls
-from jaxdist._analysis.examples import Examples, Use
+from jaxdist._analysis.examples import RowAnalysis, RowEquation
 from jaxdist._analysis.jaxprs import named_axes, users_line, with_axes
 from jaxdist._analysis.row_rules import SHARED
 from jaxdist._analysis.trace import LossInputs, LossOutputs, MicrobatchLoss, traced
@@ -86,13 +86,13 @@ def _translated(fn: MicrobatchLoss, inputs: LossInputs, meanings: _Meanings, own
 
     def read() -> Any:
         jaxpr, outputs = traced(fn, inputs)
-        return Examples(inputs.rows, is_differentiated=True).read(jaxpr, [SHARED] * len(inputs.arrays)), outputs
+        return RowAnalysis(inputs.rows, is_differentiated=True).read(jaxpr, [SHARED] * len(inputs.arrays)), outputs
 
     bound = [(name, lax.axis_size(DATA)) for name in aliases] if is_bound(DATA) else []
     with (
         jax.sharding.use_abstract_mesh(own),
         jax.remove_size_one_mesh_axis_from_type(own_mesh.is_untyped),
-        kernel_calls.reading(),
+        kernel_calls.placeholders(),
     ):
         reading, outputs = with_axes(bound, read)
     return with_leaves(outputs, _Renaming(meanings, axis_type).run(reading, inputs.arrays))
@@ -106,7 +106,7 @@ class _Renaming(Replay):
     def for_part(self, part: Any) -> Replay:
         return _Renaming(self._meanings, self._axis_type)
 
-    def equation(self, use: Use, operands: Arrays, whole: int) -> Sequence[jax.Array]:
+    def equation(self, use: RowEquation, operands: Arrays, whole: int) -> Sequence[jax.Array]:
         eqn, name = use.eqn, use.eqn.primitive.name
         if name == "shard_map":
             raise ValueError(

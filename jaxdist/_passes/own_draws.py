@@ -7,7 +7,7 @@ import jax
 
 from jaxdist._analysis.dim_rules import Dims
 from jaxdist._analysis.divergence import draws_apart_from
-from jaxdist._analysis.examples import Examples, Use
+from jaxdist._analysis.examples import RowAnalysis, RowEquation
 from jaxdist._analysis.follow_dims import follow_dims
 from jaxdist._analysis.jaxprs import Jaxpr, equations, users_line, with_inner
 from jaxdist._analysis.primitives import Kind, describe
@@ -41,7 +41,7 @@ def run_with_own_draws(jaxpr: Jaxpr, inputs: LossInputs, index: jax.Array, axis:
                 "the same everywhere, so all replicas or microbatches would draw the same. Declare key in the loss, "
                 "and draw from that."
             )
-    reading = Examples(inputs.rows, is_differentiated=False).read(jaxpr, [SHARED] * len(fields))
+    reading = RowAnalysis(inputs.rows, is_differentiated=False).read(jaxpr, [SHARED] * len(fields))
     return _Folding(index, draws).run(reading, inputs.arrays)
 
 
@@ -52,7 +52,7 @@ class _Folding(Replay):
         super().__init__(None)
         self.part, self._draws = index, draws
 
-    def equation(self, use: Use, operands: Arrays, whole: int) -> Sequence[jax.Array]:
+    def equation(self, use: RowEquation, operands: Arrays, whole: int) -> Sequence[jax.Array]:
         if id(use.eqn) in self._draws:
             key, *others = operands
             folded = jax.vmap(jax.random.fold_in, (0, None))(key.ravel(), self.part).reshape(key.shape)

@@ -20,7 +20,7 @@ from jaxdist._analysis.precision import DEFAULT_PRECISION, Precision
 from jaxdist._analysis.primitives import Kind, describe
 from jaxdist._kernels.operands import kernels_in
 from jaxdist._passes.options import PassOptions
-from jaxdist._passes.recomputation import has_body_to_rewrite
+from jaxdist._passes.recompute_cheap import has_body_to_rewrite
 from jaxdist._passes.rewrite import (
     Bind,
     Wrapper,
@@ -65,7 +65,7 @@ class RemainingMatmuls:
             return self.precision.matmul
         if self.precision.is_met_by(eqn):
             return _widened if self.platform == "cpu" and _has_wide_result(eqn) else None
-        is_left_alone = describe(eqn).is_product or describe(eqn).kind in (Kind.SHARD_MAP, Kind.PALLAS)
+        is_left_alone = describe(eqn).is_matmul or describe(eqn).kind in (Kind.SHARD_MAP, Kind.PALLAS)
         return self._with_ambient if is_left_alone and self.ambient is not None else None
 
     def _with_ambient(self, bind: Bind, *operands: jax.Array, **params: Any) -> Any:
@@ -75,7 +75,7 @@ class RemainingMatmuls:
             return params | {"precision": params["precision"] or self.ambient}
 
         def in_body(eqn: core.JaxprEqn) -> core.JaxprEqn | None:
-            is_wide = describe(eqn).is_product and not self.precision.is_met_by(eqn)
+            is_wide = describe(eqn).is_matmul and not self.precision.is_met_by(eqn)
             return eqn.replace(params=restored(eqn.params)) if is_wide else None
 
         if "jaxpr" in params:
@@ -94,8 +94,8 @@ def _widened(bind: Bind, left: jax.Array, right: jax.Array, *group_sizes: Any, *
 
 def _ambient_precision() -> Any:
     vector = jax.ShapeDtypeStruct((2,), jnp.float32)
-    (product,) = jax.make_jaxpr(lambda x: lax.dot(x, x))(vector).eqns
-    return product.params["precision"]
+    (matmul,) = jax.make_jaxpr(lambda x: lax.dot(x, x))(vector).eqns
+    return matmul.params["precision"]
 
 
 def round_matmuls(jaxpr: Jaxpr, options: PassOptions) -> Jaxpr:

@@ -79,8 +79,8 @@ class RegionPass(abc.ABC):
 
 def is_large(region: Region) -> bool:
     """Whether its scores or logits are worth running in blocks."""
-    _, (batch, _) = region.product.params["dimension_numbers"]
-    result = region.product.outvars[0].aval
+    _, (batch, _) = region.matmul.params["dimension_numbers"]
+    result = region.matmul.outvars[0].aval
     return sorted(result.shape[len(batch) :])[-2] > BLOCK if region.is_attention else result.size > FEW_LOGITS
 
 
@@ -109,7 +109,7 @@ def _is_users_jit(eqn: Any) -> bool:
 def _wraps_a_matmul(eqn: Any) -> bool:
     """Whether it is a small `jit` around a matmul, as a library's `einsum` is."""
     inner = body_of(eqn).eqns if _is_users_jit(eqn) else ()
-    return len(inner) <= 8 and any(describe(x).is_product for x in inner)
+    return len(inner) <= 8 and any(describe(x).is_matmul for x in inner)
 
 
 def _slices_logits(eqn: Any) -> bool:

@@ -16,11 +16,11 @@ import numpy as np
 from jax import lax
 from jax.extend import core, source_info_util
 
-from jaxdist._analysis.examples import Reading, Use, axes_at, scans_rows
+from jaxdist._analysis.examples import RowEquation, RowJaxpr, axes_at, scans_rows
 from jaxdist._analysis.jaxprs import Jaxpr, bind_primitive, scan_operands, without_constants
 from jaxdist._analysis.kernel_calls import is_placeholder
 from jaxdist._analysis.primitives import Kind, describe
-from jaxdist._analysis.row_rules import SHARED, Fact, Role
+from jaxdist._analysis.row_rules import SHARED, RowFact, RowRole
 from jaxdist._collectives.mean import scaled
 from jaxdist._common.trees import dtype_of, is_inexact, is_key, is_threefry, lowest
 from jaxdist._passes.random_bits import bits_at, is_counter_based
@@ -57,14 +57,14 @@ class Replay:
         self._rows = 0 if part is None else len(part.positions)
         self._calls: dict[Hashable, Callable[..., Arrays]] = {}
 
-    def run(self, reading: Reading, arguments: Sequence[Any]) -> Arrays:
+    def run(self, reading: RowJaxpr, arguments: Sequence[Any]) -> Arrays:
         jaxpr, constants = without_constants(reading.jaxpr)
         known = {var: (_untyped(x), SHARED) for var, x in zip(jaxpr.constvars, constants, strict=True)}
         known |= zip(jaxpr.invars, zip(arguments, reading.arguments, strict=True), strict=True)
 
-        def read(atom: Any, wanted: Fact) -> Any:
+        def read(atom: Any, wanted: RowFact) -> Any:
             x, fact = known[atom] if isinstance(atom, core.Var) else (_untyped(atom.val), SHARED)
-            return self._converted(x, wanted, reading.rows) if fact.role is Role.SHARED else x
+            return self._converted(x, wanted, reading.rows) if fact.role is RowRole.SHARED else x
 
         scopes = source_info_util.current_name_stack()
         for use in reading.uses:
@@ -74,7 +74,7 @@ class Replay:
             known.update(zip(use.eqn.outvars, zip(results, use.results, strict=True), strict=True))
         return list(map(read, jaxpr.outvars, reading.results))
 
-    def equation(self, use: Use, operands: Arrays, whole: int) -> Sequence[jax.Array]:
+    def equation(self, use: RowEquation, operands: Arrays, whole: int) -> Sequence[jax.Array]:
         """The results of one equation, whose batch has `whole` rows."""
         name, params = use.eqn.primitive.name, use.eqn.params
         if is_placeholder(use.eqn) and not use.bodies:
@@ -100,41 +100,41 @@ class Replay:
             case "shard_map":
                 return self._shard_map(use, operands)
             case "custom_jvp_call" | "custom_vjp_call" | "call_hi_primitive" if len(use.bodies) > 1:
-                has_rows = any(fact.role is Role.ROWS for fact in use.operands + use.results)
+                has_rows = any(fact.role is RowRole.ROWS for fact in use.operands + use.results)
                 return _with_custom_derivative(use, self.for_part)(
                     Part(self.part.positions) if has_rows else None, operands
                 )
         return body(operands)
 
-    def _converted(self, x: Any, wanted: Fact, whole: int) -> Any:
+    def _converted(self, x: Any, wanted: RowFact, whole: int) -> Any:
         """A shared array, for use as rows or as a sum."""
-        if wanted.role is Role.ROWS:
+        if wanted.role is RowRole.ROWS:
             return jnp.take(x, self._positions(wanted, whole), wanted.dim, mode="clip")
-        if wanted.role is not Role.SUM or self.part.is_first is None:
+        if wanted.role is not RowRole.SUM or self.part.is_first is None:
             return x
         if is_inexact(x) and self.part.share is not None:
             return scaled(x, self.part.share)
         return jnp.where(self.part.is_first, _widened(x), 0)
 
-    def _positions(self, fact: Fact, whole: int) -> jax.Array:
+    def _positions(self, fact: RowFact, whole: int) -> jax.Array:
         """Where the part's entries along the dim of rows stand in the whole array."""
         views, entries = np.arange(fact.outer)[:, None, None], np.arange(fact.inner)
         return ((views * whole + self.part.positions[:, None]) * fact.inner + entries).ravel()
 
-    def _operation(self, use: Use, operands: Arrays, whole: int) -> Sequence[jax.Array]:
+    def _operation(self, use: RowEquation, operands: Arrays, whole: int) -> Sequence[jax.Array]:
         eqn, name = use.eqn, use.eqn.primitive.name
         fact = use.results[0] if use.results else SHARED
-        makes_rows = fact.role is Role.ROWS and all(operand.role is Role.SHARED for operand in use.operands)
+        makes_rows = fact.role is RowRole.ROWS and all(operand.role is RowRole.SHARED for operand in use.operands)
         if makes_rows and name == "random_bits":
             return [self._random_bits(eqn, operands[0], fact, whole)]
         if makes_rows and name == "iota" and eqn.params["dimension"] == fact.dim:
             positions = self._positions(fact, whole).astype(eqn.params["dtype"])
             return [lax.broadcast_in_dim(positions, resized_shape(eqn.params["shape"], fact, self._rows), [fact.dim])]
-        if fact.role is Role.SUM and not describe(eqn).is_one_to_one:
+        if fact.role is RowRole.SUM and not describe(eqn).is_one_to_one:
             return self._term(eqn, operands)
         if any(is_key(x) and not is_threefry(x) for x in operands) and describe(eqn).kind is Kind.RANDOM:
             return _drawn_alone(eqn, operands)
-        return bind(eqn, operands, **_resized_params(use, whole, self._rows) if fact.role is Role.ROWS else {})
+        return bind(eqn, operands, **_resized_params(use, whole, self._rows) if fact.role is RowRole.ROWS else {})
 
     def _term(self, eqn: Any, operands: Arrays) -> Sequence[jax.Array]:
         """Runs an operation whose result is a term of a sum, with all its floats widened."""
@@ -149,24 +149,24 @@ class Replay:
             return [lax.scatter_add(target, indices, updates, eqn.params["dimension_numbers"], mode=eqn.params["mode"])]
         return bind(eqn, list(map(_widened, operands)), **wide)
 
-    def _reduced(self, use: Use, operands: Arrays) -> Sequence[jax.Array]:
+    def _reduced(self, use: RowEquation, operands: Arrays) -> Sequence[jax.Array]:
         """The part's term of a sum over the examples, or its own extreme."""
         role = use.results[0].role
-        position = max(i for i, fact in enumerate(use.operands) if fact.role is Role.ROWS)
+        position = max(i for i, fact in enumerate(use.operands) if fact.role is RowRole.ROWS)
         if self.part.is_real is not None:
             x = operands[position]
-            neutral = 0 if role is Role.SUM else lowest(x.dtype) if role is Role.MAX else flipped(lowest(x.dtype))
+            neutral = 0 if role is RowRole.SUM else lowest(x.dtype) if role is RowRole.MAX else flipped(lowest(x.dtype))
             operands[position] = masked(x, use.operands[position], self.part.is_real, neutral)
-        return self._term(use.eqn, operands) if role is Role.SUM else bind(use.eqn, operands)
+        return self._term(use.eqn, operands) if role is RowRole.SUM else bind(use.eqn, operands)
 
-    def _random_bits(self, eqn: Any, key: jax.Array, fact: Fact, whole: int) -> jax.Array:
+    def _random_bits(self, eqn: Any, key: jax.Array, fact: RowFact, whole: int) -> jax.Array:
         """The part's rows of the bits that one device would draw. JAX's default generator need not draw the others."""
         if not is_counter_based(key):
             return self._converted(_drawn_alone(eqn, [key])[0], fact, whole)
         positions = self._positions(fact, whole)
         return bits_at(key, eqn.params["shape"], eqn.params["bit_width"], fact.dim - key.ndim, positions)
 
-    def _jitted(self, use: Use) -> Callable[..., Arrays]:
+    def _jitted(self, use: RowEquation) -> Callable[..., Arrays]:
         """Layers that shared a jaxpr share one again, which spares the compiler's time."""
         body = use.bodies[0]
         if (key := (id(body.jaxpr), body.arguments, body.results)) not in self._calls:
@@ -178,7 +178,7 @@ class Replay:
             self._calls[key] = jax.jit(call)
         return self._calls[key]
 
-    def _while_loop(self, use: Use, operands: Arrays) -> Sequence[jax.Array]:
+    def _while_loop(self, use: RowEquation, operands: Arrays) -> Sequence[jax.Array]:
         """It is bound as it was, since `lax.while_loop` takes no condition for each example."""
         (condition, body), part = use.bodies, jax.tree.leaves(self.part)
         first, second = itertools.accumulate(use.eqn.params[name] for name in ("cond_nconsts", "body_nconsts"))
@@ -191,13 +191,13 @@ class Replay:
             body_nconsts=len(part) + second - first,
         )
 
-    def _cond(self, use: Use, operands: Arrays) -> Sequence[jax.Array]:
+    def _cond(self, use: RowEquation, operands: Arrays) -> Sequence[jax.Array]:
         """It is bound as it was, since `lax.switch` cannot say that each branch is for a platform of its own."""
         index, *others = operands
         branches = tuple(self._traced(branch, others) for branch in use.bodies)
         return bind(use.eqn, [index, *jax.tree.leaves(self.part), *others], branches=branches)
 
-    def _linear_solve(self, use: Use, operands: Arrays) -> Sequence[jax.Array]:
+    def _linear_solve(self, use: RowEquation, operands: Arrays) -> Sequence[jax.Array]:
         lengths, part, supply = use.eqn.params["const_lengths"], jax.tree.leaves(self.part), iter(operands)
         constants = [list(itertools.islice(supply, count)) for count in lengths]
         vector = list(supply)
@@ -209,11 +209,11 @@ class Replay:
             const_lengths=type(lengths)(*(len(part) + count for count in lengths)),
         )
 
-    def _traced(self, body: Reading, arguments: Arrays) -> Jaxpr:
+    def _traced(self, body: RowJaxpr, arguments: Arrays) -> Jaxpr:
         """The jaxpr of a body that takes the part's arrays before its own arguments."""
         return jax.make_jaxpr(lambda part, *xs: self.for_part(part).run(body, xs))(self.part, *arguments)
 
-    def _shard_map(self, use: Use, operands: Arrays) -> Arrays:
+    def _shard_map(self, use: RowEquation, operands: Arrays) -> Arrays:
         params, (body,) = use.eqn.params, use.bodies
         by_rows = jax.P(row_axes(use) or None)
 
@@ -249,18 +249,18 @@ def _drawn_alone(eqn: Any, operands: Arrays) -> Sequence[jax.Array]:
     return jax.custom_batching.sequential_vmap(lambda *operands: bind(eqn, operands))(*operands)
 
 
-def row_axes(shard_map: Use) -> tuple[str, ...]:
+def row_axes(shard_map: RowEquation) -> tuple[str, ...]:
     """The axes over which a `shard_map` shares out the rows."""
     specs, sizes = shard_map.eqn.params["in_specs"], shard_map.eqn.params["mesh"].shape
     pairs = zip(specs, shard_map.operands, strict=True)
-    return next((axes_at(spec, fact.dim, sizes) for spec, fact in pairs if fact.role is Role.ROWS), ())
+    return next((axes_at(spec, fact.dim, sizes) for spec, fact in pairs if fact.role is RowRole.ROWS), ())
 
 
-def resized_shape(shape: Sequence[int], fact: Fact, rows: int) -> tuple[int, ...]:
+def resized_shape(shape: Sequence[int], fact: RowFact, rows: int) -> tuple[int, ...]:
     return tuple(fact.size(rows) if dim == fact.dim else size for dim, size in enumerate(shape))
 
 
-def masked(x: jax.Array, fact: Fact, is_real: jax.Array, neutral: Any = 0) -> jax.Array:
+def masked(x: jax.Array, fact: RowFact, is_real: jax.Array, neutral: Any = 0) -> jax.Array:
     """`x` with `neutral` in the rows that are padding."""
     along_dim = lax.broadcast_in_dim(is_real, (fact.outer, len(is_real), fact.inner), [1]).ravel()
     return jnp.where(lax.broadcast_in_dim(along_dim, x.shape, [fact.dim]), x, jnp.asarray(neutral, x.dtype))
@@ -287,7 +287,7 @@ def bind(eqn: Any, operands: Sequence[Any], **changes: Any) -> Sequence[jax.Arra
     return results if eqn.primitive.multiple_results else [results]
 
 
-def _resized_params(use: Use, whole: int, rows: int) -> dict[str, Any]:
+def _resized_params(use: RowEquation, whole: int, rows: int) -> dict[str, Any]:
     """The parameters that hold the length of the dim of rows."""
     params, result, source = use.eqn.params, use.results[0], next(iter(use.operands), SHARED)
 
@@ -305,15 +305,15 @@ def _resized_params(use: Use, whole: int, rows: int) -> dict[str, Any]:
             return {"sizes": tuple(fact.size(rows) for fact in use.results)}
         case "vprim":
             return {"__axis_size": result.size(rows)}
-        case "tile" if source.role is Role.SHARED:
+        case "tile" if source.role is RowRole.SHARED:
             return resized("reps", result.dim)
-        case "gather" | "dynamic_slice" if source.role is Role.ROWS and params["slice_sizes"][source.dim] > 1:
+        case "gather" | "dynamic_slice" if source.role is RowRole.ROWS and params["slice_sizes"][source.dim] > 1:
             return resized("slice_sizes", source.dim)
     return {}
 
 
 def _with_custom_derivative(
-    use: Use, replay: Callable[[Part | None], Replay]
+    use: RowEquation, replay: Callable[[Part | None], Replay]
 ) -> Callable[[Part | None, Arrays], Arrays]:
     """The rules run when JAX differentiates, long after this trace, so they get the part as an operand."""
     assert use.derived is not None

@@ -95,7 +95,7 @@ class _MeshChange:
         return eqn.replace(params=params, ctx=self._new_context(eqn.ctx))
 
     def _forward_rule(self, make_jaxpr: Any, *are_zero: bool) -> tuple[Any, ...]:
-        with jax.sharding.use_abstract_mesh(self._old), kernel_calls.reading():
+        with jax.sharding.use_abstract_mesh(self._old), kernel_calls.placeholders():
             jaxpr, *others = make_jaxpr.call_wrapped(*are_zero)
         return self.jaxpr(jaxpr), *others
 
@@ -108,7 +108,7 @@ class _MeshChange:
             return _arrays_in(traced_results)
 
         old_types = [back.changed(jax.typeof(x)) for x in _arrays_in(arguments)]
-        with jax.sharding.use_abstract_mesh(self._old), kernel_calls.reading():
+        with jax.sharding.use_abstract_mesh(self._old), kernel_calls.placeholders():
             jaxpr = jax.make_jaxpr(on_arrays)(*old_types)
         return _with_arrays(traced_results[0], as_function(self.jaxpr(jaxpr))(*_arrays_in(arguments)))
 

@@ -18,7 +18,7 @@ from jax.extend import core
 from jax.extend.core import primitives
 
 from jaxdist._analysis.jaxprs import Jaxpr, as_function, equations, manual_axes, named_axes
-from jaxdist._analysis.primitives import Collective, Kind, describe
+from jaxdist._analysis.primitives import CollectiveKind, Kind, describe
 from jaxdist._passes.retype import with_types
 from jaxdist._passes.rewrite import Bind, Rule, Wrapper, replace_equations, rewrite
 from jaxdist._passes.workarounds import with_own_vmap
@@ -132,7 +132,7 @@ def _uses(eqn: core.JaxprEqn) -> Iterator[tuple[tuple[str, ...], bool]]:
     """The axes of each split and each collective of a `shard_map`, and whether it treats all their devices alike."""
     yield from ((axes, True) for axes in _split_axes(eqn))
     for inner in equations(eqn.params["jaxpr"]):
-        is_reduction = describe(inner).collective is Collective.REDUCE and not inner.params.get("axis_index_groups")
+        is_reduction = describe(inner).collective is CollectiveKind.REDUCE and not inner.params.get("axis_index_groups")
         yield named_axes(inner), is_reduction
 
 
@@ -200,7 +200,7 @@ def _axis_by_axis(sizes: Mapping[str, int], eqn: core.JaxprEqn) -> Wrapper | Non
         source = jnp.asarray(sources)[lax.axis_index(axes) if axes else 0]
         return jnp.where(source >= 0, _gathered(x[None], axes, 0)[source], jnp.zeros_like(x))
 
-    if describe(eqn).collective is Collective.REDUCE:
+    if describe(eqn).collective is CollectiveKind.REDUCE:
         return reduce
     wrappers: dict[str, Wrapper] = {"all_gather": gather, "reduce_scatter": scatter, "ppermute": permute}
     is_plain_ring = eqn.primitive.name == "ppermute" and axes and not needs_parting

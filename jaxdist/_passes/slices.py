@@ -13,12 +13,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from jaxdist._analysis.examples import Examples, Reading, facts_of, narrowed
+from jaxdist._analysis.examples import RowAnalysis, RowJaxpr, facts_of, narrowed
 from jaxdist._analysis.flat import Flat
 from jaxdist._analysis.jaxprs import has_effects, shape_of, variables_in
 from jaxdist._analysis.kernel_calls import has_table, table_side
 from jaxdist._analysis.regions import multiplies_matrices
-from jaxdist._analysis.row_rules import Fact, Role
+from jaxdist._analysis.row_rules import RowFact, RowRole
 from jaxdist._passes.random_bits import draws_whole
 from jaxdist._passes.replay import Part, Replay
 from jaxdist._passes.rewrite import call_for, equation_for
@@ -37,17 +37,17 @@ class _Sliced(NamedTuple):
     tokens: range
     between: list[Any]
     slices: list[Any]
-    facts: dict[core.Var, Fact]
+    facts: dict[core.Var, RowFact]
 
 
-def slice_first(flat: Flat, product: Any) -> tuple[Flat, Any] | None:
-    """A copy of the program in which `product` makes only the tokens that are used, and that new matmul."""
-    if not has_table(product, table_side(product)):
+def slice_first(flat: Flat, matmul: Any) -> tuple[Flat, Any] | None:
+    """A copy of the program in which `matmul` makes only the tokens that are used, and that new matmul."""
+    if not has_table(matmul, table_side(matmul)):
         return None
-    side = 1 - table_side(product)
-    hidden, (logits,), (contracted, _) = product.invars[side], product.outvars, product.params["dimension_numbers"]
+    side = 1 - table_side(matmul)
+    hidden, (logits,), (contracted, _) = matmul.invars[side], matmul.outvars, matmul.params["dimension_numbers"]
     dims = [dim for dim, size in enumerate(shape_of(hidden)) if size > 1 and dim not in contracted[side]]
-    found = next(filter(None, (_find_slices(flat, product, side, dim) for dim in dims)), None)
+    found = next(filter(None, (_find_slices(flat, matmul, side, dim) for dim in dims)), None)
     if found is None:
         return None
 
@@ -55,27 +55,27 @@ def slice_first(flat: Flat, product: Any) -> tuple[Flat, Any] | None:
     early_slice = equation_for(take, [hidden], found.slices[0])
     shape = [len(found.tokens) if dim == found.facts[logits].dim else size for dim, size in enumerate(shape_of(logits))]
     fewer_logits = core.Var(logits.aval.update(shape=tuple(shape)))
-    operands = [early_slice.outvars[0] if i == side else x for i, x in enumerate(product.invars)]
-    new_product = product.replace(invars=operands, outvars=[fewer_logits])
+    operands = [early_slice.outvars[0] if i == side else x for i, x in enumerate(matmul.invars)]
+    new_product = matmul.replace(invars=operands, outvars=[fewer_logits])
 
     new = flat.copy()
     rest = _rest(flat, found, logits, fewer_logits)
-    new.replace([product, *found.between, *found.slices], early_slice, new_product, rest)
+    new.replace([matmul, *found.between, *found.slices], early_slice, new_product, rest)
     return new, new_product
 
 
-def _find_slices(flat: Flat, product: Any, side: int, dim: int) -> _Sliced | None:
+def _find_slices(flat: Flat, matmul: Any, side: int, dim: int) -> _Sliced | None:
     """None unless all that is made of the logits ends in slices of the same tokens along this dim."""
-    length, (logits,) = shape_of(product.invars[side])[dim], product.outvars
-    examples = Examples(length, is_differentiated=True)
-    operands = facts_of(product.invars, {product.invars[side]: Fact(Role.ROWS, dim)})
-    facts = {logits: examples.use(product, operands).results[0]}
+    length, (logits,) = shape_of(matmul.invars[side])[dim], matmul.outvars
+    examples = RowAnalysis(length, is_differentiated=True)
+    operands = facts_of(matmul.invars, {matmul.invars[side]: RowFact(RowRole.ROWS, dim)})
+    facts = {logits: examples.use(matmul, operands).results[0]}
     between, slices, taken = [], [], set[range]()
     for eqn in flat.eqns:
         if facts.keys().isdisjoint(variables_in(eqn.invars)):
             continue
         use = examples.use(eqn, facts_of(eqn.invars, facts))
-        if all(fact.role is Role.ROWS for fact in use.results):
+        if all(fact.role is RowRole.ROWS for fact in use.results):
             if multiplies_matrices(eqn) or has_effects(eqn) or draws_whole(eqn):
                 return None
             between.append(eqn)
@@ -87,7 +87,7 @@ def _find_slices(flat: Flat, product: Any, side: int, dim: int) -> _Sliced | Non
             return None
     # A slice of the tokens' losses comes after the blocks, and is not in their way.
     cuts_logits = any(2 * eqn.invars[0].aval.size > logits.aval.size for eqn in slices)
-    is_closed = facts.keys().isdisjoint(variables_in(flat.results)) and flat.can_replace([product, *between, *slices])
+    is_closed = facts.keys().isdisjoint(variables_in(flat.results)) and flat.can_replace([matmul, *between, *slices])
     if len(taken) != 1 or not cuts_logits or not is_closed or not all(taken):
         return None
     return _Sliced(dim, taken.pop(), between, slices, facts)
@@ -99,7 +99,7 @@ def _rest(flat: Flat, found: _Sliced, logits: core.Var, fewer_logits: core.Var) 
     own = [*found.between, *(eqn for eqn in flat.eqns if eqn.primitive.name == "broadcast_in_dim")]
     given = {var for eqn in flat.eqns for var in eqn.outvars} - {var for eqn in own for var in eqn.outvars}
     piece = flat.piece([eqn.invars[0] for eqn in found.slices], given)
-    examples = Examples(shape_of(logits)[found.facts[logits].dim], is_differentiated=True)
+    examples = RowAnalysis(shape_of(logits)[found.facts[logits].dim], is_differentiated=True)
     reading = examples.read(piece.jaxpr, facts_of(piece.takes, found.facts))
     reading = narrowed(reading, reading.results, [False] * len(piece.takes))
     operands = [fewer_logits if var is logits else var for var in piece.takes]
@@ -107,7 +107,7 @@ def _rest(flat: Flat, found: _Sliced, logits: core.Var, fewer_logits: core.Var) 
     return call_for(functools.partial(_run, reading, found.tokens, found.slices), operands, results, found.slices[0])
 
 
-def _run(reading: Reading, tokens: range, slices: Sequence[Any], *operands: jax.Array) -> list[jax.Array]:
+def _run(reading: RowJaxpr, tokens: range, slices: Sequence[Any], *operands: jax.Array) -> list[jax.Array]:
     results = Replay(Part(tokens.start + tokens.step * jnp.arange(len(tokens)))).run(reading, operands)
     for i, (eqn, fact) in enumerate(zip(slices, reading.results, strict=True)):
         for dim, entries in enumerate(_ranges(eqn)):  # A slice may cut other dims too, such as a padded vocabulary.

@@ -18,9 +18,9 @@ from jax.extend import core
 from jaxdist._analysis.derivatives import arguments_with_gradient
 from jaxdist._analysis.divergence import depends_on, results_that_depend
 from jaxdist._analysis.examples import (
-    Examples,
-    Reading,
-    Use,
+    RowAnalysis,
+    RowEquation,
+    RowJaxpr,
     facts_of,
     mixed,
     narrowed,
@@ -29,13 +29,13 @@ from jaxdist._analysis.examples import (
 from jaxdist._analysis.flat import Flat, Piece
 from jaxdist._analysis.jaxprs import Jaxpr, body_of, shape_of, variables_in
 from jaxdist._analysis.primitives import describe
-from jaxdist._analysis.row_rules import ROWS, SHARED, SUM, Fact, Role
+from jaxdist._analysis.row_rules import ROWS, SHARED, SUM, RowFact, RowRole
 from jaxdist._common.trees import is_inexact
 from jaxdist._passes.gathers import gather_by_row
 from jaxdist._passes.replay import row_axes
 from jaxdist._passes.scans import unrolled
 
-_ADDS_UP = Role.SHARED, Role.SUM
+_ADDS_UP = RowRole.SHARED, RowRole.SUM
 _MOST_TURNS = 128  # of a scan that is written out: enough for a model's layers, but not for a loop over time
 
 
@@ -55,7 +55,7 @@ class Goals(NamedTuple):
 class PartProgram(NamedTuple):
     """A program for a part of the batch, whose arguments stand for the variables that it `takes`."""
 
-    reading: Reading
+    reading: RowJaxpr
     takes: list[core.Var]
 
 
@@ -80,8 +80,8 @@ class Split:
 
     arguments: list[core.Var]
     constants: Mapping[core.Var, Any]
-    early: Mapping[core.Var, Fact]
-    border: Mapping[core.Var, Fact]
+    early: Mapping[core.Var, RowFact]
+    border: Mapping[core.Var, RowFact]
     before: Piece
     part: PartProgram
     term: PartProgram | None
@@ -102,30 +102,38 @@ class Split:
 
     @property
     def has_rows_at_border(self) -> bool:
-        return any(fact.role is Role.ROWS for fact in self.border.values())
+        return any(fact.role is RowRole.ROWS for fact in self.border.values())
 
 
 @dataclasses.dataclass
 class _Sorted:
     """What is known of each variable and equation of a flat program."""
 
-    facts: dict[core.Var, Fact]
+    facts: dict[core.Var, RowFact]
     with_weights: set[core.Var]
-    early: dict[core.Var, Fact] = dataclasses.field(default_factory=dict)  # with the facts that they would have had
-    uses: list[Use] = dataclasses.field(default_factory=list)
+    early: dict[core.Var, RowFact] = dataclasses.field(default_factory=dict)  # with the facts that they would have had
+    uses: list[RowEquation] = dataclasses.field(default_factory=list)
     bodies: dict[core.JaxprEqn, Jaxpr] = dataclasses.field(default_factory=dict)  # of the equations to inline
 
     def at_border(self) -> set[core.Var]:
         """All that `after` would take from the parts. The rest it computes from the batch."""
         on_totals = {var for use in self.uses if _is_on_totals(use) for var in use.eqn.outvars}
-        apart = (var for var, fact in self.facts.items() if fact.role is not Role.MIXED and var not in on_totals)
+        apart = (var for var, fact in self.facts.items() if fact.role is not RowRole.MIXED and var not in on_totals)
         return {
-            var for var in apart if var in self.with_weights or self.facts[var].role not in (Role.SHARED, Role.ROWS)
+            var
+            for var in apart
+            if var in self.with_weights or self.facts[var].role not in (RowRole.SHARED, RowRole.ROWS)
         }
 
 
 def split_trace(
-    jaxpr: Jaxpr, arguments: Sequence[Fact], is_weight: Sequence[bool], goals: Goals, examples: Examples, *, must: bool
+    jaxpr: Jaxpr,
+    arguments: Sequence[RowFact],
+    is_weight: Sequence[bool],
+    goals: Goals,
+    examples: RowAnalysis,
+    *,
+    must: bool,
 ) -> Split:
     """The split of `jaxpr`.
 
@@ -153,7 +161,7 @@ def split_trace(
     to_loss = flat.piece([loss], at_border)
     cause = _cause(flat, found, loss, weight, predictions) or next(iter(late_effects if predictions else ()), None)
 
-    def for_parts(piece: Piece, wanted: Sequence[Fact]) -> PartProgram:
+    def for_parts(piece: Piece, wanted: Sequence[RowFact]) -> PartProgram:
         examples.note_gradients(piece.jaxpr, [var in trained or var in border for var in piece.takes])
         reading = examples.read(piece.jaxpr, facts_of(piece.takes, found.facts))
         return PartProgram(narrowed(reading, tuple(wanted), [False] * len(piece.takes)), piece.takes)
@@ -165,7 +173,7 @@ def split_trace(
     early = {var: found.facts[var] for var in (*part.takes, *(term.takes if term else ())) if var in found.early}
 
     sums = [var for var in flat.needed_for([weight]) if var in found.early] or list(found.early)
-    is_count = len(sums) == 1 and found.early[sums[0]].role is Role.SUM and not shape_of(sums[0])
+    is_count = len(sums) == 1 and found.early[sums[0]].role is RowRole.SUM and not shape_of(sums[0])
     return Split(
         flat.arguments,
         flat.constants,
@@ -194,12 +202,12 @@ def _with_gradient(part: Piece, border: list[core.Var], to_loss: Piece, trained:
 
 
 def _sort(
-    flat: Flat, arguments: Sequence[Fact], is_weight: Sequence[bool], goals: Goals, examples: Examples, must: bool
+    flat: Flat, arguments: Sequence[RowFact], is_weight: Sequence[bool], goals: Goals, examples: RowAnalysis, must: bool
 ) -> _Sorted:
     weights = {var for var, flag in zip(flat.arguments, is_weight, strict=True) if flag}
     found = _Sorted(dict(zip(flat.arguments, arguments, strict=True)), weights)
     feeds_goal = flat.needed_for([flat.results[i] for i in (goals.loss, goals.weight, *goals.predictions)])
-    with_rows = [var for var, fact in found.facts.items() if fact.role is Role.ROWS]
+    with_rows = [var for var, fact in found.facts.items() if fact.role is RowRole.ROWS]
     one_example = max(math.prod(shape_of(var)[1:]) for var in with_rows)
 
     examples.note_gradients(flat.closed(), [i in goals.trained for i in range(len(flat.arguments))])
@@ -210,7 +218,9 @@ def _sort(
         has_weights = results_that_depend(eqn, [isinstance(x, core.Var) and x in weights for x in eqn.invars])
         weights.update(var for var, flag in zip(eqn.outvars, has_weights, strict=True) if flag)
         # The parts' own maxima would give the largest value, but not its gradient.
-        extremes = (var for var, x in zip(eqn.outvars, use.results, strict=True) if x.role in (Role.MAX, Role.MIN))
+        extremes = (
+            var for var, x in zip(eqn.outvars, use.results, strict=True) if x.role in (RowRole.MAX, RowRole.MIN)
+        )
         if any(var in weights and var in feeds_goal for var in extremes):
             use = mixed(eqn, eqn)
         if any(fact.cause for fact in operands):
@@ -219,7 +229,7 @@ def _sort(
             found.bodies[eqn] = body
         found.uses.append(use)
         for var, fact in zip(eqn.outvars, use.results, strict=True):
-            may_be_early = var in feeds_goal and var not in weights and fact.role not in (Role.SHARED, Role.ROWS)
+            may_be_early = var in feeds_goal and var not in weights and fact.role not in (RowRole.SHARED, RowRole.ROWS)
             if may_be_early and (known := _as_early(shape_of(var), fact, examples.rows, one_example)):
                 found.early[var], fact = fact, known
             found.facts[var] = fact
@@ -228,14 +238,14 @@ def _sort(
     return found
 
 
-def _as_early(shape: tuple[int, ...], fact: Fact, rows: int, one_example: int) -> Fact | None:
+def _as_early(shape: tuple[int, ...], fact: RowFact, rows: int, one_example: int) -> RowFact | None:
     """How the parts get an early value: by rows, as a shuffled batch can be cut, or else whole if it is small."""
-    if fact.role is not Role.MIXED:
+    if fact.role is not RowRole.MIXED:
         return SHARED
     return ROWS if shape[:1] == (rows,) else SHARED if math.prod(shape) < max(one_example, 2) else None
 
 
-def _body_to_open(flat: Flat, eqn: Any, operands: Sequence[Fact], must: bool) -> Jaxpr | None:
+def _body_to_open(flat: Flat, eqn: Any, operands: Sequence[RowFact], must: bool) -> Jaxpr | None:
     """What to put in the place of an equation that mixes examples, if some of it may not."""
     name = eqn.primitive.name
     if describe(eqn).is_plain_call:
@@ -243,21 +253,21 @@ def _body_to_open(flat: Flat, eqn: Any, operands: Sequence[Fact], must: bool) ->
     if name == "gather":
         return gather_by_row(flat, eqn)
     if name == "scan" and must and 0 < eqn.params["length"] <= _MOST_TURNS:
-        return None if scans_rows(Use(eqn, tuple(operands), ())) else unrolled(eqn)
+        return None if scans_rows(RowEquation(eqn, tuple(operands), ())) else unrolled(eqn)
     return None
 
 
-def _holds_a_sum(use: Use) -> bool:
+def _holds_a_sum(use: RowEquation) -> bool:
     """Whether it is a call in which the examples are added up. What it then does to the sum belongs after the parts."""
     return describe(use.eqn).is_plain_call and SUM in use.results and not _is_on_totals(use)
 
 
-def _is_on_totals(use: Use) -> bool:
+def _is_on_totals(use: RowEquation) -> bool:
     roles = {fact.role for fact in use.operands}
-    return Role.SUM in roles and Role.ROWS not in roles
+    return RowRole.SUM in roles and RowRole.ROWS not in roles
 
 
-def _casts_a_count(use: Use, found: _Sorted) -> bool:
+def _casts_a_count(use: RowEquation, found: _Sorted) -> bool:
     eqn = use.eqn
     if eqn.primitive.name not in ("convert_element_type", "dot_general") or not is_inexact(eqn.outvars[0].aval):
         return False
@@ -269,7 +279,7 @@ def _cause(flat: Flat, found: _Sorted, loss: Any, weight: Any, predictions: Sequ
     """A weight that depends on the model is a meeting too, as no part knows its share of it in advance."""
     is_fine = [
         (loss, lambda fact: fact.role in _ADDS_UP),
-        (weight, lambda fact: fact.role is Role.SHARED and weight not in found.with_weights),
+        (weight, lambda fact: fact.role is RowRole.SHARED and weight not in found.with_weights),
         *((x, lambda fact: fact in (SHARED, ROWS)) for x in predictions),
     ]
     for atom, check in is_fine:
@@ -282,8 +292,8 @@ def _is_late(flat: Flat, found: _Sorted, results: Sequence[Any], rows: int) -> b
     """A temperature may come after the meeting, and so may a head on a mean. A layer on each example may not."""
     at_border = found.at_border()
     needed = flat.needed_for(results, at_border)
-    with_rows = {var for var in needed if found.facts.get(var, SHARED).role is Role.ROWS}
-    shared = (var for var in needed & at_border if found.facts[var].role is Role.SHARED)
+    with_rows = {var for var in needed if found.facts.get(var, SHARED).role is RowRole.ROWS}
+    shared = (var for var in needed & at_border if found.facts[var].role is RowRole.SHARED)
     weights = {var for var in shared if _size(var) > 1}
     for use in found.uses:
         operands, made = variables_in(use.eqn.invars), use.eqn.outvars
@@ -303,7 +313,7 @@ def _size(var: core.Var) -> int:
     return math.prod(shape_of(var))
 
 
-def _multiple(reading: Reading) -> int:
+def _multiple(reading: RowJaxpr) -> int:
     shard_maps = (use for use in reading.uses if use.eqn.primitive.name == "shard_map" and row_axes(use))
     own = (reading.rows // use.bodies[0].rows for use in shard_maps)
     return math.lcm(*own, *(_multiple(body) for use in reading.uses for body in use.bodies))

@@ -12,10 +12,10 @@ from jax.extend import core
 
 from jaxdist._analysis.flat import Flat
 from jaxdist._analysis.jaxprs import shape_of, variables_in
-from jaxdist._analysis.masks import Band, Flags, Label, Layout, SameSegment, Scope, Source, moved
+from jaxdist._analysis.masks import Band, Flags, Label, LabelledArray, Labels, SameSegment, Scope, moved
 from jaxdist._analysis.softmax import Attention, Blind
 from jaxdist._kernels import attention
-from jaxdist._kernels.operands import Operands, Options, sees_nothing
+from jaxdist._kernels.operands import AttentionOperands, AttentionOptions, fully_masked_queries
 
 
 def operands_of(found: Attention) -> list[core.Var]:
@@ -29,10 +29,10 @@ def with_heads_apart(found: Attention, flat: Flat, region: list[Any]) -> tuple[A
     Through a merged dim, neither the trainer nor the compiler could split the heads over `model`.
     """
 
-    def is_merged(layout: Layout) -> bool:
+    def is_merged(layout: Labels) -> bool:
         return any(len(dim) > 1 for dim in layout)
 
-    def before_merging(source: Source) -> Source:
+    def before_merging(source: LabelledArray) -> LabelledArray:
         var, layout = source
         while is_merged(layout):
             eqn = flat.maker(var)
@@ -40,7 +40,7 @@ def with_heads_apart(found: Attention, flat: Flat, region: list[Any]) -> tuple[A
             if not eqn or not is_move or (before := moved(eqn, layout, backward=True)) is None:
                 return source
             var, layout = eqn.invars[0], before
-        return Source(var, layout)
+        return LabelledArray(var, layout)
 
     query, key, value = map(before_merging, (found.query, found.key, found.value))
     found = found._replace(query=query, key=key, value=value)
@@ -96,20 +96,20 @@ def attend(
     if tokens_before is not None or tokens_after:  # A window has both of its sides.
         tokens_before, tokens_after = int(min(before, last)), int(min(after, last))
     mask = functools.reduce(jnp.logical_and, masks) if masks else None
-    x = Operands(query, key, value, None, mask, ids, None)
-    options = Options(found.scale, tokens_before, tokens_after, 0.0, precision, found.soft_cap, found.fill)
+    x = AttentionOperands(query, key, value, None, mask, ids, None)
+    options = AttentionOptions(found.scale, tokens_before, tokens_after, 0.0, precision, found.soft_cap, found.fill)
     mixed = attention.attend(x, options, jnp.result_type(query, key, value, float))
     if found.blind is not Blind.AS_COMPUTED:
         if found.blind is Blind.MEAN_WITH_SLOPE:
             for_blind = mixed + _slope_of_the_mean(x, found.scale).astype(mixed.dtype)
         else:
             for_blind = jnp.full_like(mixed, 0 if found.blind is Blind.ZERO else jnp.nan)
-        mixed = jnp.where(sees_nothing(x, options)[..., None], for_blind, mixed)
+        mixed = jnp.where(fully_masked_queries(x, options)[..., None], for_blind, mixed)
     layout = tuple(map(tuple, (examples, queries, heads, found.value_features)))
     return [_arranged(mixed, layout, found.result).reshape(shape_of(last_eqn.outvars[0]))]
 
 
-def _arranged(x: jax.Array, layout: Layout, wanted: Sequence[Sequence[Label]]) -> jax.Array:
+def _arranged(x: jax.Array, layout: Labels, wanted: Sequence[Sequence[Label]]) -> jax.Array:
     """`x` with a dim for each entry of `wanted`. One of whose labels it has none has a single entry."""
     own, order = [label for dim in layout for label in dim], [label for dim in wanted for label in dim]
     x = x.reshape([label.size for label in own]).transpose([own.index(label) for label in order if label in own])
@@ -120,7 +120,7 @@ def _arranged(x: jax.Array, layout: Layout, wanted: Sequence[Sequence[Label]]) -
     return spread.reshape(list(map(math.prod, sizes)))
 
 
-def _slope_of_the_mean(x: Operands, scale: float) -> jax.Array:
+def _slope_of_the_mean(x: AttentionOperands, scale: float) -> jax.Array:
     """Zeros, with the derivative that attention has by the queries and keys where all its weights are equal."""
     examples, keys, key_heads, features = x.key.shape
     centered = lax.stop_gradient(x.value - x.value.mean(1, keepdims=True))

@@ -16,19 +16,19 @@ from jax import lax
 from jax.extend import core
 
 from jaxdist._analysis import kernel_calls
-from jaxdist._analysis.examples import Examples, Reading, facts_of, narrowed
+from jaxdist._analysis.examples import RowAnalysis, RowJaxpr, facts_of, narrowed
 from jaxdist._analysis.flat import Flat, Piece
 from jaxdist._analysis.jaxprs import Jaxpr, as_function, has_effects, shape_of, source_of, variables_in, with_inner
-from jaxdist._analysis.kernel_calls import has_table, is_split_by_features
+from jaxdist._analysis.kernel_calls import has_table, is_sharded_by_features
 from jaxdist._analysis.masks import Scope
 from jaxdist._analysis.precision import Precision
 from jaxdist._analysis.regions import Region, candidates, multiplies_matrices
-from jaxdist._analysis.row_rules import SHARED, Fact, Role
+from jaxdist._analysis.row_rules import SHARED, RowFact, RowRole
 from jaxdist._collectives.axes import compiler_axes
 from jaxdist._common.trees import is_inexact
 from jaxdist._kernels.blockwise import BLOCK
 from jaxdist._kernels.cross_entropy import FEW_LOGITS
-from jaxdist._kernels.operands import can_split_by_hand, device_count, free_axes, pad_to, round_up
+from jaxdist._kernels.operands import can_use_shard_map, device_count, free_axes, pad_to, round_up
 from jaxdist._passes import blocks
 from jaxdist._passes.options import PassOptions
 from jaxdist._passes.precision import round_matmuls
@@ -41,7 +41,7 @@ from jaxdist._plans.mesh import BATCH_AXES, MODEL, SEQUENCE, STAGE
 _HEAD_BLOCKS = 16  # A pass holds about three arrays of a block's size, which keeps it under a quarter of the logits.
 
 
-class Cuttable(NamedTuple):
+class BlockRegion(NamedTuple):
     """Equations in which the rows of one operand of the first stay apart.
 
     Attributes:
@@ -58,7 +58,7 @@ class Cuttable(NamedTuple):
     tokens: int
     is_attention: bool
 
-    def along(self, dim: int) -> Reading | None:
+    def along(self, dim: int) -> RowJaxpr | None:
         """The piece as it runs on some of the rows along `dim`, unless they meet."""
         reading = _reading(self.piece, self.operand, dim)
         return (
@@ -102,50 +102,50 @@ class _Blocker(RegionPass):
             if not (region and is_large(region) and program.can_replace(region.core)):
                 continue
             is_private = region.wide.isdisjoint(program.used_outside(region.core))
-            if is_private and isinstance(found := find_cut(program, region, shares=1), Cuttable):
+            if is_private and isinstance(found := find_blocks(program, region, shares=1), BlockRegion):
                 # A sum from which the blocks themselves compute the loss needs no gradient of its own.
                 needed = program.needed_for(differentiated, set(found.results))
                 with_gradient = [i for i, var in enumerate(found.results) if var in needed and is_inexact(var.aval)]
                 run = functools.partial(_run_in_blocks, found, self._options._replace(differentiated=with_gradient))
-                program.replace(found.eqns, call_for(run, found.piece.takes, found.results, region.product))
+                program.replace(found.eqns, call_for(run, found.piece.takes, found.results, region.matmul))
                 flat.eqns, has_changed = program.eqns, True
         return has_changed
 
 
-def _reading(piece: Piece, operand: int, dim: int) -> Reading | None:
+def _reading(piece: Piece, operand: int, dim: int) -> RowJaxpr | None:
     rows, facts = shape_of(piece.takes[operand])[dim], [SHARED] * len(piece.takes)
-    facts[operand] = Fact(Role.ROWS, dim)
-    return Examples(rows, is_differentiated=True).read(piece.jaxpr, facts) if rows > 1 else None
+    facts[operand] = RowFact(RowRole.ROWS, dim)
+    return RowAnalysis(rows, is_differentiated=True).read(piece.jaxpr, facts) if rows > 1 else None
 
 
-def find_cut(flat: Flat, region: Region, shares: int) -> Cuttable | str:
+def find_blocks(flat: Flat, region: Region, shares: int) -> BlockRegion | str:
     """How the region can be cut, or why it cannot, once its examples have been divided into so many `shares`."""
     if draw := next(filter(draws_whole, region.core), None):
         return f"the random draws at {source_of(draw)} cannot be made in blocks"
-    product = region.product
-    contracted, batch = product.params["dimension_numbers"]
+    matmul = region.matmul
+    contracted, batch = matmul.params["dimension_numbers"]
     free = [
-        (i, d) for i in (0, 1) for d in range(len(shape_of(product.invars[i]))) if d not in (*contracted[i], *batch[i])
+        (i, d) for i in (0, 1) for d in range(len(shape_of(matmul.invars[i]))) if d not in (*contracted[i], *batch[i])
     ]
-    widest = sorted(shape_of(product.invars[i])[d] for i, d in free)[-2:]
+    widest = sorted(shape_of(matmul.invars[i])[d] for i, d in free)[-2:]
     cheap = (eqn for eqn in flat.eqns if eqn.outvars and _spans(eqn, widest) and not has_effects(eqn))
     made_here = {var for eqn in cheap if not (multiplies_matrices(eqn) or draws_whole(eqn)) for var in eqn.outvars}
 
     def piece_of(eqns: list[Any]) -> tuple[list[core.Var], Piece]:
         results, own = flat.used_outside(eqns), {var for eqn in eqns for var in eqn.outvars}
         given = {var for eqn in flat.eqns for var in eqn.outvars if var not in own and var not in made_here}
-        return results, flat.piece(results, given | set(variables_in(product.invars)))
+        return results, flat.piece(results, given | set(variables_in(matmul.invars)))
 
-    cause, (results, piece) = product, piece_of(region.core)
-    for side, dim in sorted(free, key=lambda pair: -shape_of(product.invars[pair[0]])[pair[1]]):
-        var = product.invars[side]
+    cause, (results, piece) = matmul, piece_of(region.core)
+    for side, dim in sorted(free, key=lambda pair: -shape_of(matmul.invars[pair[0]])[pair[1]]):
+        var = matmul.invars[side]
         if dim == 0 and len(shape_of(var)) > 2 and shape_of(var)[0] <= shares:
             continue  # A share has one example, so a block of examples would be all of it.
         reading = _reading(piece, piece.takes.index(var), dim) if var in piece.takes else None
         if (
             reading is None
             or reading.cause
-            or (region.is_attention and {x.role for x in reading.results} != {Role.ROWS})
+            or (region.is_attention and {x.role for x in reading.results} != {RowRole.ROWS})
         ):
             cause = reading.cause if reading and reading.cause else cause
             continue
@@ -157,7 +157,7 @@ def find_cut(flat: Flat, region: Region, shares: int) -> Cuttable | str:
         eqns = eqns if flat.can_replace(eqns) else region.core
         results, piece = piece_of(eqns)
         tokens = math.prod(shape_of(var)) // math.prod(shape_of(var)[d] for d in contracted[side])
-        return Cuttable(eqns, results, piece, piece.takes.index(var), dim, tokens, region.is_attention)
+        return BlockRegion(eqns, results, piece, piece.takes.index(var), dim, tokens, region.is_attention)
     return f"its {'queries' if region.is_attention else 'tokens'} meet at {source_of(cause)}"
 
 
@@ -166,13 +166,13 @@ def _spans(eqn: Any, widest: Sequence[int]) -> bool:
     return not collections.Counter(widest) - collections.Counter(shape_of(eqn.outvars[0]))
 
 
-def _up_to_the_loss(region: Region, facts: dict[core.Var, Fact], rows: int) -> list[Any]:
+def _up_to_the_loss(region: Region, facts: dict[core.Var, RowFact], rows: int) -> list[Any]:
     """The region with all that follows token by token, up to their sums."""
-    examples, eqns = Examples(rows, is_differentiated=True), list(region.core)
+    examples, eqns = RowAnalysis(rows, is_differentiated=True), list(region.core)
     outside: set[core.Var] = set()
     for eqn in region.later:
         use = examples.use(eqn, facts_of(eqn.invars, facts))
-        is_apart = all(fact.role in (Role.ROWS, Role.SUM) for fact in use.results) and not has_effects(eqn)
+        is_apart = all(fact.role in (RowRole.ROWS, RowRole.SUM) for fact in use.results) and not has_effects(eqn)
         if (
             is_apart
             and outside.isdisjoint(variables_in(eqn.invars))
@@ -191,7 +191,7 @@ def _head_blocks(rows: int, tokens: int) -> int:
     return next((count for count in range(most, max(most // 2, 1), -1) if rows % count == 0), most)
 
 
-def _run_in_blocks(found: Cuttable, options: PassOptions, *operands: Any) -> Arrays:
+def _run_in_blocks(found: BlockRegion, options: PassOptions, *operands: Any) -> Arrays:
     """The results of `found`. The `options` say which of them are differentiated."""
     precision, with_gradient = options.precision, list(options.differentiated)
     # Devices must not share a loop over what they split, so each first gets its own rows.
@@ -208,7 +208,7 @@ def _run_in_blocks(found: Cuttable, options: PassOptions, *operands: Any) -> Arr
     reading = found.along(found.dim)
     assert reading is not None
     count = math.ceil(reading.rows / BLOCK) if found.is_attention else _head_blocks(reading.rows, found.tokens)
-    is_one_loss = [(reading.results[i].role, shape_of(found.results[i])) for i in with_gradient] == [(Role.SUM, ())]
+    is_one_loss = [(reading.results[i].role, shape_of(found.results[i])) for i in with_gradient] == [(RowRole.SUM, ())]
     # In float16, a gradient that is taken before the loss scale is known would underflow.
     dtypes = {getattr(var.aval, "dtype", None) for eqn in found.piece.jaxpr.eqns for var in eqn.outvars}
     if is_one_loss and jnp.dtype(jnp.float16) not in dtypes:
@@ -221,52 +221,52 @@ def _in_blocks(options: PassOptions, fn: Callable[..., Arrays], *arguments: Any)
     return as_function(to_blocks(jax.make_jaxpr(fn)(*arguments), options))(*jax.tree.leaves(arguments))
 
 
-def _with_table_ready(found: Cuttable, operands: Any, precision: Precision | None) -> tuple[Cuttable, Any]:
+def _with_table_ready(found: BlockRegion, operands: Any, precision: Precision | None) -> tuple[BlockRegion, Any]:
     """Rounds, gathers and splits the head's table once, where each block would do so again.
 
     Words that the devices do not divide are padded for the product alone, so the model never sees the padding.
     """
     jaxpr, piece = found.piece.jaxpr, found.piece
     hidden = jaxpr.invars[found.operand]
-    product = next(
+    matmul = next(
         (x for x in jaxpr.eqns if x.primitive.name == "dot_general" and hidden in variables_in(x.invars)), None
     )
-    if product is None or not has_table(product, side := int(product.invars[0] is hidden)):
+    if matmul is None or not has_table(matmul, side := int(matmul.invars[0] is hidden)):
         return found, operands
-    var, uses = product.invars[side], variables_in([*jaxpr.outvars, *(x for eqn in jaxpr.eqns for x in eqn.invars)])
+    var, uses = matmul.invars[side], variables_in([*jaxpr.outvars, *(x for eqn in jaxpr.eqns for x in eqn.invars)])
     if not isinstance(var, core.Var) or var not in jaxpr.invars or uses.count(var) > 1:
         return found, operands
 
-    at, (contracted, batch) = jaxpr.invars.index(var), product.params["dimension_numbers"]
-    half = precision if precision and precision.takes(product) else None
+    at, (contracted, batch) = jaxpr.invars.index(var), matmul.params["dimension_numbers"]
+    half = precision if precision and precision.takes(matmul) else None
     # With the words first, a block's gradient comes out of its product as it is added up.
     table = operands[at] if contracted[side] == (1,) else operands[at].T
     numbers = tuple((1,) if i == side else dims for i, dims in enumerate(contracted)), batch
-    words, axes = len(table), free_axes(MODEL, STAGE) if can_split_by_hand() else ()
+    words, axes = len(table), free_axes(MODEL, STAGE) if can_use_shard_map() else ()
     table = _split_by_words(table.astype(half.dtype) if half else table, axes)
 
     @jax.jit
     def logits(*arrays: jax.Array) -> jax.Array:
         operands, params = ([x.astype(half.dtype) for x in arrays], half.matmul_params) if half else (arrays, {})
-        (result,) = bind(product, operands, **params, dimension_numbers=numbers)
+        (result,) = bind(matmul, operands, **params, dimension_numbers=numbers)
         along = result.ndim - 1 if side else 0
         if axes:
             spec = jax.P(*(axes if d == along else jax.P.UNCONSTRAINED for d in range(result.ndim)))
             result = lax.slice_in_dim(lax.with_sharding_constraint(result, spec), 0, words, axis=along)
-        return result.astype(product.outvars[0].aval.dtype)
+        return result.astype(matmul.outvars[0].aval.dtype)
 
     ready = core.Var(jax.typeof(table))
-    new = equation_for(logits, [ready if x is var else x for x in product.invars], product)
-    eqns = [new.replace(outvars=product.outvars) if eqn is product else eqn for eqn in jaxpr.eqns]
+    new = equation_for(logits, [ready if x is var else x for x in matmul.invars], matmul)
+    eqns = [new.replace(outvars=matmul.outvars) if eqn is matmul else eqn for eqn in jaxpr.eqns]
     jaxpr = jaxpr.replace(invars=[ready if x is var else x for x in jaxpr.invars], eqns=eqns)
     return found._replace(piece=piece._replace(jaxpr=jaxpr)), [*operands[:at], table, *operands[at + 1 :]]
 
 
 def _split_by_words(table: jax.Array, axes: tuple[str, ...]) -> jax.Array:
-    if not (compiler_axes() and can_split_by_hand()):
+    if not (compiler_axes() and can_use_shard_map()):
         return table
     padded = round_up(len(table), device_count(axes))
-    if is_split_by_features(table.shape, device_count(axes)):
+    if is_sharded_by_features(table.shape, device_count(axes)):
         # So it is stored. Told nothing, the compiler would gather it where the devices need only trade pieces.
         table = pad_to(lax.with_sharding_constraint(table, jax.P(None, axes)), 0, padded)
         table = lax.with_sharding_constraint(table, jax.P(None, axes))

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from jaxdist._analysis.examples import Examples, narrowed
+from jaxdist._analysis.examples import RowAnalysis, narrowed
 from jaxdist._analysis.flat import Flat, jaxpr_of
 from jaxdist._analysis.jaxprs import equations, shape_of, variables_in
-from jaxdist._analysis.row_rules import ROWS, SHARED, Role
+from jaxdist._analysis.row_rules import ROWS, SHARED, RowRole
 from jaxdist._collectives.axes import compiler_axes
 from jaxdist._common.trees import is_inexact
 from jaxdist._kernels.operands import pad_to, round_up
@@ -63,20 +63,20 @@ def _for_one_expert(eqns: Sequence[Any]) -> Any:
 
     def plain(eqn: Any) -> Any:
         options = {name: eqn.params[name] for name in ("precision", "preferred_element_type")}
-        product = equation_for(functools.partial(lax.dot, **options), [eqn.invars[0], matrices[eqn.invars[1]]], eqn)
-        return product.replace(outvars=eqn.outvars)
+        matmul = equation_for(functools.partial(lax.dot, **options), [eqn.invars[0], matrices[eqn.invars[1]]], eqn)
+        return matmul.replace(outvars=eqn.outvars)
 
     if any(is_ragged(eqn) and eqn.invars[2] is not sizes for eqn in eqns):
         return None
     jaxpr = jaxpr_of([plain(eqn) if is_ragged(eqn) else eqn for eqn in eqns], eqns[-1].outvars)
     facts = tuple(ROWS if var is rows else SHARED for var in jaxpr.invars)
-    reading = Examples(shape_of(rows)[0], is_differentiated=True).read(jaxpr, facts)
+    reading = RowAnalysis(shape_of(rows)[0], is_differentiated=True).read(jaxpr, facts)
     if reading.cause:
         return None
     reading = narrowed(reading, reading.results, [True] * len(facts))
     places_rows = any(x.primitive.name in ("iota", "random_bits") for x in equations(jaxpr))
     takes_rows = any(
-        fact.role is Role.ROWS and var is not rows and var in jaxpr.invars
+        fact.role is RowRole.ROWS and var is not rows and var in jaxpr.invars
         for use in reading.uses
         for var, fact in zip(use.eqn.invars, use.operands, strict=True)
         if isinstance(var, core.Var)

@@ -15,7 +15,7 @@ from jaxdist._analysis.jaxprs import Jaxpr, as_function
 from jaxdist._collectives.mean import scaled
 from jaxdist._common.trees import PyTree, floats, nbytes, row, with_floats, with_leaves
 from jaxdist._kernels.operands import platform
-from jaxdist._pipeline.cut_loss import BoundLoss
+from jaxdist._pipeline.partitioned_loss import BoundLoss
 from jaxdist._pipeline.stages import Stages, entry, with_entry
 
 Arrays = list[jax.Array]
@@ -57,7 +57,7 @@ class Recomputing:
         return y, pullback
 
 
-class _Trace(NamedTuple):
+class _LinearizedLayer(NamedTuple):
     jaxpr: Jaxpr  # from the layer, the microbatch's meta and the input to the output and the residuals
     results: tuple[PyTree, PyTree]  # the shapes of the output, and of the pullback, whose leaves are the residuals
     is_kept: list[bool]  # for each residual
@@ -73,7 +73,7 @@ class Keeping(Recomputing):
 
     _residuals_wait = True
     # All passes share one trace, so that the residuals of one fit the pullback of another.
-    _trace: _Trace | None = None
+    _trace: _LinearizedLayer | None = None
 
     def forward(self, layer: Layer, meta: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
         jaxpr, results, is_kept, _ = self._trace = self._trace or self._new_trace(layer, meta, x)
@@ -88,7 +88,7 @@ class Keeping(Recomputing):
         saved, made_again = iter(kept), iter(as_function(from_weights)(*weights, *unread))
         return with_leaves(pullback, [next(saved if flag else made_again) for flag in is_kept])(cotangents)
 
-    def _new_trace(self, layer: Layer, meta: PyTree, x: PyTree) -> _Trace:
+    def _new_trace(self, layer: Layer, meta: PyTree, x: PyTree) -> _LinearizedLayer:
         jaxpr, (y, pullback) = jax.make_jaxpr(self._linearize, return_shape=True)(layer, meta, x)
         flat, weights, outputs = Flat.of(jaxpr), len(jax.tree.leaves(layer)), len(jax.tree.leaves(y))
         of_microbatch = set(flat.arguments[weights:])
@@ -98,7 +98,7 @@ class Keeping(Recomputing):
         is_kept = [isinstance(var, core.Var) and var in of_microbatch for var in flat.results[outputs:]]
         flat.results = [var for var, flag in zip(flat.results[outputs:], is_kept, strict=True) if not flag]
         flat.eqns = flat.equations_for(flat.results)
-        return _Trace(jaxpr, (y, pullback), is_kept, Flat.of(flat.closed()).closed())
+        return _LinearizedLayer(jaxpr, (y, pullback), is_kept, Flat.of(flat.closed()).closed())
 
 
 # A stage writes out this many layers at most, and only if each has so many bytes of weights.

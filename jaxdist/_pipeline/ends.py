@@ -20,14 +20,14 @@ from jaxdist._analysis.dim_rules import Dim, Dims, groups_of
 from jaxdist._analysis.flat import Piece
 from jaxdist._analysis.follow_dims import follow_dims
 from jaxdist._common.trees import PyTree, is_inexact, is_key, nbytes, shapes_of, with_leaves
-from jaxdist._pipeline.cut_loss import CutLoss
 from jaxdist._pipeline.layers.graph import Value
+from jaxdist._pipeline.partitioned_loss import PartitionedLoss
 from jaxdist._pipeline.stages import Stages
 from jaxdist._plans.mesh import MODEL, STAGE, devices_on, shards_of_a_replica
-from jaxdist._plans.specs import dim_to_spread
+from jaxdist._plans.specs import dim_sharded_by_stage
 
 
-class Use(NamedTuple):
+class EndWeight(NamedTuple):
     """What the ends do with one weight.
 
     Attributes:
@@ -42,31 +42,31 @@ class Use(NamedTuple):
     words: int | None
 
 
-class EndUses(NamedTuple):
+class EndWeights(NamedTuple):
     shared: dict[str, PyTree]  # the shapes of the weights outside the layers, for "params" and "frozen"
-    uses: dict[str, list[Use]]  # for each of their leaves
+    uses: dict[str, list[EndWeight]]  # for each of their leaves
     activation_bytes: int  # of one microbatch
 
 
-def read_end_uses(loss: CutLoss) -> EndUses:
-    cut, weights = loss.cut, {field: loss.outside_layers(field) for field in ("params", "frozen")}
+def find_end_weights(loss: PartitionedLoss) -> EndWeights:
+    partition, weights = loss.partition, {field: loss.outside_layers(field) for field in ("params", "frozen")}
     in_first, in_last = (
-        _vocabulary_dims(end, {*weights["params"], *weights["frozen"]}) for end in (cut.first, cut.last)
+        _vocabulary_dims(end, {*weights["params"], *weights["frozen"]}) for end in (partition.first, partition.last)
     )
     # A weight that trains reaches the layers among the activations, so that its gradient finds the way back.
-    in_layers = set(cut.block.takes).difference(activation.into_block for activation in cut.activations)
+    in_layers = set(partition.block.takes).difference(activation.into_block for activation in partition.activations)
 
-    def use(weight: Value) -> Use:
+    def use(weight: Value) -> EndWeight:
         dims = {end[weight] for end in (in_first, in_last) if weight in end}
         words = dims.pop() if len(dims) == 1 else None
-        return Use(shapes_of(weight.aval), weight in in_first, weight in in_layers, weight in in_last, words)
+        return EndWeight(shapes_of(weight.aval), weight in in_first, weight in in_layers, weight in in_last, words)
 
     def outside_layers(field: str) -> PyTree:
         return shapes_of(jax.eval_shape(lambda tree: loss.split(tree, field).shared, getattr(loss.trace.inputs, field)))
 
     shared = {field: outside_layers(field) for field in weights}
     uses = {field: list(map(use, weights[field])) for field in weights}
-    return EndUses(shared, uses, sum(map(nbytes, loss.activation_shapes)))
+    return EndWeights(shared, uses, sum(map(nbytes, loss.activation_shapes)))
 
 
 def _vocabulary_dims(end: Piece, weights: set[Value]) -> dict[Value, int | None]:
@@ -78,8 +78,8 @@ def _vocabulary_dims(end: Piece, weights: set[Value]) -> dict[Value, int | None]
     read = {var: x._replace(weights=frozenset([i])) for i, (var, x) in enumerate(arguments.items()) if var in weights}
     groups = follow_dims(end.jaxpr, list((arguments | read).values()), devices=1)
     words = {group for use in groups.lookups for group in groups_of(use.reads)}
-    words |= {group for use in groups.products for group in groups_of(use.writes)}
-    words -= {group for use in groups.products for group in groups_of(use.reads)}
+    words |= {group for use in groups.matmuls for group in groups_of(use.writes)}
+    words -= {group for use in groups.matmuls for group in groups_of(use.reads)}
     words -= {dim.group for dim, _ in groups.obstacles}
 
     def longer_dim(weight: Dims) -> Dim:
@@ -103,13 +103,13 @@ _MANY_ELEMENTS = 2**22  # too many to keep whole on each device of a plan that s
 class Ends:
     """The weights of `first` and `last`. A `field` is `"params"`, `"variables"` or `"frozen"`."""
 
-    found: EndUses
+    found: EndWeights
     stages: Stages
     mesh: Mesh
     fused_tables: Collection[tuple[int, ...]]  # the shapes of those that go to `cross_entropy`
 
     @property
-    def trained(self) -> list[Use]:
+    def trained(self) -> list[EndWeight]:
         """The uses of the weights that have a gradient."""
         return [use for use in self.found.uses["params"] if is_inexact(use.shape)]
 
@@ -150,21 +150,21 @@ class Ends:
         """The gradients, sharded as their weights are while the schedule runs."""
         return list(grads) if self.stages.is_manual else list(map(self._constrain, grads, self.trained))
 
-    def _dim(self, use: Use) -> int | None:
+    def _dim(self, use: EndWeight) -> int | None:
         """The dim of which each stage brings its own part. Without one, the compiler gathers the weight for all."""
         total = sum(use.shape.size for uses in self.found.uses.values() for use in uses)
         if use.shape.size < max(_FEW_ELEMENTS, total / _MOST_SENT_ALONE) or is_key(use.shape) or use.in_layers:
             return None
-        return dim_to_spread(use.shape.shape, self.stages.total)
+        return dim_sharded_by_stage(use.shape.shape, self.stages.total)
 
-    def _spec(self, use: Use) -> jax.P:
+    def _spec(self, use: EndWeight) -> jax.P:
         dim = self._dim(use)
         return jax.P() if dim is None else jax.P(*[None] * dim, STAGE)
 
-    def _readers(self, use: Use) -> list[int]:
+    def _readers(self, use: EndWeight) -> list[int]:
         return [0] * use.in_first + [self.stages.total - 1] * use.in_last
 
-    def _gather(self, part: jax.Array, use: Use) -> jax.Array:
+    def _gather(self, part: jax.Array, use: EndWeight) -> jax.Array:
         """The whole weight on the stages that read it. What the others get is never used."""
         if (dim := self._dim(use)) is None:
             return part
@@ -176,7 +176,7 @@ class Ends:
             whole = lax.dynamic_update_slice_in_dim(whole, received, sender * part.shape[dim], dim)
         return whole
 
-    def _scatter(self, grad: jax.Array, use: Use) -> jax.Array:
+    def _scatter(self, grad: jax.Array, use: EndWeight) -> jax.Array:
         """Each stage's own part of the sum of the readers' gradients. That of any other stage is zero."""
         if (dim := self._dim(use)) is None:
             return lax.psum(grad, STAGE)
@@ -192,14 +192,14 @@ class Ends:
             total += lax.ppermute(part(distance), STAGE, pairs)
         return total
 
-    def _word_axes(self, use: Use) -> tuple[str, ...]:
+    def _word_axes(self, use: EndWeight) -> tuple[str, ...]:
         """The axes that can split a table by its words."""
         if use.words is None:
             return ()
         options = (MODEL, STAGE), (STAGE,), (MODEL,), ()
         return next(axes for axes in options if use.shape.shape[use.words] % devices_on(axes, self.mesh.shape) == 0)
 
-    def _constrain(self, x: jax.Array, use: Use) -> jax.Array:
+    def _constrain(self, x: jax.Array, use: EndWeight) -> jax.Array:
         """Splits a table by its words, and has the rest gathered before the schedule begins, not in each slot."""
         by_fsdp, by_model = shards_of_a_replica(self.mesh.shape) > self.stages.pipelines, self.mesh.shape[MODEL] > 1
         is_fused = x.shape in self.fused_tables or x.shape[::-1] in self.fused_tables

@@ -16,13 +16,13 @@ from jax import lax
 from jaxdist._analysis.trace import LossInputs
 from jaxdist._collectives.mean import SMALL_LEAF
 from jaxdist._common.trees import PyTree, cast_like, floats, is_inexact, nbytes, row, with_floats
-from jaxdist._execution.batch_cut import Microbatch
-from jaxdist._execution.runner import Backward, Gradients, Model, Parts, Totals, zero_grads
+from jaxdist._execution.batch_layout import Microbatch
+from jaxdist._execution.runner import Backward, Gradients, Model, SharedAndLayers, Totals, zero_grads
 from jaxdist._passes.options import PassOptions
 from jaxdist._pipeline.chunks import InFlight, Keeping, Recomputing
-from jaxdist._pipeline.cut_loss import BoundLoss, CutLoss
 from jaxdist._pipeline.ends import Ends
-from jaxdist._pipeline.slots import BackwardCarry, Slots, Work
+from jaxdist._pipeline.partitioned_loss import BoundLoss, PartitionedLoss
+from jaxdist._pipeline.slots import BackwardCarry, Slots, SlotWork
 from jaxdist._pipeline.stages import FIRST, LAST, Stages, entry, first_dim, on_stages, with_entry
 from jaxdist._plans.layers import resized, slots_for
 from jaxdist._plans.mesh import DATA, STAGE
@@ -40,7 +40,7 @@ class LayerPlacement:
     layer.
     """
 
-    loss: CutLoss
+    loss: PartitionedLoss
     stages: int
     chunks: int
     pad_layers: bool
@@ -54,11 +54,11 @@ class LayerPlacement:
         """Whether a stack is stored in equal blocks, one for each stage."""
         return self.pad_layers or self.depth % self.stages == 0
 
-    def arrange(self, tree: PyTree, field: str) -> Parts:
+    def arrange(self, tree: PyTree, field: str) -> SharedAndLayers:
         """`tree`, with its layers stacked by stage and then in the order in which the stage runs them."""
         shared, layers = self.loss.split(tree, field)
         stored = set(map(id, jax.tree.leaves(tree)))
-        return Parts(shared, on_stages(jax.tree.map(lambda x: self._by_stage(x, id(x) in stored), layers)))
+        return SharedAndLayers(shared, on_stages(jax.tree.map(lambda x: self._by_stage(x, id(x) in stored), layers)))
 
     def warning(self, inputs: LossInputs, devices: int) -> str | None:
         """What the user should hear, if layers must go to another stage. So many `devices` split them until then."""
@@ -115,7 +115,7 @@ class LayerPlacement:
 T = TypeVar("T")
 
 
-class _Carry(NamedTuple):
+class _ScheduleCarry(NamedTuple):
     outputs: PyTree  # of each stage's last forward pass
     earlier_outputs: PyTree  # a ring of those that wait for the head, if the schedule has them wait
     ring: PyTree  # what the layers have kept for their backward passes
@@ -136,40 +136,42 @@ class Pipeline:
     runs_stages = True
 
     @property
-    def loss(self) -> CutLoss:
+    def loss(self) -> PartitionedLoss:
         return self.placement.loss
 
     @property
     def depth(self) -> int:
         return self.placement.depth
 
-    def arrange(self, tree: ArrayTree, field: str) -> Parts:
+    def arrange(self, tree: ArrayTree, field: str) -> SharedAndLayers:
         return self.placement.arrange(tree, field)
 
-    def specs(self, field: str) -> Parts:
-        return Parts(self.ends.specs(field), jax.P(STAGE))
+    def specs(self, field: str) -> SharedAndLayers:
+        return SharedAndLayers(self.ends.specs(field), jax.P(STAGE))
 
-    def grad_specs(self) -> Parts:
-        return Parts(self.ends.grad_specs(), jax.P(STAGE))
+    def grad_specs(self) -> SharedAndLayers:
+        return SharedAndLayers(self.ends.grad_specs(), jax.P(STAGE))
 
     def gather(self, model: Model) -> Model:
-        def gathered(parts: Parts, field: str) -> Parts:
+        def gathered(parts: SharedAndLayers, field: str) -> SharedAndLayers:
             layers = row(parts.layers, 0) if self.stages.is_manual else parts.layers
-            return Parts(self.ends.gather(parts.shared, field), layers)
+            return SharedAndLayers(self.ends.gather(parts.shared, field), layers)
 
         return Model(*map(gathered, model, Model._fields))
 
-    def reduce(self, grads: Parts) -> Parts:
+    def reduce(self, grads: SharedAndLayers) -> SharedAndLayers:
         layers = [x[None] for x in grads.layers] if self.stages.is_manual else grads.layers
-        return Parts(self.ends.reduce(grads.shared), layers)
+        return SharedAndLayers(self.ends.reduce(grads.shared), layers)
 
-    def constrain(self, grads: Parts, specs: list[jax.P]) -> Parts:
+    def constrain(self, grads: SharedAndLayers, specs: list[jax.P]) -> SharedAndLayers:
         return grads
 
-    def as_stored(self, grads: Parts, params: ArrayTree) -> list[jax.Array]:
+    def as_stored(self, grads: SharedAndLayers, params: ArrayTree) -> list[jax.Array]:
         # Arranging only moves and copies numbers, so its transpose takes each gradient back to its weight.
-        def arrange_floats(weights: list[jax.Array]) -> Parts:
-            return Parts(*map(floats, self.arrange(with_floats(optax.tree.zeros_like(params), weights), "params")))
+        def arrange_floats(weights: list[jax.Array]) -> SharedAndLayers:
+            return SharedAndLayers(
+                *map(floats, self.arrange(with_floats(optax.tree.zeros_like(params), weights), "params"))
+            )
 
         axis = DATA if len(jax.tree.leaves(grads)[0]) > 1 else None
         (as_stored,) = jax.vmap(jax.linear_transpose(arrange_floats, floats(params)), spmd_axis_name=axis)(grads)
@@ -178,7 +180,7 @@ class Pipeline:
     def evaluate(self, model: Model, microbatches: Microbatch, context: PyTree) -> Totals:
         slots = self._slots(model, microbatches, context)
 
-        def add(totals: Totals, x: PyTree, work: Work) -> Totals:
+        def add(totals: Totals, x: PyTree, work: SlotWork) -> Totals:
             return totals.add(slots.head(slots.loss, x, work)[1])
 
         return self._over_stages(self._forward_only(slots, add, slots.no_totals))
@@ -186,7 +188,7 @@ class Pipeline:
     def predict(self, model: Model, microbatches: Microbatch, context: PyTree) -> PyTree:
         slots = self._slots(model, microbatches, context)
 
-        def put(stacked: PyTree, x: PyTree, work: Work) -> PyTree:
+        def put(stacked: PyTree, x: PyTree, work: SlotWork) -> PyTree:
             return with_entry(stacked, self.stages.at(LAST, work.microbatch), slots.predictions(x, work))
 
         x = self.stages.at(FIRST, slots.no_activations)
@@ -195,7 +197,7 @@ class Pipeline:
         # Only the last stage has filled them in.
         return cast_like(self.stages.sum(self._forward_only(slots, put, zeros)), zeros)
 
-    def _forward_only(self, slots: Slots, collect: Callable[[T, PyTree, Work], T], start: T) -> T:
+    def _forward_only(self, slots: Slots, collect: Callable[[T, PyTree, SlotWork], T], start: T) -> T:
         """Runs the forward passes, and gives `collect` what the last layer makes of each microbatch."""
         last = functools.partial(self.stages.at, LAST)
 
@@ -216,7 +218,9 @@ class Pipeline:
         passes = Recomputing(slots.loss) if self.recompute else Keeping(slots.loss)
         head_waits = holds_outputs(schedule)
 
-        def tick(has_forward: bool, has_backward: bool, carry: _Carry, tick: jax.Array) -> tuple[_Carry, None]:
+        def tick(
+            has_forward: bool, has_backward: bool, carry: _ScheduleCarry, tick: jax.Array
+        ) -> tuple[_ScheduleCarry, None]:
             (outputs, earlier_outputs, ring, sums), saved_at = carry, tick % schedule.saved_inputs
             if has_backward:
                 sums = sums._replace(in_flight=slots.shift(sums.in_flight, -1))
@@ -227,14 +231,14 @@ class Pipeline:
                 work = slots.work(tick, "backward")
                 for_head = entry(earlier_outputs, self.stages.at(LAST, work.saved_at)) if head_waits else outputs
                 sums = slots.backward(sums, work, backward, passes, ring, for_head)
-            return _Carry(outputs, earlier_outputs, ring, sums), None
+            return _ScheduleCarry(outputs, earlier_outputs, ring, sums), None
 
         def phase(tick: int) -> tuple[bool, bool]:
             return tick in schedule.forward_ticks, tick in schedule.backward_ticks
 
         outputs = slots.no_activations
         in_flight = InFlight(floats(outputs), self.stages.zeros(slots.no_totals.weight))
-        carry = _Carry(
+        carry = _ScheduleCarry(
             outputs,
             jax.tree.map(lambda x: lax.broadcast(x, [schedule.saved_inputs]), outputs) if head_waits else None,
             slots.empty_ring(passes),

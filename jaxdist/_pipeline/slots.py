@@ -15,18 +15,18 @@ from jax import lax
 
 from jaxdist._common.loss import PREDICTIONS
 from jaxdist._common.trees import PyTree, floats, with_floats
-from jaxdist._execution.batch_cut import Microbatch
-from jaxdist._execution.runner import Backward, Parts, Totals, add_scaled
+from jaxdist._execution.batch_layout import Microbatch
+from jaxdist._execution.runner import Backward, SharedAndLayers, Totals, add_scaled
 from jaxdist._pipeline import chunks
 from jaxdist._pipeline.chunks import Arrays, Chunk, InFlight, Recomputing
-from jaxdist._pipeline.cut_loss import BoundLoss
 from jaxdist._pipeline.ends import Ends
+from jaxdist._pipeline.partitioned_loss import BoundLoss
 from jaxdist._pipeline.stages import FIRST, LAST, assign_layers, entry
 from jaxdist._plans.mesh import shard_axes
 from jaxdist._plans.schedule import Schedule
 
 
-class Work(NamedTuple):
+class SlotWork(NamedTuple):
     """What each stage does in one slot."""
 
     microbatch: jax.Array
@@ -39,7 +39,7 @@ class Work(NamedTuple):
 
 class BackwardCarry(NamedTuple):
     in_flight: InFlight
-    grads: Parts
+    grads: SharedAndLayers
     totals: Totals
 
 
@@ -58,7 +58,7 @@ class Slots:
         self.no_totals = jax.eval_shape(Totals.of, loss.loss.trace.outputs.results).of_nothing()
         self.no_activations = self.stages.zeros(loss.loss.activation_shapes)
 
-    def work(self, tick: Any, direction: Literal["forward", "backward"]) -> Work:
+    def work(self, tick: Any, direction: Literal["forward", "backward"]) -> SlotWork:
         schedule = self.schedule
         table = np.zeros((schedule.backward_ticks.stop, schedule.stages, 4), np.int32)
         for task in schedule.tasks:
@@ -66,29 +66,31 @@ class Slots:
             table[getattr(task, direction), task.stage] = task.microbatch, task.chunk, in_ring, True
         microbatch, chunk, saved_at, is_busy = jnp.asarray(table)[tick][self.stages.ids].T
         part = jnp.where(is_busy, chunk * schedule.stages + self.stages.ids, -1)
-        work = Work(microbatch, chunk, saved_at, part >= 0, part == 0, part == schedule.chunks * schedule.stages - 1)
+        work = SlotWork(
+            microbatch, chunk, saved_at, part >= 0, part == 0, part == schedule.chunks * schedule.stages - 1
+        )
         return self.stages.constrain(work, jax.P())  # Every device knows all of it, so no branch waits for a message.
 
-    def embed(self, loss: BoundLoss, work: Work) -> PyTree:
+    def embed(self, loss: BoundLoss, work: SlotWork) -> PyTree:
         microbatch = self._microbatch(FIRST, work)
         return loss.first(*microbatch)
 
-    def head(self, loss: BoundLoss, x: PyTree, work: Work) -> tuple[jax.Array, Totals]:
+    def head(self, loss: BoundLoss, x: PyTree, work: SlotWork) -> tuple[jax.Array, Totals]:
         microbatch = self._microbatch(LAST, work)
         results = loss.last(x, *microbatch)
         return results["loss"], Totals.of(results)
 
-    def predictions(self, x: PyTree, work: Work) -> PyTree:
+    def predictions(self, x: PyTree, work: SlotWork) -> PyTree:
         microbatch = self._microbatch(LAST, work)
         return jax.tree.map(jnp.asarray, self.loss.last(x, *microbatch)[PREDICTIONS].value)
 
-    def evaluate(self, previous: PyTree, work: Work) -> PyTree:
+    def evaluate(self, previous: PyTree, work: SlotWork) -> PyTree:
         """Takes each stage's `previous` output to the next, and gives their new outputs."""
         run = functools.partial(chunks.evaluate, self.stages, self.loss)
         return self.stages.each(run, self._chunks(work), self._inputs(previous, work))
 
     def forward(
-        self, previous: PyTree, work: Work, passes: Recomputing, ring: PyTree, saved_at: jax.Array
+        self, previous: PyTree, work: SlotWork, passes: Recomputing, ring: PyTree, saved_at: jax.Array
     ) -> tuple[PyTree, PyTree]:
         """As `evaluate`, and also gives `ring` with what the layers keep. All stages write at the same place."""
         run = functools.partial(chunks.forward, self.stages, passes, saved_at)
@@ -106,7 +108,7 @@ class Slots:
         return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
 
     def backward(
-        self, carry: BackwardCarry, work: Work, start: Backward, passes: Recomputing, ring: PyTree, outputs: PyTree
+        self, carry: BackwardCarry, work: SlotWork, start: Backward, passes: Recomputing, ring: PyTree, outputs: PyTree
     ) -> BackwardCarry:
         """The backward pass, from the `ring` that `forward` has filled and the `outputs` that it gave."""
 
@@ -142,31 +144,31 @@ class Slots:
 
         own_grads = lax.cond(self._runs_embedding(work), through_embedding, lambda same: same, first.own(shared_grads))
         shared_grads = self.ends.constrain(first.with_own(shared_grads, own_grads))
-        return BackwardCarry(in_flight, Parts(shared_grads, layer_grads), totals)
+        return BackwardCarry(in_flight, SharedAndLayers(shared_grads, layer_grads), totals)
 
     def shift(self, tree: PyTree, by: int) -> PyTree:
         """Only with several chunks does the last stage hand on to the first."""
         return self.stages.shift(tree, by, round_the_ring=self.schedule.chunks > 1)
 
-    def runs_head(self, work: Work) -> jax.Array:
+    def runs_head(self, work: SlotWork) -> jax.Array:
         return self.stages.at(LAST, work.is_last)
 
-    def _runs_embedding(self, work: Work) -> jax.Array:
+    def _runs_embedding(self, work: SlotWork) -> jax.Array:
         return self.stages.at(FIRST, work.is_first)
 
-    def _inputs(self, previous: PyTree, work: Work) -> PyTree:
+    def _inputs(self, previous: PyTree, work: SlotWork) -> PyTree:
         def with_embedding(x: PyTree) -> PyTree:
             return self.stages.set(FIRST, x, self.embed(self.loss, work))
 
         return lax.cond(self._runs_embedding(work), with_embedding, lambda x: x, self.shift(previous, 1))
 
-    def _microbatch(self, end: int, work: Work) -> Microbatch:
+    def _microbatch(self, end: int, work: SlotWork) -> Microbatch:
         microbatch = entry(self.microbatches, self.stages.at(end, work.microbatch))
         # Else the compiler may split the whole batch to suit the weights, in a copy that grows with the microbatches.
         spec = jax.P(shard_axes(self.ends.mesh.shape)) if self.stages.pipelines == 1 else jax.P()
         return microbatch._replace(batch=self.stages.constrain(microbatch.batch, spec))
 
-    def _chunks(self, work: Work) -> Chunk:
+    def _chunks(self, work: SlotWork) -> Chunk:
         """That of each stage."""
         table = assign_layers(self.loss.loss.depth, self.schedule.stages, self.schedule.chunks)
         start = work.chunk * table.shape[-1] if self.schedule.chunks > 1 else None
@@ -193,5 +195,5 @@ class _End(NamedTuple):
 
     def loss_with(self, weights: Arrays) -> BoundLoss:
         shared = self.loss.model.params.shared
-        params = Parts(with_floats(shared, self.with_own(floats(shared), weights)), None)
+        params = SharedAndLayers(with_floats(shared, self.with_own(floats(shared), weights)), None)
         return self.loss.for_gradient()._replace(model=self.loss.model._replace(params=params))

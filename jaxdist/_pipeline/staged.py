@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxdist._common.checks import check_instance
-from jaxdist._common.loss import Keywords, Loss, call, with_changes
+from jaxdist._common.loss import Keywords, Loss, call_with_keywords, with_changes
 from jaxdist._common.signatures import hide_statics
 from jaxdist._common.trees import PyTree, named_leaves, shapes_of, with_leaves
-from jaxdist._execution.runner import Model, Parts
-from jaxdist._plans.layers import listed, pop_layers
+from jaxdist._execution.runner import Model, SharedAndLayers
+from jaxdist._plans.layers import as_list_of_layers, pop_layers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,17 +46,17 @@ class StagedLoss:
             own, index = own_and_index
             return self._block(own, x, keywords(index)), None
 
-        x, changes = call(self.first, model.params.shared, batch, keywords=keywords(depth))
+        x, changes = call_with_keywords(self.first, model.params.shared, batch, keywords=keywords(depth))
         _refuse_changes("first", changes)
         x = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), x)
-        is_listed = any(listed(pop_layers(tree, self.blocks)[1]) for tree in (params, variables, frozen))
+        is_listed = any(as_list_of_layers(pop_layers(tree, self.blocks)[1]) for tree in (params, variables, frozen))
         if self.unroll or (self.unroll is None and is_listed):
             layers = zip(*(self._each_layer(tree, depth) for tree in (params, variables, frozen)), strict=True)
             for own_and_index in zip(layers, jnp.unstack(jnp.arange(depth)), strict=True):
                 x, _ = layer(x, own_and_index)
         else:
             x, _ = lax.scan(layer, x, (model.layers, jnp.arange(depth)))
-        out, changes = call(self.last, model.params.shared, x, batch, keywords=keywords(depth + 1))
+        out, changes = call_with_keywords(self.last, model.params.shared, x, batch, keywords=keywords(depth + 1))
         if changes or isinstance(out, Loss):
             loss = out if isinstance(out, Loss) else Loss(out)
             return loss._replace(variables=with_changes(variables, changes) if changes else None)
@@ -70,7 +70,7 @@ class StagedLoss:
         """`layer` is the share of `params`, `variables` and `frozen` that one layer has."""
         params, variables, frozen = layer
         own = {name: tree for name, tree in {"variables": variables, "frozen": frozen}.items() if tree is not None}
-        y, changes = call(self.block, params, x, keywords=keywords._replace(**own))
+        y, changes = call_with_keywords(self.block, params, x, keywords=keywords._replace(**own))
         _refuse_changes("block", changes)
         if difference := _difference(x, y):
             raise ValueError(
@@ -79,23 +79,23 @@ class StagedLoss:
             )
         return y
 
-    def split(self, tree: PyTree, field: str = "params") -> Parts:
+    def split(self, tree: PyTree, field: str = "params") -> SharedAndLayers:
         """`tree` without its layers, and the layers stacked on a first dim. They are at one path in every `field`."""
         shared, layers = pop_layers(tree, self.blocks)
-        if not (each := listed(layers)):
-            return Parts(shared, layers)
+        if not (each := as_list_of_layers(layers)):
+            return SharedAndLayers(shared, layers)
         for index, layer in enumerate(each):
             if difference := _difference(each[0], layer):
                 raise ValueError(f"The layers in {self.blocks!r} must be alike, but layer {index} turns {difference}.")
         stacks = map(jnp.stack, zip(*map(jax.tree.leaves, each), strict=True))
-        return Parts(shared, with_leaves(each[0], stacks))
+        return SharedAndLayers(shared, with_leaves(each[0], stacks))
 
     def _split_all(self, *trees: PyTree) -> Model:
         return Model(*map(self.split, trees, Model._fields))
 
     def _each_layer(self, tree: PyTree, depth: int) -> list[PyTree]:
         _, layers = pop_layers(tree, self.blocks)
-        if each := listed(layers):
+        if each := as_list_of_layers(layers):
             return list(each)
         # The gradient of `unstack` is one concatenation. That of each index would be padded to all the layers.
         unstacked = [jnp.unstack(x) for x in jax.tree.leaves(layers)]

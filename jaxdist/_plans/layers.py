@@ -34,7 +34,7 @@ class LayerNames(NamedTuple):
 
 def stacks_at(path: str, trees: Mapping[str, PyTree]) -> frozenset[str]:
     """The names of the stacked leaves at `path` in each of `trees`, which are `params` and the like."""
-    stacked = {field: tree for field, tree in trees.items() if listed(pop_layers(tree, path)[1]) is None}
+    stacked = {field: tree for field, tree in trees.items() if as_list_of_layers(pop_layers(tree, path)[1]) is None}
     prefixes = tuple(f"{field}/{path}".rstrip("/") + "/" for field in stacked)
     return frozenset(name for name, _ in named_leaves(stacked) if f"{name}/".startswith(prefixes))
 
@@ -90,7 +90,7 @@ def pop_layers(tree: PyTree, path: str) -> tuple[PyTree, PyTree]:
     return tree, None
 
 
-def listed(layers: PyTree) -> list[PyTree] | None:
+def as_list_of_layers(layers: PyTree) -> list[PyTree] | None:
     """The layers as a list if they are given one by one, or None if they are stacked."""
     if isinstance(layers, Mapping) and layers and all(str(key).isdigit() for key in layers):  # as NNX holds a list
         return [layers[key] for key in sorted(layers, key=int)]

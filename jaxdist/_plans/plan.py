@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 
-from jaxdist._analysis.jaxprs import Jaxpr, trace_to_read
+from jaxdist._analysis.jaxprs import Jaxpr, trace_for_analysis
 from jaxdist._common.checks import check_choice, check_count, check_instance
 from jaxdist._common.flax_support import LogicalRules
 from jaxdist._common.signatures import hide_statics, only_arrays, show_statics
@@ -25,8 +25,8 @@ from jaxdist._plans.specs import (
     check_rules,
     place,
     place_state,
+    warn_of_replicated_leaves,
     warn_of_unused_rules,
-    warn_of_whole_leaves,
 )
 
 ZERO_STAGES = {"all": 3, "optimizer": 1, "none": 0}  # by the value of `shard`
@@ -153,7 +153,7 @@ class Plan:
 
         def trace() -> Jaxpr:
             assert forward is not None
-            return trace_to_read(
+            return trace_for_analysis(
                 lambda arrays: forward(show_statics(arrays)), params, self.mesh.abstract_mesh, axis=DATA
             )
 
@@ -161,7 +161,7 @@ class Plan:
         is_stack = [name in stacks and jnp.ndim(x) > 0 for name, x in named_leaves({"params": params})]
         (placements,) = place(sharding, [params], None if forward is None else trace, is_stack)
         warn_of_unused_rules(sharding, placements)
-        warn_of_whole_leaves(sharding, placements)
+        warn_of_replicated_leaves(sharding, placements)
         return placements
 
     def _to_mesh(self, tree: PyTree, specs: PyTree) -> PyTree:

@@ -313,7 +313,7 @@ def _add_axis(
     return [(*axes, axis) if d == best else axes for d, axes in enumerate(dims)]
 
 
-def dim_to_spread(shape: tuple[int, ...], stages: int) -> int | None:
+def dim_sharded_by_stage(shape: tuple[int, ...], stages: int) -> int | None:
     """The dim that `stage` shards in a weight outside the layers, unless a rule or another axis has taken it."""
     return _dim_sharded_by(STAGE, _shard_largest_dim(STAGE, [() for _ in shape], shape, {STAGE: stages}))
 
@@ -354,7 +354,7 @@ def warn_of_unused_rules(sharding: ShardingRules, placements: Sequence[Placement
             warn(f"The rule ({pattern!r}, {spec}) matches no leaf. Paths look like {names[-1]!r}.")
 
 
-def warn_of_whole_leaves(sharding: ShardingRules, placements: Sequence[Placement]) -> None:
+def warn_of_replicated_leaves(sharding: ShardingRules, placements: Sequence[Placement]) -> None:
     """Warns of large leaves that stay replicated although the plan has an axis to shard them."""
     axes = {axis: size for axis, size in sharding.sizes.items() if size > 1 and axis in (*sharding.state_axes, MODEL)}
     only_model = axes.keys() == {MODEL}

@@ -14,10 +14,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxdist._analysis.products import Fusion, UnfusedAttention
+from jaxdist._analysis.matmuls import Fusion, UnfusedAttention
 from jaxdist._analysis.token_dims import Gather
 from jaxdist._kernels.sequence import Method
-from jaxdist._pipeline.choices import CutSummary
+from jaxdist._pipeline.choices import PartitionSummary
 from jaxdist._plans.mesh import DATA, EXPERT, FSDP, MODEL, SEQUENCE, STAGE, describe_sizes
 from jaxdist._plans.plan import Plan
 from jaxdist._plans.schedule import Schedule
@@ -302,7 +302,7 @@ class Figures:
     model_flops: int
     attention: tuple[str, ...]
     unfused_attention: tuple[UnfusedAttention, ...]
-    cut: CutSummary | None = None
+    cut: PartitionSummary | None = None
     tokens: int = 0
     gathers: tuple[Gather, ...] = ()
     way: str = ""
@@ -399,7 +399,7 @@ def _tables(report: Figures) -> list[DisplayTable]:
     return [table for table in tables if table.rows]
 
 
-def _stage_tables(cut: CutSummary) -> list[DisplayTable]:
+def _stage_tables(cut: PartitionSummary) -> list[DisplayTable]:
     """Which layers each stage runs, and what it hands to the next."""
 
     def ranges(layers: tuple[int, ...]) -> Iterator[str]:

@@ -62,7 +62,7 @@ class OutOfMemory(NamedTuple):
     message: str
 
 
-def read_overflow(error: Exception) -> OutOfMemory | None:
+def read_out_of_memory(error: Exception) -> OutOfMemory | None:
     """What a compiler's error says about memory, or None if it is about something else."""
     if "RESOURCE_EXHAUSTED" not in str(error):
         return None

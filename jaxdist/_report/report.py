@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 import jax
 from jax.stages import Compiled
 
-from jaxdist._analysis.products import Fusion, UnfusedAttention
+from jaxdist._analysis.matmuls import Fusion, UnfusedAttention
 from jaxdist._analysis.token_dims import Tokens
 from jaxdist._common.trees import PyTree, named_leaves
 from jaxdist._kernels.attention import kernels_named_in
-from jaxdist._pipeline.choices import CutSummary
+from jaxdist._pipeline.choices import PartitionSummary
 from jaxdist._plans.plan import Plan
 from jaxdist._plans.schedule import Schedule
 from jaxdist._report import display
@@ -36,7 +36,7 @@ def read_report(
     plan: Plan,
     *,
     schedule: Schedule | None,
-    cut: CutSummary | None,
+    cut: PartitionSummary | None,
     state: PyTree,
     memory: Mapping[str, int],
     reasons: Mapping[str, str],

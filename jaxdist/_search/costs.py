@@ -19,9 +19,9 @@ from jaxdist._analysis.tensor_splits import read_splits
 from jaxdist._analysis.trace import Trace
 from jaxdist._common.checks import check_choice, check_number, check_positive
 from jaxdist._common.trees import PyTree, nbytes
-from jaxdist._execution.batch_cut import cut_batch
-from jaxdist._pipeline.cut_loss import CutLoss
-from jaxdist._pipeline.layers.graph import NoCutError
+from jaxdist._execution.batch_layout import lay_out_batch
+from jaxdist._pipeline.layers.graph import NoPartitionError
+from jaxdist._pipeline.partitioned_loss import PartitionedLoss
 from jaxdist._pipeline.staged import StagedLoss
 from jaxdist._plans.mesh import (
     AXES,
@@ -38,7 +38,7 @@ from jaxdist._plans.mesh import (
 from jaxdist._plans.plan import Plan
 from jaxdist._report.traffic import RING_FACTORS
 from jaxdist._report.work import DeviceWork
-from jaxdist._training.inputs import Inputs, Recipe
+from jaxdist._training.inputs import Inputs, TrainerSettings
 from jaxdist._training.planning import Planner, read_tokens
 from jaxdist._training.state import TrainState
 
@@ -138,7 +138,7 @@ class Estimate(NamedTuple):
 
 
 def measure(
-    one_device: Recipe, model: TrainState, batch: PyTree, context: PyTree, token_dim: int | None = None
+    one_device: TrainerSettings, model: TrainState, batch: PyTree, context: PyTree, token_dim: int | None = None
 ) -> ModelSizes:
     """The sizes of a model, read from a trace of its loss on one device."""
     trace = Planner(dataclasses.replace(one_device, accumulate=1)).trace(model, Inputs(batch, context, {}, {}))
@@ -156,8 +156,8 @@ def measure(
     layers, why_no_stages = 1, None
     try:
         staged = one_device.loss_fn if isinstance(one_device.loss_fn, StagedLoss) else None
-        layers = staged.depth(model.params, model.variables, model.frozen) if staged else CutLoss(trace).depth
-    except NoCutError as error:
+        layers = staged.depth(model.params, model.variables, model.frozen) if staged else PartitionedLoss(trace).depth
+    except NoPartitionError as error:
         why_no_stages = str(error)
     shape = trace.inputs.rows, read_tokens(trace, token_dim).length
     dense = ModelSizes(params, frozen, opt_state, *shape, layers, why_no_stages, trips, matmuls, flops, activations)
@@ -186,13 +186,15 @@ def estimate(sizes: ModelSizes, plan: Plan, accumulate: int) -> Estimate:
     """A rough estimate for one plan, by arithmetic alone."""
     stage, expert, sequence, model = (plan.mesh.shape.get(axis, 1) for axis in (STAGE, EXPERT, SEQUENCE, MODEL))
     fsdp = shards_of_a_replica(plan.mesh.shape)
-    cut = cut_batch((True,) * sizes.examples, plan, accumulate, pipelined=stage > 1, training=True)
+    batch_layout = lay_out_batch((True,) * sizes.examples, plan, accumulate, pipelined=stage > 1, training=True)
     grads, weights = sizes.params / (stage * model), (sizes.params + sizes.frozen) / (stage * model)
     state = weights / (fsdp if plan.zero_stage == 3 else 1) + sizes.opt_state / (stage * fsdp * model)
 
-    slots = cut.accumulate * (cut.pipelined + stage - 1)  # one for each microbatch, and a pipeline's idle ones
+    slots = batch_layout.accumulate * (
+        batch_layout.pipelined + stage - 1
+    )  # one for each microbatch, and a pipeline's idle ones
     passes = 3  # The backward pass costs twice as much as the forward pass.
-    share = math.ceil(cut.rows / fsdp) / sizes.examples / stage / sequence  # of the forward pass, in one slot
+    share = math.ceil(batch_layout.rows / fsdp) / sizes.examples / stage / sequence  # of the forward pass, in one slot
     activations, matmuls = sizes.activations * share, sizes.matmuls / stage
     written = 2 * state + slots * (passes * activations * (1 + 1 / model) + 2 * grads)
     work = DeviceWork(passes * slots * share * sizes.flops / model, written)

@@ -12,7 +12,7 @@ import jax
 from jaxdist._plans.mesh import AXES, DATA, EXPERT, FSDP, MODEL, SEQUENCE, STAGE
 from jaxdist._plans.plan import Plan, hybrid_parallel
 from jaxdist._report.display import DisplayTable, Fit, in_bytes, in_seconds
-from jaxdist._report.memory import OutOfMemory, read_overflow
+from jaxdist._report.memory import OutOfMemory, read_out_of_memory
 from jaxdist._report.report import Report
 from jaxdist._report.work import DeviceWork, read_work
 from jaxdist._search.costs import Estimate, HardwareRates, StepTime, Transfer
@@ -116,7 +116,7 @@ def search(
             candidate.refusal = error
             continue
         except jax.errors.JaxRuntimeError as error:
-            candidate.overflow = read_overflow(error)
+            candidate.overflow = read_out_of_memory(error)
             if candidate.overflow is None:
                 raise
             if candidate.is_measured:

@@ -175,7 +175,9 @@ class ChainFacts(NamedTuple):
     has_constraints: bool
 
 
-def read_chain(tx: Chain, state: TrainState, replicas: int, shared: UpdateKeywords, own: UpdateKeywords) -> ChainFacts:
+def analyze_chain(
+    tx: Chain, state: TrainState, replicas: int, shared: UpdateKeywords, own: UpdateKeywords
+) -> ChainFacts:
     """Traces and analyses the chain. Call it under the plan's mesh, whose axes the chain's constraints may name.
 
     The step cannot reuse this trace. The trace decides the shapes of the state and how the step maps the chain, and
@@ -286,7 +288,7 @@ class _ChainMetric(NamedTuple):
     names: tuple[str, ...]  # the names that it may get among the metrics, shortest first
 
 
-def with_readings(metrics: dict[str, Any], state: TrainState, participating: jax.Array) -> dict[str, Any]:
+def with_state_metrics(metrics: dict[str, Any], state: TrainState, participating: jax.Array) -> dict[str, Any]:
     """`metrics`, and the metrics in the chain's state. A name that is taken, or that several want, gets a prefix."""
     candidates, roots = list(_chain_metrics(state.opt_state)), _roots(state.opt_state)
     wanted_by = collections.Counter(name for metric in candidates for name in set(metric.names))
@@ -311,7 +313,7 @@ def with_readings(metrics: dict[str, Any], state: TrainState, participating: jax
     return found | metrics
 
 
-def reading_names(opt_state: optax.OptState, metrics: Collection[str]) -> set[str]:
+def state_metric_names(opt_state: optax.OptState, metrics: Collection[str]) -> set[str]:
     """The names among a step's `metrics` that come from the chain's state.
 
     Such a metric gets a longer name only if the shorter ones are not its own, so its name is the longest one present.

@@ -16,12 +16,12 @@ from jaxdist._execution.mapping import Execution
 from jaxdist._passes.effects import Effects
 from jaxdist._plans.batches import to_devices
 from jaxdist._report.display import Fit, in_bytes
-from jaxdist._report.memory import read_memory, read_overflow, state_memory
+from jaxdist._report.memory import read_memory, read_out_of_memory, state_memory
 from jaxdist._runtime.exchange import exchange
 from jaxdist._training.fitting import DoesNotFitError, Limit, Memory, fit_of, refusal, search
-from jaxdist._training.inputs import Call, Means, Recipe
-from jaxdist._training.layout import Layout
-from jaxdist._training.means import Option, options_for
+from jaxdist._training.inputs import CheckedCall, MemorySettings, TrainerSettings
+from jaxdist._training.layout import StateLayout
+from jaxdist._training.memory_options import MemoryOption, options_for
 from jaxdist._training.state import TrainState
 
 
@@ -31,7 +31,7 @@ class Program(NamedTuple):
     execution: Execution
     effects: Effects
 
-    def __call__(self, state: TrainState, call: Call) -> Any:
+    def __call__(self, state: TrainState, call: CheckedCall) -> Any:
         pairs = zip(call.arrays, self.input_shardings, strict=True)
         arrays = [x if getattr(x, "sharding", None) == to else to_devices(x, to) for x, to in pairs]
         return self.effects.call(self.run, state, arrays)
@@ -42,8 +42,8 @@ class Step:
     """A step with some means. `state` and `inputs` are the shapes of its arguments, with their shardings."""
 
     program: Program
-    layout: Layout
-    means: Means
+    layout: StateLayout
+    memory_settings: MemorySettings
     state: TrainState
     inputs: list[jax.ShapeDtypeStruct]
 
@@ -69,37 +69,42 @@ class Fitted:
     """The step for arguments of one shape, with the cheapest means by which it fits."""
 
     def __init__(
-        self, recipe: Recipe, step_with: Callable[[Means], Step], pinned: Means | None, *, tells_progress: bool
+        self,
+        settings: TrainerSettings,
+        step_with: Callable[[MemorySettings], Step],
+        pinned: MemorySettings | None,
+        *,
+        tells_progress: bool,
     ) -> None:
-        self._recipe, self._step_with, self._limit = recipe, functools.cache(step_with), Limit.of(recipe)
-        self._plain = self.step = self._step_with(pinned or Means(recipe.accumulate))
+        self._settings, self._step_with, self._limit = settings, functools.cache(step_with), Limit.of(settings)
+        self._plain = self.step = self._step_with(pinned or MemorySettings(settings.accumulate))
         self._tells_progress = tells_progress and jax.process_index() == 0
         self._index: int | None = None  # among the options
         self._is_limited, self._is_settled = pinned is None and math.isfinite(self._limit.aim), pinned is not None
         self._measure = functools.cache(self._memory_with)
-        if self._is_limited and (plain := self._needed(self._plain.means)) > self._limit.aim:
-            index = search(self._options, self._try, self._measure(self._plain.means), self._limit.aim)
+        if self._is_limited and (plain := self._needed(self._plain.memory_settings)) > self._limit.aim:
+            index = search(self._options, self._try, self._measure(self._plain.memory_settings), self._limit.aim)
             # Means that miss the aim are not worth their cost to a step that the device can hold as it is.
-            if plain > self._limit.most or self._needed(self._options[index].means) <= self._limit.aim:
+            if plain > self._limit.most or self._needed(self._options[index].memory_settings) <= self._limit.aim:
                 self._take(index)
 
     @property
     def fit(self) -> Fit | None:
         if self._index is None:
             return None
-        return fit_of(self._options[self._index], self._limit.aim, self._recipe.accumulate)
+        return fit_of(self._options[self._index], self._limit.aim, self._settings.accumulate)
 
     def settled(self) -> Step:
         """The step to run. All processes take the strongest means that any needs, or all refuse."""
         if self._is_settled:
             return self.step
         # A compiler's refusal that gives no size, as of a kernel's fast memory, is left to speak for itself.
-        is_too_large = self._is_limited and self._limit.most < self._needed(self.step.means) < math.inf
+        is_too_large = self._is_limited and self._limit.most < self._needed(self.step.memory_settings) < math.inf
         own = 0 if self._index is None else self._index + 1
         with jax.core.eval_context():  # The user may have called the step under a `jit` of their own.
-            answers = exchange(self._recipe.plan.mesh, [own, is_too_large])
+            answers = exchange(self._settings.plan.mesh, [own, is_too_large])
         if is_too_large:
-            raise refusal(self._recipe, self._measure(self.step.means), self._limit.most, self.fit)
+            raise refusal(self._settings, self._measure(self.step.memory_settings), self._limit.most, self.fit)
         if lacking := [process for process, (_, flag) in answers.items() if flag]:
             raise DoesNotFitError(f"The step does not fit on the devices of process {lacking[0]}, which says why.")
         if (strongest := max(index for index, _ in answers.values())) > own:
@@ -107,31 +112,36 @@ class Fitted:
         self._is_settled = True
         return self.step
 
-    def _try(self, option: Option) -> Memory:
-        memory = self._measure(option.means)
+    def _try(self, option: MemoryOption) -> Memory:
+        memory = self._measure(option.memory_settings)
         if self._tells_progress:
             needs = f"needs {in_bytes(needed)}" if math.isfinite(needed := sum(memory.values())) else "is too large"
-            limit, how = self._limit.aim, fit_of(option, self._limit.aim, self._recipe.accumulate).describe()
+            limit, how = self._limit.aim, fit_of(option, self._limit.aim, self._settings.accumulate).describe()
             print(f"jaxdist: fitting the step into {in_bytes(limit)}: it {needs} if it {how}.", file=sys.stderr)
         return memory
 
-    def _needed(self, means: Means) -> float:
-        return sum(self._measure(means).values())
+    def _needed(self, memory_settings: MemorySettings) -> float:
+        return sum(self._measure(memory_settings).values())
 
     def _take(self, index: int) -> None:
-        self._index, self.step = index, self._step_with(self._options[index].means)
+        self._index, self.step = index, self._step_with(self._options[index].memory_settings)
 
     @functools.cached_property
-    def _options(self) -> list[Option]:
-        measured = self._measure(self._plain.means)["temporaries"] if self._is_limited else math.inf
-        return options_for(self._recipe, self._plain.state, lambda means: self._step_with(means).execution, measured)
+    def _options(self) -> list[MemoryOption]:
+        measured = self._measure(self._plain.memory_settings)["temporaries"] if self._is_limited else math.inf
+        return options_for(
+            self._settings,
+            self._plain.state,
+            lambda memory_settings: self._step_with(memory_settings).execution,
+            measured,
+        )
 
-    def _memory_with(self, means: Means) -> Memory:
-        step = self._step_with(means)
+    def _memory_with(self, memory_settings: MemorySettings) -> Memory:
+        step = self._step_with(memory_settings)
         try:
             return step.memory
         except jax.errors.JaxRuntimeError as error:  # A TPU's compiler refuses what does not fit.
-            if (overflow := read_overflow(error)) is None:
+            if (overflow := read_out_of_memory(error)) is None:
                 raise
             held = state_memory(step.state)
             return held | {"temporaries": overflow.needed - sum(held.values())}

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from jaxdist._passes.checkpoints import Repeats
+from jaxdist._passes.recompute_to_fit import Repeats
 from jaxdist._plans.mesh import DATA, FSDP, memory_of_a_device
 from jaxdist._report.display import Fit, in_bytes
-from jaxdist._training.inputs import Recipe
-from jaxdist._training.means import Option
+from jaxdist._training.inputs import TrainerSettings
+from jaxdist._training.memory_options import MemoryOption
 
 # Of a device's memory, the share that a step aims for. The temporaries must be one block, which fragments may prevent,
 # and the next batch and the last metrics lie beside the step.
@@ -28,14 +28,14 @@ class Limit(NamedTuple):
     most: float
 
     @classmethod
-    def of(cls, recipe: Recipe) -> "Limit":
-        if recipe.memory_limit is not None:
-            return cls(recipe.memory_limit, recipe.memory_limit)
-        capacity = memory_of_a_device(recipe.plan.mesh.devices.flat)
+    def of(cls, settings: TrainerSettings) -> "Limit":
+        if settings.memory_limit is not None:
+            return cls(settings.memory_limit, settings.memory_limit)
+        capacity = memory_of_a_device(settings.plan.mesh.devices.flat)
         return cls(ROOM * capacity, capacity)
 
 
-def search(options: list[Option], measure: Callable[[Option], Memory], plain: Memory, limit: float) -> int:
+def search(options: list[MemoryOption], measure: Callable[[MemoryOption], Memory], plain: Memory, limit: float) -> int:
     """The index of the first option that is found to fit, or else of the smallest. `plain` is without any."""
     room = limit - sum(size for part, size in plain.items() if part != "temporaries")
     smallest = min(range(len(options)), key=lambda i: (not _is_by_formula(options[i]), options[i].temporaries))
@@ -54,12 +54,12 @@ def search(options: list[Option], measure: Callable[[Option], Memory], plain: Me
         measured[index] = measure(options[index])["temporaries"]
 
 
-def _is_by_formula(option: Option) -> bool:
+def _is_by_formula(option: MemoryOption) -> bool:
     """The guess for gathering again is made from a measurement instead, and says nothing of the others."""
-    return option.means.recompute.repeats is Repeats.CHEAP
+    return option.memory_settings.recompute.repeats is Repeats.CHEAP
 
 
-def _expected(options: list[Option], measured: Mapping[int, float], index: int) -> float:
+def _expected(options: list[MemoryOption], measured: Mapping[int, float], index: int) -> float:
     """An option's guess, corrected by the measured options whose guesses are nearest to it."""
     guess = options[index].temporaries
     known = {options[i].temporaries: x for i, x in measured.items() if _is_by_formula(options[i]) and math.isfinite(x)}
@@ -71,48 +71,48 @@ def _expected(options: list[Option], measured: Mapping[int, float], index: int) 
     return known[nearest] + slope * (guess - nearest)
 
 
-def fit_of(option: Option, limit: float, own_accumulate: int) -> Fit:
-    accumulate, (repeats, _) = option.means
+def fit_of(option: MemoryOption, limit: float, own_accumulate: int) -> Fit:
+    accumulate, (repeats, _) = option.memory_settings
     chosen = 1 if accumulate == own_accumulate else accumulate
-    return Fit(limit, option.gathers_again, repeats is Repeats.CHEAP, chosen, option.products, option.operations)
+    return Fit(limit, option.gathers_again, repeats is Repeats.CHEAP, chosen, option.matmuls, option.operations)
 
 
 class DoesNotFitError(ValueError):
     """A step, or its state alone, needs more memory than a device has."""
 
 
-def refusal(recipe: Recipe, memory: Memory, limit: float, fit: Fit | None = None) -> DoesNotFitError:
+def refusal(settings: TrainerSettings, memory: Memory, limit: float, fit: Fit | None = None) -> DoesNotFitError:
     """`memory` has the parts of the smallest step, or only those of the state."""
     largest = sorted(memory, key=memory.__getitem__, reverse=True)[:3]
     parts = ", ".join(f"{name} {in_bytes(memory[name])}" for name in largest if memory[name])
     what, source = "step" if "temporaries" in memory else "state alone", "memory_limit is"
-    if recipe.memory_limit is None:
+    if settings.memory_limit is None:
         source = "a device has"
     tried = f", even if it {fit.describe()}" if fit else ""
     return DoesNotFitError(
         f"The {what} needs {in_bytes(sum(memory.values()))} on each device, but {source} {in_bytes(limit)}{tried}. "
-        f"The largest parts are {parts}. {_remedies(recipe, memory, limit)}"
+        f"The largest parts are {parts}. {_remedies(settings, memory, limit)}"
     )
 
 
-def _remedies(recipe: Recipe, memory: Memory, limit: float) -> str:
+def _remedies(settings: TrainerSettings, memory: Memory, limit: float) -> str:
     """The settings under which it would fit by arithmetic. Only more devices are taken to shrink the temporaries."""
-    sizes, needed = recipe.plan.mesh.shape, sum(memory.values())
+    sizes, needed = settings.plan.mesh.shape, sum(memory.values())
     devices = sizes[DATA] * sizes[FSDP]
     weights, moments = memory["params"] + memory["frozen"], memory["opt_state"]
     # What would be left of the two on a device if `fsdp` split them over all the devices that split the batch.
-    split_weights = weights / (sizes[DATA] if recipe.plan.zero_stage == 3 else devices)
-    split_moments = moments / (sizes[DATA] if recipe.plan.zero_stage else devices)
-    sharding = f"fsdp={devices}" + " with shard='all'" * (recipe.plan.zero_stage < 3)
+    split_weights = weights / (sizes[DATA] if settings.plan.zero_stage == 3 else devices)
+    split_moments = moments / (sizes[DATA] if settings.plan.zero_stage else devices)
+    sharding = f"fsdp={devices}" + " with shard='all'" * (settings.plan.zero_stage < 3)
     savings = {"offload=True": moments, sharding: weights + moments - split_weights - split_moments}
     fitting = [setting for setting, saved in savings.items() if needed - saved <= limit]
     if not fitting and needed - moments - weights + split_weights <= limit:
         fitting = [f"{sharding} together with offload=True"]
     factor = 2 ** math.ceil(math.log2(max(2, (needed - savings[sharding]) / limit)))
-    fitting.append(f"about {factor * recipe.plan.mesh.size} devices, with the new ones on fsdp or sequence")
+    fitting.append(f"about {factor * settings.plan.mesh.size} devices, with the new ones on fsdp or sequence")
 
-    hints = ["precision='bfloat16'"] * (recipe.precision is None) + ["fuse=True"] * (not recipe.fuse)
-    hints += ["recompute=None"] * (recipe.plan.recompute is False)
-    hints += ["a larger accumulate="] * (not recipe.may_accumulate or recipe.independent_microbatches)
+    hints = ["precision='bfloat16'"] * (settings.precision is None) + ["fuse=True"] * (not settings.fuse)
+    hints += ["recompute=None"] * (settings.plan.recompute is False)
+    hints += ["a larger accumulate="] * (not settings.may_accumulate or settings.independent_microbatches)
     smaller = f" For fewer temporaries, try {' or '.join([*hints, 'a smaller batch'])}." * ("temporaries" in memory)
     return f"It should fit with {', or with '.join(fitting)}.{smaller}"

@@ -22,7 +22,7 @@ from jaxdist._training.feed import FedBatch
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class TrainerSettings:
     loss_fn: LossFn
     tx: optax.GradientTransformation
     plan: Plan
@@ -44,7 +44,7 @@ class Recipe:
         )
 
 
-class Means(NamedTuple):
+class MemorySettings(NamedTuple):
     """What a step does to fit."""
 
     accumulate: int
@@ -67,7 +67,7 @@ class Inputs(NamedTuple):
         return self.mask.value if self.mask else (True,) * batch_size(self.batch)
 
 
-class Call(NamedTuple):
+class CheckedCall(NamedTuple):
     """The inputs of one call. A program is compiled for their signature, and takes their arrays."""
 
     inputs: Inputs
@@ -91,7 +91,7 @@ def checked_call(
     context: PyTree = None,
     tx_args: Mapping[str, Any] | None = None,
     per_replica: Mapping[str, Any] | None = None,
-) -> Call:
+) -> CheckedCall:
     """The inputs of a call, after all the checks that need no trace."""
     shared, own = _keywords("tx_args", tx_args), _keywords("per_replica", per_replica)
     own = {name: np.asarray(x) if isinstance(x, list | tuple) else x for name, x in own.items()}
@@ -105,7 +105,9 @@ def checked_call(
         raise ValueError(f"{sorted(both)} is in both tx_args and per_replica. Give each keyword once.")
 
     batch, is_real = (batch.arrays, batch.is_real) if isinstance(batch, FedBatch) else (batch, None)
-    call = Call.of(Inputs(batch, context, shared, own, None if is_real is None else Static(tuple(is_real.tolist()))))
+    call = CheckedCall.of(
+        Inputs(batch, context, shared, own, None if is_real is None else Static(tuple(is_real.tolist())))
+    )
     try:
         hash(call.signature)
     except TypeError as error:
@@ -123,12 +125,14 @@ class RepeatedCalls:
         self._mesh = mesh
         self._latest: tuple[Hashable, Signature] | None = None
 
-    def __call__(self, batch: PyTree, context: PyTree = None, tx_args: Any = None, per_replica: Any = None) -> Call:
+    def __call__(
+        self, batch: PyTree, context: PyTree = None, tx_args: Any = None, per_replica: Any = None
+    ) -> CheckedCall:
         leaves, structure = jax.tree.flatten(batch)
         types = structure, tuple([x.aval if isinstance(x, jax.Array) else _host_type(x) for x in leaves])
         has_only_a_batch = context is None and tx_args is None and per_replica is None
         if has_only_a_batch and self._latest and self._latest[0] == types:
-            return Call(Inputs(batch, None, {}, {}), leaves, self._latest[1])
+            return CheckedCall(Inputs(batch, None, {}, {}), leaves, self._latest[1])
         if not isinstance(batch, FedBatch):
             batch_size(batch)
         call = checked_call(self._mesh, batch, context, tx_args, per_replica)

@@ -17,7 +17,7 @@ from jax.sharding import NamedSharding
 from jaxdist._analysis.jaxprs import Jaxpr, source_of
 from jaxdist._common import flax_support
 from jaxdist._common.checks import warn
-from jaxdist._common.loss import LossFn, declared
+from jaxdist._common.loss import LossFn, declared_keywords
 from jaxdist._common.signatures import Signature, hide_statics
 from jaxdist._common.traits import holds_rounds, replicas_may_differ, traits_in
 from jaxdist._common.trees import (
@@ -38,13 +38,13 @@ from jaxdist._plans.batches import to_devices
 from jaxdist._plans.layers import Padding
 from jaxdist._plans.mesh import DATA, FSDP, HOST_MEMORY, MODEL, STAGE, WEIGHT_AXES, memory_of_a_device
 from jaxdist._plans.plan import sharding_rules_of
-from jaxdist._plans.specs import Placement, place, place_state, warn_of_unused_rules, warn_of_whole_leaves
+from jaxdist._plans.specs import Placement, place, place_state, warn_of_replicated_leaves, warn_of_unused_rules
 from jaxdist._pretrained.pretrained import read_to_devices, with_shapes
 from jaxdist._report.display import in_bytes
 from jaxdist._report.memory import state_memory
-from jaxdist._training.chain import REPLICA_LOSS, ChainFacts, chain_for, read_chain
+from jaxdist._training.chain import REPLICA_LOSS, ChainFacts, analyze_chain, chain_for
 from jaxdist._training.fitting import DoesNotFitError, Limit, refusal
-from jaxdist._training.inputs import Inputs, Recipe
+from jaxdist._training.inputs import Inputs, TrainerSettings
 from jaxdist._training.planning import Planner
 from jaxdist._training.state import (
     TrainState,
@@ -66,7 +66,7 @@ _USUAL_KEYWORDS = {
 }
 
 
-class Layout(NamedTuple):
+class StateLayout(NamedTuple):
     """Where a state lives.
 
     Attributes:
@@ -86,20 +86,20 @@ class Layout(NamedTuple):
     may_split_further: bool
 
 
-class Layouts:
+class StateLayouts:
     """Finds the layouts of one trainer. It caches what needs a trace, and so warns once for each model.
 
     `init` may lack what a layout needs: a batch, a context, or a keyword of the chain. Its layout is then provisional,
     and the first step moves the state if the final one differs.
     """
 
-    def __init__(self, recipe: Recipe, planner: Planner) -> None:
-        self._recipe, self._planner = recipe, planner
-        self._rules = sharding_rules_of(recipe.plan)._replace(pad_layers=recipe.plan.pad_layers)
+    def __init__(self, settings: TrainerSettings, planner: Planner) -> None:
+        self._settings, self._planner = settings, planner
+        self._rules = sharding_rules_of(settings.plan)._replace(pad_layers=settings.plan.pad_layers)
         self._placements: dict[Signature, list[list[Placement]]] = {}
         self._chains: dict[tuple[Signature, frozenset[str]], ChainFacts] = {}
 
-    def __call__(self, state: TrainState, inputs: Inputs, *, at_init: bool = False) -> Layout:
+    def __call__(self, state: TrainState, inputs: Inputs, *, at_init: bool = False) -> StateLayout:
         model = replica_shapes(state)
         params, frozen = self._place(model, inputs, at_init)
         opt_state = place_state(self._rules, model.opt_state, params)
@@ -116,18 +116,18 @@ class Layouts:
         with contextlib.suppress(TypeError, KeyError) if at_init else contextlib.nullcontext():
             chain = self._read_chain(state, model, inputs)
         stacked = with_per_replica(with_leaves(model, specs), chain.per_replica, lambda spec: jax.P(DATA, *spec))
-        shardings = jax.tree.map(functools.partial(NamedSharding, self._recipe.plan.mesh), stacked)
+        shardings = jax.tree.map(functools.partial(NamedSharding, self._settings.plan.mesh), stacked)
         shardings = dataclasses.replace(shardings, padding=_padding(params=params, opt_state=opt_state, frozen=frozen))
-        shardings = _with_offloaded_opt_state(shardings, model) if self._recipe.offload else shardings
+        shardings = _with_offloaded_opt_state(shardings, model) if self._settings.offload else shardings
         placed_params = zip(params, jax.tree.leaves(model.params), strict=True)
         grad_specs = [placement.state_spec for placement, x in placed_params if is_inexact(x)]
         # Only the loss's trace tells how to shard along the axes other than `fsdp`.
         needs_trace = any(self._rules.sizes.get(axis, 1) > 1 for axis in WEIGHT_AXES if axis != FSDP)
         may_split_further = needs_trace and not self._can_trace(inputs, at_init)
-        return Layout(shardings, params, frozen, grad_specs, chain.has_constraints, may_split_further)
+        return StateLayout(shardings, params, frozen, grad_specs, chain.has_constraints, may_split_further)
 
     def _can_trace(self, inputs: Inputs, at_init: bool) -> bool:
-        return not at_init or (inputs.batch is not None and not _needs_context(self._recipe.loss_fn))
+        return not at_init or (inputs.batch is not None and not _needs_context(self._settings.loss_fn))
 
     def _place(self, model: TrainState, inputs: Inputs, at_init: bool) -> list[list[Placement]]:
         """The placements of the parameters and of the frozen weights."""
@@ -136,7 +136,7 @@ class Layouts:
             return self._placements[key]
         # Flax's context may have ended by the first step, so its rules are kept.
         logical_rules = (
-            self._recipe.plan.logical_rules or flax_support.ambient_logical_rules() or self._rules.logical_rules
+            self._settings.plan.logical_rules or flax_support.ambient_logical_rules() or self._rules.logical_rules
         )
         sharding = self._rules = self._rules._replace(logical_rules=logical_rules)
 
@@ -154,7 +154,7 @@ class Layouts:
         if at_init:
             warn_of_unused_rules(sharding, params + frozen)
         if can_trace or sharding.sizes[MODEL] == 1:
-            warn_of_whole_leaves(sharding, params + frozen)
+            warn_of_replicated_leaves(sharding, params + frozen)
         if can_trace:
             self._placements[key] = [params, frozen]
         return [params, frozen]
@@ -166,19 +166,19 @@ class Layouts:
 
         signature = Signature.of((model, inputs.tx_args, own))
         if (signature, state.per_replica) not in self._chains:
-            with jax.sharding.use_abstract_mesh(self._recipe.plan.mesh.abstract_mesh):
-                tx = chain_for(self._recipe.tx, self._recipe.precision, model.params)
-                facts = read_chain(tx, state, self._rules.sizes[DATA], inputs.tx_args, own)
-            _require_sync_first(self._recipe, model.opt_state, facts.before_sync)
-            if not self._chains and (message := _warning_for_chain(self._recipe, model.opt_state)):
+            with jax.sharding.use_abstract_mesh(self._settings.plan.mesh.abstract_mesh):
+                tx = chain_for(self._settings.tx, self._settings.precision, model.params)
+                facts = analyze_chain(tx, state, self._rules.sizes[DATA], inputs.tx_args, own)
+            _require_sync_first(self._settings, model.opt_state, facts.before_sync)
+            if not self._chains and (message := _warning_for_chain(self._settings, model.opt_state)):
                 warn(message)
             self._chains[signature, state.per_replica] = self._chains[signature, facts.per_replica] = facts
         return self._chains[signature, state.per_replica]
 
 
-def _require_sync_first(recipe: Recipe, opt_state: PyTree, before_sync: core.JaxprEqn | None) -> None:
+def _require_sync_first(settings: TrainerSettings, opt_state: PyTree, before_sync: core.JaxprEqn | None) -> None:
     """Refuses a chain that has a nonlinear operation, `before_sync`, ahead of its all-reduce, unless that is meant."""
-    if before_sync is not None and not (recipe.independent_microbatches or replicas_may_differ(opt_state)):
+    if before_sync is not None and not (settings.independent_microbatches or replicas_may_differ(opt_state)):
         raise ValueError(
             f"The chain changes each replica's own gradient before all_reduce, at {source_of(before_sync)}, so it "
             "would not train the model that one device would. Put the sync first: optax.chain(jaxdist.all_reduce(), "
@@ -186,11 +186,11 @@ def _require_sync_first(recipe: Recipe, opt_state: PyTree, before_sync: core.Jax
         )
 
 
-def _warning_for_chain(recipe: Recipe, opt_state: PyTree) -> str | None:
+def _warning_for_chain(settings: TrainerSettings, opt_state: PyTree) -> str | None:
     saves_traffic = holds_rounds(opt_state) or any(traits.is_lossy for traits in traits_in(opt_state))
-    if saves_traffic and recipe.plan.mesh.shape[DATA] == 1 < recipe.plan.mesh.size:
+    if saves_traffic and settings.plan.mesh.shape[DATA] == 1 < settings.plan.mesh.size:
         return (
-            f"Compression and parameter averaging save traffic between replicas, but {recipe.plan} has only one, so "
+            f"Compression and parameter averaging save traffic between replicas, but {settings.plan} has only one, so "
             "nothing is saved. Give the plan data=2 or more, along the slow link."
         )
     return None
@@ -217,18 +217,18 @@ def _padding(**fields: list[Placement]) -> Padding:
 def _needs_context(fn: LossFn) -> bool:
     """Whether the loss declares `context` without a default, so that `init` cannot trace it."""
     parts = [(fn.first, 2), (fn.block, 2), (fn.last, 3)] if isinstance(fn, StagedLoss) else [(fn, 2)]
-    return any(p.name == "context" and p.default is p.empty for part in parts for p in declared(*part))
+    return any(p.name == "context" and p.default is p.empty for part in parts for p in declared_keywords(*part))
 
 
 def first_state(
-    recipe: Recipe, layouts: Layouts, inputs: Inputs, key: Any, **sources: PyTree | Callable[[], PyTree]
+    settings: TrainerSettings, layouts: StateLayouts, inputs: Inputs, key: Any, **sources: PyTree | Callable[[], PyTree]
 ) -> TrainState:
     """The state at step 0, or only its shapes and shardings if the sources are shapes.
 
     Args:
         sources: `params`, `variables` and `frozen`. Each is a pytree, a function that makes one, or `Pretrained`.
     """
-    mesh = recipe.plan.mesh
+    mesh = settings.plan.mesh
     makers = {name: source for name, source in sources.items() if _is_function(source)}
     given, readers = with_shapes({name: source for name, source in sources.items() if name not in makers})
     given = {name: hide_statics(source) for name, source in given.items()}
@@ -245,11 +245,11 @@ def first_state(
         with flax_support.deferred_sharding():
             trees = jax.tree.map(_donatable_copy, given | {name: hide_statics(make()) for name, make in makers.items()})
         _check_params(trees["params"])
-        if recipe.precision:  # In a half type, an update far smaller than its weight would be rounded away.
+        if settings.precision:  # In a half type, an update far smaller than its weight would be rounded away.
             trees["params"] = with_floats(trees["params"], map(upcast, floats(trees["params"])))
         context = InitContext(DATA, mesh.shape[DATA], inputs.tx_args)
         with in_init_context(context), jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            opt_state = chain_for(recipe.tx, recipe.precision, trees["params"]).init(trees["params"])
+            opt_state = chain_for(settings.tx, settings.precision, trees["params"]).init(trees["params"])
         return TrainState(jnp.zeros((), jnp.int32), opt_state=jax.tree.map(_donatable_copy, opt_state), **trees)
 
     replicated = jax.NamedSharding(mesh, jax.P())
@@ -260,7 +260,7 @@ def first_state(
     stored = jax.tree.map(_with_sharding, stored_like(shapes, shardings), shardings)
     if any(isinstance(leaf, jax.ShapeDtypeStruct) and id(leaf) not in readers for leaf in jax.tree.leaves(given)):
         return stored
-    _require_memory(recipe, stored, layout)
+    _require_memory(settings, stored, layout)
     if mesh.is_multi_process:
         _require_same_on_all_processes(given, makers)
 
@@ -287,20 +287,20 @@ def first_state(
     return taken_back(make(*jax.tree.leaves(arrays)), stored)
 
 
-def _require_memory(recipe: Recipe, state: TrainState, layout: Layout) -> None:
+def _require_memory(settings: TrainerSettings, state: TrainState, layout: StateLayout) -> None:
     """Refuses a state that exceeds the memory limit.
 
     If the first step may shard it further, it need only fit the devices for now, and that step checks the limit.
     """
     memory = state_memory(state)
-    needed, limit = sum(memory.values()), Limit.of(recipe).most
+    needed, limit = sum(memory.values()), Limit.of(settings).most
     if not layout.may_split_further:
         if needed > limit:
-            raise refusal(recipe, memory, limit)
-    elif needed > (capacity := memory_of_a_device(recipe.plan.mesh.devices.flat)):
+            raise refusal(settings, memory, limit)
+    elif needed > (capacity := memory_of_a_device(settings.plan.mesh.devices.flat)):
         raise DoesNotFitError(
             f"The state needs {in_bytes(needed)} on each device, but a device has {in_bytes(capacity)}. Under "
-            f"{recipe.plan}, it takes a trace of the loss to split the weights. Call trainer.init(params, "
+            f"{settings.plan}, it takes a trace of the loss to split the weights. Call trainer.init(params, "
             "batch=batch), and give the loss's context a default if it has one."
         )
 

@@ -19,55 +19,55 @@ from jaxdist._common.loss import LossFn
 from jaxdist._common.signatures import Signature
 from jaxdist._common.traits import replicas_may_differ, traits_in
 from jaxdist._common.trees import is_inexact, named_leaves, nbytes, shapes_of
-from jaxdist._execution.batch_cut import cut_batch
+from jaxdist._execution.batch_layout import lay_out_batch
+from jaxdist._execution.batching import Batching, Requirements, choose_batching
 from jaxdist._execution.mapping import Execution
-from jaxdist._execution.runner import Runner, WholeLoss
-from jaxdist._execution.ways import Demands, Way, choose_way
-from jaxdist._kernels.sequence import GATHERS
+from jaxdist._execution.runner import Runner, SingleStageRunner
+from jaxdist._kernels.sequence import GATHER_WARNING
 from jaxdist._passes.optional import FUSE, OPTIONAL_PASSES, RECOMPUTE, SPLIT, Skipped, without_failing_passes
 from jaxdist._passes.options import PassOptions
 from jaxdist._pipeline.choices import pipeline_for, refusal, sends_little, side_by_side, warnings_of
-from jaxdist._pipeline.cut_loss import CutLoss
-from jaxdist._pipeline.layers.graph import NoCutError
+from jaxdist._pipeline.layers.graph import NoPartitionError
+from jaxdist._pipeline.partitioned_loss import PartitionedLoss
 from jaxdist._pipeline.staged import StagedLoss
 from jaxdist._plans.layers import LayerNames, guess_stacks, stacks_at
 from jaxdist._plans.mesh import DATA, SEQUENCE, STAGE, WEIGHT_AXES, devices_on, memory_of_a_device
 from jaxdist._plans.plan import Plan
-from jaxdist._training.inputs import Inputs, Means, Recipe
+from jaxdist._training.inputs import Inputs, MemorySettings, TrainerSettings
 from jaxdist._training.state import TrainState, replica_shapes
 
 
-class _Choice(NamedTuple):
-    way: Way
+class _PlannedLoss(NamedTuple):
+    batching: Batching
     microbatch_trace: Callable[[], Trace]  # It is made only when a program needs it, and then kept.
-    in_stages: CutLoss | None  # the loss for a pipeline, if it runs in one
+    in_stages: PartitionedLoss | None  # the loss for a pipeline, if it runs in one
     skipped: Skipped
 
 
 class Planner:
     """Plans the executions of one trainer. It traces a loss once for each shape, and gives each warning once."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe, self._stages = recipe, recipe.plan.mesh.shape[STAGE]
+    def __init__(self, settings: TrainerSettings) -> None:
+        self._settings, self._stages = settings, settings.plan.mesh.shape[STAGE]
         # A loss need not be hashable, so it is known by its id, which stays its own while it is held here.
-        self._choices: dict[Hashable, tuple[LossFn, _Choice]] = {}
+        self._choices: dict[Hashable, tuple[LossFn, _PlannedLoss]] = {}
         self._layers: dict[Signature, LayerNames] = {}
         self._warned_of: set[str] = set()
 
     def trace(self, state: TrainState, inputs: Inputs) -> Trace:
         """That of the loss to train."""
-        return self._choose(state, inputs, None, self._recipe.accumulate).way.trace
+        return self._choose(state, inputs, None, self._settings.accumulate).batching.trace
 
     def layers(self, state: TrainState, inputs: Inputs | None) -> LayerNames | None:
         """Where the layers of the loss to train are, if it has any. Without `inputs`, that may be a guess."""
-        fn, model = self._recipe.loss_fn, replica_shapes(state)
+        fn, model = self._settings.loss_fn, replica_shapes(state)
         trees = {"params": model.params, "variables": model.variables, "frozen": model.frozen}
         if isinstance(fn, StagedLoss):
             return LayerNames(fn.depth(**trees), stacks_at(fn.blocks, trees))
         if self._stages == 1:
             return None
         key = Signature.of(trees)
-        if inputs is not None and (in_stages := self._choose(state, inputs, None, self._recipe.accumulate).in_stages):
+        if inputs is not None and (in_stages := self._choose(state, inputs, None, self._settings.accumulate).in_stages):
             self._layers[key] = LayerNames(in_stages.depth, in_stages.stacks)
         return self._layers.get(key) or guess_stacks(trees, self._stages)
 
@@ -75,18 +75,20 @@ class Planner:
         self,
         state: TrainState,
         inputs: Inputs,
-        means: Means,
+        memory_settings: MemorySettings,
         forward: LossFn | None = None,
         skipped: Skipped | None = None,
     ) -> Execution:
         """For the loss to train, or else for `forward`. It goes without the `skipped` passes, and any that fail."""
-        recipe, plan, training = self._recipe, self._recipe.plan, forward is None
-        way, microbatch_trace, in_stages, skipped = self._choose(state, inputs, forward, means.accumulate, skipped)
-        trace = way.trace
-        has_blocks = any(fusion.how == "blocks" for fusion in trace.fusions) or bool(trace.output_tables)
-        passes = PassOptions(precision_named(recipe.precision), skipped, has_blocks, means.recompute)
+        settings, plan, training = self._settings, self._settings.plan, forward is None
+        batching, microbatch_trace, in_stages, skipped = self._choose(
+            state, inputs, forward, memory_settings.accumulate, skipped
+        )
+        trace = batching.trace
+        has_blocks = any(fusion.how == "blocks" for fusion in trace.fusions) or bool(trace.head_table_shapes)
+        passes = PassOptions(precision_named(settings.precision), skipped, has_blocks, memory_settings.recompute)
         # The split has looked at the custom derivatives itself.
-        closure = trace.rule_with_closure if training and way.split is None else None
+        closure = trace.rule_with_closure if training and batching.split is None else None
         runner: Runner
         if in_stages is not None:
             if closure:
@@ -94,24 +96,36 @@ class Planner:
                     f"The custom derivative at {users_line(closure)} closes over an array, but a pipeline traces the "
                     "loss before it differentiates it, as jax.checkpoint does. Pass that array as an argument."
                 )
-            runner = pipeline_for(in_stages, plan, way.cut, passes)
+            runner = pipeline_for(in_stages, plan, batching.batch_layout, passes)
         elif closure:
-            runner = WholeLoss(trace, None, trace.merges)
+            runner = SingleStageRunner(trace, None, trace.merges)
             reason = f"the custom derivative at {users_line(closure)} closes over an array of the loss's"
-            is_wanted = {FUSE: bool(trace.fusions), RECOMPUTE: bool(passes.precision or means.recompute.repeats)}
+            is_wanted = {
+                FUSE: bool(trace.fusions),
+                RECOMPUTE: bool(passes.precision or memory_settings.recompute.repeats),
+            }
             skipped = {name: reason for name in is_wanted if is_wanted[name]} | dict(skipped)
         else:
             has_passes = not set(skipped).issuperset(OPTIONAL_PASSES)
-            runner = WholeLoss(microbatch_trace(), passes if has_passes else None, trace.merges)
+            runner = SingleStageRunner(microbatch_trace(), passes if has_passes else None, trace.merges)
         tokens = tokens_of(trace, plan, training=training)
         execution = Execution(
-            plan.mesh, way.cut, runner, trace, way.split, passes, training, tokens, way.reason, skipped
+            plan.mesh,
+            batching.batch_layout,
+            runner,
+            trace,
+            batching.split,
+            passes,
+            training,
+            tokens,
+            batching.reason,
+            skipped,
         )
         warnings = {"gathering": gathering(tokens)}
         if training:
             warnings |= {
-                "lost updates": _lost_updates(way.trace.lost_updates),
-                "captured": _captured(way.trace, recipe),
+                "lost updates": _lost_updates(batching.trace.lost_updates),
+                "captured": _captured(batching.trace, settings),
                 **warnings_of(execution, plan),
             }
         for topic, message in warnings.items():
@@ -122,86 +136,91 @@ class Planner:
 
     def _choose(
         self, state: TrainState, inputs: Inputs, forward: LossFn | None, accumulate: int, skipped: Skipped | None = None
-    ) -> _Choice:
-        fn, model = self._recipe.loss_fn if forward is None else forward, replica_shapes(state)
+    ) -> _PlannedLoss:
+        fn, model = self._settings.loss_fn if forward is None else forward, replica_shapes(state)
         given = LossInputs(
             model.params, model.frozen, model.variables, model.key, shapes_of(inputs.batch), inputs.context
         )
-        demands = self._demands(model, inputs, training=forward is None)
-        skipped = skipped or self._recipe.skipped
-        key = id(fn), Signature.of(given), inputs.mask, demands, accumulate, frozenset(skipped)
+        requirements = self._requirements(model, inputs, training=forward is None)
+        skipped = skipped or self._settings.skipped
+        key = id(fn), Signature.of(given), inputs.mask, requirements, accumulate, frozenset(skipped)
         if key not in self._choices:
 
-            def choice(skipped: Skipped) -> _Choice:
-                fewer = demands._replace(fuses=FUSE not in skipped, splits=SPLIT not in skipped)
-                way, in_stages = self._new_choice(fn, given, inputs.is_real, fewer, accumulate)
+            def choice(skipped: Skipped) -> _PlannedLoss:
+                fewer = requirements._replace(fuses=FUSE not in skipped, splits=SPLIT not in skipped)
+                batching, in_stages = self._new_choice(fn, given, inputs.is_real, fewer, accumulate)
                 shapes = Signature.of(given).fill(Signature.of(given).shapes())
-                return _Choice(way, functools.cache(lambda: way.microbatch_trace(shapes)), in_stages, skipped)
+                return _PlannedLoss(
+                    batching, functools.cache(lambda: batching.microbatch_trace(shapes)), in_stages, skipped
+                )
 
             with classic_rules():
                 self._choices[key] = fn, without_failing_passes(choice, skipped)
         return self._choices[key][1]
 
-    def _demands(self, model: TrainState, inputs: Inputs, *, training: bool) -> Demands:
-        recipe = self._recipe
-        rules = tuple((name, tuple(jax.tree.leaves(axes))) for name, axes in recipe.plan.logical_rules or ())
-        demands = Demands(
-            recipe.plan.mesh, precision_named(recipe.precision), training, recipe.independent_microbatches, rules
+    def _requirements(self, model: TrainState, inputs: Inputs, *, training: bool) -> Requirements:
+        settings = self._settings
+        rules = tuple((name, tuple(jax.tree.leaves(axes))) for name, axes in settings.plan.logical_rules or ())
+        requirements = Requirements(
+            settings.plan.mesh, precision_named(settings.precision), training, settings.independent_microbatches, rules
         )
-        if not training or recipe.plan.mesh.shape[DATA] == 1:
-            return demands
+        if not training or settings.plan.mesh.shape[DATA] == 1:
+            return requirements
         keywords = [name for name in ("participating", "batch_weight") if name in inputs.per_replica]
-        return demands._replace(
+        return requirements._replace(
             is_local=replicas_may_differ(model.opt_state),
             is_compressed=any(traits.is_lossy for traits in traits_in(model.opt_state)),
             weighted_by=next((f"per_replica[{name!r}]" for name in keywords), None),
         )
 
     def _new_choice(
-        self, fn: LossFn, given: LossInputs, is_real: tuple[bool, ...], demands: Demands, accumulate: int
-    ) -> tuple[Way, CutLoss | None]:
+        self, fn: LossFn, given: LossInputs, is_real: tuple[bool, ...], requirements: Requirements, accumulate: int
+    ) -> tuple[Batching, PartitionedLoss | None]:
         """Under stages, the loss to train must run in a pipeline. Any other function does if that is worth it."""
-        recipe, training = self._recipe, demands.is_differentiated
+        settings, training = self._settings, requirements.is_differentiated
 
-        def way_for(fn: LossFn, *, pipelined: bool) -> Way:
-            cut = cut_batch(is_real, recipe.plan, accumulate, pipelined=pipelined, training=training)
-            return choose_way(fn, given, cut, demands)
+        def batching_for(fn: LossFn, *, pipelined: bool) -> Batching:
+            batch_layout = lay_out_batch(is_real, settings.plan, accumulate, pipelined=pipelined, training=training)
+            return choose_batching(fn, given, batch_layout, requirements)
 
         # Whoever has staged the loss by hand has chosen which functions are pipelined.
         by_hand = fn if isinstance(fn, StagedLoss) else None
-        if self._stages > 1 and (by_hand or not isinstance(recipe.loss_fn, StagedLoss)):
-            way = way_for(by_hand.for_stages() if by_hand else fn, pipelined=True)
-            way = side_by_side(way, recipe.plan, _rounded_memory(recipe))
+        if self._stages > 1 and (by_hand or not isinstance(settings.loss_fn, StagedLoss)):
+            batching = batching_for(by_hand.for_stages() if by_hand else fn, pipelined=True)
+            batching = side_by_side(batching, settings.plan, _rounded_memory(settings))
             try:
-                in_stages = self._in_stages(way.microbatch_trace(given), by_hand)
-                is_worth_it = (fn is recipe.loss_fn or by_hand or sends_little(in_stages.cut)) and not (
-                    way.cut.replicas < recipe.plan.mesh.shape[DATA] or way.cut.parts == 1 < len(is_real)
+                in_stages = self._in_stages(batching.microbatch_trace(given), by_hand)
+                is_worth_it = (fn is settings.loss_fn or by_hand or sends_little(in_stages.partition)) and not (
+                    batching.batch_layout.replicas < settings.plan.mesh.shape[DATA]
+                    or batching.batch_layout.parts == 1 < len(is_real)
                 )
                 if training or is_worth_it:
-                    return way, in_stages
-            except NoCutError as error:
-                if training and any(x.how == "kernel" for x in way.trace.fusions):
+                    return batching, in_stages
+            except NoPartitionError as error:
+                if training and any(x.how == "kernel" for x in batching.trace.fusions):
                     # A kernel fixes what the model may vary from layer to layer, such as a window.
-                    return self._new_choice(fn, given, is_real, demands._replace(fuses=False), accumulate)
+                    return self._new_choice(fn, given, is_real, requirements._replace(fuses=False), accumulate)
                 if training:
                     raise error if by_hand else refusal(error, self._stages) from None
-        return way_for(fn, pipelined=False), None
+        return batching_for(fn, pipelined=False), None
 
-    def _in_stages(self, trace: Trace, by_hand: StagedLoss | None) -> CutLoss:
+    def _in_stages(self, trace: Trace, by_hand: StagedLoss | None) -> PartitionedLoss:
         if names := [name for name, _ in named_leaves(trace.inputs.params) if is_overwritten(name)]:
-            raise NoCutError(f"it keeps float8 statistics in {names[0]}, but a pipeline cannot carry those")
-        in_stages, chunks = CutLoss(trace, by_hand), self._recipe.plan.chunks
-        names = in_stages.cut.layer_names
+            raise NoPartitionError(f"it keeps float8 statistics in {names[0]}, but a pipeline cannot carry those")
+        in_stages, chunks = PartitionedLoss(trace, by_hand), self._settings.plan.chunks
+        names = in_stages.partition.layer_names
         if len(names) < self._stages * chunks:
             needed = f"{self._stages * chunks} that chunks={chunks} needs" if chunks > 1 else "stages"
-            raise NoCutError(f"it has {len(names)} like layers, {names[0]} to {names[-1]}, fewer than the {needed}")
+            raise NoPartitionError(
+                f"it has {len(names)} like layers, {names[0]} to {names[-1]}, fewer than the {needed}"
+            )
         return in_stages
 
 
-def _rounded_memory(recipe: Recipe) -> float:
+def _rounded_memory(settings: TrainerSettings) -> float:
     """The limit, or a device's memory in whole GiB, since all processes must come to the same program."""
-    capacity = memory_of_a_device(recipe.plan.mesh.devices.flat)
-    return recipe.memory_limit or (capacity if math.isinf(capacity) else capacity // 2**30 * 2**30)
+    capacity = memory_of_a_device(settings.plan.mesh.devices.flat)
+    return settings.memory_limit or (capacity if math.isinf(capacity) else capacity // 2**30 * 2**30)
 
 
 def _lost_updates(names: list[str]) -> str | None:
@@ -217,14 +236,14 @@ def _lost_updates(names: list[str]) -> str | None:
 _LARGE_CONSTANT = 2**22  # bytes
 
 
-def _captured(trace: Trace, recipe: Recipe) -> str | None:
+def _captured(trace: Trace, settings: TrainerSettings) -> str | None:
     """The warning of a large array of floats that the loss closes over, where the plan would have split it."""
     large = [x for x in trace.captured if is_inexact(x.value) and nbytes(x.value) >= _LARGE_CONSTANT]
-    if not large or devices_on(WEIGHT_AXES, recipe.plan.mesh.shape) == 1:
+    if not large or devices_on(WEIGHT_AXES, settings.plan.mesh.shape) == 1:
         return None
     value, source = max(large, key=lambda x: nbytes(x.value))
     arrays = [
-        (name, x) for name, x in named_leaves(_closure_of(recipe.loss_fn)) if isinstance(x, np.ndarray | jax.Array)
+        (name, x) for name, x in named_leaves(_closure_of(settings.loss_fn)) if isinstance(x, np.ndarray | jax.Array)
     ]
     names = (name for name, x in arrays if x.shape == value.shape)
     others = f" So are {len(large) - 1} more." if large[1:] else ""
@@ -289,4 +308,4 @@ def gathering(tokens: Tokens) -> str | None:
     advice = "The results are right, but these places take more memory and traffic than their share."
     if any("attention" in reason for _, reason in tokens.gathers):
         advice += " jaxdist.attention keeps the tokens split, also with dropout or a bias that all queries share."
-    return "\n".join([f"{GATHERS} where the loss needs all the tokens at once:", *lines, advice])
+    return "\n".join([f"{GATHER_WARNING} where the loss needs all the tokens at once:", *lines, advice])

@@ -20,7 +20,7 @@ from jaxdist._execution.runner import Runner, Totals
 from jaxdist._passes.effects import Effects
 from jaxdist._passes.optional import Skipped, without_failing_passes
 from jaxdist._passes.workarounds import drop_source_lines, options_for_checkpoints
-from jaxdist._pipeline.choices import CutSummary, summarize
+from jaxdist._pipeline.choices import PartitionSummary, summarize
 from jaxdist._pipeline.run import Pipeline
 from jaxdist._pipeline.stages import assign_layers
 from jaxdist._plans.batches import to_devices
@@ -30,8 +30,8 @@ from jaxdist._runtime.progress import throttle
 from jaxdist._training import step as pure
 from jaxdist._training.chain import chain_for
 from jaxdist._training.fitted import Fitted, Program, Step
-from jaxdist._training.inputs import Call, Inputs, Means, Recipe
-from jaxdist._training.layout import Layout, Layouts
+from jaxdist._training.inputs import CheckedCall, Inputs, MemorySettings, TrainerSettings
+from jaxdist._training.layout import StateLayout, StateLayouts
 from jaxdist._training.planning import Planner
 from jaxdist._training.state import TrainState, handed_out, is_stored_like, replica_shapes, stored_like, with_one_model
 from jaxdist._training.step import Metrics, as_loss, predict, specs_without_a_pipeline
@@ -46,14 +46,14 @@ class _Latest(NamedTuple):
 class Programs:
     """The compiled programs of one trainer."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        drop_source_lines(recipe.plan.mesh)
-        self.recipe, self._planner = recipe, Planner(recipe)
-        self.layouts = Layouts(recipe, self._planner)
-        self.pinned: Means | None = None  # in place of those that the limit would choose
+    def __init__(self, settings: TrainerSettings) -> None:
+        drop_source_lines(settings.plan.mesh)
+        self.settings, self._planner = settings, Planner(settings)
+        self.layouts = StateLayouts(settings, self._planner)
+        self.pinned: MemorySettings | None = None  # in place of those that the limit would choose
         self.tells_progress = True
         self._steps: dict[Hashable, Fitted] = {}
-        self._forward_means = Means(recipe.accumulate)
+        self._forward_means = MemorySettings(settings.accumulate)
         self._evaluations: dict[Hashable, Program] = {}
         self._predictions: dict[Hashable, Program] = {}
         self._latest: _Latest | None = None
@@ -66,7 +66,7 @@ class Programs:
         others: dict[str, Any] = dict.fromkeys({"params", "opt_state", "variables", "frozen"} - {field})
         return getattr(self._copy(handed_out(dataclasses.replace(state, **others))), field)
 
-    def step(self, state: TrainState, call: Call) -> tuple[TrainState, Metrics]:
+    def step(self, state: TrainState, call: CheckedCall) -> tuple[TrainState, Metrics]:
         # What the last step returned needs none of the checks, whose cost grows with the leaves.
         if self._latest and self._latest.state() is state and self._latest.signature == call.signature:
             program = self._latest.program
@@ -74,33 +74,39 @@ class Programs:
         else:
             state = hide_statics(state)  # The user may have put a whole module into it.
             step = self.fitted(state, call).settled()
-            self._forward_means = Means(step.means.accumulate)  # What had to be cut to train is cut to evaluate.
+            self._forward_means = MemorySettings(
+                step.memory_settings.accumulate
+            )  # What had to be cut to train is cut to evaluate.
             program, resharded = step.program, self._resharded(state, step.layout.shardings)
             new, metrics = _run(program, resharded, call)
             if resharded is not state:  # The original is donated too, but only now that nothing can fail.
                 _delete(state)
         self._latest = _Latest(weakref.ref(new), call.signature, program)
         sigterm.has_unsaved_steps = True
-        throttle(metrics["loss"], self.recipe.plan.mesh)
+        throttle(metrics["loss"], self.settings.plan.mesh)
         return new, metrics
 
-    def evaluate(self, state: TrainState, call: Call) -> tuple[Metrics, Totals]:
+    def evaluate(self, state: TrainState, call: CheckedCall) -> tuple[Metrics, Totals]:
         state = hide_statics(state)
         if (key := _key(state, call)) not in self._evaluations:
-            self._evaluations[key] = self._program(pure.evaluate, state, call, self._forward_means, self.recipe.eval_fn)
+            self._evaluations[key] = self._program(
+                pure.evaluate, state, call, self._forward_means, self.settings.eval_fn
+            )
         metrics, totals = _run(self._evaluations[key], state, call)
-        throttle(metrics["loss"], self.recipe.plan.mesh)
+        throttle(metrics["loss"], self.settings.plan.mesh)
         return metrics, totals
 
-    def predict(self, fn: Callable[..., PyTree], state: TrainState, call: Call, results: jax.P) -> PyTree:
+    def predict(self, fn: Callable[..., PyTree], state: TrainState, call: CheckedCall, results: jax.P) -> PyTree:
         """`results` is the spec that they get."""
         state = hide_statics(state)
         predictions = _run(self.prediction_for(fn, state, call, results), state, call)
         for first in jax.tree.leaves(predictions)[:1]:
-            throttle(first, self.recipe.plan.mesh)
+            throttle(first, self.settings.plan.mesh)
         return predictions
 
-    def prediction_for(self, fn: Callable[..., PyTree], state: TrainState, call: Call, results: jax.P) -> Program:
+    def prediction_for(
+        self, fn: Callable[..., PyTree], state: TrainState, call: CheckedCall, results: jax.P
+    ) -> Program:
         try:
             known_by: Hashable = fn, hash(fn)
         except TypeError:  # It holds arrays. Its program keeps it alive, so its id stays its own.
@@ -114,26 +120,28 @@ class Programs:
             self._predictions[key] = self._program(run, state, call, self._forward_means, as_loss(fn), results=results)
         return self._predictions[key]
 
-    def step_for(self, state: TrainState, call: Call) -> Step:
+    def step_for(self, state: TrainState, call: CheckedCall) -> Step:
         return self.fitted(state, call).step
 
-    def fitted(self, state: TrainState, call: Call) -> Fitted:
+    def fitted(self, state: TrainState, call: CheckedCall) -> Fitted:
         state = hide_statics(state)
         if (key := _key(state, call)) not in self._steps:
             layout = self.layouts(state, call.inputs)
             shapes = stored_like(shapes_of(state), layout.shardings)
             # The state that it returns may have more leaves per replica, and must find the same program.
             if (stored_key := _key(shapes, call)) not in self._steps:
-                without_arrays = Call.of(call.signature.fill(call.signature.shapes()))
+                without_arrays = CheckedCall.of(call.signature.fill(call.signature.shapes()))
                 step_with = functools.partial(self._step_with, layout, shapes, without_arrays)
                 self._steps[stored_key] = Fitted(
-                    self.recipe, step_with, self.pinned, tells_progress=self.tells_progress
+                    self.settings, step_with, self.pinned, tells_progress=self.tells_progress
                 )
             self._steps[key] = self._steps[stored_key]
         return self._steps[key]
 
-    def _step_with(self, layout: Layout, shapes: TrainState, call: Call, means: Means) -> Step:
-        tx = chain_for(self.recipe.tx, self.recipe.precision, replica_shapes(shapes).params)
+    def _step_with(
+        self, layout: StateLayout, shapes: TrainState, call: CheckedCall, memory_settings: MemorySettings
+    ) -> Step:
+        tx = chain_for(self.settings.tx, self.settings.precision, replica_shapes(shapes).params)
         param_specs = [sharding.spec for sharding in jax.tree.leaves(layout.shardings.params)]
 
         def step(execution: Execution, state: TrainState, inputs: Inputs) -> tuple[TrainState, Metrics]:
@@ -144,15 +152,15 @@ class Programs:
             )
 
         state = jax.tree.map(lambda x, sharding: x.update(sharding=sharding), shapes, layout.shardings)
-        program = self._program(step, state, call, means, shardings=layout.shardings)
-        return Step(program, layout, means, state, _input_shapes(call, self.recipe.plan.mesh))
+        program = self._program(step, state, call, memory_settings, shardings=layout.shardings)
+        return Step(program, layout, memory_settings, state, _input_shapes(call, self.settings.plan.mesh))
 
     def _program(
         self,
         fn: Callable[[Execution, TrainState, Inputs], Any],
         state: TrainState,
-        call: Call,
-        means: Means,
+        call: CheckedCall,
+        memory_settings: MemorySettings,
         forward: LossFn | None = None,
         shardings: TrainState | None = None,
         results: jax.P = jax.P(),
@@ -163,10 +171,10 @@ class Programs:
             forward: The function to run, if not the loss to train.
             shardings: The state's, if `fn` is a step. It then gets the state donated, and returns the next one.
         """
-        mesh, signature = self.recipe.plan.mesh, call.signature
+        mesh, signature = self.settings.plan.mesh, call.signature
         inputs, placed = call.shardings(mesh), NamedSharding(mesh, results)
         outputs, donated = (placed, ()) if shardings is None else ((shardings, placed), (0,))
-        execution_without = functools.partial(self._planner.execution, state, call.inputs, means, forward)
+        execution_without = functools.partial(self._planner.execution, state, call.inputs, memory_settings, forward)
 
         def traced(skipped: Skipped) -> Program:
             execution = execution_without(skipped)
@@ -182,7 +190,7 @@ class Programs:
                 in_shardings=(shardings, inputs),
                 out_shardings=outputs,
                 donate_argnums=donated,
-                compiler_options=options_for_checkpoints(mesh) if means.recompute.repeats else None,
+                compiler_options=options_for_checkpoints(mesh) if memory_settings.recompute.repeats else None,
             )
             jitted.trace(state, _input_shapes(call, mesh))
             return Program(jitted, inputs, execution, effects)
@@ -202,7 +210,7 @@ class Programs:
         return jax.tree.map(to_devices, state, shardings)
 
 
-def _run(program: Program, state: TrainState, call: Call) -> Any:
+def _run(program: Program, state: TrainState, call: CheckedCall) -> Any:
     """Calls the program. If `jax.debug_nans` finds a NaN, the loss runs again as it was written, to name its line."""
     try:
         return program(state, call)
@@ -212,14 +220,14 @@ def _run(program: Program, state: TrainState, call: Call) -> Any:
     raise in_the_program
 
 
-def _key(state: TrainState, call: Call) -> Hashable:
+def _key(state: TrainState, call: CheckedCall) -> Hashable:
     if not isinstance(state, TrainState):
         raise TypeError(f"state is a {type(state).__name__}, but must be what trainer.init(params) or a step returned.")
     leaves, treedef = jax.tree.flatten(state)
     return treedef, tuple([(getattr(x, "shape", ()), getattr(x, "dtype", None)) for x in leaves]), call.signature
 
 
-def _input_shapes(call: Call, mesh: Mesh) -> list[jax.ShapeDtypeStruct]:
+def _input_shapes(call: CheckedCall, mesh: Mesh) -> list[jax.ShapeDtypeStruct]:
     pairs = zip(call.signature.shapes(), call.shardings(mesh), strict=True)
     return [x.update(sharding=sharding) for x, sharding in pairs]
 
@@ -234,20 +242,20 @@ def _delete(state: TrainState) -> None:
             leaf.delete()
 
 
-def compile_and_report(programs: Programs, state: TrainState, call: Call) -> tuple[Compiled, Report]:
+def compile_and_report(programs: Programs, state: TrainState, call: CheckedCall) -> tuple[Compiled, Report]:
     fitted = programs.fitted(state, call)
     step, compiled = fitted.step, fitted.step.compiled
     placements = {"params": step.layout.params, "frozen": step.layout.frozen}
-    runner, cut, trace = step.execution.runner, step.execution.cut, step.execution.trace
+    runner, batch_layout, trace = step.execution.runner, step.execution.batch_layout, step.execution.trace
     return compiled, read_report(
         compiled,
-        programs.recipe.plan,
+        programs.settings.plan,
         schedule=runner.schedule if isinstance(runner, Pipeline) else None,
-        cut=_cut_of(runner),
+        cut=_partition_of(runner),
         state=step.state,
         memory=step.memory,
         reasons={f"{field}/{p.name}".rstrip("/"): p.reason for field, leaves in placements.items() for p in leaves},
-        model_flops=trace.flops * cut.groups,
+        model_flops=trace.flops * batch_layout.groups,
         unfused_attention=trace.unfused_attention,
         tokens=step.execution.tokens,
         way=step.execution.way,
@@ -257,7 +265,7 @@ def compile_and_report(programs: Programs, state: TrainState, call: Call) -> tup
     )
 
 
-def _cut_of(runner: Runner) -> CutSummary | None:
+def _partition_of(runner: Runner) -> PartitionSummary | None:
     if not isinstance(runner, Pipeline) or runner.loss.is_by_hand:
         return None
-    return summarize(runner.loss.cut, assign_layers(runner.depth, runner.schedule.stages, runner.schedule.chunks))
+    return summarize(runner.loss.partition, assign_layers(runner.depth, runner.schedule.stages, runner.schedule.chunks))

@@ -17,10 +17,10 @@ from jax import lax
 from jaxdist._analysis.trace import LossInputs
 from jaxdist._analysis.variables import Merge
 from jaxdist._collectives.mean import safe_divide
-from jaxdist._common.loss import PREDICTIONS, Loss, LossFn, Rows, with_changes
+from jaxdist._common.loss import PREDICTIONS, Loss, LossFn, Predictions, with_changes
 from jaxdist._common.traits import cleared, declared_loss_scale, holds_rounds, traits_in
 from jaxdist._common.trees import PyTree, cast_like, floats, is_key, named_leaves, row, upcast, with_floats, with_leaves
-from jaxdist._execution.batch_cut import Microbatch
+from jaxdist._execution.batch_layout import Microbatch
 from jaxdist._execution.gradients import (
     ReplicaResults,
     replica_gradients,
@@ -36,7 +36,7 @@ from jaxdist._pipeline.staged import StagedLoss
 from jaxdist._plans.layers import LayerNames
 from jaxdist._plans.mesh import DATA, STAGE
 from jaxdist._plans.specs import without_stage_on_layers
-from jaxdist._training.chain import REPLICA_LOSS, Chain, apply_chain, with_readings
+from jaxdist._training.chain import REPLICA_LOSS, Chain, apply_chain, with_state_metrics
 from jaxdist._training.inputs import Inputs, UpdateKeywords
 from jaxdist._training.state import (
     TrainState,
@@ -136,12 +136,14 @@ class _ForReplicas(NamedTuple):
 
 
 def step(training: Training, state: TrainState, inputs: Inputs) -> tuple[TrainState, Metrics]:
-    execution, cut = training.execution, training.execution.cut
+    execution, batch_layout = training.execution, training.execution.batch_layout
     state = dataclasses.replace(state, opt_state=cleared(state.opt_state))
     scale = declared_loss_scale(state.opt_state)
-    scale = None if scale is None else jnp.broadcast_to(jnp.ravel(scale)[: cut.replicas], cut.replicas)
+    scale = (
+        None if scale is None else jnp.broadcast_to(jnp.ravel(scale)[: batch_layout.replicas], batch_layout.replicas)
+    )
     is_given = (inputs.tx_args | inputs.per_replica).get("participating")
-    participating = jnp.broadcast_to(jnp.asarray(True if is_given is None else is_given, bool), cut.replicas)
+    participating = jnp.broadcast_to(jnp.asarray(True if is_given is None else is_given, bool), batch_layout.replicas)
     # Weights that the caller gives count for the variables as they do for the gradients.
     weights = inputs.per_replica.get("batch_weight")
     has_own_weights = weights is not None or "batch_weight" in inputs.tx_args
@@ -166,7 +168,7 @@ def step(training: Training, state: TrainState, inputs: Inputs) -> tuple[TrainSt
         return Outcome(totals, as_stored(state, changes))
 
     # A round of averaging takes the variables along, so the outcome must then be known before the chain runs.
-    ends_first = around is None or cut.groups > 1
+    ends_first = around is None or batch_layout.groups > 1
     update: Callable[..., Any] = functools.partial(
         _update, training, context, inputs.tx_args, outcome_of if ends_first else None
     )
@@ -176,7 +178,7 @@ def step(training: Training, state: TrainState, inputs: Inputs) -> tuple[TrainSt
         update = in_one_shard_map(update, execution.mesh, execution.manual_axes, in_specs, out_specs)
     params, opt_state, outcome = update(state, _ForReplicas(microbatches, inputs.per_replica, scale, participating))
 
-    examples = cut.real_rows.reshape(cut.replicas, -1).sum(1)
+    examples = batch_layout.real_rows.reshape(batch_layout.replicas, -1).sum(1)
     if ends_first:
         outcome = outcome._replace(totals=outcome.totals.only(participating))
         shares = (outcome.totals.weight, examples) if weights is None else (weights, weights)
@@ -188,7 +190,9 @@ def step(training: Training, state: TrainState, inputs: Inputs) -> tuple[TrainSt
     changes = merged_variables(state, outcome.variables, execution.merges, present, metrics.get("skipped", False))
     new = {"params": params, "opt_state": opt_state, "variables": with_changes(state.variables, changes)}
     state = dataclasses.replace(state, step=state.step + 1, **new)
-    return state, with_readings(metrics, unpadded(state), jnp.broadcast_to(participating, execution.mesh.shape[DATA]))
+    return state, with_state_metrics(
+        metrics, unpadded(state), jnp.broadcast_to(participating, execution.mesh.shape[DATA])
+    )
 
 
 def _update(
@@ -223,12 +227,12 @@ def _update(
     # Divided by the weight that the chain gets, the replicas' losses average as their gradients do.
     loss_weight = results.weight if sets_weight else results.totals.weight
     found = {REPLICA_LOSS: safe_divide(results.totals.sums["loss"], loss_weight)}
-    workers_for_each = execution.mesh.shape[DATA] // execution.cut.replicas
+    workers_for_each = execution.mesh.shape[DATA] // execution.batch_layout.replicas
     if sets_weight and (execution.constant_weight is None or own is not given.keywords):
         found["batch_weight"] = results.weight / workers_for_each
     elif sets_weight:  # A constant spares the chain a collective.
         shared = shared | {"batch_weight": (execution.constant_weight or 0) / workers_for_each}
-    is_reduced = execution.cut.replicas == 1
+    is_reduced = execution.batch_layout.replicas == 1
     shared, own = (shared | row(found, 0), own) if is_reduced else (shared, own | found)
 
     totals, updated = outcome_of(results) if outcome_of else (results.totals, {})
@@ -259,7 +263,9 @@ def evaluate(execution: Execution, state: TrainState, inputs: Inputs) -> tuple[M
 def run_as_written(execution: Execution, state: TrainState, inputs: Inputs) -> None:
     """Runs the loss, and its gradient if the execution takes that, one operation at a time."""
     state = unpadded(with_one_model(state))
-    groups = execution.cut.grouped(jax.tree.map(jnp.asarray, inputs.batch), jax.random.fold_in(state.key, state.step))
+    groups = execution.batch_layout.grouped(
+        jax.tree.map(jnp.asarray, inputs.batch), jax.random.fold_in(state.key, state.step)
+    )
 
     def run(group: Microbatch) -> Any:
         def loss(weights: list[jax.Array]) -> jax.Array:
@@ -270,7 +276,7 @@ def run_as_written(execution: Execution, state: TrainState, inputs: Inputs) -> N
         return (jax.grad(loss) if execution.is_differentiated else loss)(floats(state.params))
 
     with jax.set_mesh(execution.mesh):
-        if execution.cut.groups == 1:
+        if execution.batch_layout.groups == 1:
             run(row(groups, 0))
         else:
             jax.vmap(run, axis_name=DATA)(groups)
@@ -285,9 +291,9 @@ def microbatches_of(
     keeps_counts: bool = False,
 ) -> tuple[Given, SplitPass | None]:
     """The microbatches with their context, and for a loss that is split, what happens around them."""
-    groups = execution.cut.grouped(inputs.batch, jax.random.fold_in(state.key, state.step))
+    groups = execution.batch_layout.grouped(inputs.batch, jax.random.fold_in(state.key, state.step))
     if execution.split is None:
-        return Given(execution.cut.microbatches(groups), inputs.context), None
+        return Given(execution.batch_layout.microbatches(groups), inputs.context), None
     around = SplitPass(execution.split, stored_model(unpadded(state)), groups, inputs.context)
     return around.microbatches(participating, keeps_counts=keeps_counts), around
 
@@ -318,7 +324,7 @@ def as_loss(fn: Callable[..., PyTree]) -> LossFn:
     @functools.wraps(fn, updated=())  # It declares the same keywords.
     def loss(*args: PyTree, **keywords: Any) -> Loss:
         rows = len(jax.tree.leaves(args[-1])[0])
-        return Loss(jnp.zeros(rows), metrics={PREDICTIONS: Rows(fn(*args, **keywords))})
+        return Loss(jnp.zeros(rows), metrics={PREDICTIONS: Predictions(fn(*args, **keywords))})
 
     return loss
 
@@ -329,7 +335,7 @@ def predict(execution: Execution, moved: dict[str, jax.P], state: TrainState, in
     leaves = (lax.with_sharding_constraint(x, moved[name]) if name in moved else x for name, x in named_leaves(state))
     state = with_leaves(state, leaves)
     given, _ = microbatches_of(execution, state, inputs)
-    rows = execution.cut.in_order(replica_predictions(execution, stored_model(state), *given))
+    rows = execution.batch_layout.in_order(replica_predictions(execution, stored_model(state), *given))
     return execution.split.predictions(rows) if execution.split else rows
 
 

@@ -21,7 +21,7 @@ from jaxdist._plans.plan import Plan, data_parallel
 from jaxdist._report.report import Report
 from jaxdist._runtime.progress import note_call
 from jaxdist._training.feed import FedBatch, feed, own_rows_of
-from jaxdist._training.inputs import Call, Recipe, RepeatedCalls, SameBatchCheck, checked_call
+from jaxdist._training.inputs import CheckedCall, RepeatedCalls, SameBatchCheck, TrainerSettings, checked_call
 from jaxdist._training.layout import first_state
 from jaxdist._training.programs import Programs, compile_and_report
 from jaxdist._training.state import TrainState, one_model_on_host
@@ -29,7 +29,7 @@ from jaxdist._training.step import Metrics
 
 
 @dataclasses.dataclass(frozen=True)
-class Trainer(Recipe):
+class Trainer(TrainerSettings):
     """A loss, a chain and a plan, as pure functions of a `TrainState`. Make one with `distribute`."""
 
     def init(
@@ -219,7 +219,7 @@ class Trainer(Recipe):
     def _checked_call(self) -> RepeatedCalls:
         return RepeatedCalls(self.plan.mesh)
 
-    def _call(self, method: str, batch: PyTree, *others: Any) -> Call:
+    def _call(self, method: str, batch: PyTree, *others: Any) -> CheckedCall:
         """The checked inputs of `method`. The `others` are the context and the chain's keywords."""
         if isinstance(batch, Iterator):
             raise TypeError(f"trainer.{method} takes one batch, but got an iterator. Loop over it.")

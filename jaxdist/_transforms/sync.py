@@ -14,8 +14,8 @@ from jaxdist._collectives.axes import (
     Axes,
     AxisName,
     as_axes,
-    checked,
     refuse_reduced,
+    tracked_axes,
     vary,
     vary_like,
     worker_count,
@@ -60,7 +60,7 @@ def value_and_grad(
     @functools.wraps(fn)
     def own_value_and_grad(params: ArrayTree, *args: Any, **kwargs: Any) -> tuple[Any, ArrayTree]:
         worker_count(axes)  # It raises if an axis is not bound.
-        tracked = checked(axes)
+        tracked = tracked_axes(axes)
 
         def own_loss(params: ArrayTree) -> tuple[jax.Array, Any]:
             out = fn(params, *args, **kwargs)

@@ -12,7 +12,7 @@ from types import FrameType
 
 import jax
 
-from jaxdist._collectives.axes import Axes, checked, varying, worker_count
+from jaxdist._collectives.axes import Axes, tracked_axes, varying_axes, worker_count
 from jaxdist._common.trees import is_inexact
 from jaxdist._transforms.wrapping import step_context
 
@@ -54,7 +54,7 @@ def _fault_of_wrapper(frame: FrameType, axes: Axes, is_weighted: bool) -> str | 
                 return f"whose should_skip_update_fn {_DEADLOCK}"
             if is_weighted:
                 return _UNWEIGHTED
-            tracked = {axis for axis in checked(axes) if jax.lax.axis_size(axis) > 1}
+            tracked = {axis for axis in tracked_axes(axes) if jax.lax.axis_size(axis) > 1}
             sums = filter(is_inexact, jax.tree.leaves(frame.f_locals["state"].acc_grads))
-            return None if all(tracked <= varying(x) for x in sums) else _SHARED_SUM
+            return None if all(tracked <= varying_axes(x) for x in sums) else _SHARED_SUM
     return None

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import optax
 from chex import ArrayTree
 
-from jaxdist._collectives.axes import Axes, checked, mapped_axes, psum, worker_count
+from jaxdist._collectives.axes import Axes, mapped_axes, psum, tracked_axes, worker_count
 from jaxdist._collectives.mean import safe_divide, scaled, worker_weight
 from jaxdist._common.checks import check_instance
 from jaxdist._common.trees import cast_like, dtype_of, is_inexact, shapes_of
@@ -225,7 +225,7 @@ class InnerChain:
 
         Once the wrapper has mixed them with its own state, their type no longer shows that.
         """
-        if checked(mapped_axes()):
+        if tracked_axes(mapped_axes()):
             jax.eval_shape(lambda: call_update(self._update, grads, state, params, extra))
 
     def update(

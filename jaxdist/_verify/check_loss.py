@@ -58,7 +58,7 @@ def check_against_one_device(
                     f"the pass {name!r}, without which the step agrees with one device. {OUR_FAULT}, so please report "
                     f"it. Until it is mended, give distribute skip_passes={without.skip_passes}."
                 )
-        if observed.execution.cut.groups > 1:
+        if observed.execution.batch_layout.groups > 1:
             return _cause_in_independent_batches(compare, observed, failed)
         return (
             f"neither rounding nor an optional pass. {OUR_FAULT} or of the compiler, unless the loss gives other "
@@ -106,10 +106,10 @@ def uncompared_variables(observed: Observation) -> list[str]:
     That is all of them if the replicas differ. With independent microbatches, it is those that move with each call of
     the loss, such as running means.
     """
-    merges, cut = observed.execution.merges, observed.execution.cut
-    if replicas_may_differ(observed.before.opt_state) and cut.replicas > 1:
+    merges, batch_layout = observed.execution.merges, observed.execution.batch_layout
+    if replicas_may_differ(observed.before.opt_state) and batch_layout.replicas > 1:
         return list(merges)
-    return [name for name, merge in merges.items() if merge.is_mean and cut.groups > cut.replicas]
+    return [name for name, merge in merges.items() if merge.is_mean and batch_layout.groups > batch_layout.replicas]
 
 
 def _on_the_whole_batch(trainer: Trainer, observed: Observation, batch: PyTree, context: PyTree) -> Observation:

@@ -13,8 +13,8 @@ from jaxdist._common.traits import declared_loss_scale, traits_in
 from jaxdist._common.trees import PyTree, cast_like, is_key, named_leaves, upcast
 from jaxdist._execution.mapping import Execution
 from jaxdist._plans.mesh import DATA
-from jaxdist._training.chain import chain_for, reading_names
-from jaxdist._training.inputs import Means, checked_call
+from jaxdist._training.chain import chain_for, state_metric_names
+from jaxdist._training.inputs import MemorySettings, checked_call
 from jaxdist._training.state import TrainState, fetch, per_replica_flags, with_per_replica
 from jaxdist._training.trainer import Trainer
 from jaxdist._transforms.wrapping import step_context
@@ -145,7 +145,7 @@ def observe(trainer: Trainer, start: Mapping[str, Any], batch: PyTree, **keyword
     opt_state, record = fetch(state).opt_state
     is_per_replica = per_replica_flags(state).opt_state.inner
     left_out = {"weight", *(name for traits in traits_in(opt_state) for name in traits.metrics)}
-    left_out |= reading_names(state.opt_state, metrics)
+    left_out |= state_metric_names(state.opt_state, metrics)
     return Observation(
         before=dataclasses.replace(before, opt_state=before.opt_state.inner),
         record=record if trainer.plan.mesh.shape[DATA] > 1 else jax.tree.map(lambda x: x[None], record),
@@ -158,7 +158,7 @@ def observe(trainer: Trainer, start: Mapping[str, Any], batch: PyTree, **keyword
 
 def _memory_settings_of(
     trainer: Trainer, start: Mapping[str, Any], batch: PyTree, keywords: Mapping[str, Any]
-) -> Means | None:
+) -> MemorySettings | None:
     """The accumulation and recomputation that the real step takes to meet its `memory_limit`.
 
     The recorded step must take the same, although the recording needs more memory.
@@ -166,7 +166,7 @@ def _memory_settings_of(
     if trainer.memory_limit is None:
         return None
     state = trainer.init(**start, batch=batch, tx_args=keywords.get("tx_args"))
-    return trainer._programs.fitted(state, checked_call(trainer.plan.mesh, batch, **keywords)).settled().means
+    return trainer._programs.fitted(state, checked_call(trainer.plan.mesh, batch, **keywords)).settled().memory_settings
 
 
 def weighted_mean(stacks: PyTree, weights: np.ndarray) -> PyTree:

@@ -13,7 +13,7 @@ from jaxdist._analysis.trace import Trace
 from jaxdist._common.checks import check_instance, check_positive
 from jaxdist._common.traits import Traits, traits_in
 from jaxdist._common.trees import PyTree, named_leaves
-from jaxdist._pipeline.layers.graph import NoCutError
+from jaxdist._pipeline.layers.graph import NoPartitionError
 from jaxdist._training.chain import chain_for, mesh_of_one_device
 from jaxdist._training.inputs import Inputs
 from jaxdist._training.planning import Planner
@@ -27,7 +27,7 @@ from jaxdist._verify.probe import Observation, named_arrays, observe
 
 def _check_replicas_draw_differently(trainer: Trainer, observed: Observation, batch: PyTree, context: PyTree) -> None:
     """Gives every replica the same rows. If their gradients are then equal, they drew the same random numbers."""
-    replicas = observed.execution.cut.replicas
+    replicas = observed.execution.batch_layout.replicas
     repeated = jax.tree.map(lambda x: np.concatenate([x[: max(1, len(x) // replicas)]] * replicas), batch)
     stacks = named_arrays(grads=observe(trainer, observed.start, repeated, context=context).record.grads).values()
     if any(stack.any() for stack in stacks) and all((stack == stack[0]).all() for stack in stacks):
@@ -123,9 +123,9 @@ def _check_loss(
     `is_reweighted` says that the caller has given the replicas weights of their own. One device cannot do that, so the
     step is then observed again without them.
     """
-    trace, cut = observed.execution.trace, observed.execution.cut
-    is_random = trace.is_random and cut.groups > 1  # On the whole batch, the draws are one device's.
-    if is_random and cut.replicas > 1 and _draws_for_examples(trace):
+    trace, batch_layout = observed.execution.trace, observed.execution.batch_layout
+    is_random = trace.is_random and batch_layout.groups > 1  # On the whole batch, the draws are one device's.
+    if is_random and batch_layout.replicas > 1 and _draws_for_examples(trace):
         _check_replicas_draw_differently(trainer, observed, batch, context)
         yield "the replicas draw random numbers of their own", 0.0
     if is_random:
@@ -156,7 +156,7 @@ def _is_deterministic(trainer: Trainer, observed: Observation, batch: PyTree, co
     """Whether this trainer's loss draws no random numbers, and can be trained under its plan."""
     try:
         trace = Planner(trainer).trace(observed.before, Inputs(batch, context, {}, {}))
-    except NoCutError:
+    except NoPartitionError:
         return False
     return not trace.is_random
 

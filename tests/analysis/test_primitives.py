@@ -13,11 +13,11 @@ from jax.extend import core
 from jaxdist._analysis import dim_rules
 from jaxdist._analysis.derivatives import linear_operands
 from jaxdist._analysis.dim_rules import Dims
-from jaxdist._analysis.examples import Examples, narrowed
+from jaxdist._analysis.examples import RowAnalysis, narrowed
 from jaxdist._analysis.follow_dims import follow_dims
 from jaxdist._analysis.jaxprs import as_function, bind_primitive, equations, shape_of
-from jaxdist._analysis.primitives import _TABLE, Collective, Kind, describe
-from jaxdist._analysis.row_rules import SHARED, Fact, Role
+from jaxdist._analysis.primitives import _TABLE, CollectiveKind, Kind, describe
+from jaxdist._analysis.row_rules import SHARED, RowFact, RowRole
 from jaxdist._common.trees import is_key
 from jaxdist._passes.replay import Part, Replay
 from tests.analysis import operations
@@ -36,7 +36,7 @@ def test_every_primitive_has_a_check():
     """But for those of which the table says only that they communicate, in any way."""
     unchecked = [_TABLE[name] for name in _TABLE.keys() - {*FUNCTIONS, *COLLECTIVES, *UNDEFINED}]
     claims = {(x.kind, x.dim_rule, x.collective, x.linear_in) for x in unchecked}
-    assert claims == {(Kind.UNKNOWN, dim_rules.unknown, Collective.EXCHANGE, ())}
+    assert claims == {(Kind.UNKNOWN, dim_rules.unknown, CollectiveKind.EXCHANGE, ())}
 
 
 def isolated(name, fn, *arguments):
@@ -62,8 +62,8 @@ def row_claims(program, operands, whole):
     """For each dim that is said to keep its rows apart: the results of two parts, and those of the whole."""
     arrays = [*program.in_avals, *program.out_avals]
     for position, dim, rows in ((i, d, n) for i, x in enumerate(arrays) for d, n in enumerate(x.shape) if n > 1):
-        facts = [Fact(Role.ROWS, dim) if i == position else SHARED for i in range(len(arrays))]
-        reading = Examples(rows, is_differentiated=False).read(program, facts[: len(operands)])
+        facts = [RowFact(RowRole.ROWS, dim) if i == position else SHARED for i in range(len(arrays))]
+        reading = RowAnalysis(rows, is_differentiated=False).read(program, facts[: len(operands)])
         wanted = reading.results if position < len(operands) else tuple(facts[len(operands) :])
         reading = reading if reading.cause else narrowed(reading, wanted, [True] * len(operands))
         if reading.cause or set(reading.uses[-1].operands + reading.uses[-1].results) <= {SHARED}:
@@ -76,14 +76,14 @@ def row_claims(program, operands, whole):
             positions = (np.arange(fact.outer)[:, None, None] * rows + part[:, None]) * fact.inner + np.arange(
                 fact.inner
             )
-            return x[(slice(None),) * fact.dim + (positions.ravel(),)] if fact.role is Role.ROWS else x
+            return x[(slice(None),) * fact.dim + (positions.ravel(),)] if fact.role is RowRole.ROWS else x
 
         terms = []
         for part in parts:
             own = [taken(x, fact, part) for x, fact in zip(operands, reading.arguments, strict=True)]
             terms.append(Replay(Part(jnp.asarray(part), is_first=jnp.asarray(part is parts[0]))).run(reading, own))
         for expected, fact, first, second in zip(whole, reading.results, *terms, strict=True):
-            join = {Role.SUM: jnp.add, Role.MAX: jnp.maximum, Role.MIN: jnp.minimum}.get(fact.role)
+            join = {RowRole.SUM: jnp.add, RowRole.MAX: jnp.maximum, RowRole.MIN: jnp.minimum}.get(fact.role)
             found = [join(first, second)] if join else [first, second]
             yield (
                 f"rows at dim {dim} of array {position}",
@@ -191,7 +191,9 @@ def test_a_collective(name):
 
     eqn = next(x for x in equations(jax.make_jaxpr(on_both_devices)(X)) if x.primitive.name == name)
     first, second = jax.jit(on_both_devices)(X)
-    is_same = describe(eqn).collective in (Collective.REDUCE, Collective.GATHER) or describe(eqn).kind is Kind.COPY
+    is_same = (
+        describe(eqn).collective in (CollectiveKind.REDUCE, CollectiveKind.GATHER) or describe(eqn).kind is Kind.COPY
+    )
     assert np.array_equal(first, second) == is_same
     if describe(eqn).collective:
         held(lambda: linear_claims(eqn, [X], [on_both_devices(X)], lambda x: [on_both_devices(x)]))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxdist._analysis.jaxprs import trace_to_read
+from jaxdist._analysis.jaxprs import trace_for_analysis
 from jaxdist._analysis.tensor_splits import read_splits
 from jaxdist._common.trees import named_leaves
 from tests.blocks import (
@@ -32,7 +32,7 @@ from tests.blocks import (
 def read(loss, params, size=2, pinned=None):
     names = [name for name, _ in named_leaves(params)]
     pinned = {names.index(name): dim for name, dim in (pinned or {}).items()}
-    jaxpr = trace_to_read(loss, params, jax.sharding.AbstractMesh((size,), ("model",)), axis="data")
+    jaxpr = trace_for_analysis(loss, params, jax.sharding.AbstractMesh((size,), ("model",)), axis="data")
     found = read_splits(jaxpr, len(names), "model", size, pinned)
     return dict(zip(names, found, strict=True))
 

@@ -26,9 +26,9 @@ def attends(w, x):
 # For each pass, a function that it calls.
 WITHIN = {
     "fuse": "jaxdist._passes.fuse.find_region",
-    "split": "jaxdist._execution.ways.split_trace",
-    "recompute": "jaxdist._passes.recomputation._groups",
-    "constrain": "jaxdist._passes.constrain.split_by_examples",
+    "split": "jaxdist._execution.batching.split_trace",
+    "recompute": "jaxdist._passes.recompute_cheap._groups",
+    "constrain": "jaxdist._passes.constrain.shard_by_examples",
 }
 
 

@@ -214,7 +214,7 @@ def test_the_compiler_would_move_activations_in_place_of_weights(monkeypatch):
         return sum(c.bytes_per_step for c in trainer.report(state, x).collectives if "fsdp" in c.axes)
 
     with_rule = sent()
-    monkeypatch.setattr(constrain, "split_by_examples", lambda *args: lambda eqn: None)
+    monkeypatch.setattr(constrain, "shard_by_examples", lambda *args: lambda eqn: None)
     assert sent() > 4 * with_rule
 
 

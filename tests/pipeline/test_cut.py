@@ -11,13 +11,13 @@ from jax import lax
 
 import jaxdist as jd
 from jaxdist._analysis.jaxprs import equations
-from jaxdist._analysis.trace import LossInputs, Setting, Trace
+from jaxdist._analysis.trace import LossInputs, Trace, TraceContext
 from jaxdist._common.signatures import hide_statics
 from jaxdist._common.trees import row, shapes_of
 from jaxdist._execution.group_loss import Group, GroupLoss
 from jaxdist._execution.runner import Model
 from jaxdist._pipeline.choices import costs_of
-from jaxdist._pipeline.cut_loss import BoundLoss, CutLoss
+from jaxdist._pipeline.partitioned_loss import BoundLoss, PartitionedLoss
 from tests.models import assert_close
 from tests.pipeline import layered
 from tests.pipeline.layered import (
@@ -44,7 +44,9 @@ def cut_loss(case):
     key, mesh = jax.eval_shape(jax.random.key, 0), jd.data_parallel(devices=jax.devices()[:1]).mesh.abstract_mesh
     model = shapes_of(hide_statics((case.params, case.frozen, case.variables)))
     inputs = LossInputs(*model, Group(key), shapes_of(BATCH), case.context)
-    return CutLoss(Trace(GroupLoss(case.loss_fn), inputs, Setting(mesh, "data", None, contextlib.nullcontext)))
+    return PartitionedLoss(
+        Trace(GroupLoss(case.loss_fn), inputs, TraceContext(mesh, "data", None, contextlib.nullcontext))
+    )
 
 
 def bind(loss, case, params):
@@ -75,7 +77,7 @@ def assert_parts_match(case):
         return jax.grad(mean, has_aux=True)(jax.tree.map(jnp.asarray, hide_statics(case.params)))
 
     assert_close(gradients_and_results(in_parts), gradients_and_results(whole))
-    return loss.cut
+    return loss.partition
 
 
 def travelling(cut):
@@ -251,7 +253,7 @@ def test_dit_blocks_whose_conditioning_first_meets_the_batch_within_the_first(de
 
 
 def test_only_the_sources_of_what_layers_share_travel():
-    cut = cut_loss(Case(layered.with_all_that_layers_share, LISTED, context={"frequency": 0.3})).cut
+    cut = cut_loss(Case(layered.with_all_that_layers_share, LISTED, context={"frequency": 0.3})).partition
     key, segments, per_layer = (), (2, TOKENS), (DEPTH, 2)
     weights, total, means = (2, TOKENS), (), (DEPTH,)  # for the metrics that each layer has
     assert travelling(cut) == [key, total, segments, weights, X, means, per_layer]
@@ -265,7 +267,7 @@ def test_the_parts_do_not_grow_with_the_layers():
             x = layer(own, x * jax.random.bernoulli(own_key, 1 - index / 100, x.shape))
         return head(params, x, batch)
 
-    cuts = [cut_loss(Case(loss_fn, listed_params(depth))).cut for depth in (3, 12)]
+    cuts = [cut_loss(Case(loss_fn, listed_params(depth))).partition for depth in (3, 12)]
     few, many = ([len(part.jaxpr.eqns) for part in (cut.first, cut.block, cut.last)] for cut in cuts)
     assert few == many
 
@@ -338,7 +340,7 @@ def test_a_cut_that_is_right_but_costly_says_so():
         )
 
     mix = np.empty((2**15, WIDTH), np.float32)
-    cut = cut_loss(Case(encoded_first, listed_params(5) | {"encoder": LISTED["blocks"], "mix": mix})).cut
+    cut = cut_loss(Case(encoded_first, listed_params(5) | {"encoder": LISTED["blocks"], "mix": mix})).partition
     unspread, travels = costs_of(cut)
     assert "Only params/blocks/0 to params/blocks/4 are spread" in unspread and "params/encoder/0" in unspread
     assert "use params/mix, so its 1,048,576 bytes travel" in travels

@@ -94,7 +94,7 @@ def test_fsdp_gathers_and_reduces_once_in_a_step(options, capfd):
 def pipelines_of(last):
     trainer = jd.distribute(jd.staged_loss(embed, block, last), SGD, plan_of(stage=2, fsdp=2, microbatches=2))
     call = checked_call(trainer.plan.mesh, text(8, 2))
-    return trainer._programs.step_for(trainer.init(jax.eval_shape(model)), call).execution.cut.pipelines
+    return trainer._programs.step_for(trainer.init(jax.eval_shape(model)), call).execution.batch_layout.pipelines
 
 
 def test_devices_share_a_microbatch_if_a_stage_would_not_fit(monkeypatch):

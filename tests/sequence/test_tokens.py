@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import jaxdist as jd
-from jaxdist._analysis.jaxprs import trace_to_read
+from jaxdist._analysis.jaxprs import trace_for_analysis
 from jaxdist._analysis.token_dims import find_tokens
 from tests.models import plan_of, synced
 
@@ -38,7 +38,7 @@ def test_the_config_has_it():
 def tokens_in(loss_fn, *shapes, named=None):
     batch = [np.ones(shape, np.float32) for shape in shapes]
     mesh = plan_of(sequence=2).mesh.abstract_mesh
-    jaxpr = trace_to_read(lambda arrays: loss_fn(*arrays), [WEIGHTS, *batch], mesh, axis="data")
+    jaxpr = trace_for_analysis(lambda arrays: loss_fn(*arrays), [WEIGHTS, *batch], mesh, axis="data")
     return find_tokens(jaxpr, 1, range(1, 1 + len(batch)), "sequence", named)
 
 

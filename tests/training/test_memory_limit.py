@@ -14,7 +14,7 @@ import jaxdist as jd
 from jaxdist._passes.options import Recompute, Repeats
 from jaxdist._passes.workarounds import options_for_checkpoints
 from jaxdist._report.work import read_work
-from jaxdist._training.inputs import Means
+from jaxdist._training.inputs import MemorySettings
 from tests import mixture
 from tests.models import (
     assert_close,
@@ -154,12 +154,12 @@ CASES = {
 @pytest.mark.parametrize(
     ("name", "sizes", "precision", "means"),
     [
-        ("dropout", {"data": 2}, None, Means(2, Recompute(Repeats.CHEAP, 0.5))),
-        ("transformer", {"fsdp": 2, "model": 2}, None, Means(1, Recompute(Repeats.CHEAP, 1.0))),
-        ("transformer", {"data": 2, "stage": 2}, None, Means(2, Recompute(Repeats.CHEAP))),
-        ("mixture", {"expert": 2}, None, Means(1, Recompute(Repeats.CHEAP, 1.0))),
-        ("mixture", {"fsdp": 2}, "bfloat16", Means(1, Recompute(Repeats.GATHERS))),
-        ("mixture", {"sequence": 2}, "float16", Means(1, Recompute(Repeats.CHEAP, 1.0))),
+        ("dropout", {"data": 2}, None, MemorySettings(2, Recompute(Repeats.CHEAP, 0.5))),
+        ("transformer", {"fsdp": 2, "model": 2}, None, MemorySettings(1, Recompute(Repeats.CHEAP, 1.0))),
+        ("transformer", {"data": 2, "stage": 2}, None, MemorySettings(2, Recompute(Repeats.CHEAP))),
+        ("mixture", {"expert": 2}, None, MemorySettings(1, Recompute(Repeats.CHEAP, 1.0))),
+        ("mixture", {"fsdp": 2}, "bfloat16", MemorySettings(1, Recompute(Repeats.GATHERS))),
+        ("mixture", {"sequence": 2}, "float16", MemorySettings(1, Recompute(Repeats.CHEAP, 1.0))),
     ],
     ids=str,
 )

@@ -275,7 +275,7 @@ def with_wrong_hints(*_):
     ("target", "fault", "cause"),
     [
         (
-            "constrain.split_by_examples",
+            "constrain.shard_by_examples",
             with_wrong_hints,
             r"pass 'constrain'.*fault of jaxdist.*skip_passes=\('constrain',\)",
         ),

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 from typing import TypeAlias
 
 from jaxdist._pipeline.layers.flatten import FlatTrace
-from jaxdist._pipeline.layers.graph import Eqn, Graph, NoCutError, Value, described
+from jaxdist._pipeline.layers.graph import Eqn, Graph, NoPartitionError, Value, described
 from jaxdist._pipeline.layers.weights import Layers, layer_names, name_of
 
 Column: TypeAlias = tuple[Value, ...]  # the values that play the same part in each layer
@@ -49,24 +49,24 @@ class Alignment:
         """Gives the results of an operation their level."""
         self._levels.update(dict.fromkeys(node.outvars, self.level_of(node)))
 
-    def misuse(self, weight: Value, user: Eqn | None) -> NoCutError:
+    def misuse(self, weight: Value, user: Eqn | None) -> NoPartitionError:
         """The error for a weight that is needed by an operation which no layer can run."""
         for node in self._nodes:
             for operand in self.graph.operands(node):
                 if operand in self.weight_names and self.level(operand) < self.level_of(node):
-                    return NoCutError(
+                    return NoPartitionError(
                         f"{self.weight_names[operand]} is used again after its layer, by {described(node)}"
                     )
-        return self._unmatched(user) if user else NoCutError(f"it returns {self.weight_names[weight]} itself")
+        return self._unmatched(user) if user else NoPartitionError(f"it returns {self.weight_names[weight]} itself")
 
-    def _unmatched(self, node: Eqn) -> NoCutError:
+    def _unmatched(self, node: Eqn) -> NoPartitionError:
         """Names the first of the steps that lead up to `node` which some layer lacks."""
         level = self.level_of(node)
         while earlier := [x for x in self.graph.operands(node) if self.level(x) == level and x not in self.columns]:
             node = self.graph.maker(earlier[0])
         found = next((found for found in self._matches.values() if found.get(level) is node), {})
         lacking = next((other for other in range(self.depth) if other not in found and other != level), level)
-        return NoCutError(
+        return NoPartitionError(
             f"its layers are not alike: {self.names[level]} computes {described(node)}, "
             f"but {self.names[lacking]} does not, or not in the same way"
         )

@@ -28,7 +28,7 @@ from jax.extend import core
 from jaxdist._common.trees import nbytes
 from jaxdist._passes.rewrite import copy_of
 from jaxdist._pipeline.layers.alignment import Alignment, Column, operand_columns, producers_of, result_columns
-from jaxdist._pipeline.layers.graph import Eqn, Graph, NoCutError, Value, new_like, stack, take_row
+from jaxdist._pipeline.layers.graph import Eqn, Graph, NoPartitionError, Value, new_like, stack, take_row
 
 _LONGEST_ENDING = 64  # operations in a row that the last layer may lack, such as those of an activation function
 
@@ -65,7 +65,7 @@ class Carries:
         if column[1:] in self._by_start or (
             nodes and any(x in self._by_start for x in operand_columns(self._graph, nodes))
         ):
-            with contextlib.suppress(NoCutError):
+            with contextlib.suppress(NoPartitionError):
                 return self._completed(column[1:], 1)
         return None
 
@@ -95,7 +95,7 @@ class Carries:
         self.note((*nodes, node))
         return self._by_start[start]
 
-    def _unlike(self, values: Column) -> NoCutError:
+    def _unlike(self, values: Column) -> NoPartitionError:
         others = range(1, len(values))
         other = next(
             (layer for layer in others if not producers_of(self._graph, [values[0], values[layer]])), len(values) - 1
@@ -103,7 +103,7 @@ class Carries:
         first, second = (
             f"{self._alignment.names[layer]} hands on {self._graph.origin(values[layer])}" for layer in (0, other)
         )
-        return NoCutError(f"its layers are not alike: {first}, but {second}, which is not the same")
+        return NoPartitionError(f"its layers are not alike: {first}, but {second}, which is not the same")
 
     def _narrowest_boundary(self) -> set[Column]:
         """Moves the boundary back one operation at a time, and keeps the best place."""
@@ -269,7 +269,7 @@ class Block:
         self._lookups.append(self._graph.call(take_row, [table, index]))
         return self._lookups[-1].outvars[0]
 
-    def _unlike(self, column: Column) -> NoCutError:
+    def _unlike(self, column: Column) -> NoPartitionError:
         alignment = self._alignment
 
         def origin(layer: int) -> str:
@@ -282,7 +282,7 @@ class Block:
             return alignment.level(column[layer]) - layer, producers_of(self._graph, [column[0], column[layer]]) is None
 
         other = next((layer for layer in range(len(column)) if look(layer) != look(0)), len(column) - 1)
-        return NoCutError(
+        return NoPartitionError(
             f"its layers are not alike: where {alignment.names[0]} takes {origin(0)}, "
             f"{alignment.names[other]} takes {origin(other)}"
         )

@@ -29,7 +29,7 @@ from jaxdist._analysis.kernel_calls import called_kernel
 from jaxdist._analysis.primitives import Kind, describe
 from jaxdist._passes.scans import unrolled
 from jaxdist._pipeline.layers.constants import with_numbers_outside
-from jaxdist._pipeline.layers.graph import WEIGHT_FIELDS, Eqn, Graph, NoCutError, Value, is_primitive, stack
+from jaxdist._pipeline.layers.graph import WEIGHT_FIELDS, Eqn, Graph, NoPartitionError, Value, is_primitive, stack
 from jaxdist._pipeline.layers.rows import RowSlicer, Weight
 
 _Fields = Mapping[Value, frozenset[str]]
@@ -66,7 +66,7 @@ def _bodies_to_inline(flat: Flat, labels: Mapping[Value, tuple[str, str]], opens
     bodies = {}
     for eqn in flat.eqns:
         if not all(map(is_array_var, (*eqn.invars, *eqn.outvars))):
-            raise NoCutError(f"it uses something other than an array, such as a jax.Ref, at {source_of(eqn)}")
+            raise NoPartitionError(f"it uses something other than an array, such as a jax.Ref, at {source_of(eqn)}")
         of_operands = [fields[var] for var in variables_in(eqn.invars)]
         fields.update(dict.fromkeys(eqn.outvars, frozenset().union(*of_operands)))
         takes_weights = any("batch" not in own and not own.isdisjoint(WEIGHT_FIELDS) for own in of_operands)

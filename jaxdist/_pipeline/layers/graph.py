@@ -19,7 +19,7 @@ Value: TypeAlias = Any  # a variable. In a graph, literals are variables too, so
 Eqn: TypeAlias = Any
 
 
-class NoCutError(ValueError):
+class NoPartitionError(ValueError):
     """The loss has no layers that a pipeline could run. The message says why, in a clause."""
 
 

@@ -19,7 +19,7 @@ from jaxdist._common.trees import nbytes
 from jaxdist._pipeline.layers.alignment import Alignment, Column
 from jaxdist._pipeline.layers.block import Block, Carry
 from jaxdist._pipeline.layers.flatten import FlatTrace
-from jaxdist._pipeline.layers.graph import Eqn, Graph, NoCutError, Value, described, new_like, take_row, type_of
+from jaxdist._pipeline.layers.graph import Eqn, Graph, NoPartitionError, Value, described, new_like, take_row, type_of
 from jaxdist._pipeline.layers.weights import Layers, proposals
 
 
@@ -125,7 +125,9 @@ class Written:
     def _collected(self, column: Column, rows: list[Value]) -> Activation:
         graph, (shape, dtype) = self._graph, type_of(rows[0])
         if graph.is_of_weights(rows[0]) and math.prod(shape) > 1:
-            raise NoCutError(f"the weights of {self._alignment.names[column.index(rows[0])]} are also used outside it")
+            raise NoPartitionError(
+                f"the weights of {self._alignment.names[column.index(rows[0])]} are also used outside it"
+            )
         empty = graph.add_call(jnp.zeros, [], (len(rows), *shape), dtype)
         before = new_like(empty)
         place = self._block.by_layer(np.array([rows.index(x) if x in rows else -1 for x in column], np.int32))
@@ -142,7 +144,7 @@ def _with_row(rows: jax.Array, place: Any, row: jax.Array) -> jax.Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class Cut:
+class Partition:
     """A loss in three programs. All may use the loss's arguments, but a block has no batch.
 
     Attributes:
@@ -164,21 +166,21 @@ class Cut:
     is_first_choice: bool = True
 
 
-def find_cut(trace: FlatTrace, loss: Value) -> Cut:
+def find_partition(trace: FlatTrace, loss: Value) -> Partition:
     """The cut at the likeliest layers that prove to be alike. If none do, the error is that of the likeliest."""
-    errors: list[NoCutError] = []
+    errors: list[NoPartitionError] = []
     for layers, with_other_towers in proposals(trace):
         if with_other_towers:
-            with contextlib.suppress(NoCutError):
-                return cut_at(trace, with_other_towers, loss)
+            with contextlib.suppress(NoPartitionError):
+                return partition_at(trace, with_other_towers, loss)
         try:
-            return dataclasses.replace(cut_at(trace, layers, loss), is_first_choice=not errors)
-        except NoCutError as error:
+            return dataclasses.replace(partition_at(trace, layers, loss), is_first_choice=not errors)
+        except NoPartitionError as error:
             errors.append(error)
     raise errors[0]
 
 
-def cut_at(trace: FlatTrace, layers: Layers, loss: Value) -> Cut:
+def partition_at(trace: FlatTrace, layers: Layers, loss: Value) -> Partition:
     """The cut whose layers have these weights. `loss` is the result that is differentiated."""
     graph, alignment = trace.graph, Alignment(trace, layers)
     with_gradient = _differentiated(graph, loss)
@@ -195,7 +197,7 @@ def cut_at(trace: FlatTrace, layers: Layers, loss: Value) -> Cut:
     _taken_from_layers(wanted, alignment, block)
     taken = _taken_from_layers(wanted, alignment, block)
     if not any(alignment.level(carry.taken[-1]) >= 0 for carry in block.carried):
-        raise NoCutError(f"{alignment.names[1]} does not build on {alignment.names[0]}, as a layer would")
+        raise NoPartitionError(f"{alignment.names[1]} does not build on {alignment.names[0]}, as a layer would")
 
     written = Written(graph, alignment, block, taken)
     travelling = _what_must_travel(graph, block.shared)
@@ -214,7 +216,7 @@ def cut_at(trace: FlatTrace, layers: Layers, loss: Value) -> Cut:
     )
     _refuse_whole_stacks(graph, layers, programs)
     weights = [block.value(column) for column in alignment.weights]
-    return Cut(trace, layers, alignment.names, *programs, activations, block.index, weights, with_gradient)
+    return Partition(trace, layers, alignment.names, *programs, activations, block.index, weights, with_gradient)
 
 
 def _taken_from_layers(wanted: Sequence[Value], alignment: Alignment, block: Block) -> list[Value]:
@@ -246,4 +248,6 @@ def _refuse_whole_stacks(graph: Graph, layers: Layers, programs: Sequence[Piece]
     for program in programs:
         if stack := next((value for value in program.takes if value in in_layers), None):
             user = next((described(eqn) for eqn in program.jaxpr.eqns if stack in operands_of([eqn])), "every layer")
-            raise NoCutError(f"the stacked weights {graph.names[stack]} are also used outside their layers, by {user}")
+            raise NoPartitionError(
+                f"the stacked weights {graph.names[stack]} are also used outside their layers, by {user}"
+            )

@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxdist._common.trees import nbytes
 from jaxdist._pipeline.layers.flatten import FlatTrace
-from jaxdist._pipeline.layers.graph import NoCutError, name_of_operation, type_of
+from jaxdist._pipeline.layers.graph import NoPartitionError, name_of_operation, type_of
 from jaxdist._pipeline.layers.rows import Weight
 
 Layers: TypeAlias = list[list[Weight]]  # the weights of each layer, in the same order in all
@@ -98,13 +98,13 @@ def proposals(trace: FlatTrace) -> Iterator[tuple[Layers, Layers | None]]:
     elif do_names_tell:
         # Most of a ResNet's blocks would be left to the first part or the last.
         if sum(pattern_of(trace, weight) in patterns for weight in looks) > 2 * len(by_name[0].weights):
-            raise NoCutError(_why_nothing_repeats(trace, list(looks)))
+            raise NoPartitionError(_why_nothing_repeats(trace, list(looks)))
         candidates.append(by_name)
     if by_use and 4 * by_use[0].nbytes >= inner_bytes:
         candidates += [by_use, _runs(trace, _repeated(looks), starts_late=True)]
     candidates += [by_name] if by_name and 2 * by_name[0].nbytes >= sum(x.nbytes for x in by_use[:1]) else []
     if not candidates:
-        raise NoCutError(_why_nothing_repeats(trace, list(looks)))
+        raise NoPartitionError(_why_nothing_repeats(trace, list(looks)))
     for runs in (runs for i, runs in enumerate(candidates) if runs not in candidates[:i]):
         is_irregular = {x: _is_irregular(trace, runs[0].layers(*x)) for x in _groupings(runs[0].repeats)}
         for grouping in sorted(is_irregular, key=is_irregular.__getitem__):

@@ -12,31 +12,31 @@ from jaxdist._analysis.jaxprs import shape_of
 from jaxdist._analysis.trace import LossInputs, Trace
 from jaxdist._common.signatures import is_array
 from jaxdist._common.trees import PyTree, is_key, shapes_of, with_leaves
-from jaxdist._execution.runner import Model, Parts
+from jaxdist._execution.runner import Model, SharedAndLayers
 from jaxdist._passes.options import PassOptions
 from jaxdist._passes.order import apply_passes
 from jaxdist._pipeline.layers.flatten import FlatTrace, flatten
-from jaxdist._pipeline.layers.graph import WEIGHT_FIELDS, NoCutError, Value
-from jaxdist._pipeline.layers.parts import Cut, cut_at, find_cut
+from jaxdist._pipeline.layers.graph import WEIGHT_FIELDS, NoPartitionError, Value
+from jaxdist._pipeline.layers.parts import Partition, find_partition, partition_at
 from jaxdist._pipeline.layers.rows import Weight
 from jaxdist._pipeline.layers.weights import Layers
 from jaxdist._pipeline.staged import StagedLoss
-from jaxdist._plans.layers import listed, pop_layers
+from jaxdist._plans.layers import as_list_of_layers, pop_layers
 
 
-class CutLoss:
+class PartitionedLoss:
     """A loss on microbatches of one shape. Its parts run the equations of its own trace, and so give its numbers."""
 
     def __init__(self, trace: Trace, by_hand: StagedLoss | None = None) -> None:
         if names := sorted(trace.outputs.changes):
-            raise NoCutError(
+            raise NoPartitionError(
                 f"it updates the variables {names[:3]}, but a pipeline cannot carry mutable statistics. Running "
                 "averages and LayerNorm need none"
             )
         self.trace, self.is_by_hand = trace, by_hand is not None
-        self.cut = trace.setting.run(lambda: _best_cut(trace, by_hand))
-        self._graph = self.cut.trace.graph
-        self._columns: list[tuple[Weight, ...]] = list(zip(*self.cut.layers, strict=True))
+        self.partition = trace.setting.run(lambda: _best_partition(trace, by_hand))
+        self._graph = self.partition.trace.graph
+        self._columns: list[tuple[Weight, ...]] = list(zip(*self.partition.layers, strict=True))
         self._in_layers = {weight.argument for column in self._columns for weight in column}
 
     @property
@@ -47,9 +47,9 @@ class CutLoss:
 
     @property
     def depth(self) -> int:
-        return len(self.cut.layers)
+        return len(self.partition.layers)
 
-    def split(self, tree: PyTree, field: str) -> Parts:
+    def split(self, tree: PyTree, field: str) -> SharedAndLayers:
         """`tree` with None for the layers' leaves, and a list of these, each stacked on a first dim."""
         leaves = dict(zip(self._positions(field), jax.tree.leaves(tree), strict=True))
 
@@ -64,12 +64,14 @@ class CutLoss:
             return jnp.stack(list(map(one, column)))
 
         shared = with_leaves(tree, [None if position in self._in_layers else x for position, x in leaves.items()])
-        return Parts(shared, [stacked(column) for column in self._columns if column[0].argument in leaves] or None)
+        return SharedAndLayers(
+            shared, [stacked(column) for column in self._columns if column[0].argument in leaves] or None
+        )
 
     @property
     def activation_shapes(self) -> list[jax.ShapeDtypeStruct]:
         """Those of the arrays that travel from stage to stage."""
-        types = shapes_of([activation.from_first.aval for activation in self.cut.activations])
+        types = shapes_of([activation.from_first.aval for activation in self.partition.activations])
         return [jax.eval_shape(jax.random.key_data, x) if is_key(x) else x for x in types]
 
     def outside_layers(self, field: str) -> list[Value]:
@@ -78,7 +80,7 @@ class CutLoss:
 
     def in_a_layer(self, field: str) -> list[Value]:
         """The block's arguments for a layer's own weights in this field."""
-        pairs = zip(self.cut.weights, self._columns, strict=True)
+        pairs = zip(self.partition.weights, self._columns, strict=True)
         return [value for value, column in pairs if self.trace.arguments[column[0].argument][0] == field]
 
     def _positions(self, field: str) -> list[int]:
@@ -93,7 +95,7 @@ class CutLoss:
 class BoundLoss(NamedTuple):
     """The three parts of a loss, with all that they need apart from a microbatch."""
 
-    loss: CutLoss
+    loss: PartitionedLoss
     model: Model
     context: Any
     passes: PassOptions = PassOptions()
@@ -104,22 +106,24 @@ class BoundLoss(NamedTuple):
         return self._replace(passes=self.passes._replace(in_loop=in_loop), is_differentiated=True)
 
     def first(self, batch: PyTree, meta: PyTree) -> list[jax.Array]:
-        return self._send(self.loss.cut.first, self._arguments(meta=meta, batch=batch))
+        return self._send(self.loss.partition.first, self._arguments(meta=meta, batch=batch))
 
     def block(self, layer: tuple[PyTree, ...], index: jax.Array | int, x: PyTree, meta: PyTree) -> list[jax.Array]:
         """`layer` is the share of `params`, `variables` and `frozen` that layer `index` has."""
-        cut = self.loss.cut
-        given = self._arguments(meta=meta) | _received(cut, [it.into_block for it in cut.activations], x)
-        given[cut.index] = jnp.asarray(index, jnp.int32)
+        partition = self.loss.partition
+        given = self._arguments(meta=meta) | _received(partition, [it.into_block for it in partition.activations], x)
+        given[partition.index] = jnp.asarray(index, jnp.int32)
         for field, arrays in zip(Model._fields, layer, strict=True):
             given |= zip(self.loss.in_a_layer(field), arrays or (), strict=True)
-        return self._send(cut.block, given)
+        return self._send(partition.block, given)
 
     def last(self, x: PyTree, batch: PyTree, meta: PyTree) -> dict[str, Any]:
         """The results of the loss."""
-        cut, trace = self.loss.cut, self.loss.trace
-        given = _received(cut, [it.into_last for it in cut.activations], x) | self._arguments(meta=meta, batch=batch)
-        return with_leaves(trace.outputs, self._run(cut.last, given, [trace.position("loss")])).results
+        partition, trace = self.loss.partition, self.loss.trace
+        given = _received(partition, [it.into_last for it in partition.activations], x) | self._arguments(
+            meta=meta, batch=batch
+        )
+        return with_leaves(trace.outputs, self._run(partition.last, given, [trace.position("loss")])).results
 
     def _arguments(self, **trees: PyTree) -> dict[Value, Any]:
         """The arguments of the loss that are among `trees`, or that all stages have."""
@@ -135,31 +139,35 @@ class BoundLoss(NamedTuple):
 
     def _send(self, part: Piece, given: dict[Value, Any]) -> list[jax.Array]:
         """Runs a part that gives the activations, and returns them as plain arrays of fixed types."""
-        cut = self.loss.cut
-        with_gradient = [i for i, it in enumerate(cut.activations) if not cut.differentiated.isdisjoint(it.stands_for)]
+        partition = self.loss.partition
+        with_gradient = [
+            i for i, it in enumerate(partition.activations) if not partition.differentiated.isdisjoint(it.stands_for)
+        ]
         pairs = zip(self._run(part, given, with_gradient), self.loss.activation_shapes, strict=True)
         plain = [jax.random.key_data(x) if is_key(x) else jnp.asarray(x, shape.dtype) for x, shape in pairs]
-        return _only_real_gradients(cut, plain)
+        return _only_real_gradients(partition, plain)
 
 
-def _best_cut(trace: Trace, by_hand: StagedLoss | None) -> Cut:
+def _best_partition(trace: Trace, by_hand: StagedLoss | None) -> Partition:
     """Looking into every call is slower, so that comes second, and only if it can help."""
-    cuts, errors = [], []
+    partitions, errors = [], []
     for opens_all in False, True:
         try:
             flat = flatten(trace.jaxpr, trace.arguments, opens_all=opens_all)
             loss = flat.graph.results[trace.position("loss")]
-            cuts.append(
-                cut_at(flat, _layers_at(by_hand, trace.inputs, flat), loss) if by_hand else find_cut(flat, loss)
+            partitions.append(
+                partition_at(flat, _layers_at(by_hand, trace.inputs, flat), loss)
+                if by_hand
+                else find_partition(flat, loss)
             )
-        except NoCutError as error:
+        except NoPartitionError as error:
             errors.append(error)
             continue
-        if by_hand or cuts[-1].is_first_choice:
+        if by_hand or partitions[-1].is_first_choice:
             break
-    if not cuts:
+    if not partitions:
         raise errors[0]
-    return max(cuts, key=lambda cut: len(cut.layers))
+    return max(partitions, key=lambda partition: len(partition.layers))
 
 
 def _layers_at(staged: StagedLoss, inputs: LossInputs, flat: FlatTrace) -> Layers:
@@ -169,7 +177,7 @@ def _layers_at(staged: StagedLoss, inputs: LossInputs, flat: FlatTrace) -> Layer
     for positions in with_leaves(trees, range(len(jax.tree.leaves(trees)))):
         _, found = pop_layers(positions, staged.blocks)
         for index, layer in enumerate(layers):
-            own = listed(found)
+            own = as_list_of_layers(found)
             layer += (
                 map(Weight, jax.tree.leaves(own[index]))
                 if own
@@ -179,13 +187,13 @@ def _layers_at(staged: StagedLoss, inputs: LossInputs, flat: FlatTrace) -> Layer
     return list(map(list, zip(*columns, strict=True)))
 
 
-def _received(cut: Cut, values: Sequence[Value], x: Sequence[jax.Array]) -> dict[Value, Any]:
-    pairs = zip(values, _only_real_gradients(cut, x), strict=True)
+def _received(partition: Partition, values: Sequence[Value], x: Sequence[jax.Array]) -> dict[Value, Any]:
+    pairs = zip(values, _only_real_gradients(partition, x), strict=True)
     return {
         value: jax.random.wrap_key_data(x, dtype=value.aval.dtype) if is_key(value.aval) else x for value, x in pairs
     }
 
 
-def _only_real_gradients(cut: Cut, arrays: Sequence[jax.Array]) -> list[jax.Array]:
-    pairs = zip(cut.activations, arrays, strict=True)
-    return [lax.stop_gradient(x) if cut.differentiated.isdisjoint(it.stands_for) else x for it, x in pairs]
+def _only_real_gradients(partition: Partition, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    pairs = zip(partition.activations, arrays, strict=True)
+    return [lax.stop_gradient(x) if partition.differentiated.isdisjoint(it.stands_for) else x for it, x in pairs]

@@ -89,7 +89,7 @@ def find_unfused_attention(jaxpr: Jaxpr, weights: int, in_blocks: Collection[str
 
     for eqn, operands, results in follow_dims(jaxpr, with_weights(jaxpr, weights), devices=1).operations:
         new = max(map(role, operands), default=_Role.OTHER)
-        if describe(eqn).is_product:
+        if describe(eqn).is_matmul:
             has_no_weights = not any(x.weights for x in operands) and kernel_of(eqn) is None
             if has_no_weights and new is _Role.WEIGHTS:
                 index = list(map(role, operands)).index(new)

@@ -9,7 +9,7 @@ from jax.extend import core
 from jax.sharding import Mesh
 
 from jaxdist._analysis.derivatives import rule_with_closure
-from jaxdist._analysis.examples import Examples
+from jaxdist._analysis.examples import RowAnalysis
 from jaxdist._analysis.jaxprs import (
     equations,
     has_effects,
@@ -21,11 +21,11 @@ from jaxdist._analysis.jaxprs import (
 )
 from jaxdist._analysis.precision import Precision
 from jaxdist._analysis.row_rules import ROWS, SHARED
-from jaxdist._analysis.trace import LossInputs, Setting, Trace, traced
+from jaxdist._analysis.trace import LossInputs, Trace, TraceContext, traced
 from jaxdist._common.flax_support import LogicalRules
-from jaxdist._common.loss import LossFn, Rows
+from jaxdist._common.loss import LossFn, Predictions
 from jaxdist._common.trees import PyTree
-from jaxdist._execution.batch_cut import BatchCut, Microbatch
+from jaxdist._execution.batch_layout import BatchLayout, Microbatch
 from jaxdist._execution.group_loss import GroupLoss, UnmaskableError
 from jaxdist._execution.runner import StoredModel
 from jaxdist._execution.split_loss import SplitLoss, SplitPass
@@ -41,7 +41,7 @@ class CannotSplitError(ValueError):
     """The settings need the batch in parts, but the loss would then give other numbers."""
 
 
-class Demands(NamedTuple):
+class Requirements(NamedTuple):
     """What a trainer asks of a loss.
 
     Attributes:
@@ -64,7 +64,7 @@ class Demands(NamedTuple):
     weighted_by: str | None = None
 
 
-class Way(NamedTuple):
+class Batching(NamedTuple):
     """How one loss runs on batches of one shape.
 
     Attributes:
@@ -73,14 +73,16 @@ class Way(NamedTuple):
         reason: In words, which way this is and why.
     """
 
-    cut: BatchCut
+    batch_layout: BatchLayout
     trace: Trace
     split: SplitLoss | None
     reason: str
 
-    def with_cut(self, cut: BatchCut) -> "Way":
+    def with_layout(self, batch_layout: BatchLayout) -> "Batching":
         """The same groups, cut into other microbatches."""
-        return self._replace(cut=cut, split=self.split and dataclasses.replace(self.split, cut=cut))
+        return self._replace(
+            batch_layout=batch_layout, split=self.split and dataclasses.replace(self.split, batch_layout=batch_layout)
+        )
 
     def microbatch_trace(self, given: LossInputs) -> Trace:
         """The trace of what runs on each microbatch."""
@@ -90,7 +92,7 @@ class Way(NamedTuple):
         def microbatches(given: LossInputs) -> Any:
             arrays = given.params, given.variables, given.frozen
             model = StoredModel(arrays, jax.tree.map(lambda _: False, arrays))
-            around = SplitPass(split, model, self.cut.grouped(given.batch, given.meta), given.context)
+            around = SplitPass(split, model, self.batch_layout.grouped(given.batch, given.meta), given.context)
             stack, context = around.microbatches()
             return stack, context._replace(given=None)  # The user's may hold constants, which no trace can return.
 
@@ -100,22 +102,22 @@ class Way(NamedTuple):
         return Trace(split, inputs, self.trace.setting)
 
 
-def choose_way(fn: LossFn, given: LossInputs, cut: BatchCut, demands: Demands) -> Way:
-    """The way for `fn`. `given` has the whole batch and the key, and `cut` is the one that the settings ask for."""
-    loss = GroupLoss(fn, is_trusted=demands.is_independent, logical_rules=demands.logical_rules)
-    if demands.is_independent or (cut.examples == 1 and _forcing(cut, demands)):
-        cut = dataclasses.replace(cut, groups=cut.parts)
-    elif demands.is_local:
-        cut = dataclasses.replace(cut, groups=cut.replicas)
+def choose_batching(fn: LossFn, given: LossInputs, batch_layout: BatchLayout, requirements: Requirements) -> Batching:
+    """The way for `fn`. `given` has the whole batch and the key, and `batch_layout` is the one that the settings ask for."""
+    loss = GroupLoss(fn, is_trusted=requirements.is_independent, logical_rules=requirements.logical_rules)
+    if requirements.is_independent or (batch_layout.examples == 1 and _forcing(batch_layout, requirements)):
+        batch_layout = dataclasses.replace(batch_layout, groups=batch_layout.parts)
+    elif requirements.is_local:
+        batch_layout = dataclasses.replace(batch_layout, groups=batch_layout.replicas)
     try:
-        return _with_any_axis(loss, given, cut, demands)
+        return _with_any_axis(loss, given, batch_layout, requirements)
     except ValueError as error:
-        if isinstance(error, CannotSplitError) or not (cut.is_compact and cut.is_padded):
+        if isinstance(error, CannotSplitError) or not (batch_layout.is_compact and batch_layout.is_padded):
             raise
         without_padding = error
     # A `shard_map` refuses rows that its axes do not divide, so a loss that has one gets the padding too.
     try:
-        padded = _with_any_axis(loss, given, dataclasses.replace(cut, keeps_padding=True), demands)
+        padded = _with_any_axis(loss, given, dataclasses.replace(batch_layout, keeps_padding=True), requirements)
     except CannotSplitError:
         raise
     except ValueError:
@@ -125,85 +127,106 @@ def choose_way(fn: LossFn, given: LossInputs, cut: BatchCut, demands: Demands) -
     return padded
 
 
-def _with_any_axis(loss: GroupLoss, given: LossInputs, cut: BatchCut, demands: Demands) -> Way:
+def _with_any_axis(
+    loss: GroupLoss, given: LossInputs, batch_layout: BatchLayout, requirements: Requirements
+) -> Batching:
     """A loss that names `data` is written for one replica. Where they would get padding, there is only one."""
     try:
-        return _way(loss, given, cut, demands)
+        return _way(loss, given, batch_layout, requirements)
     except NameError:
         pass  # If the cause was another, it comes again.
-    if cut.groups == 1 and cut.replicas > 1 and not cut.is_padded:
-        return _way(loss, given, dataclasses.replace(cut, groups=cut.replicas), demands)
-    return _way(dataclasses.replace(loss, binds_axis=True), given, cut, demands)
+    if batch_layout.groups == 1 and batch_layout.replicas > 1 and not batch_layout.is_padded:
+        return _way(loss, given, dataclasses.replace(batch_layout, groups=batch_layout.replicas), requirements)
+    return _way(dataclasses.replace(loss, binds_axis=True), given, batch_layout, requirements)
 
 
-def _way(loss: GroupLoss, given: LossInputs, cut: BatchCut, demands: Demands) -> Way:
-    is_one_piece = cut.parts == cut.groups and not (cut.is_compact and cut.is_padded)
-    trace = _trace(loss, given, cut, demands, is_one_piece)
-    trace.places_arrays(differentiated=demands.is_differentiated)  # This finds an axis that only a derivative names.
-    if cut.groups > 1:
-        _require_no_order(trace, _reason_for_groups(cut, demands))
+def _way(loss: GroupLoss, given: LossInputs, batch_layout: BatchLayout, requirements: Requirements) -> Batching:
+    is_one_piece = batch_layout.parts == batch_layout.groups and not (
+        batch_layout.is_compact and batch_layout.is_padded
+    )
+    trace = _trace(loss, given, batch_layout, requirements, is_one_piece)
+    trace.places_arrays(
+        differentiated=requirements.is_differentiated
+    )  # This finds an axis that only a derivative names.
+    if batch_layout.groups > 1:
+        _require_no_order(trace, _reason_for_groups(batch_layout, requirements))
     if is_one_piece:
-        return Way(cut, trace, None, _reason_for_groups(cut, demands))
+        return Batching(batch_layout, trace, None, _reason_for_groups(batch_layout, requirements))
 
-    def whole_batch(reason: str) -> Way:
-        whole = cut.whole(batch_shards(demands.mesh))
-        own_trace = trace if cut.groups == 1 else _trace(loss, given, whole, demands, True)
-        return Way(whole, own_trace, None, f"the whole batch at once, as {reason}")
+    def whole_batch(reason: str) -> Batching:
+        whole = batch_layout.whole(batch_shards(requirements.mesh))
+        own_trace = trace if batch_layout.groups == 1 else _trace(loss, given, whole, requirements, True)
+        return Batching(whole, own_trace, None, f"the whole batch at once, as {reason}")
 
-    forcing = _forcing(cut, demands)
-    if cut.examples == 1 == cut.groups:
+    forcing = _forcing(batch_layout, requirements)
+    if batch_layout.examples == 1 == batch_layout.groups:
         return whole_batch("it is one example")
-    if not forcing and not demands.splits:
+    if not forcing and not requirements.splits:
         return whole_batch("the pass that splits it is skipped")
     if ref := _first_ref(trace):
         if forcing:
-            raise _refusal(f"it uses a jax.Ref from outside at {users_line(ref)}", forcing, cut, demands)
+            raise _refusal(f"it uses a jax.Ref from outside at {users_line(ref)}", forcing, batch_layout, requirements)
         return whole_batch(f"it uses a jax.Ref from outside at {users_line(ref)}")
 
-    split = _split(trace, demands, must=bool(forcing))
+    split = _split(trace, requirements, must=bool(forcing))
     meeting = _meeting(split)
-    is_reweighted = bool(demands.weighted_by) and cut.groups == 1
+    is_reweighted = bool(requirements.weighted_by) and batch_layout.groups == 1
     if forcing and not split.adds_up:
         if rule := trace.setting.run(lambda: rule_with_closure(split.after.jaxpr)):
             closure = (
                 f"the custom derivative at {users_line(rule)} closes over an array, and must take it as an argument"
             )
-            raise _refusal(closure, forcing, cut, demands)
-        if not split.is_late or (demands.weighted_by and not demands.is_local):
-            raise _refusal(meeting, forcing, cut, demands)
+            raise _refusal(closure, forcing, batch_layout, requirements)
+        if not split.is_late or (requirements.weighted_by and not requirements.is_local):
+            raise _refusal(meeting, forcing, batch_layout, requirements)
     # With replicas that sit out, the rest of the loss runs once for the counts and once for the means.
     if is_reweighted and (effect := next(filter(_must_happen_once, equations(split.after.jaxpr)), None)):
-        raise _refusal(f"it has an effect at {users_line(effect)}", forcing, cut, demands)
-    saves_memory = not demands.is_differentiated and cut.per_replica > 1
-    is_fast = (split.adds_up or not demands.is_differentiated) and not split.has_rows_at_border
+        raise _refusal(f"it has an effect at {users_line(effect)}", forcing, batch_layout, requirements)
+    saves_memory = not requirements.is_differentiated and batch_layout.per_replica > 1
+    is_fast = (split.adds_up or not requirements.is_differentiated) and not split.has_rows_at_border
     if not forcing and not (split.is_late and (is_fast or saves_memory)):
         return whole_batch(meeting)
 
-    cut = dataclasses.replace(cut, spare=-cut.rows % split.multiple)
-    has_count = split.count is not None and split.adds_up and cut.groups == 1 < cut.replicas
-    by_count = has_count and demands.is_differentiated and (trace.constant_weight is None or bool(demands.weighted_by))
+    batch_layout = dataclasses.replace(batch_layout, spare=-batch_layout.rows % split.multiple)
+    has_count = split.count is not None and split.adds_up and batch_layout.groups == 1 < batch_layout.replicas
+    by_count = (
+        has_count
+        and requirements.is_differentiated
+        and (trace.constant_weight is None or bool(requirements.weighted_by))
+    )
     how = "one pass, as the loss is a sum over them" if split.adds_up else f"two passes, as {meeting}"
-    reason = f"{cut.parts // cut.groups} parts of the examples in {how}"
-    reason += "" if cut.groups == 1 else f", within {_reason_for_groups(cut, demands)}"
-    return Way(cut, trace, SplitLoss(trace, split, cut, demands.is_differentiated, by_count, is_reweighted), reason)
+    reason = f"{batch_layout.parts // batch_layout.groups} parts of the examples in {how}"
+    reason += "" if batch_layout.groups == 1 else f", within {_reason_for_groups(batch_layout, requirements)}"
+    return Batching(
+        batch_layout,
+        trace,
+        SplitLoss(trace, split, batch_layout, requirements.is_differentiated, by_count, is_reweighted),
+        reason,
+    )
 
 
-def _trace(loss: GroupLoss, given: LossInputs, cut: BatchCut, demands: Demands, is_one_piece: bool) -> Trace:
-    replicas = cut.replicas if cut.groups > 1 and cut.replicas > 1 else None
-    setting = Setting(demands.mesh.abstract_mesh, DATA, replicas, lambda: in_precision(demands.precision))
-    groups = jax.eval_shape(cut.grouped, given.batch, given.meta)
-    if is_one_piece and not cut.real_rows.any(1).all():
-        groups = groups._replace(meta=groups.meta._replace(has_examples=jax.ShapeDtypeStruct((cut.groups,), bool)))
+def _trace(
+    loss: GroupLoss, given: LossInputs, batch_layout: BatchLayout, requirements: Requirements, is_one_piece: bool
+) -> Trace:
+    replicas = batch_layout.replicas if batch_layout.groups > 1 and batch_layout.replicas > 1 else None
+    setting = TraceContext(
+        requirements.mesh.abstract_mesh, DATA, replicas, lambda: in_precision(requirements.precision)
+    )
+    groups = jax.eval_shape(batch_layout.grouped, given.batch, given.meta)
+    if is_one_piece and not batch_layout.real_rows.any(1).all():
+        groups = groups._replace(
+            meta=groups.meta._replace(has_examples=jax.ShapeDtypeStruct((batch_layout.groups,), bool))
+        )
     inputs = _with_one(given, groups, stack_dims=1)
     try:
         trace = Trace(loss, inputs, setting)
     except UnmaskableError as error:
-        raise _padding_refusal(error, cut) from None
-    if cut.groups > 1 and trace.draws_without_its_key:
+        raise _padding_refusal(error, batch_layout) from None
+    if batch_layout.groups > 1 and trace.draws_without_its_key:
         trace = Trace(dataclasses.replace(loss, has_own_draws=True), inputs, setting)
-    if not demands.fuses:
+    if not requirements.fuses:
         return trace
-    shares = cut.parts // cut.groups * cut.devices
+    shares = batch_layout.parts // batch_layout.groups * batch_layout.devices
     return trace.fused(*setting.run(lambda: fuse(trace.jaxpr, shares)))
 
 
@@ -213,18 +236,18 @@ def _with_one(given: LossInputs, stack: PyTree, *, stack_dims: int) -> LossInput
     return given._replace(batch=one.batch, meta=one.meta)
 
 
-def _split(trace: Trace, demands: Demands, *, must: bool) -> Split:
-    platform = demands.mesh.devices.flat[0].platform
-    rules = [RemainingMatmuls(demands.precision, platform, ambient=None)] if demands.precision else []
+def _split(trace: Trace, requirements: Requirements, *, must: bool) -> Split:
+    platform = requirements.mesh.devices.flat[0].platform
+    rules = [RemainingMatmuls(requirements.precision, platform, ambient=None)] if requirements.precision else []
     has_rows = [field == "batch" or (field, name) == ("meta", "is_real") for field, name in trace.arguments]
-    predictions = [position for position, kind in enumerate(trace.kinds.values()) if kind is Rows]
+    predictions = [position for position, kind in enumerate(trace.kinds.values()) if kind is Predictions]
     trained = {position for position, is_trained in enumerate(trace.are("params")) if is_trained}
     goals, rows = Goals(trace.position("loss"), trace.position("weight"), predictions, trained), trace.inputs.rows
 
     def split(*, draws_rows: bool) -> Split:
-        examples = Examples(
+        examples = RowAnalysis(
             rows,
-            is_differentiated=demands.is_differentiated,
+            is_differentiated=requirements.is_differentiated,
             draws_rows=draws_rows,
             trusts_unvmap=must,
             may_repeat=lambda eqn: must and not _must_happen_once(eqn),
@@ -273,32 +296,34 @@ def _require_no_order(trace: Trace, groups: str) -> None:
         )
 
 
-def _forcing(cut: BatchCut, demands: Demands) -> list[str]:
+def _forcing(batch_layout: BatchLayout, requirements: Requirements) -> list[str]:
     """The settings that rule out taking a group in one piece. Evaluation can always do so."""
-    if not demands.is_differentiated:
+    if not requirements.is_differentiated:
         return []
-    settings = [f"accumulate={cut.accumulate}"] * (cut.accumulate > 1)
-    settings += [f"stage={demands.mesh.shape['stage']}"] * (cut.pipelined > 1)
-    if cut.groups == 1 < cut.replicas:
-        settings += ["the chain's compression"] * demands.is_compressed
-        settings += [demands.weighted_by] if demands.weighted_by else []
+    settings = [f"accumulate={batch_layout.accumulate}"] * (batch_layout.accumulate > 1)
+    settings += [f"stage={requirements.mesh.shape['stage']}"] * (batch_layout.pipelined > 1)
+    if batch_layout.groups == 1 < batch_layout.replicas:
+        settings += ["the chain's compression"] * requirements.is_compressed
+        settings += [requirements.weighted_by] if requirements.weighted_by else []
     return settings
 
 
-def _reason_for_groups(cut: BatchCut, demands: Demands) -> str:
-    if cut.groups == 1:
+def _reason_for_groups(batch_layout: BatchLayout, requirements: Requirements) -> str:
+    if batch_layout.groups == 1:
         return "the whole batch at once, as nothing cuts it"
-    if demands.is_independent or cut.groups > cut.replicas:
-        return f"each of {cut.groups} microbatches on its own, as they are independent"
-    cause = "the replicas have models of their own" if demands.is_local else f"the loss names the axis {DATA!r}"
-    return f"each of {cut.groups} replicas on its own, as {cause}"
+    if requirements.is_independent or batch_layout.groups > batch_layout.replicas:
+        return f"each of {batch_layout.groups} microbatches on its own, as they are independent"
+    cause = "the replicas have models of their own" if requirements.is_local else f"the loss names the axis {DATA!r}"
+    return f"each of {batch_layout.groups} replicas on its own, as {cause}"
 
 
-def _refusal(meeting: str, forcing: Sequence[str], cut: BatchCut, demands: Demands) -> CannotSplitError:
+def _refusal(
+    meeting: str, forcing: Sequence[str], batch_layout: BatchLayout, requirements: Requirements
+) -> CannotSplitError:
     settings = " and ".join(forcing)
     remedies = [f"Do without {settings}, and the loss gets the whole batch"]
-    remedies += ["to save memory, use fsdp or jax.checkpoint"] * (cut.per_replica > 1)
-    remedies += [f"or name the replicas' axis, as in BatchNorm(axis_name={DATA!r})"] * (cut.per_replica == 1)
+    remedies += ["to save memory, use fsdp or jax.checkpoint"] * (batch_layout.per_replica > 1)
+    remedies += [f"or name the replicas' axis, as in BatchNorm(axis_name={DATA!r})"] * (batch_layout.per_replica == 1)
     return CannotSplitError(
         f"The batch must be cut for {settings}, but the loss cannot be: {meeting}, or cannot be followed there, and "
         f"the parts would not add up to the numbers of one device. {'; '.join(remedies)}. To make each microbatch a "
@@ -306,10 +331,10 @@ def _refusal(meeting: str, forcing: Sequence[str], cut: BatchCut, demands: Deman
     )
 
 
-def _padding_refusal(error: UnmaskableError, cut: BatchCut) -> CannotSplitError:
-    is_fed = not all(cut.is_real)
-    size = f"A batch of {cut.examples} examples does not {'fill' if is_fed else 'divide by'} {cut.describe()}"
-    other_fix = "drop short batches" if is_fed else f"use a batch of {cut.parts * cut.rows}"
+def _padding_refusal(error: UnmaskableError, batch_layout: BatchLayout) -> CannotSplitError:
+    is_fed = not all(batch_layout.is_real)
+    size = f"A batch of {batch_layout.examples} examples does not {'fill' if is_fed else 'divide by'} {batch_layout.describe()}"
+    other_fix = "drop short batches" if is_fed else f"use a batch of {batch_layout.parts * batch_layout.rows}"
     return CannotSplitError(
         f"{size}, and {error}. Return the loss, its weight and every mean per example or per token, as in "
         f"jaxdist.Loss(losses, weight=mask), or {other_fix}."

@@ -28,7 +28,7 @@ class Microbatch(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class BatchCut:
+class BatchLayout:
     """The global batch as `replicas x accumulate x pipelines x pipelined x rows`, in that order, with any padding last.
 
     Attributes:
@@ -88,7 +88,7 @@ class BatchCut:
         sizes = {DATA: self.replicas, " x ".join(self.axes): self.pipelines * (self.devices if with_fsdp else 1)}
         return describe_sizes(sizes | {"accumulate": self.accumulate, "microbatches": self.pipelined})
 
-    def whole(self, devices: int) -> "BatchCut":
+    def whole(self, devices: int) -> "BatchLayout":
         """Each group in one piece. A single one is shared by all the `devices` that split batches."""
         whole = dataclasses.replace(self, accumulate=1, pipelined=1, rows=self.group_rows)
         return dataclasses.replace(whole, replicas=1, devices=devices) if self.groups == 1 else whole
@@ -179,7 +179,9 @@ def _taken(x: jax.Array, rows: np.ndarray) -> jax.Array:
     return jnp.take(x, rows, axis=0, mode="clip")
 
 
-def cut_batch(is_real: tuple[bool, ...], plan: Plan, accumulate: int, *, pipelined: bool, training: bool) -> BatchCut:
+def lay_out_batch(
+    is_real: tuple[bool, ...], plan: Plan, accumulate: int, *, pipelined: bool, training: bool
+) -> BatchLayout:
     """How a batch is cut if the loss allows. Evaluation cuts only to save memory, so it takes what divides."""
     replicas, fsdp = plan.mesh.shape[DATA], shards_of_a_replica(plan.mesh.shape)
     replica_rows = math.ceil(len(is_real) / (replicas * fsdp)) * fsdp
@@ -192,7 +194,7 @@ def cut_batch(is_real: tuple[bool, ...], plan: Plan, accumulate: int, *, pipelin
     else:
         microbatches = plan.microbatches if training else math.gcd(plan.microbatches, stack_rows)
     rows = math.ceil(stack_rows / microbatches)
-    return BatchCut(is_real, replicas, stacks, microbatches, rows, fsdp, axes=shard_axes(plan.mesh.shape))
+    return BatchLayout(is_real, replicas, stacks, microbatches, rows, fsdp, axes=shard_axes(plan.mesh.shape))
 
 
 def _default_microbatches(rows: int, fsdp: int, stages: int) -> int:

@@ -13,7 +13,7 @@ from jax.extend import core
 from jaxdist._analysis.flat import Flat, jaxpr_of
 from jaxdist._analysis.jaxprs import Jaxpr, ScanOperands, as_function, scan_operands, variables_in
 from jaxdist._analysis.primitives import Kind, describe
-from jaxdist._analysis.segments import Segment, Spans, Work, hides_products, is_heavy
+from jaxdist._analysis.segments import Segment, SpanKind, Spans, hides_matmuls, is_heavy
 from jaxdist._passes.options import PassOptions, Repeats
 from jaxdist._passes.rewrite import equation_for, with_equations, with_inner_jaxprs
 from jaxdist._passes.scans import scan_with_body
@@ -27,7 +27,7 @@ def spans_of(closed: Jaxpr) -> tuple[Jaxpr, Spans]:
 
 def _opened(closed: Jaxpr) -> Jaxpr:
     flat = Flat.of(closed)
-    flat.inline_calls(hides_products)
+    flat.inline_calls(hides_matmuls)
     loops = {eqn for eqn in flat.eqns if describe(eqn).kind is Kind.SCAN and is_heavy(eqn)}
     flat.eqns = [with_inner_jaxprs(eqn, _opened) if eqn in loops else eqn for eqn in flat.eqns]
     return flat.closed()
@@ -41,7 +41,7 @@ def recompute_to_fit(closed: Jaxpr, options: PassOptions) -> Jaxpr:
     opened, spans = spans_of(closed)
     if recompute.repeats is Repeats.GATHERS:
         return with_equations(opened, _gathering_again(spans))
-    segments = spans.choose(recompute.products) if recompute.products else ()
+    segments = spans.choose(recompute.matmuls) if recompute.matmuls else ()
     return with_equations(opened, _in_segments(spans, segments, in_loop=options.in_loop))
 
 
@@ -60,7 +60,7 @@ def _gathering_again(spans: Spans) -> list[Any]:
         return _checkpoint([*casts, eqn], eqn.outvars, in_loop=False)
 
     return [
-        wrapped(eqn) if describe(eqn).is_product and not spans.views.isdisjoint(variables_in(eqn.invars)) else eqn
+        wrapped(eqn) if describe(eqn).is_matmul and not spans.views.isdisjoint(variables_in(eqn.invars)) else eqn
         for eqn in spans.jaxpr.eqns
     ]
 
@@ -76,10 +76,10 @@ def _in_segments(spans: Spans, segments: Sequence[Segment], *, in_loop: bool) ->
 
     def alone(index: int) -> list[Any]:
         eqns, work, _ = spans.spans[index]
-        if work is Work.LOOP:
+        if work is SpanKind.LOOP:
             in_turn, count = next(((x.in_turn, n) for x, n in turns.items() if x.start == index), ((), 0))
             return [_loop(eqns[0], spans.loops[index], in_turn, count)]
-        return [checkpoint(eqns, index + 1)] if work in (Work.CHEAP, Work.PRODUCT) else eqns
+        return [checkpoint(eqns, index + 1)] if work in (SpanKind.CHEAP, SpanKind.MATMUL) else eqns
 
     eqns, start = [], 0
     while start < len(spans.spans):

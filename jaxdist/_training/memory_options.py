@@ -7,23 +7,23 @@ from typing import NamedTuple
 
 from jaxdist._analysis.jaxprs import variables_in
 from jaxdist._analysis.primitives import describe
-from jaxdist._analysis.segments import Choice, Spans, views_of
+from jaxdist._analysis.segments import RematChoice, Spans, views_of
 from jaxdist._common.trees import floats, nbytes
 from jaxdist._execution.mapping import Execution
-from jaxdist._passes.checkpoints import spans_of
 from jaxdist._passes.options import Recompute, Repeats
 from jaxdist._passes.order import apply_passes
+from jaxdist._passes.recompute_to_fit import spans_of
 from jaxdist._pipeline.run import Pipeline
 from jaxdist._plans.mesh import MODEL, SEQUENCE, shards_of_a_replica
 from jaxdist._report.memory import shard_bytes
-from jaxdist._training.inputs import Means, Recipe
+from jaxdist._training.inputs import MemorySettings, TrainerSettings
 from jaxdist._training.state import TrainState
 
 # Beside what is saved, the backward pass holds the values and the cotangents of the span that it is in.
 _WORKING_ARRAYS = 4
 
 
-class Option(NamedTuple):
+class MemoryOption(NamedTuple):
     """Means with their cost.
 
     Attributes:
@@ -32,44 +32,48 @@ class Option(NamedTuple):
         operations: As a multiple of those without any means.
     """
 
-    means: Means
+    memory_settings: MemorySettings
     temporaries: float
     gathers_again: bool
-    products: float = 0.0
+    matmuls: float = 0.0
     operations: float = 1.0
 
 
 def options_for(
-    recipe: Recipe, state: TrainState, execution_for: Callable[[Means], Execution], measured: float
-) -> list[Option]:
+    settings: TrainerSettings, state: TrainState, execution_for: Callable[[MemorySettings], Execution], measured: float
+) -> list[MemoryOption]:
     """Which there are follows from the trace alone, so every process finds the same.
 
     Args:
         state: Its shapes, with their shardings.
         measured: The temporaries without any means.
     """
-    return list(_Options(recipe, state, execution_for).in_order(measured))
+    return list(_MemoryOptions(settings, state, execution_for).in_order(measured))
 
 
-class _Options:
-    def __init__(self, recipe: Recipe, state: TrainState, execution_for: Callable[[Means], Execution]) -> None:
-        self._recipe, self._execution_for = recipe, execution_for
-        self._execution = execution = execution_for(Means(recipe.accumulate))
+class _MemoryOptions:
+    def __init__(
+        self, settings: TrainerSettings, state: TrainState, execution_for: Callable[[MemorySettings], Execution]
+    ) -> None:
+        self._settings, self._execution_for = settings, execution_for
+        self._execution = execution = execution_for(MemorySettings(settings.accumulate))
         self._pipeline = execution.runner if isinstance(execution.runner, Pipeline) else None
         self._gradient = sum(map(shard_bytes, floats(state.params)))
         self._spans = _forward_spans(execution)
         self._forward_flops = max(1, sum(span.flops for span in self._spans.spans))
         self._gathers = (
-            shards_of_a_replica(execution.mesh.shape) > 1 and recipe.plan.zero_stage == 3 and not self._pipeline
+            shards_of_a_replica(execution.mesh.shape) > 1 and settings.plan.zero_stage == 3 and not self._pipeline
         )
 
-    def in_order(self, measured: float) -> Iterator[Option]:
-        own, (free, *costly) = self._recipe.accumulate, self._spans.choices
+    def in_order(self, measured: float) -> Iterator[MemoryOption]:
+        own, (free, *costly) = self._settings.accumulate, self._spans.choices
         if self._gathers and (gathered := self._gathered_bytes()):
-            yield Option(Means(own, Recompute(Repeats.GATHERS)), max(0, measured - gathered), gathers_again=True)
+            yield MemoryOption(
+                MemorySettings(own, Recompute(Repeats.GATHERS)), max(0, measured - gathered), gathers_again=True
+            )
         if self._pipeline:
-            is_free = self._recipe.plan.recompute is None
-            costly = [Choice(self._forward_flops, self._layer_inputs(self._pipeline))] * is_free
+            is_free = self._settings.plan.recompute is None
+            costly = [RematChoice(self._forward_flops, self._layer_inputs(self._pipeline))] * is_free
             free = free._replace(saved=self._layer_inputs(self._pipeline)) if self._pipeline.recompute else free
         yield self._option(own, free)
 
@@ -80,25 +84,29 @@ class _Options:
         for count in counts[-1:]:
             yield from (self._option(count, choice, takes_two_passes) for choice in costly)
 
-    def _option(self, accumulate: int, choice: Choice, takes_two_passes: bool = False) -> Option:
+    def _option(self, accumulate: int, choice: RematChoice, takes_two_passes: bool = False) -> MemoryOption:
         share = 1.0 if self._pipeline else self._spans.share_of(choice)
-        means = Means(accumulate, Recompute(Repeats.CHEAP, share if choice.taken or choice.flops else 0.0))
+        memory_settings = MemorySettings(
+            accumulate, Recompute(Repeats.CHEAP, share if choice.taken or choice.flops else 0.0)
+        )
         activations = self._share_of_a_device * (choice.saved + _WORKING_ARRAYS * self._largest_result)
         # A sum of gradients is held beside the one that is being made.
-        temporaries = activations * self._recipe.accumulate / accumulate + self._gradient * min(accumulate, 2)
+        temporaries = activations * self._settings.accumulate / accumulate + self._gradient * min(accumulate, 2)
         repeated = choice.flops + self._forward_flops * takes_two_passes
         operations = 1 + repeated / max(1, self._execution.trace.flops)
-        return Option(means, temporaries, self._gathers, min(1.0, choice.flops / self._forward_flops), operations)
+        return MemoryOption(
+            memory_settings, temporaries, self._gathers, min(1.0, choice.flops / self._forward_flops), operations
+        )
 
     def _accumulations(self) -> tuple[list[int], bool]:
         """The numbers of microbatches that change no result and need no padding, and whether they take two passes."""
-        recipe, cut = self._recipe, self._execution.cut
-        rows = cut.rows // cut.devices
+        settings, batch_layout = self._settings, self._execution.batch_layout
+        rows = batch_layout.rows // batch_layout.devices
         counts = [count for count in range(2, rows + 1) if rows % count == 0]
-        if not (counts and recipe.may_accumulate and recipe.accumulate == 1) or recipe.independent_microbatches:
+        if not (counts and settings.may_accumulate and settings.accumulate == 1) or settings.independent_microbatches:
             return [], False
         try:
-            split = self._execution_for(Means(counts[0])).split
+            split = self._execution_for(MemorySettings(counts[0])).split
         except ValueError:  # The loss cannot be cut.
             return [], False
         had_two_passes = self._execution.split is not None and self._execution.split.takes_two_passes
@@ -107,8 +115,12 @@ class _Options:
     @functools.cached_property
     def _share_of_a_device(self) -> float:
         """Of what the trace saves for its whole group. `model` splits about half of that."""
-        cut, sizes = self._execution.cut, self._execution.mesh.shape
-        share = math.ceil(cut.rows / cut.devices) / self._execution.trace.inputs.rows / sizes.get(SEQUENCE, 1)
+        batch_layout, sizes = self._execution.batch_layout, self._execution.mesh.shape
+        share = (
+            math.ceil(batch_layout.rows / batch_layout.devices)
+            / self._execution.trace.inputs.rows
+            / sizes.get(SEQUENCE, 1)
+        )
         if self._pipeline:
             schedule = self._pipeline.schedule
             share *= schedule.saved_inputs / (schedule.stages * schedule.chunks)
@@ -117,19 +129,19 @@ class _Options:
     @functools.cached_property
     def _largest_result(self) -> int:
         bodies = self._spans, *self._spans.loops.values()
-        products = (eqn for body in bodies for eqn in body.jaxpr.eqns if describe(eqn).is_product)
-        return max((nbytes(eqn.outvars[0].aval) for eqn in products), default=0)
+        matmuls = (eqn for body in bodies for eqn in body.jaxpr.eqns if describe(eqn).is_matmul)
+        return max((nbytes(eqn.outvars[0].aval) for eqn in matmuls), default=0)
 
     def _layer_inputs(self, pipeline: Pipeline) -> int:
         """What a pipeline keeps of a whole group if it repeats its layers."""
         of_a_microbatch = sum(map(nbytes, pipeline.loss.activation_shapes))
-        return of_a_microbatch * pipeline.depth * self._execution.trace.inputs.rows // self._execution.cut.rows
+        return of_a_microbatch * pipeline.depth * self._execution.trace.inputs.rows // self._execution.batch_layout.rows
 
     def _gathered_bytes(self) -> float:
         """Of the weights that products outside any loop take, in the types in which they do."""
         jaxpr, is_weight = self._spans.jaxpr, self._execution.trace.are("params", "frozen")
         views = views_of(jaxpr, [var for var, flag in zip(jaxpr.invars, is_weight, strict=True) if flag])
-        operands = {var for eqn in jaxpr.eqns if describe(eqn).is_product for var in variables_in(eqn.invars)}
+        operands = {var for eqn in jaxpr.eqns if describe(eqn).is_matmul for var in variables_in(eqn.invars)}
         return sum(nbytes(var.aval) for var in operands & views) / self._execution.mesh.shape[MODEL]
 
 
