@@ -1,1 +1,1 @@
-"""All that reads or rewrites a jaxpr."""
+"""The analyses, which read a jaxpr and report what it does. The passes that rewrite one are in `_passes`."""

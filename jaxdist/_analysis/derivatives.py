@@ -1,4 +1,8 @@
-"""The rules of a custom derivative as jaxprs, and whether a program is linear, as a backward pass must be."""
+"""Questions about derivatives: what is linear, where gradients flow, and what a custom derivative computes.
+
+A batch can be split only if the backward pass keeps the examples apart too. So the rules of each `custom_jvp` and
+`custom_vjp` are traced to jaxprs here, for the other analyses to read.
+"""
 
 import enum
 from collections.abc import Sequence
@@ -24,6 +28,7 @@ from jaxdist._analysis.primitives import Kind, describe
 
 
 class _Degree(enum.Enum):
+    """How an array depends on the arguments in which a jaxpr should be linear."""
     ZERO = enum.auto()
     CONSTANT = enum.auto()
     LINEAR = enum.auto()
@@ -59,13 +64,19 @@ def linear_operands(eqn: Any) -> list[Sequence[int]]:
 
 
 def _fills_with_a_number(gather: Any) -> bool:
-    """NaN is none: any sum of NaNs is NaN again."""
+    """Whether an index out of bounds gives a nonzero constant, which is not linear.
+
+    NaN does not count, since any sum of NaNs is NaN again.
+    """
     fill = gather.params.get("fill_value")
     return gather.params.get("mode") is lax.GatherScatterMode.FILL_OR_DROP and fill != 0 and fill == fill
 
 
 def _keeps_sums(operand: Any, eqn: Any) -> bool:
-    """Whether the types let a sum pass. Integers wrap around, each type at its own size, so they must keep theirs."""
+    """Whether `eqn` stays linear in `operand`, given the dtypes of that operand and of the result.
+
+    Casts to integers or to float8 round too much. Integers wrap around at their own size, so they must keep their type.
+    """
     old, new = operand.aval.dtype, eqn.outvars[0].aval.dtype
     if jnp.issubdtype(old, jnp.inexact):
         return jnp.issubdtype(new, jnp.inexact) and (min(old.itemsize, new.itemsize) >= 2 or new == old)
@@ -130,7 +141,7 @@ def _has_refs(jaxpr: Jaxpr) -> bool:
 
 
 class _GradientSources(Interpreter[frozenset[Any]]):
-    """A fact is the set of the sources from which an array has a gradient."""
+    """Computes, for each array, the set of sources to which a gradient can flow back from it."""
 
     def constant(self, aval: Any, value: Any) -> frozenset[int]:
         return frozenset()
@@ -147,9 +158,9 @@ class _GradientSources(Interpreter[frozenset[Any]]):
 
 
 class Perturbed(NamedTuple):
-    """The operands of a call that have tangents, and the results that may get cotangents.
+    """The positions of a call's operands that have tangents, and of its results that may get cotangents.
 
-    It holds the call, whose id so stays its own.
+    Instances are stored under `id(call)`. Holding the `call` keeps Python from reusing that id.
     """
 
     call: core.JaxprEqn
@@ -158,7 +169,10 @@ class Perturbed(NamedTuple):
 
 
 def perturbed_operands(jaxpr: Jaxpr, is_trained: Sequence[bool]) -> dict[int, Perturbed]:
-    """That of each custom derivative by its id, if the program has any of the user's."""
+    """Maps the id of each call with a custom derivative to its perturbed operands and results.
+
+    The result is empty if the program has only JAX's own rules, or uses a `jax.Ref`.
+    """
     is_users = (describe(x).has_custom_derivative and not has_jaxs_own_rule(x) for x in equations(jaxpr))
     if not any(is_users) or _has_refs(jaxpr):
         return {}
@@ -169,11 +183,11 @@ def perturbed_operands(jaxpr: Jaxpr, is_trained: Sequence[bool]) -> dict[int, Pe
     return gradients.perturbed
 
 
-_TRAINED = 0, 0
+_TRAINED = 0, 0  # The source that stands for all trained arguments. Other sources are (id of a call, position).
 
 
 class _CustomGradients(_GradientSources):
-    """Its sources are the trained arguments, and each result of a `custom_vjp` by the call's id and its position."""
+    """Also treats each result of a `custom_vjp` as a source, to find those that the final results depend on."""
 
     def __init__(self) -> None:
         self.perturbed: dict[int, Perturbed] = {}
@@ -190,7 +204,10 @@ class _CustomGradients(_GradientSources):
         return [sources and sources | {(id(eqn), position)} for position, sources in enumerate(results)]
 
     def _through_rule(self, eqn: Any, operands: list[frozenset[Any]]) -> list[frozenset[Any]] | None:
-        """A call with several results may pass each of its operands on to one of them, as a check does."""
+        """The sources of each result according to the call's JVP rule, or None where the rule is not read.
+
+        A call with several results may pass each operand on to only one of them, as a runtime check does.
+        """
         derived, none = differentiable(eqn, self.perturbed[id(eqn)]), frozenset[Any]()
         if len(derived.outputs) < 2 or not derived.inputs or (rules := rules_of(eqn, derived)) is None:
             return None
@@ -227,21 +244,26 @@ def function_of(eqn: Any) -> Jaxpr:
 
 
 def differentiable(eqn: Any, perturbed: Perturbed | None = None) -> Derived:
-    """By default, every float that the call takes. What its function has captured has no derivative."""
+    """The operands and results of a call that have derivatives: all floats, or those that are `perturbed`.
+
+    Arrays that the call's function has captured have no derivative.
+    """
     inputs, outputs = (
         [i for i, var in enumerate(atoms) if jnp.issubdtype(var.aval.dtype, jnp.inexact)]
         for atoms in (eqn.invars, eqn.outvars)
     )
     if perturbed is not None:
-        inputs, outputs = (
-            sorted(perturbed.operands.intersection(inputs)),
-            sorted(perturbed.results.intersection(outputs)),
-        )
+        inputs = sorted(perturbed.operands.intersection(inputs))
+        outputs = sorted(perturbed.results.intersection(outputs))
     return Derived([i for i in inputs if i >= eqn.params.get("num_consts", 0)], outputs)
 
 
 def rules_of(eqn: Any, derived: Derived) -> Rules | None:
-    """None if they cannot be traced, or if the parts of a cotangent would not add up, as when it is clipped."""
+    """The rules of a call's custom derivative, as jaxprs.
+
+    Returns None if they cannot be traced, or if the backward rule is not linear in the cotangents, as when it clips
+    them. The gradients of microbatches would then not add up to that of the batch.
+    """
     try:
         with eqn.ctx.manager:
             rules = _traced(eqn, derived)
@@ -273,7 +295,7 @@ def rule_with_closure(jaxpr: Jaxpr) -> core.JaxprEqn | None:
 
 
 def has_jaxs_own_rule(eqn: core.JaxprEqn) -> bool:
-    """Whether it is a `custom_jvp` that JAX has defined itself, as for `relu`."""
+    """Whether `eqn` is a `custom_jvp` that JAX has defined itself, as for `relu`."""
     rule = eqn.params["jvp_jaxpr_fun"].debug_info if eqn.primitive.name == "custom_jvp_call" else None
     return bool(rule and Path(rule.func_filename or "").is_relative_to(Path(jax.__file__).parent))
 
@@ -322,7 +344,7 @@ def nonlinear_before_sum(jaxpr: Jaxpr, variable: Sequence[bool], axis: str, scop
 
 
 class _BeforeSum(Interpreter[Any]):
-    """A fact is False for a constant, True for what is affine, and else the first operation that was not."""
+    """Marks an array False if it is constant, True if it is affine, and else with the first nonlinear equation."""
 
     def __init__(self, axis: str, scope: str) -> None:
         self._axis, self._scope = axis, scope
@@ -343,8 +365,7 @@ class _BeforeSum(Interpreter[Any]):
             return [False]
         varying = {i for i, x in enumerate(operands) if x is True}
         is_affine = not varying or any(varying.issubset(positions) for positions in linear_operands(eqn))
-        return (
-            operands
-            if describe(eqn).is_one_to_one
-            else [cause or (bool(varying) if is_affine else eqn)] * len(eqn.outvars)
-        )
+        if describe(eqn).is_one_to_one:
+            return operands
+        fact = bool(varying) if is_affine else eqn
+        return [cause or fact] * len(eqn.outvars)

@@ -1,9 +1,10 @@
-"""Dim groups: the dims of a program's arrays that must be split together or not at all.
+"""Dim groups: the dims of a program's arrays that must be sharded together or not at all.
 
-The columns of a kernel, its bias, the hidden activations and the rows of the next kernel are one group. Splitting a
-group over devices is free, except where an operation sums along it.
+The columns of a weight matrix, its bias, the hidden activations and the rows of the next matrix are one group. Sharding
+a group over devices needs no communication, except where an operation sums along it.
 
-Each rule joins the dims that an operation ties together, and records which are summed or cannot be split.
+This file has one rule for each kind of primitive. A rule joins the dims that the operation ties together, and records
+which are summed over or cannot be sharded. `primitives.py` assigns the rules, and `follow_dims.py` runs them.
 """
 
 import dataclasses
@@ -40,7 +41,7 @@ class Dim:
 
 
 class Dims(NamedTuple):
-    """An array of the program: a view of some weights, an activation, or else a constant, such as the batch."""
+    """The dims of one array, which is a view of some weights, an activation, or else a constant such as the batch."""
 
     dims: tuple[Dim, ...]
     weights: frozenset[int] = frozenset()  # the indices of the weights that it is a view of
@@ -77,18 +78,18 @@ class DimGroups:
     """What following the dims through a program has shown, in program order.
 
     Attributes:
-        devices: How many devices a group would be split over.
+        devices: How many devices a group would be sharded over.
         operations: Every operation, with the dims of its operands and results.
-        products: The products that use weights.
-        lookups: The lookups in tables of weights.
-        summed: Dims that an operation sums along. If such a dim is split, the sum needs an all-reduce.
+        matmuls: The matmuls that use weights.
+        lookups: The lookups in embedding tables.
+        summed: Dims that an operation sums along. If such a dim is sharded, the sum needs an all-reduce.
         fused: Dims that hold several things end to end, such as queries, keys and values, with the size of one.
         scanned: Dims that count layers.
         scans: Each scan, with only the operands that it scans over and the results that it stacks.
-        split_by_kernels: Dims that a `shard_map` in the program splits, with the mesh axis that splits each.
-        spanning: Dims that are split together with a shorter one before them, with the size of that.
+        split_by_kernels: Dims that a `shard_map` in the program shards, with the mesh axis of each.
+        spanning: Dims that are sharded together with a shorter dim just before them, with the size of that dim.
         experts: Dims that count experts.
-        obstacles: Dims that cannot be split, with the reason.
+        obstacles: Dims that cannot be sharded, with the reason.
     """
 
     devices: int
@@ -113,13 +114,13 @@ def groups_of(dims: Iterable[Dim]) -> list[Dim]:
 
 
 def unknown(groups: DimGroups, op: Operation) -> None:
-    """Nothing is known of the operation, so its operands stay whole."""
+    """The rule for an unknown primitive, whose operands must stay replicated."""
     dims = (dim for x in op.operands for dim in x.dims)
     groups.forbid(dims, f"cannot be followed through {op.eqn.primitive.name}")
 
 
 def unrelated(groups: DimGroups, op: Operation) -> None:
-    """The results take no dim from an operand, as those of `iota` do not."""
+    """The rule for primitives such as `iota`, whose results take no dim from an operand."""
 
 
 def dim_by_dim(groups: DimGroups, op: Operation) -> None:
@@ -133,7 +134,7 @@ def dim_by_dim(groups: DimGroups, op: Operation) -> None:
 
 
 def _has_joint_keys(eqn: Any) -> bool:
-    """Whether it takes an array of keys whose draws depend on each other. `rbg` draws for all from the first."""
+    """Whether `eqn` takes an array of keys whose draws depend on each other. `rbg` draws for all from the first."""
     return any(var.aval.shape and is_key(var.aval) and not is_threefry(var.aval) for var in eqn.invars)
 
 
@@ -186,7 +187,10 @@ def reshape(groups: DimGroups, op: Operation) -> None:
 
 
 def _with_carrier_first(groups: DimGroups, x: Dims, run: list[Dim]) -> list[Dim]:
-    """Two key heads with four query heads each can be split over four devices, and the split is then the queries'."""
+    """`run`, with the dim first that is sharded when the merged dim is. That is usually the outermost.
+
+    But two key heads with four query heads each can be sharded over four devices, and the query heads then carry that.
+    """
     if not x.is_activation or len(run) < 2 or run[1] is x.dims[-1]:
         return run
     outer, inner, *others = run
@@ -211,7 +215,7 @@ def dot(groups: DimGroups, op: Operation) -> None:
 
 
 def ragged_dot(groups: DimGroups, op: Operation) -> None:
-    """Each group of rows has a matrix of its own. The features can be split as in any product."""
+    """Each group of rows has a matrix of its own. The features can be sharded as in any matmul."""
     numbers = op.eqn.params["ragged_dot_dimension_numbers"]
     if (
         [len(x.dims) for x in op.operands] != [2, 3, 1]
@@ -231,9 +235,9 @@ def ragged_dot(groups: DimGroups, op: Operation) -> None:
 
 
 def convolution(groups: DimGroups, op: Operation) -> None:
-    (x, kernel), numbers = op.operands, op.eqn.params["dimension_numbers"]
+    (x, filters), numbers = op.operands, op.eqn.params["dimension_numbers"]
     examples, channels = _at(x, numbers.lhs_spec[:2])
-    writes, reads = _at(kernel, numbers.rhs_spec[:2])
+    writes, reads = _at(filters, numbers.rhs_spec[:2])
     _join([examples, writes], _at(op.results[0], numbers.out_spec[:2]))
     if op.eqn.params["batch_group_count"] > 1:
         groups.forbid([examples, writes], "in batch groups")
@@ -246,8 +250,8 @@ def convolution(groups: DimGroups, op: Operation) -> None:
         return
     channels.join(reads)
     groups.summed.append(reads)
-    if kernel.weights:
-        groups.matmuls.append(WeightUse(kernel.weights, [reads], [writes]))
+    if filters.weights:
+        groups.matmuls.append(WeightUse(filters.weights, [reads], [writes]))
 
 
 def each_matrix(groups: DimGroups, op: Operation) -> None:
@@ -259,7 +263,10 @@ def each_matrix(groups: DimGroups, op: Operation) -> None:
 
 
 def mapped(groups: DimGroups, op: Operation) -> None:
-    """Any operation under a `vmap`. Its results have the mapped dim first, and it says where its operands have it."""
+    """The rule for Equinox's `vprim`, which wraps any primitive under a `vmap`.
+
+    Its results have the mapped dim first, and a parameter says where its operands have it.
+    """
     positions = *op.eqn.params["__batch_axes"], *[0] * len(op.results)
     for x, position in zip((*op.operands, *op.results), positions, strict=True):
         own = [] if position is None else [position]
@@ -275,7 +282,7 @@ def gather(groups: DimGroups, op: Operation) -> None:
     _join(indices.dims[:-1], _without(result, numbers.offset_dims))
     _join(_at(table, numbers.operand_batching_dims), _at(indices, numbers.start_indices_batching_dims))
 
-    # If the rows are split, each device looks up those that it has and zeros for the rest, and the results are summed.
+    # If the rows are sharded, each device looks up its own and gives zeros for the rest, and the results are summed.
     rows = _at(table, numbers.collapsed_slice_dims)
     if looks_up_experts(op.eqn):
         groups.experts += rows
@@ -296,7 +303,7 @@ def scatter(groups: DimGroups, op: Operation) -> None:
 
 
 def shard_map(groups: DimGroups, op: Operation) -> None:
-    """The specs say all that matters outside: dims that the same axes split are one group, and the rest are whole."""
+    """Dims that the specs shard over the same axes form one group. All other dims must stay replicated."""
     first_split_by: dict[tuple[str, ...], Dim] = {}
     specs = *op.eqn.params["in_specs"], *op.eqn.params["out_specs"]
     for x, spec in zip((*op.operands, *op.results), specs, strict=True):
@@ -310,7 +317,7 @@ def shard_map(groups: DimGroups, op: Operation) -> None:
 
 
 def cudnn_attention(groups: DimGroups, op: Operation) -> None:
-    """It can be split by examples and by heads, if the keys and values are split as the queries are."""
+    """The kernel can be sharded by examples and by heads, if keys and values are sharded like the queries."""
     query, key, value, bias, *_ = op.operands
     heads_dim = 1 if op.eqn.params["layout"] else 2
     for x in key, value, op.results[0]:

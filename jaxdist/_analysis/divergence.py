@@ -1,4 +1,7 @@
-"""Which arrays of a program can differ between the workers on an axis, and where that would deadlock."""
+"""Dependence analyses: which results of a jaxpr depend on given arguments, or can differ between workers.
+
+The main use is to find deadlocks: a collective inside a branch or a loop whose condition differs between workers.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -45,17 +48,20 @@ def find_divergence(jaxpr: Jaxpr, differs: Sequence[bool], axis: str) -> Diverge
 
 
 def depends_on_collective(jaxpr: Jaxpr, axis: str) -> list[bool]:
-    """For each result of `jaxpr`, whether a collective over `axis` has a part in it."""
+    """For each result of `jaxpr`, whether it depends on a collective over `axis`."""
     return _Communicated(axis).run(jaxpr, [False] * len(jaxpr.in_avals))
 
 
 def depends_on(jaxpr: Jaxpr, marked: Sequence[bool]) -> list[bool]:
-    """For each result of `jaxpr`, whether a marked argument has a part in it."""
+    """For each result of `jaxpr`, whether it depends on a marked argument."""
     return _Spreading(axis="").run(jaxpr, marked)
 
 
 def results_that_depend(eqn: core.JaxprEqn, marked: list[bool]) -> list[bool]:
-    """Likewise for one equation whose operands are all used. What has an effect may depend on anything."""
+    """For each result of `eqn`, whether it depends on a marked operand.
+
+    All operands are assumed to be used. The results of an equation with an effect may depend on anything.
+    """
     if has_effects(eqn) or len(eqn.outvars) == 1 or not any(marked):
         return [has_effects(eqn) or any(marked)] * len(eqn.outvars)
     return _Spreading(axis="").equation(eqn, marked)
@@ -100,6 +106,7 @@ class _Spreading(Interpreter[bool]):
 
 
 class _Differs(_Spreading):
+    """Marks the arrays that can differ between the workers on the axis, and notes the first deadlock."""
     deadlock: Deadlock | None = None
 
     def apply(self, eqn: core.JaxprEqn, operands: list[bool]) -> list[bool]:
@@ -121,11 +128,13 @@ class _Differs(_Spreading):
 
 
 class _Communicated(_Spreading):
+    """Marks the arrays that depend on a collective over the axis."""
     def apply(self, eqn: core.JaxprEqn, operands: list[bool]) -> list[bool]:
         return [True] * len(eqn.outvars) if communicates_over(eqn, self.axis) else super().apply(eqn, operands)
 
 
 class _Draws(_Differs):
+    """Collects the random draws whose key is not marked."""
     def __init__(self, axis: str) -> None:
         super().__init__(axis)
         self.unmarked: list[core.JaxprEqn] = []

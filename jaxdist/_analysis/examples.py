@@ -1,4 +1,10 @@
-"""Follows the examples of a batch through a program, to find what a part of them can compute on its own."""
+"""Follows the examples of a batch through a jaxpr, to find what a part of the batch can compute on its own.
+
+Each array gets a `RowFact` (see `row_rules.py`): it is shared by all examples, has rows that each belong to one
+example, is a sum or an extreme over them, or mixes them in some other way, as batch normalization does. The result is a
+`RowJaxpr`, which `_passes/replay.py` can run on any subset of the rows. The rows need not be examples: the same
+analysis finds out whether queries or tokens can run in blocks.
+"""
 
 import dataclasses
 import functools
@@ -40,9 +46,9 @@ class RowEquation(NamedTuple):
     """One equation, with the facts that it needs of its operands and those that it gives its results.
 
     Attributes:
-        bodies: The jaxprs that it holds. For a custom derivative, the function and then its rules.
-        cause: If it takes the whole batch, the operation that has mixed the examples.
-        derived: For a custom derivative, what its rules are for.
+        bodies: Its inner jaxprs, analysed. For a custom derivative, the function and then its rules.
+        cause: If the equation needs the whole batch, the operation that has mixed the examples.
+        derived: For a custom derivative, the operands and results that its rules differentiate.
     """
 
     eqn: Any
@@ -59,7 +65,10 @@ class RowEquation(NamedTuple):
 
 
 class RowJaxpr(NamedTuple):
-    """A jaxpr on a batch of so many `rows`. `cause` is the first operation that mixes them, if any does."""
+    """A jaxpr with the facts about its arguments, equations and results, for a batch with this many `rows`.
+
+    `cause` is the first operation that mixes the examples, if any does.
+    """
 
     jaxpr: Jaxpr
     rows: int
@@ -70,18 +79,19 @@ class RowJaxpr(NamedTuple):
 
 
 class _MixedError(Exception):
+    """Raised within the analysis when the equation `cause` mixes the examples."""
     def __init__(self, cause: core.JaxprEqn) -> None:
         self.cause = cause
 
 
 @dataclasses.dataclass(eq=False)
 class RowAnalysis:
-    """Reads programs on a batch of `rows` examples. A jaxpr that layers share is read once.
+    """Analyses jaxprs for a batch of `rows` examples. A jaxpr that layers share is analysed once.
 
     Attributes:
         is_differentiated: Whether custom derivatives must keep the examples apart too.
-        axes: In the body of a `shard_map`, the axes that share out the rows.
-        draws_rows: Whether to take random draws for rows if they have as many, as the noise of a GAN does.
+        axes: In the body of a `shard_map`, the mesh axes over which the rows are sharded.
+        draws_rows: Whether a random draw whose first dim has length `rows` counts as rows, as a GAN's noise does.
         trusts_unvmap: Whether Equinox's `unvmap_any` and its like may look at a part's rows alone. They decide whether
             a mapped loop goes on or a check fails, and Equinox sees to it that no example's result depends on that.
         may_repeat: Says of an operation with an effect whether each part may run it. Any other takes the whole batch.
@@ -95,44 +105,46 @@ class RowAnalysis:
     trusts_unvmap: bool = False
     may_repeat: Callable[[core.JaxprEqn], bool] = lambda eqn: True
     _perturbed: dict[int, Perturbed] = dataclasses.field(default_factory=dict, init=False)
-    _uses: dict[Hashable, RowEquation] = dataclasses.field(default_factory=dict, init=False)
-    _readings: dict[Hashable, RowJaxpr] = dataclasses.field(default_factory=dict, init=False)
+    _equations: dict[Hashable, RowEquation] = dataclasses.field(default_factory=dict, init=False)
+    _jaxprs: dict[Hashable, RowJaxpr] = dataclasses.field(default_factory=dict, init=False)
 
     def note_gradients(self, jaxpr: Jaxpr, is_trained: Sequence[bool]) -> None:
         """Says by which arguments `jaxpr` is differentiated. A custom derivative may refuse any other derivative."""
         self._perturbed.update(perturbed_operands(jaxpr, is_trained) if self.is_differentiated else {})
 
     def read(self, jaxpr: Jaxpr, arguments: Sequence[RowFact]) -> RowJaxpr:
+        """Analyses `jaxpr`, given the facts about its arguments."""
         key = id(jaxpr), tuple(arguments)
-        if key not in self._readings:
+        if key not in self._jaxprs:
             body, _ = without_constants(jaxpr)
             known, uses = dict(zip(body.invars, arguments, strict=True)), []
             for eqn in body.eqns:
                 uses.append(self.use(eqn, facts_of(eqn.invars, known)))
                 known.update(zip(eqn.outvars, uses[-1].results, strict=True))
             cause = next((use.cause for use in uses if use.cause), None)
-            self._readings[key] = RowJaxpr(jaxpr, self.rows, key[1], uses, facts_of(body.outvars, known), cause)
-        return self._readings[key]
+            self._jaxprs[key] = RowJaxpr(jaxpr, self.rows, key[1], uses, facts_of(body.outvars, known), cause)
+        return self._jaxprs[key]
 
     def use(self, eqn: core.JaxprEqn, operands: Facts) -> RowEquation:
-        if (key := (id(eqn), operands)) not in self._uses:
+        """Analyses one equation, given the facts about its operands."""
+        if (key := (id(eqn), operands)) not in self._equations:
             try:
-                self._uses[key] = self._use(eqn, operands)
+                self._equations[key] = self._analyse(eqn, operands)
             except _MixedError as error:
                 is_named = any(fact.cause for fact in operands) or users_frame(error.cause)
-                self._uses[key] = mixed(eqn, error.cause if is_named else eqn)
-        return self._uses[key]
+                self._equations[key] = mixed(eqn, error.cause if is_named else eqn)
+        return self._equations[key]
 
-    def _use(self, eqn: Any, operands: Facts) -> RowEquation:
+    def _analyse(self, eqn: Any, operands: Facts) -> RowEquation:
         if cause := next((fact.cause for fact in operands if fact.cause), None):
             raise _MixedError(cause)
         is_unreadable = not all(map(is_array_var, eqn.outvars))  # What is written into a `jax.Ref` cannot be followed.
         if is_unreadable or any(fact.role in (RowRole.MAX, RowRole.MIN) for fact in operands):
             raise _MixedError(eqn)
         if describe(eqn).is_plain_call:
-            body = self._apart(body_of(eqn), operands, eqn)
+            body = self._read_unmixed(body_of(eqn), operands, eqn)
             return RowEquation(eqn, operands, body.results, (body,))
-        holders: dict[str, Callable[[Any, Facts], RowEquation]] = {
+        handlers: dict[str, Callable[[Any, Facts], RowEquation]] = {
             "scan": self._scan,
             "while": self._while_loop,
             "cond": self._cond,
@@ -143,10 +155,10 @@ class RowAnalysis:
             "call_hi_primitive": self._custom_derivative,
             "jaxdist_kernel": self._kernel,
         }
-        return holders.get(eqn.primitive.name, self._operation)(eqn, operands)
+        return handlers.get(eqn.primitive.name, self._operation)(eqn, operands)
 
-    def _apart(self, jaxpr: Jaxpr, arguments: Sequence[RowFact], eqn: Any) -> RowJaxpr:
-        """The reading of a jaxpr that `eqn` holds, in which nothing may mix the examples."""
+    def _read_unmixed(self, jaxpr: Jaxpr, arguments: Sequence[RowFact], eqn: Any) -> RowJaxpr:
+        """Analyses an inner jaxpr of `eqn`. Raises `_MixedError` if anything in it mixes the examples."""
         body = self.read(jaxpr, arguments)
         if body.cause:
             raise _MixedError(body.cause)
@@ -162,10 +174,7 @@ class RowAnalysis:
             return self._across_shards(eqn, operands)
         if eqn.primitive.name.startswith("unvmap_") and roles == {RowRole.ROWS} and self.trusts_unvmap:
             return RowEquation(eqn, operands, (SHARED,))
-        if not eqn.outvars and roles <= {
-            RowRole.SHARED,
-            RowRole.ROWS,
-        }:  # such as a print, which then shows a part's rows
+        if not eqn.outvars and _are_shared_or_rows(operands):  # such as a print, which then shows a part's rows
             return RowEquation(eqn, operands, ())
         if RowRole.ROWS in roles:
             return self._on_rows(eqn, operands)
@@ -204,12 +213,12 @@ class RowAnalysis:
             raise _MixedError(eqn)
         return RowEquation(eqn, operands, tuple(fact._replace(is_local=is_local) for fact in operands))
 
-    def _settled(
+    def _fixed_point(
         self, eqn: Any, jaxpr: Jaxpr, before: Facts, carry: Facts, after: Facts = ()
     ) -> tuple[Facts, RowJaxpr]:
-        """The facts about a loop's carry that hold for any number of turns, and its body with those."""
+        """The facts about a loop's carry that hold after any number of iterations, and its body analysed with them."""
         while True:
-            body = self._apart(jaxpr, (*before, *carry, *after), eqn)
+            body = self._read_unmixed(jaxpr, (*before, *carry, *after), eqn)
             joined = _joined(eqn, carry, body.results[: len(carry)])
             if joined == carry:
                 return carry, body._replace(results=carry + body.results[len(carry) :])
@@ -218,26 +227,26 @@ class RowAnalysis:
     def _scan(self, eqn: Any, operands: Facts) -> RowEquation:
         constants, carry, scanned = map(tuple, scan_operands(eqn, list(operands)))
         if along := [fact for fact in scanned if fact.role is RowRole.ROWS and fact.dim == 0]:
-            # It takes the examples one at a time. They stay apart if it carries nothing from one to the next.
+            # The scan runs over the examples. They stay apart if it carries nothing from one to the next.
             if carry or set(constants) - {SHARED} or set(scanned) - {SHARED, along[0]}:
                 raise _MixedError(eqn)
-            body = self._apart(eqn.params["jaxpr"], [SHARED] * len(operands), eqn)
+            body = self._read_unmixed(eqn.params["jaxpr"], [SHARED] * len(operands), eqn)
             if set(body.results) - {SHARED}:
                 raise _MixedError(eqn)
             return RowEquation(eqn, constants + (along[0],) * len(scanned), (along[0],) * len(eqn.outvars), (body,))
-        carry, body = self._settled(eqn, eqn.params["jaxpr"], constants, carry, shifted(scanned, -1))
+        carry, body = self._fixed_point(eqn, eqn.params["jaxpr"], constants, carry, shifted(scanned, -1))
         return RowEquation(eqn, constants + carry + scanned, carry + shifted(body.results[len(carry) :], 1), (body,))
 
     def _while_loop(self, eqn: Any, operands: Facts) -> RowEquation:
-        """Under `vmap`, each example has a condition of its own, and its carry rests once that is false.
+        """Under `vmap`, each example has a condition of its own, and its carry stops changing once that is false.
 
         The dims of such a condition are the first dims of every array in the carry.
         """
         first, second = eqn.params["cond_nconsts"], eqn.params["cond_nconsts"] + eqn.params["body_nconsts"]
         carry, mapped_dims = operands[second:], eqn.params["cond_jaxpr"].out_avals[0].ndim
         while True:
-            carry, body = self._settled(eqn, eqn.params["body_jaxpr"], operands[first:second], carry)
-            condition = self._apart(eqn.params["cond_jaxpr"], operands[:first] + carry, eqn)
+            carry, body = self._fixed_point(eqn, eqn.params["body_jaxpr"], operands[first:second], carry)
+            condition = self._read_unmixed(eqn.params["cond_jaxpr"], operands[:first] + carry, eqn)
             facts = *condition.results, *carry
             predicate = next((x for x in facts if x.role is RowRole.ROWS and x.dim < mapped_dims), SHARED)
             if condition.results[0] not in (SHARED, predicate):
@@ -249,16 +258,16 @@ class RowAnalysis:
             carry = _joined(eqn, carry, (predicate,) * len(carry))
 
     def _linear_solve(self, eqn: Any, operands: Facts) -> RowEquation:
-        """Each of its functions takes constants of its own and a vector, and all must keep the vector's rows."""
+        """Each function of a `custom_linear_solve` takes its own constants and a vector, whose rows it must keep."""
         supply = iter(operands)
         constants = [tuple(itertools.islice(supply, count)) for count in eqn.params["const_lengths"]]
         vector, functions = tuple(supply), list(zip(eqn.params["jaxprs"], constants, strict=True))
         if any(fact.role is RowRole.SUM for fact in operands) or None in eqn.params["jaxprs"]:
             raise _MixedError(eqn)
         plain = dataclasses.replace(self, is_differentiated=False)
-        readers = self, self, plain, plain  # The matrix and its transpose are differentiated, but not their solvers.
+        analyses = self, self, plain, plain  # The matrix and its transpose are differentiated, but not their solvers.
         while True:
-            bodies = [x._apart(jaxpr, own + vector, eqn) for x, (jaxpr, own) in zip(readers, functions, strict=True)]
+            bodies = [x._read_unmixed(jaxpr, own + vector, eqn) for x, (jaxpr, own) in zip(analyses, functions, strict=True)]
             joined = functools.reduce(functools.partial(_joined, eqn), (body.results for body in bodies), vector)
             if joined == vector:
                 break
@@ -272,13 +281,17 @@ class RowAnalysis:
     def _cond(self, eqn: Any, operands: Facts) -> RowEquation:
         if operands[0] != SHARED:
             raise _MixedError(eqn)
-        branches = [self._apart(branch, operands[1:], eqn) for branch in eqn.params["branches"]]
+        branches = [self._read_unmixed(branch, operands[1:], eqn) for branch in eqn.params["branches"]]
         results = functools.reduce(functools.partial(_joined, eqn), (branch.results for branch in branches))
         return RowEquation(eqn, operands, results, tuple(branch._replace(results=results) for branch in branches))
 
     def _kernel(self, eqn: Any, operands: Facts) -> RowEquation:
-        """The formula says which operands have rows. The kernel must get them all cut, as it cannot cut any itself."""
-        formula = self._apart(eqn.params["formula"], operands, eqn)
+        """Analyses a fused kernel through its formula, the plain JAX code that computes the same.
+
+        The kernel cannot take a part's rows out of a shared operand, so each operand that is used by rows is passed by
+        rows.
+        """
+        formula = self._read_unmixed(eqn.params["formula"], operands, eqn)
         if not _are_shared_or_rows(operands + formula.results):
             raise _MixedError(eqn)
         formula = narrowed(formula, formula.results, [True] * len(operands))
@@ -292,7 +305,7 @@ class RowAnalysis:
         # The function and its rules are not differentiated themselves, and a rule often calls its own function.
         plain = dataclasses.replace(self, is_differentiated=False, draws_rows=False)
         function, derived = function_of(eqn), differentiable(eqn, self._perturbed.get(id(eqn)))
-        body = plain._apart(function, operands, eqn)
+        body = plain._read_unmixed(function, operands, eqn)
         if not (self.is_differentiated and derived.inputs and derived.outputs):
             return RowEquation(eqn, operands, body.results, (body,))
         rules, results = rules_of(eqn, derived), body.results
@@ -300,17 +313,17 @@ class RowAnalysis:
             raise _MixedError(eqn)
         inputs, outputs = tuple(operands[i] for i in derived.inputs), tuple(results[i] for i in derived.outputs)
 
-        def giving(rule: RowJaxpr, wanted: Facts) -> RowJaxpr:
+        def with_results(rule: RowJaxpr, wanted: Facts) -> RowJaxpr:
             if not all(given in (need, SHARED) for given, need in zip(rule.results, wanted, strict=False)):
                 raise _MixedError(eqn)
             return rule._replace(results=wanted + rule.results[len(wanted) :])
 
         if rules.backward is None:
-            jvp = giving(plain._apart(rules.forward, operands + inputs, eqn), results + outputs)
+            jvp = with_results(plain._read_unmixed(rules.forward, operands + inputs, eqn), results + outputs)
             return RowEquation(eqn, operands, results, (body, jvp), derived=derived)
-        forward = giving(plain._apart(rules.forward, operands, eqn), results)
+        forward = with_results(plain._read_unmixed(rules.forward, operands, eqn), results)
         residuals = forward.results[len(results) :]
-        backward = plain._apart(rules.backward, residuals + outputs, eqn)
+        backward = plain._read_unmixed(rules.backward, residuals + outputs, eqn)
         cotangents = dict(zip(derived.inputs, backward.results, strict=True))
         # An array that is shared but has an entry for each example, such as zeros to start from, is taken by rows.
         if by_rows := {i: x for i, x in cotangents.items() if operands[i] == SHARED and x.role is RowRole.ROWS}:
@@ -320,10 +333,10 @@ class RowAnalysis:
         wanted = tuple(found if fact.role is RowRole.SHARED and found in shared else fact for fact, found in pairs)
         if not _are_shared_or_rows(residuals):
             raise _MixedError(eqn)
-        return RowEquation(eqn, operands, results, (body, forward, giving(backward, wanted)), derived=derived)
+        return RowEquation(eqn, operands, results, (body, forward, with_results(backward, wanted)), derived=derived)
 
     def _shard_map(self, eqn: Any, operands: Facts) -> RowEquation:
-        """Its body is a program on the rows of one device, if all that have rows are split alike along them."""
+        """The body runs on one device's rows, provided that all operands shard their rows over the same axes."""
         in_specs, out_specs, sizes = eqn.params["in_specs"], eqn.params["out_specs"], eqn.params["mesh"].shape
         splits = {
             axes_at(spec, x.dim, sizes) for spec, x in zip(in_specs, operands, strict=True) if x.role is RowRole.ROWS
@@ -336,18 +349,18 @@ class RowAnalysis:
         def is_split(spec: jax.P) -> bool:
             return not set(axes).isdisjoint(jax.tree.leaves(tuple(spec)))
 
-        def is_whole_rows(fact: RowFact, spec: jax.P) -> bool:
+        def shards_by_example(fact: RowFact, spec: jax.P) -> bool:
             return axes_at(spec, fact.dim, sizes) == axes and (fact.outer == 1 or not axes)
 
         inside = []
         for fact, spec in zip(operands, in_specs, strict=True):
-            if fact.role is RowRole.ROWS and not is_whole_rows(fact, spec):
+            if fact.role is RowRole.ROWS and not shards_by_example(fact, spec):
                 raise _MixedError(eqn)
             inside.append(fact._replace(is_local=True) if fact.role is not RowRole.ROWS and is_split(spec) else fact)
         shards = dataclasses.replace(self, rows=self.rows // devices, axes=self.axes | {*axes}, draws_rows=False)
-        body = as_in_body_of(eqn, lambda: shards._apart(eqn.params["jaxpr"], inside, eqn))
+        body = as_in_body_of(eqn, lambda: shards._read_unmixed(eqn.params["jaxpr"], inside, eqn))
         for fact, spec in zip(body.results, out_specs, strict=True):
-            is_sound = is_whole_rows(fact, spec) if fact.role is RowRole.ROWS else not (fact.is_local or is_split(spec))
+            is_sound = shards_by_example(fact, spec) if fact.role is RowRole.ROWS else not (fact.is_local or is_split(spec))
             if not is_sound:
                 raise _MixedError(eqn)
         return RowEquation(eqn, operands, body.results, (body,))
@@ -358,7 +371,7 @@ def _are_shared_or_rows(facts: Facts) -> bool:
 
 
 def _numbers_rows(reading: RowJaxpr) -> bool:
-    """Whether a narrowed reading computes the positions of its rows."""
+    """Whether a jaxpr from `narrowed` computes the positions of its rows with an `iota`."""
     iotas = (use for use in reading.uses if use.eqn.primitive.name == "iota" and use.results[0].role is RowRole.ROWS)
     is_along_rows = any(use.results[0].dim == use.eqn.params["dimension"] for use in iotas)
     return is_along_rows or any(_numbers_rows(body) for use in reading.uses for body in use.bodies)
@@ -375,22 +388,23 @@ def _role_of_reduction(eqn: core.JaxprEqn) -> RowRole:
 
 
 def mixed(eqn: core.JaxprEqn, cause: core.JaxprEqn) -> RowEquation:
+    """`eqn` as an equation that needs the whole batch, because `cause` has mixed the examples."""
     fact = RowFact(RowRole.MIXED, cause=cause)
     return RowEquation(eqn, (fact,) * len(eqn.invars), (fact,) * len(eqn.outvars), cause=cause)
 
 
 def facts_of(atoms: Sequence[Any], known: Mapping[core.Var, RowFact]) -> Facts:
-    """Literals and captured arrays are shared."""
+    """The fact about each of the `atoms`. Literals and captured arrays are shared."""
     return tuple(known.get(atom, SHARED) if isinstance(atom, core.Var) else SHARED for atom in atoms)
 
 
 def shifted(facts: Sequence[RowFact], dims: int) -> Facts:
-    """For arrays that gain or lose this many leading dims."""
+    """The `facts` for arrays that gain this many leading `dims`, or lose them if the number is negative."""
     return tuple(fact._replace(dim=fact.dim + dims) if fact.role is RowRole.ROWS else fact for fact in facts)
 
 
 def axes_at(spec: jax.P, dim: int, sizes: Mapping[str, int]) -> tuple[str, ...]:
-    """The axes of more than one device that split `dim`."""
+    """The axes of more than one device over which `spec` shards `dim`."""
     return tuple(axis for axis in jax.tree.leaves(tuple(spec)[dim : dim + 1]) if sizes[axis] > 1)
 
 
@@ -406,7 +420,7 @@ def _on_sums(eqn: Any, operands: Facts) -> RowEquation:
 
 
 def _joined(eqn: Any, these: Facts, those: Facts) -> Facts:
-    """The facts about arrays that may be either. A shared array can stand for rows, or for a sum."""
+    """The facts about arrays that may come from either of two branches. A shared array can act as rows or a sum."""
 
     def join(this: RowFact, that: RowFact) -> RowFact:
         others = {this, that} - {SHARED}
@@ -418,9 +432,9 @@ def _joined(eqn: Any, these: Facts, those: Facts) -> Facts:
 
 
 def narrowed(reading: RowJaxpr, results: Facts, may_narrow: Sequence[bool]) -> RowJaxpr:
-    """`reading`, in which the shared arrays that are only ever used row by row are made for a part's rows alone.
+    """`row_jaxpr`, changed so that shared arrays that are only used row by row are made for a part's rows alone.
 
-    Those are zeros, positions and dropout masks. Any that are left are made whole, and the part takes its rows.
+    Examples are zeros, positions and dropout masks. Other shared arrays are made in full, and the part takes its rows.
 
     Args:
         results: The facts that are wanted of the results.
@@ -441,14 +455,14 @@ def narrowed(reading: RowJaxpr, results: Facts, may_narrow: Sequence[bool]) -> R
     note(body.outvars, results)
     uses = []
     for use in reversed(reading.uses):
-        uses.append(_narrowed_use(use, tuple(map(narrowest, use.eqn.outvars, use.results)), reading.rows))
+        uses.append(_narrowed_equation(use, tuple(map(narrowest, use.eqn.outvars, use.results)), reading.rows))
         note(use.eqn.invars, uses[-1].operands)
     given = zip(body.invars, reading.arguments, may_narrow, strict=True)
     arguments = tuple(narrowest(var, fact) if is_free else fact for var, fact, is_free in given)
     return reading._replace(arguments=arguments, uses=uses[::-1], results=results)
 
 
-def _narrowed_use(use: RowEquation, results: Facts, rows: int) -> RowEquation:
+def _narrowed_equation(use: RowEquation, results: Facts, rows: int) -> RowEquation:
     eqn, name = use.eqn, use.eqn.primitive.name
     if describe(eqn).is_plain_call:
         body = narrowed(use.bodies[0], results, [True] * len(use.operands))
@@ -475,7 +489,7 @@ def _narrowed_use(use: RowEquation, results: Facts, rows: int) -> RowEquation:
 
 
 def scans_rows(use: RowEquation) -> bool:
-    """Whether a scan takes one example in each turn."""
+    """Whether a scan takes one example in each iteration."""
     return any(
         fact.role is RowRole.ROWS and fact.dim == 0 for fact in scan_operands(use.eqn, list(use.operands)).scanned
     )

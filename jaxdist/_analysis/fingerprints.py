@@ -1,4 +1,7 @@
-"""Tells whether two equations compute the same function. Where that cannot be seen, they are taken to differ."""
+"""Tells whether two equations or jaxprs compute the same function, so that repeated layers can be recognized.
+
+Where equality cannot be proved, they are taken to differ.
+"""
 
 import dataclasses
 import hashlib
@@ -32,10 +35,14 @@ class Fingerprints:
         self._kept: list[Any] = []
 
     def short(self, description: Hashable) -> int:
+        """A small number that stands for `description`. Equal descriptions get the same number."""
         return self._numbers.setdefault(description, len(self._numbers))
 
     def of_equation(self, eqn: core.JaxprEqn, derive: bool = True) -> int:
-        """With `derive`, custom derivatives count. Those within them do not, as they often call themselves."""
+        """The fingerprint of `eqn`. With `derive`, its custom derivatives are compared too.
+
+        Custom derivatives within those rules are not, since a rule often calls its own function.
+        """
         # The copies of an inlined equation share its parameters, and so its fingerprint.
         if (key := (id(eqn.params), eqn.primitive, eqn.ctx, derive)) not in self._known:
             name = eqn.primitive.name
@@ -46,7 +53,7 @@ class Fingerprints:
         return self._known[key][1]
 
     def of_constant(self, constant: Any, dtype: Any) -> Hashable:
-        if isinstance(constant, jax.Array):  # It may be a tracer, or lie on another host.
+        if isinstance(constant, jax.Array):  # It may be a tracer, or live on another host.
             return self._identity(constant)
         array = np.asarray(constant, dtype)
         return array.shape, array.dtype, hashlib.sha256(array.tobytes()).digest()
@@ -70,7 +77,7 @@ class Fingerprints:
         return self._known[id(closed), derive][1]
 
     def _of_derivative(self, eqn: core.JaxprEqn) -> Hashable:
-        if has_jaxs_own_rule(eqn):  # It follows from the function, so it need not be traced.
+        if has_jaxs_own_rule(eqn):  # The rule follows from the function, so it need not be traced.
             return eqn.params["jvp_jaxpr_fun"].debug_info.func_src_info
 
         def both_passes(constants: list[jax.Array], operands: list[jax.Array], cotangents: list[jax.Array]) -> Any:

@@ -42,12 +42,12 @@ class Piece(NamedTuple):
 
 
 class Flat:
-    """A program.
+    """An editable jaxpr.
 
     Attributes:
-        constants: The values of the arrays that it has captured.
+        constants: The values of the arrays that the jaxpr has captured.
         remats: For a variable that was computed under `jax.checkpoint` before that was inlined, the equations of those
-            calls, from the outermost in. A piece puts them back.
+            calls, from the outermost in. `piece` wraps the equations in them again.
     """
 
     def __init__(
@@ -82,7 +82,7 @@ class Flat:
 
     @property
     def eqns(self) -> list[Any]:
-        """In an order in which they can run."""
+        """The equations, in an order in which they can run."""
         return self.in_order(self._positions)
 
     @eqns.setter
@@ -140,7 +140,7 @@ class Flat:
         return [var for var in results_of(eqns) if var in returned or not inside.issuperset(self._users.get(var, ()))]
 
     def effects(self) -> list[Any]:
-        """The equations that are there for what they do, as a print is, and not for their results."""
+        """The equations that are kept only for their effects, such as prints."""
         return [eqn for eqn in self.eqns if has_effects(eqn) and not self.used_outside([eqn])]
 
     def constant(self, atom: Any) -> np.ndarray | None:
@@ -161,13 +161,13 @@ class Flat:
     # Changes.
 
     def can_replace(self, eqns: Sequence[Any]) -> bool:
-        """Whether they are all here, and can run as one: no other equation needs one of them and feeds another."""
+        """Whether `eqns` are all in the program, and no other equation has to run between two of them."""
         if not all(eqn in self for eqn in eqns):
             return False
         return set(results_of(self._caught_between(eqns))).isdisjoint(operands_of(eqns))
 
     def replace(self, eqns: Sequence[Any], *new: Any) -> None:
-        """Puts the `new` equations where the last of the old ones was. Whatever needs the old ones moves behind."""
+        """Puts the `new` equations where the last of the old ones was. Users of the old ones move after them."""
         last, moved = max(map(self.position, eqns)), self._caught_between(eqns)
         for eqn in eqns:
             del self._positions[eqn]
@@ -189,21 +189,22 @@ class Flat:
         return self.in_order(seen.difference(eqns))
 
     def inline(self, bodies: Mapping[Any, Jaxpr]) -> None:
-        """Puts the equations of each body in the place of the equation that it is given for."""
+        """Replaces each equation in `bodies` by the equations of its body."""
+        if not bodies:
+            return
         eqns: list[Any] = []
         new_names: dict[core.Var, Any] = {}
-        for eqn in self.eqns if bodies else ():
+        for eqn in self.eqns:
             if eqn in bodies:
                 inner, results = self._copy_of(bodies[eqn], eqn, renamed(eqn.invars, new_names))
                 eqns += inner
                 new_names |= zip(eqn.outvars, results, strict=True)
             else:
                 eqns.append(with_operands_renamed(eqn, new_names))
-        if bodies:
-            self.eqns, self.results = eqns, renamed(self.results, new_names)
+        self.eqns, self.results = eqns, renamed(self.results, new_names)
 
     def inline_calls(self, is_wanted: Callable[[Any], Any]) -> None:
-        """Inlines the calls that are wanted, and then those that they held."""
+        """Inlines the calls that are wanted, including those that inlining brings to the top level."""
         while calls := list(filter(is_wanted, self.eqns)):
             self.inline({eqn: body_of(eqn) for eqn in calls})
 
@@ -246,7 +247,7 @@ class Flat:
         return next((self.remats[var] for var in eqn.outvars if var in self.remats), ())
 
     def _under_remats(self, eqns: Sequence[Any], results: Sequence[Any], depth: int = 0) -> list[Any]:
-        """Puts what is left of each `jax.checkpoint` under one again, so that it saves no more than the user meant."""
+        """Wraps inlined equations in their `jax.checkpoint` again, so that no more residuals are saved than before."""
         regrouped: list[Any] = []
         used = set(variables_in(results))
         for remats, group in itertools.groupby(reversed(eqns), lambda eqn: self.remats_around(eqn)[depth : depth + 1]):

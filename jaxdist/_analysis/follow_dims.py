@@ -1,4 +1,4 @@
-"""Follows the dims of a program's arguments through it, and sorts them into groups."""
+"""Runs the rules of `dim_rules.py` over a jaxpr, to find the groups of dims that must be sharded together."""
 
 import math
 from collections.abc import Sequence
@@ -13,14 +13,14 @@ from jaxdist._analysis.primitives import describe
 
 
 def follow_dims(jaxpr: Jaxpr, arguments: Sequence[Dims], devices: int) -> DimGroups:
-    """Joins the dims of `arguments` with all that must be split like them, were they split over `devices`."""
+    """The dim groups of `jaxpr`, for sharding over this many `devices`. The dims of `arguments` join them."""
     groups = DimGroups(devices)
     Follower(groups).run(jaxpr, arguments)
     return groups
 
 
 def with_weights(jaxpr: Jaxpr, weights: int) -> list[Dims]:
-    """The arguments of `jaxpr`, of which the first `weights` are the model's."""
+    """New `Dims` for the arguments of `jaxpr`, with the first `weights` marked as the model's weights."""
     arguments = [Dims.of(aval) for aval in jaxpr.in_avals]
     return [x._replace(weights=frozenset([i])) if i < weights else x for i, x in enumerate(arguments)]
 
@@ -43,7 +43,7 @@ class Follower(Interpreter[Dims]):
         return first
 
     def until_settled(self, body: Any, carry: list[Dims]) -> list[Dims]:
-        """One pass settles the groups, and a second would count each product twice."""
+        """One pass settles the groups, and a second would count each matmul twice."""
         results = body(carry)
         return [*map(self.join, results, carry), *results[len(carry) :]]
 
@@ -58,12 +58,15 @@ class Follower(Interpreter[Dims]):
         return results[:carried] + stacked
 
     def shard_map(self, eqn: core.JaxprEqn, operands: list[Dims]) -> list[Dims]:
-        """Its body sees shards, whose dims are not those of the arrays outside."""
+        """The body is not entered: it sees shards, whose dims are not those of the arrays outside."""
         return self.apply(eqn, operands)
 
 
 def _result(eqn: core.JaxprEqn, operands: list[Dims], aval: Any) -> Dims:
-    """A weight stays one when it is cast, masked, sliced, stacked, or multiplied out of low-rank factors."""
+    """New `Dims` for a result of `eqn`, marked as a view of weights, an activation or a constant.
+
+    A weight remains a weight when it is cast, masked, sliced, stacked, or multiplied out of low-rank factors.
+    """
     result, views = Dims.of(aval), [x for x in operands if x.weights]
     if looks_up_experts(eqn):
         return operands[0]._replace(dims=result.dims)

@@ -1,4 +1,7 @@
-"""Reading a jaxpr: its equations however deep, what each says about mesh axes, and running it on facts."""
+"""Helpers for reading jaxprs: their nested equations, source lines, mesh axes and effects.
+
+`Interpreter` is the base of most analyses. It runs a jaxpr on abstract values, called facts, in place of arrays.
+"""
 
 import abc
 import contextlib
@@ -27,7 +30,7 @@ _NEWER_RULES = "jax_custom_jvp3", "jax_custom_vjp3", "jax_remat3", "jax_scan3"
 
 @contextlib.contextmanager
 def classic_rules() -> Iterator[None]:
-    """Within it, custom derivatives, checkpoints and scans are traced to the primitives that the analyses can read.
+    """A context in which custom derivatives, `jax.checkpoint` and scans trace to primitives that we can analyse.
 
     JAX has settings that trace them to opaque objects of its own instead. Both forms compute the same.
     """
@@ -74,12 +77,12 @@ def with_inner(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
 
 
 def body_of(call: core.JaxprEqn) -> Jaxpr:
-    """The jaxpr that a call runs. For one of the library's kernels, that is its formula."""
+    """The jaxpr that a call runs. For one of the library's fused kernels, that is its formula in plain JAX."""
     return next(call.params[name] for name in ("jaxpr", "call_jaxpr", "call", "formula") if name in call.params)
 
 
 def is_remat(eqn: core.JaxprEqn) -> bool:
-    """Whether it is a call of `jax.checkpoint`."""
+    """Whether `eqn` is a call of `jax.checkpoint`."""
     return eqn.primitive.name == "remat2"
 
 
@@ -96,11 +99,16 @@ def source_of(eqn: core.JaxprEqn) -> str:
 def users_line(eqn: core.JaxprEqn) -> str:
     """Where an equation came from, and if that is in a library, the line of the user's own code that has called it."""
     source, caller = source_of(eqn), users_frame(eqn)
-    return source if source.startswith(caller) else f"{caller}, in {source}" if source else caller
+    if source.startswith(caller):
+        return source
+    return f"{caller}, in {source}" if source else caller
 
 
 def users_frame(eqn: core.JaxprEqn) -> str:
-    """The innermost file and line outside all libraries. What a library holds in a `jit` of its own has none."""
+    """The innermost file and line of the user's own code that led to `eqn`.
+
+    It is empty for an equation that a library has traced under a `jit` of its own.
+    """
     libraries = sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]) + os.sep
     frames: Any = eqn.source_info.traceback.frames if eqn.source_info.traceback else ()
     return next(
@@ -147,7 +155,7 @@ def bind_primitive(primitive: core.Primitive, /, *operands: jax.Array, **params:
 
 
 def is_array_var(var: Any) -> bool:
-    """Whether it stands for an array, and not for a `jax.Ref` or a token."""
+    """Whether `var` stands for an array, and not for a `jax.Ref` or a token."""
     return isinstance(var.aval, jax.core.ShapedArray)
 
 
@@ -159,22 +167,21 @@ def with_axes(axes: Sequence[tuple[str, int]], fn: Callable[[], T]) -> T:
 
 
 def as_in_body_of(shard_map: core.JaxprEqn, fn: Callable[[], T]) -> T:
-    """`fn()`, whose traces have the axes and the checks of that body."""
+    """Calls `fn()` as if in the body of `shard_map`: with its manual axes bound, and its `check_vma`."""
     results: list[T] = []
-    options: Any = {name: shard_map.params[name] for name in ("mesh", "check_vma")} | {
-        "axis_names": manual_axes(shard_map)
-    }
+    options = {name: shard_map.params[name] for name in ("mesh", "check_vma")}
+    options["axis_names"] = manual_axes(shard_map)
     jax.eval_shape(jax.shard_map(lambda: results.append(fn()), in_specs=(), out_specs=None, **options))
     return results[0]
 
 
 def has_effects(eqn: core.JaxprEqn) -> bool:
-    """Whether it must run even if nothing needs its results, as a print must. Naming an axis does not count."""
+    """Whether `eqn` must run even if nothing needs its results, as a print must. Naming an axis does not count."""
     return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
 
 
 def is_ordered(eqn: core.JaxprEqn) -> bool:
-    """Whether it has an effect that must keep its place among the others."""
+    """Whether `eqn` has an effect that must keep its place among the others."""
     return any(type(effect).__name__.startswith("Ordered") for effect in eqn.effects)
 
 
@@ -188,7 +195,10 @@ class ScanOperands(NamedTuple, Generic[Fact]):
 
 
 class Interpreter(abc.ABC, Generic[Fact]):
-    """Takes care of calls, branches and loops. A subclass says what a fact is, and what an operation does to it."""
+    """An abstract interpreter, which computes a fact about each array of a jaxpr.
+
+    This class handles calls, branches and loops. A subclass says what a fact is, and what an operation does to it.
+    """
 
     @abc.abstractmethod
     def constant(self, aval: Any, value: Any) -> Fact:
@@ -200,7 +210,7 @@ class Interpreter(abc.ABC, Generic[Fact]):
 
     @abc.abstractmethod
     def join(self, first: Fact, second: Fact) -> Fact:
-        """The fact about an array that may be either. Joining again and again must come to rest, or a loop will not."""
+        """The fact about an array that may be either of two. Repeated joins must converge, or loops never settle."""
 
     def run(self, jaxpr: Jaxpr, arguments: Sequence[Fact]) -> list[Fact]:
         """The facts about the results of `jaxpr`. A jaxpr that several layers share is run once for each."""
@@ -263,17 +273,17 @@ class Interpreter(abc.ABC, Generic[Fact]):
 
 
 def scan_operands(eqn: core.JaxprEqn, operands: list[Fact]) -> ScanOperands[Fact]:
+    """`operands`, which has an entry for each operand of the scan `eqn`, as constants, carry and scanned arrays."""
     # JAX's releases describe a scan's operands differently, but in all of them only the scanned ones lose a dim.
     body = eqn.params["jaxpr"].jaxpr
     unscanned = sum(shape_of(a) == shape_of(b) for a, b in zip(eqn.invars, body.invars, strict=True))
     carried = sum(shape_of(a) == shape_of(b) for a, b in zip(eqn.outvars, body.outvars, strict=True))
-    return ScanOperands(
-        operands[: unscanned - carried], operands[unscanned - carried : unscanned], operands[unscanned:]
-    )
+    constants = unscanned - carried
+    return ScanOperands(operands[:constants], operands[constants:unscanned], operands[unscanned:])
 
 
 def variables_in(atoms: Sequence[Any]) -> list[core.Var]:
-    """Those that are no literals."""
+    """The `atoms` that are variables and not literals."""
     return [atom for atom in atoms if isinstance(atom, core.Var)]
 
 

@@ -1,7 +1,8 @@
-"""While a loss is being read, a call of one of the library's kernels is a single equation that holds its formula.
+"""Placeholders for the library's fused kernels (`attention`, `cross_entropy`, `experts`) while a loss is analysed.
 
 A kernel's loops and shards would hide which dims and examples belong together, and they are chosen for one shape and
-one mesh. The formula shows the analyses what is computed. A pass puts the kernel itself in once the shapes are final.
+one mesh. So a call is traced as a single equation that holds the kernel's **formula**: plain JAX code that computes the
+same. The analyses read the formula, and `_passes/call_kernels.py` puts the kernel in once the shapes are final.
 """
 
 import contextlib
@@ -19,22 +20,22 @@ T = TypeVar("T")
 
 # The named scopes around the formulas.
 ATTENTION, CROSS_ENTROPY, EXPERTS = "jaxdist_attention", "jaxdist_cross_entropy", "jaxdist_experts"
-# Those around the lookup of each choice's weights in a formula, and around the loops that only a skewed router enters.
+# The scopes around the lookup of each chosen expert's weights, and around the loops that only a skewed router enters.
 EXPERT_LOOKUP, OVERFLOW = "jaxdist_expert_lookup", "jaxdist_overflow"
 # The functions under `jit` that hold a kernel or its formula, so that layers share one trace of it.
 _ENTRY_POINTS = {"run_attention": ATTENTION, "run_cross_entropy": CROSS_ENTROPY, "run_experts": EXPERTS}
 
 # JAX keys its caches by this context, so a layer under `jit` is not mistaken for its formula later.
-_is_reading = jax.make_user_context(False)
+_uses_placeholders = jax.make_user_context(False)
 
 
 def placeholders() -> contextlib.AbstractContextManager[Any]:
-    """Within it, kernels are traced as their formulas."""
-    return _is_reading(True)
+    """A context in which kernels are traced as placeholders."""
+    return _uses_placeholders(True)
 
 
 def uses_placeholders() -> bool:
-    return _is_reading.value
+    return _uses_placeholders.value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +70,7 @@ def kernel_call(
 
 
 def is_placeholder(eqn: core.JaxprEqn) -> bool:
-    """Whether it is an equation from `kernel_call`. Its parameters are the `kernel` and the `formula`."""
+    """Whether `eqn` comes from `kernel_call`. Its parameters are the `kernel` and the `formula`."""
     return eqn.primitive is _primitive
 
 
@@ -89,22 +90,23 @@ def looks_up_experts(eqn: core.JaxprEqn) -> bool:
 
 
 def makes_logits(eqn: core.JaxprEqn) -> bool:
-    """Whether `eqn` is the product in the formula of `cross_entropy`, or in a head that the fuse pass takes."""
+    """Whether `eqn` is the matmul of `cross_entropy`, or of an output head that the fuse pass has marked."""
     return eqn.primitive.name == "dot_general" and kernel_of(eqn) == CROSS_ENTROPY and has_table(eqn, table_side(eqn))
 
 
 def table_side(matmul: Any) -> int:
+    """Which operand of an output head's matmul is the table of weights: the second if that is a matrix."""
     return int(matmul.invars[1].aval.ndim == 2)
 
 
 def has_table(matmul: Any, side: int) -> bool:
-    """Whether that operand is a matrix, of which one dim is summed over and the other is brought in."""
+    """Whether the operand at `side` is a matrix with one contracted dim and no batch dim."""
     contracted, batch = matmul.params["dimension_numbers"]
     return matmul.invars[side].aval.ndim == 2 and len(contracted[side]) == 1 and not batch[side]
 
 
 def vocabulary_and_features(matmul: core.JaxprEqn, operands: Sequence[Sequence[T]]) -> tuple[T, T]:
-    """Those two of the table's dims, given the dims of each operand of a product that `makes_logits`."""
+    """The table's vocabulary and feature dims, given each operand's dims in a matmul that `makes_logits`."""
     side = table_side(matmul)
     (features,) = matmul.params["dimension_numbers"][0][side]
     return operands[side][1 - features], operands[side][features]
@@ -120,7 +122,7 @@ def _by_formula(*leaves: jax.Array, kernel: Any, formula: Any) -> jax.Array:
 
 
 def _differentiate(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[jax.Array, jax.Array]:
-    """For a loss that takes a gradient itself. That of the step is taken once the kernel is back."""
+    """The JVP rule, for a loss that takes a gradient itself. The step's gradient goes through the real kernel."""
     return jax.jvp(lambda *xs: _by_formula(*xs, **params), list(primals), list(map(ad.instantiate_zeros, tangents)))
 
 
@@ -138,5 +140,5 @@ batching.primitive_batchers[_primitive] = _map
 
 
 def is_sharded_by_features(table: tuple[int, ...], devices: int) -> bool:
-    """Whether `cross_entropy` takes a table of this shape split by features, as its words do not divide."""
+    """Whether a `[vocabulary, features]` table is sharded by features, as `devices` divides only those."""
     return len(table) == 2 and table[0] % devices > 0 and table[1] % devices == 0

@@ -1,7 +1,8 @@
-"""What a mask means: a band of positions, equal segments, or something that only its array can say.
+"""Works out what an attention mask means: a causal or sliding window, equal segment ids, or arbitrary flags.
 
-The dims of an array are known by **labels**, which stay with them through transposes, broadcasts and reshapes. A layout
-has the labels of each dim: several if it merges them, and none if it has a single entry.
+The mask is followed backwards through the jaxpr that computes it. To know which dims count queries and keys, each dim
+carries **labels**, which stay with it through transposes, broadcasts and reshapes. An array's **layout** lists the
+labels of each dim: several if the dim merges others, and none if it has size 1.
 """
 
 import dataclasses
@@ -21,6 +22,7 @@ from jaxdist._analysis.primitives import describe
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Label:
+    """The identity of one logical dim, such as the heads or the queries."""
     size: int
 
 
@@ -28,7 +30,7 @@ Labels: TypeAlias = tuple[tuple[Label, ...], ...]
 
 
 class Lookup(NamedTuple):
-    """What was found out about an argument of a body, from outside it."""
+    """What an argument of an inner jaxpr was found to mean, by following it into the enclosing jaxpr."""
 
     masks: "Masks"
     argument: core.Var
@@ -40,8 +42,8 @@ class Scope:
     """A jaxpr, and where its variables come from.
 
     Attributes:
-        outside: The operand and the scope of some of its arguments.
-        lookups: All that has been asked about those.
+        outside: For some of its arguments, the caller's operand and the caller's scope.
+        lookups: Every question that has been asked about those arguments, with its answer.
     """
 
     def __init__(self, closed: Jaxpr, outside: Mapping[core.Var, tuple[Any, "Scope"]] | None = None) -> None:
@@ -52,38 +54,39 @@ class Scope:
         self.lookups: list[Lookup] = []
 
     def agrees_with(self, lookups: Sequence[Lookup]) -> bool:
-        """Whether its arguments mean what those of another call of the same jaxpr did."""
+        """Whether this scope's arguments give the same answers as the `lookups` of another call of the same jaxpr."""
         return all(
             argument in self.outside and masks.from_outside(argument, self, layout) == found
             for masks, argument, layout, found in lookups
         )
 
     def inside(self, body: Jaxpr, operands: Sequence[Any]) -> "Scope":
-        """That of a body, whose first arguments are these operands."""
-        return Scope(
-            body, {var: (x, self) for var, x in zip(without_constants(body)[0].invars, operands, strict=False)}
-        )
+        """The scope of an inner jaxpr, whose first arguments are these operands."""
+        arguments = without_constants(body)[0].invars
+        return Scope(body, {var: (x, self) for var, x in zip(arguments, operands, strict=False)})
 
 
 class Band(NamedTuple):
-    """Holds where the query's position less the key's is within these bounds."""
+    """The condition `least <= query position - key position <= most`."""
 
     least: float
     most: float
 
 
 class LabelledArray(NamedTuple):
-    """An array that the program has at hand."""
+    """A variable of the program, with its layout."""
 
     var: core.Var
     layout: Labels
 
 
 class SameSegment(NamedTuple):
+    """The condition that the query and the key have the same segment id."""
     ids: LabelledArray  # with the queries' label
 
 
 class Flags(NamedTuple):
+    """A condition that is given by a boolean array about which nothing more is known."""
     source: LabelledArray
     differs_by_query: bool
     is_negated: bool = False
@@ -109,7 +112,7 @@ class TwoValued(NamedTuple):
 
 
 class _Position(NamedTuple):
-    """`query * its position + key * its position + offset`."""
+    """An array whose entries are `query * (query position) + key * (key position) + offset`."""
 
     query: int
     key: int
@@ -117,7 +120,10 @@ class _Position(NamedTuple):
 
 
 def moved(eqn: Any, layout: Labels, *, backward: bool = False) -> Labels | None:
-    """The layout of the result of a move, or with `backward` of its operand. None if it parts a label."""
+    """The layout of the result of a transpose, broadcast or reshape, or with `backward` that of its operand.
+
+    Returns None if a reshape divides one label between two dims.
+    """
     before, after = shape_of(eqn.invars[0]), shape_of(eqn.outvars[0])
     if eqn.primitive.name == "transpose":
         order = eqn.params["permutation"]
@@ -140,14 +146,17 @@ def moved(eqn: Any, layout: Labels, *, backward: bool = False) -> Labels | None:
 
 
 class Masks(NamedTuple):
-    """Reads the arrays that meet the scores of these queries and keys. Those of `home` are at hand."""
+    """Reads the masks and constants that are applied to attention scores with these `query` and `key` labels.
+
+    `home` is the scope of the attention. Only its variables can be passed to a kernel as flags or segment ids.
+    """
 
     home: Scope
     query: Label
     key: Label
 
-    def choice(self, atom: Any, scope: Scope, layout: Labels) -> TwoValued | None:
-        """`atom` as a choice between two numbers, if it is one. `layout` is that of what it is broadcast to."""
+    def two_valued(self, atom: Any, scope: Scope, layout: Labels) -> TwoValued | None:
+        """`atom` as a `TwoValued`, if it is one. `layout` is that of the array to which it is broadcast."""
         found = self._read(atom, scope, layout)
         return found if isinstance(found, TwoValued) else None
 
@@ -176,16 +185,19 @@ class Masks(NamedTuple):
         return TwoValued((Flags(source, self._differs_by_query(atom, scope, layout)),), np.True_, np.False_)
 
     def _differs_by_query(self, atom: Any, scope: Scope, layout: Labels) -> bool:
-        """Whether it may. A mask of padding is often broadcast to all the queries before it is made boolean."""
+        """Whether the mask can vary along the queries.
+
+        Its shape does not tell: a padding mask is often broadcast to all the queries before it is made boolean.
+        """
         layout = tuple(dim if size > 1 else () for dim, size in zip(layout, shape_of(atom), strict=False))
         if not any(self.query in dim for dim in layout):
             return False
         eqn = scope.makers.get(atom) if isinstance(atom, core.Var) else None
         if eqn and describe(eqn).is_move and (before := moved(eqn, layout, backward=True)) is not None:
             return self._differs_by_query(eqn.invars[0], scope, before)
-        return (
-            not eqn or not folds_elementwise(eqn) or any(self._differs_by_query(x, scope, layout) for x in eqn.invars)
-        )
+        if not eqn or not folds_elementwise(eqn):
+            return True
+        return any(self._differs_by_query(x, scope, layout) for x in eqn.invars)
 
     def _constant(self, value: Any, atom: Any, layout: Labels) -> TwoValued | _Position | None:
         if isinstance(value, jax.core.Tracer) or not getattr(value, "is_fully_addressable", True):
@@ -227,14 +239,14 @@ class Masks(NamedTuple):
             return None
         operands: list[Any] = [self._read(x, scope, layout) for x in eqn.invars]
         if all(isinstance(x, TwoValued) for x in operands):
-            return _of_choices(eqn, operands)
+            return _of_two_valued(eqn, operands)
         if name == "eq" and all(isinstance(x, LabelledArray) for x in operands):
             return self._same_segment(*operands)
         return _of_positions(name, operands, atom.aval.dtype)
 
     def _corner(self, eqn: Any, scope: Scope, layout: Labels) -> TwoValued | _Position | None:
-        """The start of a table for all positions, which is a band if the table is."""
-        starts = eqn.params.get("start_indices") or [self.choice(x, scope, ()) for x in eqn.invars[1:]]
+        """Reads a slice from the start of a table for all positions, such as a causal mask for the longest sequence."""
+        starts = eqn.params.get("start_indices") or [self.two_valued(x, scope, ()) for x in eqn.invars[1:]]
         at_zero = all(x == 0 or (isinstance(x, TwoValued) and not x.conditions and x.yes == 0) for x in starts)
         found = self._read(eqn.invars[0], scope, layout) if at_zero and not eqn.params.get("strides") else None
         is_band = isinstance(found, TwoValued) and all(isinstance(x, Band) for x in found.conditions)
@@ -249,13 +261,16 @@ class Masks(NamedTuple):
 
 
 def _counts_up(array: np.ndarray) -> bool:
-    """Whether it holds whole numbers, each one more than the last."""
+    """Whether `array` holds whole numbers, each one more than the last."""
     numbers = array.astype(float)
     return bool(np.isfinite(numbers[0]) and (numbers == int(numbers[0]) + np.arange(len(numbers))).all())
 
 
-def _of_choices(eqn: Any, operands: Sequence[TwoValued]) -> TwoValued | None:
-    """It stays a choice if all ways to fail the conditions give one number, as under `and`."""
+def _of_two_valued(eqn: Any, operands: Sequence[TwoValued]) -> TwoValued | None:
+    """The result of an elementwise `eqn` on two-valued operands, if it is two-valued too.
+
+    It is if all ways to fail the conditions give the same number, as under `and`.
+    """
     varying = [i for i, x in enumerate(operands) if x.conditions]
 
     def value(failing: Sequence[int]) -> Any:
@@ -267,20 +282,23 @@ def _of_choices(eqn: Any, operands: Sequence[TwoValued]) -> TwoValued | None:
         return None
     first, second = varying
     for flips in [], [first], [second], varying:
-        turned = [x.negated() if i in flips else x for i, x in enumerate(operands)]
+        flipped = [x.negated() if i in flips else x for i, x in enumerate(operands)]
         outcomes = [
             value([i for i in varying if (i in failing) != (i in flips)])
             for failing in ([], [first], [second], varying)
         ]
-        if all(turned) and outcomes[1] == outcomes[2] == outcomes[3]:
-            return TwoValued(tuple(c for x in turned if x for c in x.conditions), outcomes[0], outcomes[1])
+        if all(flipped) and outcomes[1] == outcomes[2] == outcomes[3]:
+            return TwoValued(tuple(c for x in flipped if x for c in x.conditions), outcomes[0], outcomes[1])
     return None
 
 
 def _of_positions(name: str, operands: Sequence[Any], dtype: Any) -> TwoValued | _Position | None:
+    """The result of adding, subtracting or comparing positions. Comparing a query's with a key's gives a band."""
     def position(x: Any) -> _Position | None:
+        if isinstance(x, _Position):
+            return x
         is_whole_number = isinstance(x, TwoValued) and not x.conditions and np.isfinite(x.yes) and x.yes == int(x.yes)
-        return x if isinstance(x, _Position) else _Position(0, 0, int(x.yes)) if is_whole_number else None
+        return _Position(0, 0, int(x.yes)) if is_whole_number else None
 
     positions = [x for x in map(position, operands) if x is not None]
     if len(positions) < len(operands) or np.dtype(dtype).kind == "u":
@@ -293,6 +311,7 @@ def _of_positions(name: str, operands: Sequence[Any], dtype: Any) -> TwoValued |
         return None
     larger, smaller = positions if name in ("ge", "gt") else positions[::-1]
     query, key, offset = map(operator.sub, larger, smaller)
-    offset -= name in ("gt", "lt")
+    if name in ("gt", "lt"):  # For integers, x > 0 is x - 1 >= 0.
+        offset -= 1
     bands = {(1, -1): Band(-offset, math.inf), (-1, 1): Band(-math.inf, offset)}
     return TwoValued((bands[query, key],), np.True_, np.False_) if (query, key) in bands else None

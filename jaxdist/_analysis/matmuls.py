@@ -1,4 +1,4 @@
-"""The products in a loss: their floating-point operations, and the attentions that hold all their scores."""
+"""Reads the matmuls of a loss: counts their FLOPs, and finds attention that materializes all its scores."""
 
 import enum
 import math
@@ -17,7 +17,10 @@ from jaxdist._analysis.primitives import describe
 
 
 def training_flops(jaxpr: Jaxpr, is_trained: Sequence[bool]) -> int:
-    """Each product counts once, and once more for each operand that needs a gradient. Recomputation does not count."""
+    """The FLOPs of the forward and the backward pass, without any recomputation.
+
+    Each matmul counts once, and once more for each operand that needs a gradient.
+    """
     counter = _Counter()
     counter.run(jaxpr, is_trained)
     return counter.flops
@@ -37,7 +40,7 @@ class _Counter(Interpreter[bool]):
     def apply(self, eqn: core.JaxprEqn, operands: list[bool]) -> list[bool]:
         if count := describe(eqn).flops:
             self.flops += count(eqn) * (1 + sum(operands[:2]))
-        elif eqn.primitive.name == "dot_product_attention_fwd_wrapper":  # cuDNN's, which holds two products
+        elif eqn.primitive.name == "dot_product_attention_fwd_wrapper":  # cuDNN's, which holds two matmuls
             keys = shape_of(eqn.invars[1])[2 if eqn.params["layout"] else 1]
             self.flops += 4 * math.prod(shape_of(eqn.invars[0])) * keys * (3 if any(operands) else 1)
         return [any(operands) and passes_gradient(eqn, var) for var in eqn.outvars]
@@ -69,7 +72,7 @@ class _Counter(Interpreter[bool]):
 
 
 class UnfusedAttention(NamedTuple):
-    source: str  # the line of the user's that mixes the values
+    source: str  # the user's line that multiplies the attention weights by the values
     scores: tuple[int, ...]  # their shape, for one microbatch
 
 
@@ -80,7 +83,10 @@ class _Role(enum.IntEnum):
 
 
 def find_unfused_attention(jaxpr: Jaxpr, weights: int, in_blocks: Collection[str]) -> list[UnfusedAttention]:
-    """Each place once. The first `weights` arguments of `jaxpr` are the model's, and `in_blocks` are fused lines."""
+    """The places in `jaxpr` where attention materializes its scores, each listed once.
+
+    The first `weights` arguments are the model's. `in_blocks` has the source lines whose attention runs in blocks.
+    """
     roles: dict[tuple[Dim, ...], _Role] = {}  # Every array has dims of its own, by which it is known.
     found = []
 
@@ -93,7 +99,7 @@ def find_unfused_attention(jaxpr: Jaxpr, weights: int, in_blocks: Collection[str
             has_no_weights = not any(x.weights for x in operands) and kernel_of(eqn) is None
             if has_no_weights and new is _Role.WEIGHTS:
                 index = list(map(role, operands)).index(new)
-                found.append(UnfusedAttention(_line_of(eqn), shape_of(eqn.invars[index])))
+                found.append(UnfusedAttention(source_of(eqn) or "an unknown line", shape_of(eqn.invars[index])))
             makes_scores = has_no_weights and new is not _Role.WEIGHTS and users_line(eqn) not in in_blocks
             new = _Role.SCORES if makes_scores else _Role.OTHER
         elif eqn.primitive.name == "exp" and new is _Role.SCORES:
@@ -102,17 +108,13 @@ def find_unfused_attention(jaxpr: Jaxpr, weights: int, in_blocks: Collection[str
     return list(dict.fromkeys(found))
 
 
-def _line_of(eqn: core.JaxprEqn) -> str:
-    return source_of(eqn) or "an unknown line"
-
-
 class Fusion(NamedTuple):
-    """What has become of one place in the loss.
+    """What the fuse pass has done with one attention, output head or mixture of experts in the loss.
 
     Attributes:
         kind: `"attention"`, `"logits"` or `"experts"`.
-        how: `"kernel"`, `"blocks"` or `"whole"`.
-        reason: Why no better way takes it, if there is one.
+        how: `"kernel"` if a fused kernel runs it, `"blocks"` if it runs in blocks, or `"whole"` if it is unchanged.
+        reason: What prevented a better way, if anything did.
     """
 
     source: str

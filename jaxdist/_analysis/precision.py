@@ -1,4 +1,4 @@
-"""The precisions that a trainer offers. Each says which matmuls it takes, and how they run."""
+"""The trainer's mixed precisions: which matmuls run in a half type, and how."""
 
 import dataclasses
 import math
@@ -45,7 +45,7 @@ class Precision:
         return not (is_outer_product or is_weighted_sum)
 
     def is_met_by(self, eqn: Any) -> bool:
-        """Whether `eqn` is a matmul whose operands have this type already. It keeps the result that it asks for."""
+        """Whether `eqn` is a matmul whose operands have this dtype already. Such a matmul keeps its result's dtype."""
         return describe(eqn).is_matmul and all(var.aval.dtype == self.dtype for var in eqn.invars[:2])
 
     @property

@@ -1,4 +1,7 @@
-"""The table of JAX's primitives: all that the library knows about each. One that is not listed is unknown."""
+"""The table of JAX's primitives, with all that the library knows about each.
+
+`describe(eqn)` looks one up. A primitive that is not listed is `UNKNOWN`, and the analyses assume the worst of it.
+"""
 
 import dataclasses
 import enum
@@ -49,7 +52,7 @@ class CollectiveKind(enum.Enum):
 
     REDUCE = enum.auto()  # the same sum or extreme, whatever the order of the devices
     GATHER = enum.auto()  # the same array of everyone's values
-    EXCHANGE = enum.auto()  # something of its own
+    EXCHANGE = enum.auto()  # a different array on each device
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +65,7 @@ class Primitive:
         along: The dims along which it combines, moves or drops entries. They are those of its first operand, and if it
             keeps the rank, of all its arrays.
         linear_in: The operands in which it is linear, where its kind does not say.
-        flops: For a product (of matrices, or a convolution), its floating-point operations. None for all others.
+        flops: For a matmul or a convolution, counts its floating-point operations. None for all others.
         collective: How it communicates, if it does.
         places_arrays: Whether it tells the compiler where an array lives.
         is_elementwise: Whether each entry of its result depends only on the operands' entries at the same position.
@@ -92,12 +95,12 @@ class Primitive:
 
     @property
     def is_move(self) -> bool:
-        """Whether it only reshapes, transposes or broadcasts its operand."""
+        """Whether the primitive only reshapes, transposes or broadcasts its operand."""
         return self.dim_rule in (dim_rules.broadcast, dim_rules.reshape, dim_rules.transpose)
 
     @property
     def is_linear(self) -> bool:
-        """Whether it is linear in all its operands together, so that its derivative needs none of their values."""
+        """Whether the primitive is linear in all its operands together, so that it needs no residuals."""
         return self.kind in (Kind.COPY, Kind.ADD, Kind.LINEAR)
 
     @property
@@ -106,13 +109,13 @@ class Primitive:
 
     @property
     def is_sum(self) -> bool:
-        """Whether it adds up its entries along some dims: a plain sum, a matmul or a histogram."""
+        """Whether the primitive adds up entries along some dims: a plain sum, a matmul or a histogram."""
         is_plain_sum = self.is_reduction and self.kind is Kind.ADD
         return is_plain_sum or self.dim_rule is dim_rules.dot or self.kind is Kind.SCATTER_ADD
 
     @property
     def is_cheap(self) -> bool:
-        """Whether it is one pass of arithmetic over its operands, which XLA can fuse with its neighbours."""
+        """Whether the primitive is one pass of arithmetic over its operands, which XLA can fuse with its neighbours."""
         if self.is_matmul or self.collective or self.is_one_to_one:
             return False
         is_simple = self.kind in (Kind.MAX, Kind.MIN) or self.is_linear
@@ -120,7 +123,7 @@ class Primitive:
 
     @property
     def is_costly(self) -> bool:
-        """Whether it may take much longer than one pass over its operands. A call costs what its body does."""
+        """Whether the primitive may take much longer than one pass over its operands. A call costs what its body does."""
         costly_kinds = Kind.UNKNOWN, Kind.COND, Kind.WHILE, Kind.SCAN, Kind.SHARD_MAP, Kind.PALLAS, Kind.SORT
         return self.is_matmul or self.collective is not None or self.kind in costly_kinds
 
@@ -190,7 +193,7 @@ def _every_dim(eqn: Any) -> Iterable[int]:
 
 
 def _convolved(eqn: Any) -> Iterable[int]:
-    """Groups of features stay apart. That is how `vmap` gives each example a kernel of its own."""
+    """Groups of features stay apart. That is how `vmap` gives each example a filter of its own."""
     _, features, *spatial = eqn.params["dimension_numbers"].lhs_spec
     return spatial if eqn.params["feature_group_count"] > 1 else [features, *spatial]
 
@@ -209,8 +212,8 @@ def _ragged_dot_flops(eqn: Any) -> int:
 
 
 def _convolution_flops(eqn: Any) -> int:
-    kernel, numbers = eqn.invars[1].aval, eqn.params["dimension_numbers"]
-    return 2 * math.prod(kernel.shape[dim] for dim in numbers.rhs_spec[1:]) * eqn.outvars[0].aval.size
+    filters, numbers = eqn.invars[1].aval, eqn.params["dimension_numbers"]
+    return 2 * math.prod(filters.shape[dim] for dim in numbers.rhs_spec[1:]) * eqn.outvars[0].aval.size
 
 
 UNKNOWN = Primitive(Kind.UNKNOWN, dim_rules.unknown)
@@ -222,7 +225,7 @@ _NONLINEAR_FUNCTIONS = """
     population_count pow regularized_incomplete_beta rem round rsqrt shift_left shift_right_arithmetic
     shift_right_logical sign sin sinh sinpi sqrt square tan tanh tanpi xor zeta polynomial
 """
-# These work entry by entry too, but an entry may be a key or several words, and so take up a last dim.
+# These work entry by entry too, but an entry may be a key or several integers, and so take up a last dim.
 _ON_KEYS_AND_BITS = """
     bitcast_convert_type random_clone random_fold_in random_seed random_split random_unwrap random_wrap threefry2x32
 """
@@ -243,7 +246,7 @@ _ROWS = {
     "ge gt le le_to lt lt_to": _elementwise(Kind.COMPARE),
     "eq eq_to is_finite ne": _elementwise(Kind.TEST),
     "select_n": _elementwise(Kind.SELECT),
-    # Products.
+    # Matmuls.
     "dot_general": Primitive(Kind.MULTIPLY, dim_rules.dot, _contracted, _dot_flops),
     "ragged_dot_general": Primitive(Kind.MULTIPLY, dim_rules.ragged_dot, _every_dim, _ragged_dot_flops),
     "conv_general_dilated": Primitive(Kind.MULTIPLY, dim_rules.convolution, _convolved, _convolution_flops),
@@ -310,7 +313,7 @@ _ROWS = {
     "scan": Primitive(Kind.SCAN),
     "shard_map": Primitive(Kind.SHARD_MAP, dim_rules.shard_map, places_arrays=True),
     "pallas_call": Primitive(Kind.PALLAS, dim_rules.unknown),
-    # Those with which Equinox writes the loops of Diffrax and its other libraries.
+    # The primitives with which Equinox writes the loops of Diffrax and its other libraries.
     "nonbatchable": Primitive(Kind.COPY),
     "select_if_vmap": _elementwise(Kind.SELECT),
     "vprim": Primitive(Kind.NONLINEAR, dim_rules.mapped),

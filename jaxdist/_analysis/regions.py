@@ -1,6 +1,8 @@
-"""Finds the regions of a program: a product whose result is wide, and all that is done to it until it is narrow again.
+"""Finds the regions of a jaxpr that hold attention scores or logits, which are too large to materialize.
 
-Attention's scores are one, and so are a head's logits. Both are known by a sum of exponentials.
+A **region** starts at a matmul with a large result, and takes in all that is done to that result until it is small
+again. Arrays more than half the size of that result are called **wide**. Attention and an output head are both
+recognized by the sum of exponentials in their softmax.
 """
 
 import math
@@ -14,13 +16,13 @@ from jaxdist._analysis.jaxprs import has_effects, shape_of, variables_in, with_i
 from jaxdist._analysis.primitives import describe
 from jaxdist._common.trees import is_inexact
 
-SHORTEST = 16  # tokens or words, below which nothing is gained
+SHORTEST = 16  # the length of a sequence or a vocabulary below which nothing is gained
 _LARGEST_REGION = 200  # equations
 
 
 class Region(NamedTuple):
-    core: list[Any]  # the product, and all that takes or leads to a wide array
-    later: list[Any]  # what is then done to its narrow results, short of another product
+    core: list[Any]  # the matmul, and all that takes or leads to a wide array
+    later: list[Any]  # what is then done to its small results, up to another matmul
     wide: set[core.Var]
     is_attention: bool
 
@@ -30,7 +32,7 @@ class Region(NamedTuple):
 
 
 def region_of(flat: Flat, matmul: Any) -> Region | None:
-    """None unless the product's result is exponentiated and added up, as a softmax does."""
+    """The region that starts at `matmul`, or None unless its result is exponentiated and summed, as in a softmax."""
     _, (batch, _) = matmul.params["dimension_numbers"]
     result = matmul.outvars[0]
     sizes = sorted(shape_of(result)[len(batch) :])
@@ -41,7 +43,8 @@ def region_of(flat: Flat, matmul: Any) -> Region | None:
         for eqn in flat.users(pending.pop()):
             if eqn not in reached and len(reached) < _LARGEST_REGION:
                 reached.add(eqn)
-                pending += [] if multiplies_matrices(eqn) else eqn.outvars
+                if not multiplies_matrices(eqn):
+                    pending += eqn.outvars
     eqns = flat.in_order(reached)
     for eqn in eqns:
         is_wide = not multiplies_matrices(eqn) and (
@@ -62,7 +65,7 @@ def region_of(flat: Flat, matmul: Any) -> Region | None:
 
 
 def multiplies_matrices(eqn: Any) -> bool:
-    """Whether it is or holds a product of matrices. One with one-hot labels, or of two vectors, only picks or adds."""
+    """Whether `eqn` is or contains a true matmul, and not just a dot with a vector such as one-hot labels."""
 
     def is_of_matrices(x: Any) -> bool:
         if x.primitive.name != "dot_general":
@@ -74,11 +77,12 @@ def multiplies_matrices(eqn: Any) -> bool:
 
 
 def candidates(eqns: Sequence[Any]) -> list[Any]:
-    """The products whose results reach an exponential before any other product. Only they can begin a region."""
-    found, leads_to_one = [], set[core.Var]()
+    """The matmuls whose results reach an exponential before any other matmul. Only they can begin a region."""
+    found, leads_to_exp = [], set[core.Var]()
     for eqn in reversed(eqns):
         if multiplies_matrices(eqn):
-            found += [eqn] * (eqn.primitive.name == "dot_general" and eqn.outvars[0] in leads_to_one)
-        elif not leads_to_one.isdisjoint(eqn.outvars) or any(x.primitive.name == "exp" for x in with_inner(eqn)):
-            leads_to_one.update(variables_in(eqn.invars))
+            if eqn.primitive.name == "dot_general" and eqn.outvars[0] in leads_to_exp:
+                found.append(eqn)
+        elif not leads_to_exp.isdisjoint(eqn.outvars) or any(x.primitive.name == "exp" for x in with_inner(eqn)):
+            leads_to_exp.update(variables_in(eqn.invars))
     return found[::-1]

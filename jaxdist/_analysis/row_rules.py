@@ -1,6 +1,6 @@
 """The operations that keep examples apart: where each takes the rows of its operands.
 
-This is the whole proof that a batch may be cut. Whatever it does not cover is taken to mix the examples.
+This is the whole proof that a batch may be split. Whatever it does not cover is taken to mix the examples.
 """
 
 import enum
@@ -31,9 +31,9 @@ class RowFact(NamedTuple):
     """What is known of one array.
 
     Attributes:
-        dim, outer, inner: Where its rows are. That dim is `outer x rows x inner`, merged into one: flattened tokens
+        dim, outer, inner: Where its rows are. The dim `dim` is `outer x rows x inner`, merged into one: flattened tokens
             are an `inner`, and two views of the batch end to end are an `outer`.
-        is_local: In a `shard_map`, whether it differs between the devices that share out the rows.
+        is_local: In a `shard_map`, whether it differs between the devices over which the rows are sharded.
         cause: The operation that has mixed the examples.
     """
 
@@ -91,7 +91,7 @@ def rows_through(eqn: Any, position: int, fact: RowFact, rows: int) -> list[RowF
 
 
 def _reshaped(shapes: Sequence[tuple[int, ...]], position: int, fact: RowFact) -> list[RowFact] | None:
-    """The rows may be merged with other dims, and parted from them again, but not cut into chunks."""
+    """The facts across a reshape. It may merge the rows with other dims or separate them, but not divide them."""
     before = math.prod(shapes[position][: fact.dim]) * fact.outer
     after = fact.inner * math.prod(shapes[position][fact.dim + 1 :])
     shape = shapes[1 - position]
@@ -119,5 +119,5 @@ def _end_to_end(eqn: Any, shapes: Sequence[tuple[int, ...]], fact: RowFact, rows
 
 
 def _is_plain_convolution(eqn: Any, dims: Sequence[int]) -> bool:
-    """Whether the rows are its examples. `vmap` may also hide them among its groups of features."""
+    """Whether the rows are the convolution's batch dim. `vmap` may also put them among its feature groups."""
     return list(dims) == [eqn.params["dimension_numbers"].lhs_spec[0]] and eqn.params["batch_group_count"] == 1

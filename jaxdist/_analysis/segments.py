@@ -1,8 +1,9 @@
-"""Which runs of a forward pass to compute again in the backward pass, so that it saves less at the least cost.
+"""Chooses where to apply activation checkpointing, so that a step saves fewer residuals for the fewest extra FLOPs.
 
-The pass is cut after each product. With each such span under `jax.checkpoint`, only what crosses the cuts is saved,
-and no product is repeated. Joining spans into a segment frees what crosses between them, and repeats their products
-(Chen et al., 2016, https://arxiv.org/abs/1604.06174). Nothing here looks for layers: good cuts are just narrow ones.
+The forward pass is divided after each matmul, into **spans**. With each span under `jax.checkpoint`, only the arrays
+that pass between spans are saved, and no matmul is repeated. Joining spans into a **segment** frees the arrays between
+them, and repeats their matmuls (Chen et al., 2016, https://arxiv.org/abs/1604.06174). Nothing here looks for layers: a
+good boundary is just one that few bytes cross.
 """
 
 import collections
@@ -39,9 +40,9 @@ class SpanKind(enum.Enum):
     """What a span does."""
 
     CHEAP = enum.auto()
-    MATMUL = enum.auto()  # cheap operations, one product, and only linear ones after that
-    KERNEL = enum.auto()  # one equation with products inside, which says itself what it saves
-    FIXED = enum.auto()  # one equation that is never repeated: a checkpoint of the user's, or one with an effect
+    MATMUL = enum.auto()  # cheap operations, one matmul, and only linear ones after that
+    KERNEL = enum.auto()  # one equation with matmuls inside, which says itself what it saves
+    FIXED = enum.auto()  # one equation that is never repeated: the user's `jax.checkpoint`, or one with an effect
     LOOP = enum.auto()  # a scan, which has segments inside
 
 
@@ -52,22 +53,25 @@ class Span(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """The spans from `start` up to `stop`, or one turn of the loop at `start` with these segments `in_turn`."""
+    """The spans from `start` up to `stop`, which are recomputed together. That `frees` bytes and costs `flops`.
+
+    If the span at `start` is a scan, the segment stands for one iteration, whose body has the segments `in_iteration`.
+    """
 
     start: int
     stop: int
     frees: int
     flops: int
-    in_turn: tuple["Segment", ...] = ()
+    in_iteration: tuple["Segment", ...] = ()
 
     @property
     def holds(self) -> int:
-        """The bytes that come back while its backward pass runs."""
-        return max((inner.frees for inner in self.in_turn), default=self.frees)
+        """The bytes that are live again during the segment's backward pass."""
+        return max((inner.frees for inner in self.in_iteration), default=self.frees)
 
 
 class RematChoice(NamedTuple):
-    """The first `taken` of some segments, with the bytes that are then saved and the operations that are repeated."""
+    """A choice to recompute the first `taken` of the `segments`. It repeats `flops`, and leaves `saved` bytes."""
 
     flops: int
     saved: int
@@ -76,7 +80,7 @@ class RematChoice(NamedTuple):
 
 
 def is_heavy(eqn: Any) -> bool:
-    """Whether it is a product or holds one. A back end's kernel may show none."""
+    """Whether `eqn` is or contains a matmul, or a fused kernel whose matmuls cannot be seen."""
     return any(describe(x).is_matmul or _is_kernel(x) for x in with_inner(eqn))
 
 
@@ -86,7 +90,7 @@ def _is_kernel(eqn: Any) -> bool:
 
 
 def hides_matmuls(eqn: Any) -> bool:
-    """Whether it is a plain call that should be opened, so that segments can start within it."""
+    """Whether `eqn` is a plain call that should be inlined, so that segments can start within it."""
     return eqn.primitive.name in ("jit", "closed_call") and not _is_kernel(eqn) and is_heavy(eqn)
 
 
@@ -106,35 +110,35 @@ def _size(arrays: Sequence[Any]) -> int:
 
 
 class Spans:
-    """A forward pass, cut after each product. Its calls must have been opened.
+    """A forward pass, divided into spans. The calls that `hides_matmuls` names must have been inlined.
 
     Attributes:
         loops: By the index of its span, each scan's body. Scans within those count as kernels.
-        saved: The bytes that cross the cuts.
+        saved: The bytes that pass between spans.
     """
 
     def __init__(self, closed: Jaxpr, carried: Sequence[Any] | None = None) -> None:
-        """`carried` is given for the body of a scan: those of its arguments that are new in each turn."""
+        """`carried` is given for the body of a scan: those of its arguments that are new in each iteration."""
         jaxpr, _ = without_constants(closed)
         self.jaxpr, self._carried = jaxpr, carried
         self.views = views_of(jaxpr, [x for x in (*jaxpr.constvars, *jaxpr.invars) if x not in (carried or ())])
         self._last_use = {var: i for i, eqn in enumerate(jaxpr.eqns) for var in variables_in(eqn.invars)}
         self._last_use |= dict.fromkeys(variables_in(jaxpr.outvars), len(jaxpr.eqns))
-        self.spans = list(self._cut())
+        self.spans = list(self._divide())
         self.loops = {i: _body(span.eqns[0]) for i, span in enumerate(self.spans) if span.work is SpanKind.LOOP}
 
         span_of = [i for i, span in enumerate(self.spans) for _ in span.eqns] + [len(self.spans)]
-        # By the span of their last use, the arrays that cross a cut: the span that makes each, and its bytes.
+        # By the span of their last use, the arrays that pass between spans: the span that makes each, and its bytes.
         self._ending = collections.defaultdict(list)
         for position, var in self._activations():
             if span_of[position] < (last := span_of[self._last_use[var]]):
                 self._ending[last].append((span_of[position], nbytes(var.aval)))
         self.saved: int = sum(size for ending in self._ending.values() for _, size in ending)
-        self.saved += sum(self._turns(i) * body.saved for i, body in self.loops.items())
+        self.saved += sum(self._iterations(i) * body.saved for i, body in self.loops.items())
 
     @functools.cached_property
     def choices(self) -> list[RematChoice]:
-        """From no segments on, each saving less than the one before, at a higher cost."""
+        """The choices worth considering, starting with no segments. Each saves fewer bytes and costs more FLOPs."""
         bodies = (self, *self.loops.values())
         sizes = [segment.frees for body in bodies for ending in body._candidates for segment in ending]
         largest = max((size for body in bodies for ending in body._ending.values() for _, size in ending), default=0)
@@ -155,7 +159,7 @@ class Spans:
         return best
 
     def share_of(self, choice: RematChoice) -> float:
-        """How much it frees of all that can be freed. Unlike bytes, that is the same for any number of rows."""
+        """The share that `choice` frees of all that can be freed. Unlike bytes, it is the same for any batch size."""
         most = self.choices[0].saved - self.choices[-1].saved
         return (self.choices[0].saved - choice.saved) / most if most else 0.0
 
@@ -165,7 +169,7 @@ class Spans:
         return choice.segments[: choice.taken]
 
     def results_of(self, eqns: Sequence[Any], end: int) -> list[core.Var]:
-        """What these equations give to those from the position `end` on."""
+        """The results of `eqns` that are still used at the position `end` or later."""
         return [var for eqn in eqns for var in eqn.outvars if self._last_use.get(var, -1) >= end]
 
     def _activations(self) -> Iterator[tuple[int, Any]]:
@@ -173,29 +177,29 @@ class Spans:
             used = (var for var in eqn.outvars if var in self._last_use and is_array_var(var))
             yield from ((position, var) for var in used if var not in self.views)
 
-    def _cut(self) -> Iterator[Span]:
+    def _divide(self) -> Iterator[Span]:
         eqns, changes = self.jaxpr.eqns, [0] * (len(self.jaxpr.eqns) + 2)
         carried = [(-1, var) for var in self._carried or () if var in self._last_use]
         for position, var in (*carried, *self._activations()):
             changes[position + 1] += nbytes(var.aval)
             changes[self._last_use[var] + 1] -= nbytes(var.aval)
-        alive = list(itertools.accumulate(changes))  # the bytes that are, before each equation
+        alive = list(itertools.accumulate(changes))  # the live bytes before each equation
 
-        works, start = list(map(self._work_of, eqns)), 0
-        heavy = [i for i, work in enumerate(works) if work is not SpanKind.CHEAP]
+        kinds, start = list(map(self._kind_of, eqns)), 0
+        heavy = [i for i, work in enumerate(kinds) if work is not SpanKind.CHEAP]
         for position, following in itertools.pairwise([*heavy, len(eqns)]):
             stop = position + 1
-            if works[position] is SpanKind.MATMUL:
+            if kinds[position] is SpanKind.MATMUL:
                 stop = min(range(stop, stop + _linear_after(eqns[position:following]) + 1), key=alive.__getitem__)
             elif start < position:
                 yield Span(eqns[start:position], SpanKind.CHEAP, 0)
                 start = position
-            yield Span(eqns[start:stop], works[position], _flops(eqns[position]))
+            yield Span(eqns[start:stop], kinds[position], _flops(eqns[position]))
             start = stop
         if eqns[start:]:
             yield Span(eqns[start:], SpanKind.CHEAP, 0)
 
-    def _work_of(self, eqn: Any) -> SpanKind:
+    def _kind_of(self, eqn: Any) -> SpanKind:
         if has_effects(eqn) or not all(map(is_array_var, (*eqn.invars, *eqn.outvars))):
             return SpanKind.FIXED
         if is_remat(eqn):
@@ -206,12 +210,12 @@ class Spans:
             return SpanKind.CHEAP
         return SpanKind.LOOP if describe(eqn).kind is Kind.SCAN and self._carried is None else SpanKind.KERNEL
 
-    def _turns(self, loop: int) -> int:
+    def _iterations(self, loop: int) -> int:
         return self.spans[loop].eqns[0].params["length"]
 
     @functools.cached_property
     def _candidates(self) -> list[list[Segment]]:
-        """By their `stop`, all the segments that free anything."""
+        """All the segments that free anything, indexed by their `stop`."""
         found: list[list[Segment]] = [[] for _ in range(len(self.spans) + 1)]
         for start in range(len(self.spans)):
             frees = flops = 0
@@ -221,13 +225,13 @@ class Spans:
                     break
                 frees += sum(size for maker, size in self._ending[index] if maker >= start)
                 flops += span.flops
-                if frees:  # No backward pass needs the result of a product that ends the segment.
-                    repeated = flops - span.flops * (span.work is SpanKind.MATMUL)
+                if frees:  # No backward pass needs the result of a matmul that ends the segment.
+                    repeated = flops - span.flops if span.work is SpanKind.MATMUL else flops
                     found[index + 1].append(Segment(start, index + 1, frees, repeated))
         return found
 
     def _segments(self, bound: float) -> list[Segment]:
-        """Those that free the most together, if none may hold more than `bound` bytes."""
+        """The disjoint segments that free the most bytes together, if none may hold more than `bound`."""
         best: list[tuple[int, int, list[Segment]]] = [(0, 0, [])]  # by the spans so far: bytes, flops and segments
         for ending in self._candidates[1:]:
             frees, flops, segments = best[-1]
@@ -240,8 +244,8 @@ class Spans:
         found = list(best[-1][2])
         for index, body in self.loops.items():
             if inner := tuple(body._segments(bound)):
-                turn = Segment(index, index + 1, sum(x.frees for x in inner), sum(x.flops for x in inner), inner)
-                found += [turn] * self._turns(index)
+                frees, flops = sum(x.frees for x in inner), sum(x.flops for x in inner)
+                found += [Segment(index, index + 1, frees, flops, inner)] * self._iterations(index)
         return found
 
 

@@ -1,4 +1,9 @@
-"""Proves that some equations compute attention: a product, a scale, masks, a softmax along the keys, and a product."""
+"""Proves that some equations compute attention: a matmul, a scale, masks, a softmax along the keys, and a matmul.
+
+`read_attention` follows the scores one equation at a time, and raises `NoKernelError` at the first that a fused kernel
+could not reproduce. Dims are identified by the labels and layouts of `masks.py`. The "weights" in this file are the
+attention weights, the result of the softmax.
+"""
 
 import enum
 import itertools
@@ -12,7 +17,7 @@ import numpy as np
 from jax.extend import core
 
 from jaxdist._analysis.derivatives import has_jaxs_own_rule
-from jaxdist._analysis.jaxprs import body_of, shape_of, variables_in
+from jaxdist._analysis.jaxprs import body_of, shape_of, variables_in, with_inner
 from jaxdist._analysis.masks import (
     Band,
     Flags,
@@ -26,7 +31,7 @@ from jaxdist._analysis.masks import (
     moved,
 )
 from jaxdist._analysis.primitives import describe
-from jaxdist._analysis.regions import multiplies_matrices, with_inner
+from jaxdist._analysis.regions import multiplies_matrices
 
 _WEAKEST_FILL = -1e3  # Under a weaker mask, ordinary scores would already keep a kernel from hiding the keys.
 _NEARBY = 64  # equations before attention, in which to look for the reshape that has merged examples and heads
@@ -37,7 +42,7 @@ class NoKernelError(Exception):
 
 
 class Blind(enum.Enum):
-    """What a query gets that sees no key."""
+    """The result for a fully masked query, which sees no key."""
 
     AS_COMPUTED = enum.auto()  # what the kernel gives it: the mean of the values, or what follows from the `Fill`
     MEAN_WITH_SLOPE = enum.auto()  # the mean, but the mask was added, so the gradient still reaches the scores
@@ -66,7 +71,7 @@ class Fill(NamedTuple):
         return is_below_all or self.value <= float(jnp.finfo(jnp.promote_types(self.dtype, jnp.float32)).min) / 2
 
     def converted(self, dtype: Any) -> "Fill":
-        """The same, once the masked scores have been cast."""
+        """The fill after the masked scores have been cast to `dtype`."""
         if dtype.itemsize > self.dtype.itemsize:
             return self
         with np.errstate(over="ignore"):
@@ -74,13 +79,13 @@ class Fill(NamedTuple):
 
 
 class Attention(NamedTuple):
-    """Attention, in the labels of its own arrays.
+    """An attention that has been recognized, with the label of each of its dims.
 
     Attributes:
         batch: The labels that the queries share with the keys and the values.
-        groups: Those that only the queries have, besides their positions.
+        groups: The labels that only the queries have, besides their positions, as in grouped-query attention.
         conditions: A query sees a key where all hold.
-        fill: That of the mask, if scores that are large enough would give the hidden keys some weight.
+        fill: The mask's fill, if large enough scores would give the hidden keys some weight.
     """
 
     query: LabelledArray
@@ -129,7 +134,7 @@ class _State(NamedTuple):
 
 
 def read_attention(scope: Scope, eqns: Sequence[Any]) -> Attention:
-    """`eqns` start with the product that makes the scores, and end with the one that takes the weights."""
+    """Recognizes `eqns` as attention. The first is the matmul that makes the scores, the last takes the weights."""
     first, *middle, last = eqns
     if last.primitive.name != "dot_general":
         raise NoKernelError(f"it ends in a {last.primitive.name}")
@@ -141,9 +146,9 @@ def read_attention(scope: Scope, eqns: Sequence[Any]) -> Attention:
         keys, as_long = free[side][0], [x for x in free[1 - side] if x.size == free[side][0].size]
         for queries in as_long or [max(free[1 - side], key=lambda label: label.size)]:
             try:
-                states = {first.outvars[0]: _State(_Stage.SCORES, _product_layout(first, layouts))}
+                states = {first.outvars[0]: _State(_Stage.SCORES, _matmul_layout(first, layouts))}
                 _Softmax(Masks(scope, queries, keys)).run(middle, scope, states)
-                weights, value, value_features, result = _mixing(last, states, batch, keys)
+                weights, value, value_features, result = _read_last_matmul(last, states, batch, keys)
                 _require_diagonal(weights, queries, keys)
                 fill = _weak_fill(weights)
                 blind = Blind.AS_COMPUTED if fill and not fill.is_zeroed else _blind(weights)
@@ -153,7 +158,8 @@ def read_attention(scope: Scope, eqns: Sequence[Any]) -> Attention:
             query, key = (LabelledArray(first.invars[i], layouts[i]) for i in (1 - side, side))
             groups = [label for label in free[1 - side] if label is not queries]
             labels = batch, groups, queries, keys, features, value_features
-            scale, cap = weights.scale * (weights.before_tanh or 1), weights.before_tanh and weights.scale
+            scale = weights.scale * (weights.before_tanh or 1)
+            cap = weights.before_tanh and weights.scale
             return Attention(query, key, value, result, *labels, scale, weights.conditions, cap, blind, fill)
     raise errors[0] if errors else NoKernelError("its scores do not have one dim of keys")
 
@@ -176,19 +182,24 @@ def _factors(size: int, reshapes: Sequence[Any]) -> list[int]:
     It is a guess. A wrong one can only make the proof fail, since that follows the labels through every reshape.
     """
     for eqn in reshapes:
-        for merged, parted in itertools.permutations([shape_of(eqn.invars[0]), shape_of(eqn.outvars[0])]):
+        for merged, separate in itertools.permutations([shape_of(eqn.invars[0]), shape_of(eqn.outvars[0])]):
             for dim in (dim for dim, length in enumerate(merged) if length == size):
                 before = math.prod(merged[:dim])
-                ends = (end // before for end in itertools.accumulate(parted, operator.mul) if end % before == 0)
-                if cuts := sorted({end for end in ends if 1 < end < size and size % end == 0}):
-                    return [stop // start for start, stop in itertools.pairwise([1, *cuts, size])]
-    return [size] * (size > 1)
+                ends = (end // before for end in itertools.accumulate(separate, operator.mul) if end % before == 0)
+                if boundaries := sorted({end for end in ends if 1 < end < size and size % end == 0}):
+                    return [stop // start for start, stop in itertools.pairwise([1, *boundaries, size])]
+    return [size] if size > 1 else []
+
+
+def _new_labels(size: int) -> tuple[Label, ...]:
+    """The labels of a new dim. One of size 1 has none."""
+    return (Label(size),) if size > 1 else ()
 
 
 def _labelled(matmul: Any, reshapes: Sequence[Any]) -> tuple[list[Labels], list[Label], list[Label], list[list[Label]]]:
-    """The layouts of a product's operands, the labels that they share and sum over, and those of each alone."""
+    """The layouts of a matmul's operands, the labels that they share and sum over, and those of each alone."""
     contracted, batch = matmul.params["dimension_numbers"]
-    left, right = ([(Label(size),) * (size > 1) for size in shape_of(var)] for var in matmul.invars)
+    left, right = ([_new_labels(size) for size in shape_of(var)] for var in matmul.invars)
     if len(batch[0]) == 1:
         left[batch[0][0]] = tuple(map(Label, _factors(shape_of(matmul.invars[0])[batch[0][0]], reshapes)))
     for mine, theirs in zip((*contracted[0], *batch[0]), (*contracted[1], *batch[1]), strict=True):
@@ -198,16 +209,16 @@ def _labelled(matmul: Any, reshapes: Sequence[Any]) -> tuple[list[Labels], list[
     return [tuple(left), tuple(right)], shared, summed, free
 
 
-def _product_layout(matmul: Any, layouts: Sequence[Labels]) -> Labels:
+def _matmul_layout(matmul: Any, layouts: Sequence[Labels]) -> Labels:
     contracted, batch = matmul.params["dimension_numbers"]
     free = (x for side in (0, 1) for dim, x in enumerate(layouts[side]) if dim not in (*contracted[side], *batch[side]))
     return (*(layouts[0][dim] for dim in batch[0]), *free)
 
 
-def _mixing(
+def _read_last_matmul(
     matmul: Any, states: dict[Any, _State], batch: list[Label], keys: Label
 ) -> tuple[_State, LabelledArray, list[Label], Labels]:
-    """The weights and the values of the last product, the labels of the values' features, and its result's layout."""
+    """The weights and the values of the last matmul, the labels of the values' features, and its result's layout."""
     found = [states.get(var) if isinstance(var, core.Var) else None for var in matmul.invars]
     side = int(found[0] is None)
     weights, (contracted, shared) = found[side], matmul.params["dimension_numbers"]
@@ -223,10 +234,10 @@ def _mixing(
         raise NoKernelError("its values are not laid out as its keys are")
     pairs = dict(zip((*contracted[1 - side], *shared[1 - side]), (*contracted[side], *shared[side]), strict=True))
     sizes = enumerate(shape_of(matmul.invars[1 - side]))
-    layout = tuple(weights.layout[pairs[dim]] if dim in pairs else (Label(size),) * (size > 1) for dim, size in sizes)
+    layout = tuple(weights.layout[pairs[dim]] if dim in pairs else _new_labels(size) for dim, size in sizes)
     features = [label for dim, labels in enumerate(layout) if dim not in pairs for label in labels]
     layouts = [layout, weights.layout] if side else [weights.layout, layout]
-    return weights, LabelledArray(matmul.invars[1 - side], layout), features, _product_layout(matmul, layouts)
+    return weights, LabelledArray(matmul.invars[1 - side], layout), features, _matmul_layout(matmul, layouts)
 
 
 def _require_diagonal(weights: _State, queries: Label, keys: Label) -> None:
@@ -247,6 +258,7 @@ def _weak_fill(weights: _State) -> Fill | None:
 
 
 def _blind(weights: _State) -> Blind:
+    """What the model's own equations give a fully masked query."""
     if not any(isinstance(x, Flags) for x in weights.conditions):
         return Blind.AS_COMPUTED  # Every query sees itself.
     fill, *others = weights.fills
@@ -264,10 +276,11 @@ def _blind(weights: _State) -> Blind:
 
 
 class _Softmax(NamedTuple):
+    """Follows the scores through scaling, masking and the softmax."""
     masks: Masks
 
     def run(self, eqns: Sequence[Any], scope: Scope, states: dict[Any, _State]) -> None:
-        """Adds to `states` those of the results of `eqns`."""
+        """Adds the state of each result of `eqns` to `states`."""
         for eqn in eqns:
             operands = [states.get(var) if isinstance(var, core.Var) else None for var in eqn.invars]
             if not any(operands):
@@ -284,7 +297,9 @@ class _Softmax(NamedTuple):
                 raise NoKernelError(f"no kernel has its {eqn.primitive.name}")
 
     def _step(self, eqn: Any, scope: Scope, operands: list[_State | None]) -> _State | None:
-        name, (x, *others), along_keys = eqn.primitive.name, [x for x in operands if x], (self.masks.key,)
+        """The state of the result of `eqn`, or None if a kernel could not reproduce the equation."""
+        name, along_keys = eqn.primitive.name, (self.masks.key,)
+        x, *others = filter(None, operands)
         if describe(eqn).is_move:
             layout = moved(eqn, x.layout)
             is_spread = eqn.outvars[0].aval.size > eqn.invars[0].aval.size
@@ -304,11 +319,9 @@ class _Softmax(NamedTuple):
             is_along_keys = [x.layout[dim] for dim in eqn.params["axes"] if x.layout[dim]] == [along_keys]
             stage = {("reduce_max", _Stage.SCORES): _Stage.SHIFT, ("reduce_sum", _Stage.EXPONENTIALS): _Stage.TOTAL}
             layout = tuple(labels for dim, labels in enumerate(x.layout) if dim not in eqn.params["axes"])
-            return (
-                x._replace(stage=stage[name, x.stage], layout=layout)
-                if is_along_keys and (name, x.stage) in stage
-                else None
-            )
+            if not is_along_keys or (name, x.stage) not in stage:
+                return None
+            return x._replace(stage=stage[name, x.stage], layout=layout)
         if others:
             return _of_two(name, x, others[0], along_keys) if len(operands) == 2 else None
         if name == "tanh":
@@ -317,7 +330,7 @@ class _Softmax(NamedTuple):
         if name == "exp":
             return x._replace(stage=_Stage.EXPONENTIALS, origin=object()) if x.stage is _Stage.SCORES else None
         given = [
-            None if state else self.masks.choice(var, scope, x.layout)
+            None if state else self.masks.two_valued(var, scope, x.layout)
             for var, state in zip(eqn.invars, operands, strict=True)
         ]
         if given.count(None) > 1 or eqn.outvars[0].aval.shape != eqn.invars[given.index(None)].aval.shape:
@@ -330,7 +343,7 @@ class _Softmax(NamedTuple):
 
 
 def _of_two(name: str, x: _State, y: _State, along_keys: tuple[Label]) -> _State | None:
-    """The scores less their maximum, or the exponentials over their total."""
+    """The state after subtracting the maximum from the scores, or dividing the exponentials by their total."""
     if len(x.layout) != len(y.layout) or any(
         a != b and (a != along_keys or b) for a, b in zip(x.layout, y.layout, strict=True)
     ):
@@ -342,8 +355,9 @@ def _of_two(name: str, x: _State, y: _State, along_keys: tuple[Label]) -> _State
 
 
 def _with_constants(name: str, x: _State, given: list[Any]) -> _State | None:
-    """The scores scaled or masked. `given` has None for them, and the other operands as choices."""
-    position, (first, *_) = given.index(None), [choice for choice in given if choice is not None] or [None]
+    """The state after scaling or masking the scores. `given` has None for them, and a `TwoValued` for the rest."""
+    position = given.index(None)
+    first = next((operand for operand in given if operand is not None), None)
     if first is None:
         return None
     if name in ("mul", "div") and not first.conditions and not x.conditions and (name == "mul" or position == 0):
@@ -366,9 +380,9 @@ def _masked_again(x: _State, given: list[Any]) -> _State | None:
     return x._replace(is_masked_again=True) if seen and is_zero and seen.conditions == x.conditions else None
 
 
-def _holding(choice: TwoValued, value: float) -> TwoValued | None:
-    """`choice`, with the conditions under which it is `value`."""
-    found = choice if choice.yes == value else choice.negated()
+def _holding(array: TwoValued, value: float) -> TwoValued | None:
+    """`array` in the form whose conditions hold where it equals `value`, or None if it has no such form."""
+    found = array if array.yes == value else array.negated()
     return found if found and found.yes == value and (found.no != value or not found.conditions) else None
 
 
@@ -382,5 +396,5 @@ def _masked(x: _State, seen: TwoValued | None, *, added: bool) -> _State | None:
 
 
 def _is_jaxs_own(eqn: Any) -> bool:
-    """Whether it is JAX's softmax, whose custom derivative is the true one. Anyone else's need not be."""
+    """Whether `eqn` is JAX's softmax, whose custom derivative is the true one. Anyone else's need not be."""
     return has_jaxs_own_rule(eqn) and eqn.params["jvp_jaxpr_fun"].debug_info.func_name == "_softmax_jvp"

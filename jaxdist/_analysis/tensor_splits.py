@@ -21,7 +21,7 @@ class TensorSplit(NamedTuple):
     """How a weight is used: the dim to split (None to stay whole), the dims that count layers, and why.
 
     Attributes:
-        experts: The dim that counts experts, if it is theirs.
+        experts: The dim that counts experts, if the weight belongs to a mixture of experts.
     """
 
     dim: int | None
@@ -52,11 +52,11 @@ def read_splits(
             uses[i].append(use)
     wanted = [leaves[i].dims[dim].group for i, dim in pinned.items() if dim is not None]
     wanted += groups_of(dim for dim, splitter in groups.split_by_kernels if splitter == axis)
-    for i in pinned.keys() & uses.keys():  # A pinned bias does not decide for its kernel.
+    for i in pinned.keys() & uses.keys():  # A pinned bias does not decide for its weight matrix.
         groups.forbid(set(groups_of(leaves[i].dims)) - set(wanted), "pairs with a weight that a rule keeps whole")
 
     obstacles = _obstacles(groups, values, wanted)
-    # The compiler deals out the parts of such a projection anew in any case, so no part holds its two matrices back.
+    # XLA reshards an uneven fused projection anyway, so an obstacle in one part does not keep its weights replicated.
     mixed = _of_unlike_parts(groups).intersection(obstacles)
     obstacles = {group: reason for group, reason in obstacles.items() if group not in mixed}
     split = _choose(values, [group for group in _cheapest_first(groups, wanted) if group not in obstacles])
@@ -86,12 +86,12 @@ def read_splits(
 
 
 def _tables_to_store_by_features(groups: DimGroups) -> dict[int, Dim]:
-    """The group of features of each weight that a head takes in that form, and splits by words itself."""
+    """The feature group of each output head's table that is stored sharded by features, by the weight's index."""
     found: dict[int, Dim] = {}
     for eqn, operands, _ in groups.operations:
         if makes_logits(eqn):
-            words, features = vocabulary_and_features(eqn, [x.dims for x in operands])
-            if is_sharded_by_features((words.size, features.size), groups.devices):
+            vocabulary, features = vocabulary_and_features(eqn, [x.dims for x in operands])
+            if is_sharded_by_features((vocabulary.size, features.size), groups.devices):
                 found |= dict.fromkeys(operands[table_side(eqn)].weights, features.group)
     return found
 
@@ -112,8 +112,8 @@ def _obstacles(groups: DimGroups, values: list[Dims], wanted: list[Dim]) -> dict
 
 
 def _of_unlike_parts(groups: DimGroups) -> set[Dim]:
-    """The groups of projections that are cut into parts of unequal sizes, as in a state-space layer."""
-    widths = {(dim.group, dim.size) for product in groups.matmuls for dim in product.writes}
+    """The groups of projections that are sliced into parts of unequal sizes, as in a state-space layer."""
+    widths = {(dim.group, dim.size) for matmul in groups.matmuls for dim in matmul.writes}
     parts = collections.defaultdict(set)
     for dim, size in groups.fused:
         if size and (dim.group, dim.size) in widths:
@@ -124,10 +124,10 @@ def _of_unlike_parts(groups: DimGroups) -> set[Dim]:
 def _cheapest_first(groups: DimGroups, wanted: list[Dim]) -> list[Dim]:
     """The groups worth splitting. Ties go in program order, so a chain of layers alternates column and row."""
     sums = collections.Counter(groups_of(groups.summed))
-    reads = collections.Counter(group for product in groups.matmuls for group in groups_of(product.reads))
-    for group in wanted:  # A wanted group yields only if it is a residual stream, which many products read.
+    reads = collections.Counter(group for matmul in groups.matmuls for group in groups_of(matmul.reads))
+    for group in wanted:  # A wanted group yields only if it is a residual stream, which many matmuls read.
         sums[group] = reads[group]
-    columns = [group for product in groups.matmuls for group in groups_of(product.writes)]
+    columns = [group for matmul in groups.matmuls for group in groups_of(matmul.writes)]
     table_rows = [group for lookup in groups.lookups for group in groups_of(lookup.reads)]
     bottlenecks = _bottlenecks(groups.matmuls)
     ranked = sorted(dict.fromkeys(wanted + columns), key=lambda group: (group in bottlenecks, max(sums[group], 1)))
@@ -137,8 +137,8 @@ def _cheapest_first(groups: DimGroups, wanted: list[Dim]) -> list[Dim]:
 def _bottlenecks(matmuls: list[WeightUse]) -> set[Dim]:
     """Narrow groups between two different wide ones, such as LoRA's rank, which must not displace those."""
     across, wide = collections.defaultdict(set), set()
-    for product in matmuls:
-        for side, other in ((product.reads, product.writes), (product.writes, product.reads)):
+    for matmul in matmuls:
+        for side, other in ((matmul.reads, matmul.writes), (matmul.writes, matmul.reads)):
             for group in groups_of(side):
                 across[group].add(frozenset(groups_of(other)))
                 if math.prod(dim.size for dim in side) >= math.prod(dim.size for dim in other):

@@ -1,4 +1,4 @@
-"""Finds the dims of a program that count tokens, and the operations that need all the tokens at once."""
+"""For sequence parallelism: finds the dims that count tokens, and the operations that need an all-gather of them."""
 
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -10,7 +10,7 @@ from jaxdist._analysis.follow_dims import follow_dims, with_weights
 from jaxdist._analysis.jaxprs import Jaxpr, source_of
 from jaxdist._analysis.primitives import Kind, describe
 
-# How the names begin of operations that need a dim whole. For slices and convolutions, neighbours trade their edges.
+# Prefixes of the primitives that need all of a dim on one device. Slices and convolutions only exchange halos.
 _NEED_ALL = (
     "cum",
     "sort",
@@ -25,14 +25,14 @@ _NEED_ALL = (
 
 
 class BatchDim(NamedTuple):
-    leaf: int  # its index among the batch's
+    leaf: int  # the index among the batch's leaves
     dim: int
 
 
 class Gather(NamedTuple):
-    """A place where the compiler has to put the tokens of an activation together."""
+    """A place where the compiler has to all-gather the tokens of an activation."""
 
-    source: str  # the line of the user's
+    source: str  # the user's line
     reason: str
 
 
@@ -41,8 +41,8 @@ class Tokens(NamedTuple):
 
     Attributes:
         dims: The dims of the batch that count them. A model may also make its own, as of an image's patches.
-        length: The most that any such dim has, or 0 if none was found.
-        rivals: If several dims of the batch could be the one, those.
+        length: The size of the longest such dim, or 0 if none was found.
+        rivals: The candidates, if several dims of the batch could count the tokens.
     """
 
     dims: tuple[BatchDim, ...] = ()
@@ -52,12 +52,15 @@ class Tokens(NamedTuple):
 
 
 def find_tokens(jaxpr: Jaxpr, weights: int, batch: Sequence[int], axis: str, named: int | None) -> Tokens:
-    """The tokens are what attention attends along. Without it, they are the dim that layers treat entry by entry.
+    """Finds the dims that count tokens.
+
+    They are the dims that attention attends along. In a model without attention, they are the dims that its layers
+    treat entry by entry.
 
     Args:
         weights: How many of the first arguments of `jaxpr` are the model's.
         batch: The positions of the batch's leaves among the arguments.
-        axis: The mesh axis that splits tokens.
+        axis: The mesh axis that shards tokens.
         named: The dim that the user has named, if any.
     """
     arguments = with_weights(jaxpr, weights)
@@ -83,24 +86,23 @@ def find_tokens(jaxpr: Jaxpr, weights: int, batch: Sequence[int], axis: str, nam
 
 
 def follow_tokens(jaxpr: Jaxpr, arguments: Sequence[Dims]) -> DimGroups:
-    """The dim groups of `jaxpr`. Unlike features, tokens also stay split through a convolution along them."""
+    """The dim groups of `jaxpr`. Unlike features, tokens also stay sharded through a convolution along them."""
     groups = follow_dims(jaxpr, arguments, devices=1)
-    for eqn, (x, kernel), (result,) in filter(_is_convolution, groups.operations):
+    for eqn, (x, filters), (result,) in filter(_is_convolution, groups.operations):
         numbers = eqn.params["dimension_numbers"]
         for before, window, after in zip(numbers.lhs_spec[2:], numbers.rhs_spec[2:], numbers.out_spec[2:], strict=True):
-            # In a kernel's gradient, what the tokens leave is the kernel's own extent.
-            if 2 * kernel.dims[window].size <= x.dims[before].size:
+            # In a filter's gradient, the result's dim is the filter's extent and does not count tokens.
+            if 2 * filters.dims[window].size <= x.dims[before].size:
                 x.dims[before].join(result.dims[after])
     return groups
 
 
 def split_by_hand(groups: DimGroups, axis: str) -> Iterator[Dim]:
-    """The dims of the operands that a `shard_map` splits over `axis` alone."""
+    """The dims of the operands that a `shard_map` shards over `axis` alone."""
     for eqn, operands, _ in groups.operations:
-        for x, spec in (
-            zip(operands, eqn.params["in_specs"], strict=True) if describe(eqn).kind is Kind.SHARD_MAP else ()
-        ):
-            yield from (dim for dim, entry in zip(x.dims, spec, strict=False) if entry in (axis, (axis,)))
+        if describe(eqn).kind is Kind.SHARD_MAP:
+            for x, spec in zip(operands, eqn.params["in_specs"], strict=True):
+                yield from (dim for dim, entry in zip(x.dims, spec, strict=False) if entry in (axis, (axis,)))
 
 
 def _is_convolution(op: Operation) -> bool:
@@ -152,10 +154,6 @@ def _why_gathered(op: Operation, tokens: Collection[Dim]) -> str | None:
         return "a reshape that merges the tokens into an earlier dim"
 
     along = {dim % len(x.dims) for dim in primitive.along(op.eqn)}
-    if name == "dynamic_update_slice":
-        along = {
-            i for i, (dim, new) in enumerate(zip(x.dims, op.operands[1].dims, strict=True)) if dim.size != new.size
-        }
     # Each device picks out those of a few tokens that it has, and the results are summed.
     picks_few = name == "gather" and 2 * math.prod(d.size for d in result.dims) < math.prod(d.size for d in x.dims)
     is_whole = name.startswith(_NEED_ALL) and not picks_few and along.intersection(_token_dims(x, tokens))

@@ -1,4 +1,7 @@
-"""The one trace of a loss, and all that the trainer reads from it before anything is mapped or compiled."""
+"""`Trace`, the jaxpr of the user's loss, with all that the trainer reads from it before anything is compiled.
+
+The loss is traced once. The analyses and the passes then work on that jaxpr, without calling the loss again.
+"""
 
 import contextlib
 import functools
@@ -56,18 +59,18 @@ class LossInputs(NamedTuple):
 
     @property
     def arrays(self) -> list[Any]:
-        """The arguments of its jaxpr. The context may also hold constants."""
+        """The arguments of the loss's jaxpr. Leaves that are not arrays, as the context may have, are left out."""
         return list(filter(is_array, jax.tree.leaves(self)))
 
     @property
     def arguments(self) -> list[tuple[str, str]]:
-        """For each of those, its field and its name within that."""
+        """For each of the `arrays`, the name of its field and its path within that field."""
         return [
             (field, name) for field, tree in self._asdict().items() for name, x in named_leaves(tree) if is_array(x)
         ]
 
     def with_rows(self, rows: int) -> "LossInputs":
-        """The same, with the shapes of a batch of this length."""
+        """These inputs, with the batch replaced by the shapes of one that has this many `rows`."""
         batch = jax.tree.map(lambda x: x.update(shape=(rows, *x.shape[1:])), shapes_of(self.batch))
         return self._replace(batch=batch)
 
@@ -119,11 +122,12 @@ class Captured(NamedTuple):
 
 
 class Trace:
-    """One loss on inputs of one shape. Each fact is worked out when it is first asked for.
+    """The trace of one loss on inputs of one shape. Each property is computed when it is first asked for.
 
     Attributes:
-        inputs, outputs: Their shapes.
-        jaxpr: Its forward pass, and `as_written` that before any `fusions`.
+        inputs, outputs: The shapes of the loss's inputs and outputs.
+        jaxpr: The forward pass.
+        as_written: The forward pass before the fuse pass made its `fusions`.
         kinds: For each of its results by name, whether it is a `Sum`, a `Max` or `Rows`. None is a mean.
     """
 
@@ -135,7 +139,7 @@ class Trace:
         self.as_written, self.fusions = self.jaxpr, tuple[Fusion, ...]()
 
     def fused(self, jaxpr: Jaxpr, fusions: tuple[Fusion, ...]) -> "Trace":
-        """The same, with kernels in the place of some of the loss's own equations."""
+        """A copy of the trace, with fused kernels in the place of some of the loss's own equations."""
         new = object.__new__(Trace)
         vars(new).update({name: x for name, x in vars(self).items() if name not in vars(Trace)})
         new.jaxpr, new.fusions = jaxpr, fusions
@@ -150,7 +154,7 @@ class Trace:
 
     @functools.cached_property
     def constant_weight(self) -> float | None:
-        """Its weight, if that is the same for every batch."""
+        """The loss's weight, if that is the same for every batch."""
         weight = self.jaxpr.jaxpr.outvars[self.position("weight")]
         return float(weight.val) if isinstance(weight, core.Literal) else None
 
@@ -174,7 +178,7 @@ class Trace:
 
     @functools.cached_property
     def head_table_shapes(self) -> set[tuple[int, ...]]:
-        """The words and features of the tables of its heads, if those never hold all their logits."""
+        """The `(vocabulary, features)` of each output head that never materializes all its logits."""
         heads = filter(kernel_calls.makes_logits, self.equations)
         return {kernel_calls.vocabulary_and_features(eqn, list(map(shape_of, eqn.invars))) for eqn in heads}
 
@@ -184,12 +188,12 @@ class Trace:
 
     @functools.cached_property
     def draws_without_its_key(self) -> bool:
-        """Whether it draws numbers that would be the same wherever it runs, as from a fixed key."""
+        """Whether the loss draws numbers that would be the same wherever it runs, as from a fixed key."""
         return self.is_random and bool(draws_apart_from(self.jaxpr, self.are("meta"), self.setting.axis))
 
     @functools.cached_property
     def uses_collectives(self) -> frozenset[str]:
-        """The names of the results and variables that a collective over the replicas has a part in."""
+        """The names of the results and variables that depend on a collective over the replicas."""
         if not self.setting.replicas:
             return frozenset()
         flags = self.outputs.by_name(depends_on_collective(self.jaxpr, self.setting.axis))
@@ -197,15 +201,15 @@ class Trace:
 
     @functools.cached_property
     def merges(self) -> dict[str, Merge]:
-        """How the variables that it updates are merged, where replicas each have a loss of their own."""
+        """How the variables that the loss updates are merged, where replicas each have a loss of their own."""
         if not self.outputs.changes:
             return {}
         variables = [name if field == "variables" else None for field, name in self.arguments]
         updates = self.outputs.by_name(merges_of(self.jaxpr, variables)).changes
-        differs = self.outputs.by_name(
-            find_divergence(self.jaxpr, self.are("batch"), self.setting.axis).differs
-        ).changes
-        # A mean is taken to be by the weight if it reads all that the weight reads of the batch, such as the mask.
+        divergence = find_divergence(self.jaxpr, self.are("batch"), self.setting.axis)
+        differs = self.outputs.by_name(divergence.differs).changes
+        # If the weight counts the tokens in `batch["mask"]`, a mean that also reads that mask is weighted by the
+        # loss's weight. A mean that does not, such as a plain batch norm's, is weighted by the number of examples.
         leaves = ([x == leaf for x in self.arguments] for leaf in self.arguments if leaf[0] == "batch")
         readers = (self.outputs.by_name(depends_on(self.jaxpr, marked)) for marked in leaves)
         of_weight = [found.changes for found in readers if found.results["weight"]]
@@ -219,7 +223,7 @@ class Trace:
         return {name: merge(name) for name in updates}
 
     def _counts_own_rows(self, variable: str) -> bool:
-        """Whether the constant that updates it follows from the length of a replica's batch, as in `seen += len(x)`.
+        """Whether the constant added to `variable` follows from the length of a replica's batch, as in `seen += len(x)`.
 
         A trace does not say where a constant came from, so the loss is traced for other sizes and the updates compared.
         """
@@ -258,11 +262,11 @@ class Trace:
 
     @functools.cached_property
     def flops(self) -> int:
-        """Forward and backward."""
+        """The FLOPs of the forward and the backward pass."""
         return training_flops(self.jaxpr, self.are("params"))
 
     def all_equations(self, *, differentiated: bool) -> Iterable[core.JaxprEqn]:
-        """With those of the backward pass, if a custom derivative may do there what the forward pass does not."""
+        """The forward pass's equations, and the backward pass's too if a `custom_vjp` may add others there."""
         has_own_backward = any(eqn.primitive.name == "custom_vjp_call" for eqn in self.equations)
         return equations(self._both_passes) if differentiated and has_own_backward else self.equations
 
@@ -276,7 +280,7 @@ class Trace:
 
     @functools.cached_property
     def sees_cotangents(self) -> bool:
-        """Whether their size matters: to a backward pass of the user's own, or to a type that soon overflows."""
+        """Whether scaling the cotangents can matter: to a custom backward rule, or to a dtype with a narrow range."""
         dtypes = {getattr(var.aval, "dtype", np.bool) for eqn in self.equations for var in eqn.outvars}
         is_narrow = any(jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).nexp < 8 for dtype in dtypes)
         return is_narrow or any(x.primitive.name in ("custom_vjp_call", "custom_linear_solve") for x in self.equations)

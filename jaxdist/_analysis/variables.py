@@ -1,4 +1,4 @@
-"""What a loss does with its variables: how their updates merge, and which it drops."""
+"""What a loss does with its variables, such as batch statistics: how their updates merge, and which it drops."""
 
 import enum
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jax.extend import core
 
-from jaxdist._analysis.jaxprs import Interpreter, Jaxpr, shape_of
+from jaxdist._analysis.jaxprs import Interpreter, Jaxpr, operands_of, shape_of, variables_in, without_constants
 from jaxdist._analysis.primitives import Kind, describe
 
 # A running average, a count or an extreme ends in one of these. A read, as in `rsqrt(var + eps)`, does not.
@@ -23,7 +23,7 @@ def lost_updates(jaxpr: Jaxpr, variables: Mapping[int, str]) -> set[str]:
 
 class _Origin(NamedTuple):
     made_from: frozenset[str]  # the variables that it was computed from, in their own shape
-    updates: frozenset[str]  # those of which it looks like a new value
+    updates: frozenset[str]  # the variables of which it looks like a new value
 
 
 class _Origins(Interpreter[_Origin]):
@@ -50,9 +50,8 @@ class _Origins(Interpreter[_Origin]):
         return [origin(result) for result in eqn.outvars]
 
     def run(self, jaxpr: Jaxpr, arguments: Sequence[_Origin]) -> list[_Origin]:
-        body: Jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
-        reads = (*body.outvars, *(var for eqn in body.eqns for var in eqn.invars))
-        self.read.update(var for var in reads if not isinstance(var, core.Literal))
+        body, _ = without_constants(jaxpr)
+        self.read.update(variables_in(body.outvars), operands_of(body.eqns))
         return super().run(jaxpr, arguments)
 
     def equation(self, eqn: core.JaxprEqn, operands: list[_Origin]) -> list[_Origin]:
@@ -78,14 +77,18 @@ class Merge(enum.Enum):
 
 
 class Update(NamedTuple):
-    """An array as an update of one `variable`: that plus something else, or an extreme of the two. A mean otherwise."""
+    """How an array derives from one `variable`, and so how the replicas' values of it should `merge`.
+
+    The variable plus something else merges as a sum, its maximum or minimum with something else as that extreme, and
+    anything else as a mean.
+    """
 
     variable: str | None
     merge: Merge | None  # None while it is the variable itself
 
 
 def merges_of(jaxpr: Jaxpr, variables: Sequence[str | None]) -> list[Update]:
-    """For each result of `jaxpr`. `variables` has the name of each argument that is one."""
+    """The `Update` of each result of `jaxpr`. `variables` has each argument's name, or None if it is no variable."""
     results = _Updates().run(jaxpr, [Update(name, None) for name in variables])
     return [Update(variable, merge or Merge.MEAN) for variable, merge in results]
 
@@ -100,9 +103,10 @@ class _Updates(Interpreter[Update]):
         return Update(first.variable or second.variable, Merge.MEAN)
 
     def apply(self, eqn: core.JaxprEqn, operands: list[Update]) -> list[Update]:
-        kind, (first, *others) = describe(eqn).kind, [x for x in operands if x.variable] or [Update(None, None)]
+        kind = describe(eqn).kind
+        first, *others = [x for x in operands if x.variable] or [Update(None, None)]
         merge = {Kind.ADD: Merge.SUM, Kind.SCATTER_ADD: Merge.SUM, Kind.MAX: Merge.MAX, Kind.MIN: Merge.MIN}.get(kind)
-        # What else it takes may stem from other variables, as the inputs that a running mean has normalised do.
+        # The other operands may stem from other variables, as the inputs that a running mean has normalised do.
         own = next((x for x in operands if x.variable and x.merge in (None, merge)), None)
         is_mean = kind is Kind.DIVIDE or (eqn.primitive.name != "reduce_sum" and Update(None, Merge.MEAN) in operands)
         if first.variable is None:  # The old value plus a mean is no count, so means are followed too.

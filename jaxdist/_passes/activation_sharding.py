@@ -1,7 +1,7 @@
 """Keeps a model's activations split by example and by token, where the compiler would otherwise move them.
 
-`fsdp` splits both the batch and the weights, and in a product one of them must give way. Left alone, the compiler often
-splits the activations by feature, and then all-reduces every product instead of gathering its weight.
+`fsdp` splits both the batch and the weights, and in a matmul one of them must give way. Left alone, the compiler often
+splits the activations by feature, and then all-reduces every matmul instead of gathering its weight.
 """
 
 import collections
@@ -31,7 +31,7 @@ _WHOLE_ROWS = jax.P(_ANY, None)
 def shard_by_examples(
     jaxpr: Jaxpr, batch: Sequence[int], rows_dim: int, axes: tuple[str, ...], devices: int, by_features: Shapes
 ) -> Rule:
-    """The rule that splits each product and lookup of `jaxpr` along the dim that stems from the batch's rows.
+    """The rule that splits each matmul and lookup of `jaxpr` along the dim that stems from the batch's rows.
 
     Args:
         batch: The indices of the batch's leaves among the arguments.
@@ -47,7 +47,7 @@ def shard_by_examples(
         return _along(x, [dim for dim in x.dims if dim.group in examples and dim.size % devices == 0][:1], axes)
 
     def specs(op: Operation) -> _Specs:
-        # An embedding table is gathered as a product's weight is, and its gradient is made in whole rows.
+        # An embedding table is gathered as a matmul's weight is, and its gradient is made in whole rows.
         is_table = _takes_rows(op.eqn) and by_example(op.operands[0]) is None
         table = _WHOLE_ROWS if is_table and shape_of(op.eqn.invars[0]) not in by_features else None
         return table, table if op.eqn.primitive.name == "scatter-add" else by_example(op.results[0])
@@ -79,7 +79,7 @@ def _along(x: Dims, split: Sequence[Dim], axes: Any) -> jax.P | None:
 
 
 def _constraining(operations: Iterable[Operation], specs: Callable[[Operation], _Specs]) -> Rule:
-    """Only products and lookups are constrained. The compiler carries the split through all that lies between them."""
+    """Only matmuls and lookups are constrained. The compiler carries the split through all that lies between them."""
     wanted = collections.defaultdict(set)
     for op in operations:
         if describe(op.eqn).is_matmul or op.eqn.primitive.name in ("gather", "scatter-add"):

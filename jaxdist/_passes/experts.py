@@ -189,7 +189,7 @@ def _formula(operands: _Operands, traced: _Traced) -> jax.Array:
 
 
 def _kernel(traced: _Traced, operands: _Operands) -> jax.Array:
-    """What only half products take or give is rounded before it travels, which changes no number."""
+    """What only half matmuls take or give is rounded before it travels, which changes no number."""
     (tokens, weights, choices, gates), jaxpr, precision = operands, traced.jaxpr, traced.precision
     (result,) = (jax.ShapeDtypeStruct(shape_of(var), var.aval.dtype) for var in jaxpr.outvars)  # type: ignore[attr-defined]
     if precision:
@@ -209,7 +209,7 @@ def _kernel(traced: _Traced, operands: _Operands) -> jax.Array:
 
 
 def _on_a_vector(eqn: Any) -> Wrapper | None:
-    """Once mapped, a product of `[1, features]` has two dims of rows, which cost a transposition in its gradient."""
+    """Once mapped, a matmul of `[1, features]` has two dims of rows, which cost a transposition in its gradient."""
 
     def wrapper(bind: Bind, row: jax.Array, matrix: jax.Array, **params: Any) -> jax.Array:
         (_, contracted), batch = params["dimension_numbers"]
@@ -226,7 +226,7 @@ def _is_move(eqn: Any) -> bool:
 
 
 def _only_for(matmuls: Sequence[Any], jaxpr: core.Jaxpr) -> set[core.Var]:
-    """The arguments that nothing but these products computes with."""
+    """The arguments that nothing but these matmuls computes with."""
     others, own = set(variables_in(jaxpr.outvars)), set(map(id, matmuls))
     for eqn in reversed(jaxpr.eqns):
         if id(eqn) not in own and not (_is_move(eqn) and others.isdisjoint(eqn.outvars)):

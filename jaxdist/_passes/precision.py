@@ -88,7 +88,7 @@ def _has_wide_result(eqn: Any) -> bool:
 
 
 def _widened(bind: Bind, left: jax.Array, right: jax.Array, *group_sizes: Any, **params: Any) -> jax.Array:
-    """On CPUs with AVX-512, some bfloat16 products with a float32 result fail as they run. This gives the same."""
+    """On CPUs with AVX-512, some bfloat16 matmuls with a float32 result fail as they run. This gives the same."""
     return bind(left.astype(jnp.float32), right.astype(jnp.float32), *group_sizes, **params)
 
 

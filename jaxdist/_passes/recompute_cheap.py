@@ -1,6 +1,6 @@
 """Has the backward pass compute activation functions and norms again, where it would save their float32 insides.
 
-Between two half products, a GELU would save five float32 arrays. Under `jax.checkpoint` it saves the one half array
+Between two half matmuls, a GELU would save five float32 arrays. Under `jax.checkpoint` it saves the one half array
 that it starts from, and still computes in float32. The second pass over that array fuses with the backward pass.
 """
 

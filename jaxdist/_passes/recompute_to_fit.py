@@ -20,7 +20,7 @@ from jaxdist._passes.scans import scan_with_body
 
 
 def spans_of(closed: Jaxpr) -> tuple[Jaxpr, Spans]:
-    """`closed` with the calls around its products opened, and its spans."""
+    """`closed` with the calls around its matmuls opened, and its spans."""
     opened = _opened(closed)
     return opened, Spans(opened)
 
@@ -46,7 +46,7 @@ def recompute_to_fit(closed: Jaxpr, options: PassOptions) -> Jaxpr:
 
 
 def _gathering_again(spans: Spans) -> list[Any]:
-    """Each product saves its weight as it is stored. A scan does so by itself."""
+    """Each matmul saves its weight as it is stored. A scan does so by itself."""
     makers = {var: (i, eqn) for i, eqn in enumerate(spans.jaxpr.eqns) for var in eqn.outvars if var in spans.views}
 
     def casts_for(eqn: Any) -> dict[int, Any]:

@@ -47,7 +47,7 @@ class BlockRegion(NamedTuple):
     Attributes:
         piece: They, with those that make their masks and other wide operands.
         operand, dim: That operand among the piece's, and its dim of queries or tokens.
-        tokens: How many rows the product has in all.
+        tokens: How many rows the matmul has in all.
     """
 
     eqns: list[Any]
@@ -162,7 +162,7 @@ def find_blocks(flat: Flat, region: Region, shares: int) -> BlockRegion | str:
 
 
 def _spans(eqn: Any, widest: Sequence[int]) -> bool:
-    """Whether its result has both of the product's long dims, as a mask or one-hot labels do."""
+    """Whether its result has both of the matmul's long dims, as a mask or one-hot labels do."""
     return not collections.Counter(widest) - collections.Counter(shape_of(eqn.outvars[0]))
 
 
@@ -186,7 +186,7 @@ def _up_to_the_loss(region: Region, facts: dict[core.Var, RowFact], rows: int) -
 
 
 def _head_blocks(rows: int, tokens: int) -> int:
-    """A number that divides the rows, if one is near. Products of fewer than 128 tokens are slow."""
+    """A number that divides the rows, if one is near. Matmuls of fewer than 128 tokens are slow."""
     most = max(2, min(_HEAD_BLOCKS, rows, tokens // 128))
     return next((count for count in range(most, max(most // 2, 1), -1) if rows % count == 0), most)
 
@@ -224,7 +224,7 @@ def _in_blocks(options: PassOptions, fn: Callable[..., Arrays], *arguments: Any)
 def _with_table_ready(found: BlockRegion, operands: Any, precision: Precision | None) -> tuple[BlockRegion, Any]:
     """Rounds, gathers and splits the head's table once, where each block would do so again.
 
-    Words that the devices do not divide are padded for the product alone, so the model never sees the padding.
+    Words that the devices do not divide are padded for the matmul alone, so the model never sees the padding.
     """
     jaxpr, piece = found.piece.jaxpr, found.piece
     hidden = jaxpr.invars[found.operand]
@@ -239,7 +239,7 @@ def _with_table_ready(found: BlockRegion, operands: Any, precision: Precision | 
 
     at, (contracted, batch) = jaxpr.invars.index(var), matmul.params["dimension_numbers"]
     half = precision if precision and precision.takes(matmul) else None
-    # With the words first, a block's gradient comes out of its product as it is added up.
+    # With the words first, a block's gradient comes out of its matmul as it is added up.
     table = operands[at] if contracted[side] == (1,) else operands[at].T
     numbers = tuple((1,) if i == side else dims for i, dims in enumerate(contracted)), batch
     words, axes = len(table), free_axes(MODEL, STAGE) if can_use_shard_map() else ()

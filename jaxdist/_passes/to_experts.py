@@ -1,4 +1,4 @@
-"""Calls `experts` for a model's own ragged products, which XLA would run for every expert on every row."""
+"""Calls `experts` for a model's own ragged matmuls, which XLA would run for every expert on every row."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -32,7 +32,7 @@ def is_ragged(eqn: Any) -> bool:
 
 
 def ragged_region(flat: Flat, first: Any) -> list[Any]:
-    """The ragged products of one expert from `first` on, with what lies between them, or else `first` alone.
+    """The ragged matmuls of one expert from `first` on, with what lies between them, or else `first` alone.
 
     Taken together, their hidden rows never travel.
     """
@@ -53,7 +53,7 @@ def ragged_region(flat: Flat, first: Any) -> list[Any]:
 
 
 def _for_one_expert(eqns: Sequence[Any]) -> Any:
-    """The reading of `eqns` with plain products, or None unless the rows stay apart and nothing else has any."""
+    """The reading of `eqns` with plain matmuls, or None unless the rows stay apart and nothing else has any."""
     rows, _, sizes = eqns[0].invars
     matrices = {
         eqn.invars[1]: core.Var(jax.core.ShapedArray(shape_of(eqn.invars[1])[1:], eqn.invars[1].aval.dtype))

@@ -116,7 +116,7 @@ def _shifted(jaxpr: Jaxpr) -> set[int]:
 
 
 def batch_ragged_products(eqn: core.JaxprEqn) -> Wrapper | None:
-    """`vmap` can map a ragged product only if every operand is batched, on its first dim."""
+    """`vmap` can map a ragged matmul only if every operand is batched, on its first dim."""
 
     def wrapper(bind: Bind, *operands: jax.Array, **params: Any) -> jax.Array:
         return with_own_vmap(functools.partial(bind, **params), batch_all=True)(*operands)
