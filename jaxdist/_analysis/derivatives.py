@@ -29,6 +29,7 @@ from jaxdist._analysis.primitives import Kind, describe
 
 class _Degree(enum.Enum):
     """How an array depends on the arguments in which a jaxpr should be linear."""
+
     ZERO = enum.auto()
     CONSTANT = enum.auto()
     LINEAR = enum.auto()

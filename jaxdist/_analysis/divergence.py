@@ -107,6 +107,7 @@ class _Spreading(Interpreter[bool]):
 
 class _Differs(_Spreading):
     """Marks the arrays that can differ between the workers on the axis, and notes the first deadlock."""
+
     deadlock: Deadlock | None = None
 
     def apply(self, eqn: core.JaxprEqn, operands: list[bool]) -> list[bool]:
@@ -129,12 +130,14 @@ class _Differs(_Spreading):
 
 class _Communicated(_Spreading):
     """Marks the arrays that depend on a collective over the axis."""
+
     def apply(self, eqn: core.JaxprEqn, operands: list[bool]) -> list[bool]:
         return [True] * len(eqn.outvars) if communicates_over(eqn, self.axis) else super().apply(eqn, operands)
 
 
 class _Draws(_Differs):
     """Collects the random draws whose key is not marked."""
+
     def __init__(self, axis: str) -> None:
         super().__init__(axis)
         self.unmarked: list[core.JaxprEqn] = []

@@ -73,13 +73,14 @@ class RowJaxpr(NamedTuple):
     jaxpr: Jaxpr
     rows: int
     arguments: Facts
-    uses: Sequence[RowEquation]
+    row_eqns: Sequence[RowEquation]
     results: Facts
     cause: core.JaxprEqn | None
 
 
 class _MixedError(Exception):
     """Raised within the analysis when the equation `cause` mixes the examples."""
+
     def __init__(self, cause: core.JaxprEqn) -> None:
         self.cause = cause
 
@@ -117,15 +118,15 @@ class RowAnalysis:
         key = id(jaxpr), tuple(arguments)
         if key not in self._jaxprs:
             body, _ = without_constants(jaxpr)
-            known, uses = dict(zip(body.invars, arguments, strict=True)), []
+            known, row_eqns = dict(zip(body.invars, arguments, strict=True)), []
             for eqn in body.eqns:
-                uses.append(self.use(eqn, facts_of(eqn.invars, known)))
-                known.update(zip(eqn.outvars, uses[-1].results, strict=True))
-            cause = next((use.cause for use in uses if use.cause), None)
-            self._jaxprs[key] = RowJaxpr(jaxpr, self.rows, key[1], uses, facts_of(body.outvars, known), cause)
+                row_eqns.append(self.read_equation(eqn, facts_of(eqn.invars, known)))
+                known.update(zip(eqn.outvars, row_eqns[-1].results, strict=True))
+            cause = next((row_eqn.cause for row_eqn in row_eqns if row_eqn.cause), None)
+            self._jaxprs[key] = RowJaxpr(jaxpr, self.rows, key[1], row_eqns, facts_of(body.outvars, known), cause)
         return self._jaxprs[key]
 
-    def use(self, eqn: core.JaxprEqn, operands: Facts) -> RowEquation:
+    def read_equation(self, eqn: core.JaxprEqn, operands: Facts) -> RowEquation:
         """Analyses one equation, given the facts about its operands."""
         if (key := (id(eqn), operands)) not in self._equations:
             try:
@@ -267,7 +268,9 @@ class RowAnalysis:
         plain = dataclasses.replace(self, is_differentiated=False)
         analyses = self, self, plain, plain  # The matrix and its transpose are differentiated, but not their solvers.
         while True:
-            bodies = [x._read_unmixed(jaxpr, own + vector, eqn) for x, (jaxpr, own) in zip(analyses, functions, strict=True)]
+            bodies = [
+                x._read_unmixed(jaxpr, own + vector, eqn) for x, (jaxpr, own) in zip(analyses, functions, strict=True)
+            ]
             joined = functools.reduce(functools.partial(_joined, eqn), (body.results for body in bodies), vector)
             if joined == vector:
                 break
@@ -360,7 +363,9 @@ class RowAnalysis:
         shards = dataclasses.replace(self, rows=self.rows // devices, axes=self.axes | {*axes}, draws_rows=False)
         body = as_in_body_of(eqn, lambda: shards._read_unmixed(eqn.params["jaxpr"], inside, eqn))
         for fact, spec in zip(body.results, out_specs, strict=True):
-            is_sound = shards_by_example(fact, spec) if fact.role is RowRole.ROWS else not (fact.is_local or is_split(spec))
+            is_sound = (
+                shards_by_example(fact, spec) if fact.role is RowRole.ROWS else not (fact.is_local or is_split(spec))
+            )
             if not is_sound:
                 raise _MixedError(eqn)
         return RowEquation(eqn, operands, body.results, (body,))
@@ -370,11 +375,15 @@ def _are_shared_or_rows(facts: Facts) -> bool:
     return all(fact.role in (RowRole.SHARED, RowRole.ROWS) for fact in facts)
 
 
-def _numbers_rows(reading: RowJaxpr) -> bool:
+def _numbers_rows(row_jaxpr: RowJaxpr) -> bool:
     """Whether a jaxpr from `narrowed` computes the positions of its rows with an `iota`."""
-    iotas = (use for use in reading.uses if use.eqn.primitive.name == "iota" and use.results[0].role is RowRole.ROWS)
-    is_along_rows = any(use.results[0].dim == use.eqn.params["dimension"] for use in iotas)
-    return is_along_rows or any(_numbers_rows(body) for use in reading.uses for body in use.bodies)
+    iotas = (
+        row_eqn
+        for row_eqn in row_jaxpr.row_eqns
+        if row_eqn.eqn.primitive.name == "iota" and row_eqn.results[0].role is RowRole.ROWS
+    )
+    is_along_rows = any(row_eqn.results[0].dim == row_eqn.eqn.params["dimension"] for row_eqn in iotas)
+    return is_along_rows or any(_numbers_rows(body) for row_eqn in row_jaxpr.row_eqns for body in row_eqn.bodies)
 
 
 def _role_of_reduction(eqn: core.JaxprEqn) -> RowRole:
@@ -431,7 +440,7 @@ def _joined(eqn: Any, these: Facts, those: Facts) -> Facts:
     return tuple(map(join, these, those))
 
 
-def narrowed(reading: RowJaxpr, results: Facts, may_narrow: Sequence[bool]) -> RowJaxpr:
+def narrowed(row_jaxpr: RowJaxpr, results: Facts, may_narrow: Sequence[bool]) -> RowJaxpr:
     """`row_jaxpr`, changed so that shared arrays that are only used row by row are made for a part's rows alone.
 
     Examples are zeros, positions and dropout masks. Other shared arrays are made in full, and the part takes its rows.
@@ -440,7 +449,7 @@ def narrowed(reading: RowJaxpr, results: Facts, may_narrow: Sequence[bool]) -> R
         results: The facts that are wanted of the results.
         may_narrow: For each argument, whether the caller can give it for a part's rows.
     """
-    body, _ = without_constants(reading.jaxpr)
+    body, _ = without_constants(row_jaxpr.jaxpr)
     wanted: dict[core.Var, set[RowFact]] = {}
 
     def note(atoms: Sequence[Any], facts: Facts) -> None:
@@ -453,43 +462,48 @@ def narrowed(reading: RowJaxpr, results: Facts, may_narrow: Sequence[bool]) -> R
         return first if fact == SHARED and not others else fact
 
     note(body.outvars, results)
-    uses = []
-    for use in reversed(reading.uses):
-        uses.append(_narrowed_equation(use, tuple(map(narrowest, use.eqn.outvars, use.results)), reading.rows))
-        note(use.eqn.invars, uses[-1].operands)
-    given = zip(body.invars, reading.arguments, may_narrow, strict=True)
+    row_eqns = []
+    for row_eqn in reversed(row_jaxpr.row_eqns):
+        row_eqns.append(
+            _narrowed_equation(row_eqn, tuple(map(narrowest, row_eqn.eqn.outvars, row_eqn.results)), row_jaxpr.rows)
+        )
+        note(row_eqn.eqn.invars, row_eqns[-1].operands)
+    given = zip(body.invars, row_jaxpr.arguments, may_narrow, strict=True)
     arguments = tuple(narrowest(var, fact) if is_free else fact for var, fact, is_free in given)
-    return reading._replace(arguments=arguments, uses=uses[::-1], results=results)
+    return row_jaxpr._replace(arguments=arguments, row_eqns=row_eqns[::-1], results=results)
 
 
-def _narrowed_equation(use: RowEquation, results: Facts, rows: int) -> RowEquation:
-    eqn, name = use.eqn, use.eqn.primitive.name
+def _narrowed_equation(row_eqn: RowEquation, results: Facts, rows: int) -> RowEquation:
+    eqn, name = row_eqn.eqn, row_eqn.eqn.primitive.name
     if describe(eqn).is_plain_call:
-        body = narrowed(use.bodies[0], results, [True] * len(use.operands))
+        body = narrowed(row_eqn.bodies[0], results, [True] * len(row_eqn.operands))
         return RowEquation(eqn, body.arguments, results, (body,))
-    if name == "scan" and not scans_rows(use):
-        constants, carry, scanned = scan_operands(eqn, list(use.operands))
+    if name == "scan" and not scans_rows(row_eqn):
+        constants, carry, scanned = scan_operands(eqn, list(row_eqn.operands))
         may_narrow = [True] * len(constants) + [False] * len(carry) + [True] * len(scanned)
-        body = narrowed(use.bodies[0], use.bodies[0].results, may_narrow)
+        body = narrowed(row_eqn.bodies[0], row_eqn.bodies[0].results, may_narrow)
         unscanned = len(constants) + len(carry)
-        return use._replace(
+        return row_eqn._replace(
             operands=body.arguments[:unscanned] + shifted(body.arguments[unscanned:], 1), bodies=(body,)
         )
     if name == "shard_map":  # Rows that are made in a checked body would vary over other axes than its types say.
-        return use
-    if use.bodies:
-        return use._replace(bodies=tuple(narrowed(x, x.results, [False] * len(x.arguments)) for x in use.bodies))
-    if results == use.results or len(results) > 1 or describe(eqn).kind is Kind.CALL:
-        return use
+        return row_eqn
+    if row_eqn.bodies:
+        return row_eqn._replace(
+            bodies=tuple(narrowed(x, x.results, [False] * len(x.arguments)) for x in row_eqn.bodies)
+        )
+    if results == row_eqn.results or len(results) > 1 or describe(eqn).kind is Kind.CALL:
+        return row_eqn
     facts = rows_through(eqn, len(eqn.invars), results[0], rows)
     makes_rows = name in ("broadcast_in_dim", "iota", "random_bits", "tile")
     if facts is None or not (makes_rows or any(fact.role is RowRole.ROWS for fact in facts[:-1])):
-        return use
+        return row_eqn
     return RowEquation(eqn, tuple(facts[:-1]), results)
 
 
-def scans_rows(use: RowEquation) -> bool:
+def scans_rows(row_eqn: RowEquation) -> bool:
     """Whether a scan takes one example in each iteration."""
     return any(
-        fact.role is RowRole.ROWS and fact.dim == 0 for fact in scan_operands(use.eqn, list(use.operands)).scanned
+        fact.role is RowRole.ROWS and fact.dim == 0
+        for fact in scan_operands(row_eqn.eqn, list(row_eqn.operands)).scanned
     )

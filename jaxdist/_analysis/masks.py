@@ -23,6 +23,7 @@ from jaxdist._analysis.primitives import describe
 @dataclasses.dataclass(frozen=True, eq=False)
 class Label:
     """The identity of one logical dim, such as the heads or the queries."""
+
     size: int
 
 
@@ -82,11 +83,13 @@ class LabelledArray(NamedTuple):
 
 class SameSegment(NamedTuple):
     """The condition that the query and the key have the same segment id."""
+
     ids: LabelledArray  # with the queries' label
 
 
 class Flags(NamedTuple):
     """A condition that is given by a boolean array about which nothing more is known."""
+
     source: LabelledArray
     differs_by_query: bool
     is_negated: bool = False
@@ -294,6 +297,7 @@ def _of_two_valued(eqn: Any, operands: Sequence[TwoValued]) -> TwoValued | None:
 
 def _of_positions(name: str, operands: Sequence[Any], dtype: Any) -> TwoValued | _Position | None:
     """The result of adding, subtracting or comparing positions. Comparing a query's with a key's gives a band."""
+
     def position(x: Any) -> _Position | None:
         if isinstance(x, _Position):
             return x

@@ -123,7 +123,7 @@ class Primitive:
 
     @property
     def is_costly(self) -> bool:
-        """Whether the primitive may take much longer than one pass over its operands. A call costs what its body does."""
+        """Whether the primitive may cost much more than one pass over its operands. A call costs what its body does."""
         costly_kinds = Kind.UNKNOWN, Kind.COND, Kind.WHILE, Kind.SCAN, Kind.SHARD_MAP, Kind.PALLAS, Kind.SORT
         return self.is_matmul or self.collective is not None or self.kind in costly_kinds
 

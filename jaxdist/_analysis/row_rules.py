@@ -31,7 +31,7 @@ class RowFact(NamedTuple):
     """What is known of one array.
 
     Attributes:
-        dim, outer, inner: Where its rows are. The dim `dim` is `outer x rows x inner`, merged into one: flattened tokens
+        dim, outer, inner: Where its rows are. That dim is `outer x rows x inner`, merged into one: flattened tokens
             are an `inner`, and two views of the batch end to end are an `outer`.
         is_local: In a `shard_map`, whether it differs between the devices over which the rows are sharded.
         cause: The operation that has mixed the examples.

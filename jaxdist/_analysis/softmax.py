@@ -277,6 +277,7 @@ def _blind(weights: _State) -> Blind:
 
 class _Softmax(NamedTuple):
     """Follows the scores through scaling, masking and the softmax."""
+
     masks: Masks
 
     def run(self, eqns: Sequence[Any], scope: Scope, states: dict[Any, _State]) -> None:

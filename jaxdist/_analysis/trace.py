@@ -223,7 +223,7 @@ class Trace:
         return {name: merge(name) for name in updates}
 
     def _counts_own_rows(self, variable: str) -> bool:
-        """Whether the constant added to `variable` follows from the length of a replica's batch, as in `seen += len(x)`.
+        """Whether a constant in the update of `variable` follows from a replica's batch size, as in `seen += len(x)`.
 
         A trace does not say where a constant came from, so the loss is traced for other sizes and the updates compared.
         """

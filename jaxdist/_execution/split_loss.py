@@ -363,7 +363,7 @@ class SplitPass(NamedTuple):
 
 
 def _run(program: PartProgram, values: Values, part: Part) -> Arrays:
-    return Replay(part).run(program.reading, [values.get(var) for var in program.takes])
+    return Replay(part).run(program.row_jaxpr, [values.get(var) for var in program.takes])
 
 
 def _shares_by_count(

@@ -1,1 +1,1 @@
-"""The passes: each changes a jaxpr in one way."""
+"""The passes, each of which rewrites a jaxpr in one way. `order.py` lists those that run on every forward pass."""

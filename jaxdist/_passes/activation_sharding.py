@@ -1,7 +1,7 @@
-"""Keeps a model's activations split by example and by token, where the compiler would otherwise move them.
+"""Sharding constraints that keep a model's activations sharded by example and by token.
 
-`fsdp` splits both the batch and the weights, and in a matmul one of them must give way. Left alone, the compiler often
-splits the activations by feature, and then all-reduces every matmul instead of gathering its weight.
+`fsdp` shards both the batch and the weights, so in a matmul one of them must give way. Left alone, the compiler often
+shards the activations by feature, and then all-reduces every matmul's result instead of all-gathering its weight.
 """
 
 import collections
@@ -31,13 +31,13 @@ _WHOLE_ROWS = jax.P(_ANY, None)
 def shard_by_examples(
     jaxpr: Jaxpr, batch: Sequence[int], rows_dim: int, axes: tuple[str, ...], devices: int, by_features: Shapes
 ) -> Rule:
-    """The rule that splits each matmul and lookup of `jaxpr` along the dim that stems from the batch's rows.
+    """The rule that shards each matmul and lookup of `jaxpr` along the dim that stems from the batch's rows.
 
     Args:
         batch: The indices of the batch's leaves among the arguments.
-        rows_dim: Their dim of examples.
-        axes, devices: Those that share out the rows.
-        by_features: The tables that `lookups_by_features` sees to.
+        rows_dim: The dim of those leaves that counts examples.
+        axes, devices: The mesh axes over which the examples are sharded, and their total size.
+        by_features: The shapes of the embedding tables that are left to `lookups_by_features`.
     """
     arguments = [Dims.of(aval) for aval in jaxpr.in_avals]
     operations = follow_dims(jaxpr, arguments, devices).operations
@@ -47,7 +47,7 @@ def shard_by_examples(
         return _along(x, [dim for dim in x.dims if dim.group in examples and dim.size % devices == 0][:1], axes)
 
     def specs(op: Operation) -> _Specs:
-        # An embedding table is gathered as a matmul's weight is, and its gradient is made in whole rows.
+        # An embedding table is gathered as a matmul's weight is, and its gradient is made with its features replicated.
         is_table = _takes_rows(op.eqn) and by_example(op.operands[0]) is None
         table = _WHOLE_ROWS if is_table and shape_of(op.eqn.invars[0]) not in by_features else None
         return table, table if op.eqn.primitive.name == "scatter-add" else by_example(op.results[0])
@@ -56,9 +56,10 @@ def shard_by_examples(
 
 
 def shard_by_tokens(jaxpr: Jaxpr, batch: Sequence[int], rows_dim: int, dims: Iterable[BatchDim], devices: int) -> Rule:
-    """Likewise along the dim that counts tokens. The batch has them at `dims`, which are counted from `rows_dim`.
+    """The rule that shards each matmul and lookup of `jaxpr` along the dim that counts tokens.
 
-    The model sees global shapes, so its positions are the global ones. The compiler pads a length that does not divide.
+    The batch has its tokens at `dims`, which are counted from `rows_dim`. The model sees global shapes, so its
+    positions are the global ones. The compiler pads a length that does not divide.
     """
     arguments = [Dims.of(aval) for aval in jaxpr.in_avals]
     groups = follow_tokens(jaxpr, arguments)
@@ -67,19 +68,20 @@ def shard_by_tokens(jaxpr: Jaxpr, batch: Sequence[int], rows_dim: int, dims: Ite
     tokens -= {arguments[i].dims[rows_dim].group for i in batch}
 
     def specs(op: Operation) -> _Specs:
-        """Scores have two such dims. The compiler picks the one that suits their neighbours."""
-        split = [dim for dim in op.results[0].dims if dim.group in tokens and dim.size >= devices]
-        return None, None if op.eqn.primitive.name == "scatter-add" else _along(op.results[0], split, SEQUENCE)
+        """Attention scores have two dims of tokens, so they get no constraint and the compiler picks one."""
+        sharded = [dim for dim in op.results[0].dims if dim.group in tokens and dim.size >= devices]
+        return None, None if op.eqn.primitive.name == "scatter-add" else _along(op.results[0], sharded, SEQUENCE)
 
     return _constraining(groups.operations, specs)
 
 
-def _along(x: Dims, split: Sequence[Dim], axes: Any) -> jax.P | None:
-    return jax.P(*(axes if dim is split[0] else _ANY for dim in x.dims)) if len(split) == 1 else None
+def _along(x: Dims, sharded: Sequence[Dim], axes: Any) -> jax.P | None:
+    """The spec that shards the one dim in `sharded` over `axes`. None unless there is exactly one."""
+    return jax.P(*(axes if dim is sharded[0] else _ANY for dim in x.dims)) if len(sharded) == 1 else None
 
 
 def _constraining(operations: Iterable[Operation], specs: Callable[[Operation], _Specs]) -> Rule:
-    """Only matmuls and lookups are constrained. The compiler carries the split through all that lies between them."""
+    """The rule that applies `specs` to matmuls and lookups. The compiler propagates them to all between."""
     wanted = collections.defaultdict(set)
     for op in operations:
         if describe(op.eqn).is_matmul or op.eqn.primitive.name in ("gather", "scatter-add"):
@@ -102,19 +104,19 @@ def _constraining(operations: Iterable[Operation], specs: Callable[[Operation], 
 
 
 def lookups_by_features(tables: Shapes) -> Rule:
-    """The rule for tables of these shapes, which `model` splits by features because their words do not divide.
+    """The rule for embedding tables that are sharded by features, as `model` does not divide their vocabulary.
 
     Each device looks up its own features, and the results are gathered. Left alone, the compiler would gather the
-    table, or carry its split on through all the layers.
+    table, or carry its sharding on through all the layers.
     """
     by_features = functools.partial(_with_features, MODEL)
-    whole = functools.partial(_with_features, None)
+    replicated = functools.partial(_with_features, None)
 
     def lookup(bind: Bind, table: jax.Array, indices: jax.Array, **params: Any) -> jax.Array:
-        return whole(by_features(bind(by_features(table), indices, **params)))
+        return replicated(by_features(bind(by_features(table), indices, **params)))
 
     def gradient(bind: Bind, table: jax.Array, indices: jax.Array, rows: jax.Array, **params: Any) -> jax.Array:
-        return by_features(bind(by_features(table), indices, by_features(whole(rows)), **params))
+        return by_features(bind(by_features(table), indices, by_features(replicated(rows)), **params))
 
     def rule(eqn: core.JaxprEqn) -> Wrapper | None:
         wrappers: dict[str, Wrapper] = {"gather": lookup, "scatter-add": gradient}
@@ -129,7 +131,7 @@ def _with_features(axis: str | None, x: jax.Array) -> jax.Array:
 
 
 def _takes_rows(eqn: Any) -> bool:
-    """Whether it is a lookup in an embedding table, or the gradient of one."""
+    """Whether `eqn` is a lookup in an embedding table, or the gradient of one."""
     numbers = eqn.params.get("dimension_numbers")
     indexed = getattr(numbers, "collapsed_slice_dims", None) or getattr(numbers, "inserted_window_dims", None)
     return indexed == (0,) and eqn.invars[0].aval.ndim == 2

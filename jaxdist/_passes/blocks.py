@@ -1,4 +1,8 @@
-"""Runs some of a model's own equations for a block of queries or tokens at a time, where each stands alone."""
+"""Runs some of a model's equations on one block of queries or tokens at a time.
+
+`to_blocks.py` finds equations in which those rows are independent. This file has the three ways to run the blocks: one
+per device, in a loop, or in a loop that takes the gradient as it goes.
+"""
 
 import functools
 import itertools
@@ -21,52 +25,53 @@ Run = Callable[[Part, Arrays, Arrays], Arrays]
 
 
 class Blocks(NamedTuple):
-    """A program whose rows are cut into `count` blocks. The last is filled up with copies of its last row."""
+    """A program whose rows are divided into `count` blocks. The last is padded with copies of its last row."""
 
-    reading: RowJaxpr
+    row_jaxpr: RowJaxpr
     count: int  # type: ignore[assignment]
 
     @property
     def size(self) -> int:
-        return math.ceil(self.reading.rows / self.count)
+        return math.ceil(self.row_jaxpr.rows / self.count)
 
     def parts(self) -> Part:
-        slots, rows = np.arange(self.count * self.size).reshape(self.count, -1), self.reading.rows
+        """The `Part` of each block, stacked."""
+        slots, rows = np.arange(self.count * self.size).reshape(self.count, -1), self.row_jaxpr.rows
         is_real = None if slots.size == rows else slots < rows
         arrays = np.minimum(slots, rows - 1).astype(np.int32), is_real, slots[:, 0] == 0
         return Part(*jax.tree.map(jnp.asarray, arrays))
 
-    def cut(self, operands: Sequence[jax.Array]) -> tuple[Arrays, Arrays]:
+    def divided(self, operands: Sequence[jax.Array]) -> tuple[Arrays, Arrays]:
         """The operands that have rows, stacked by block, and the others."""
-        pairs = list(zip(operands, self.reading.arguments, strict=True))
-        return [self._stacked(*pair) for pair in pairs if _has_rows(pair[1])], [
-            x for x, fact in pairs if not _has_rows(fact)
-        ]
+        pairs = list(zip(operands, self.row_jaxpr.arguments, strict=True))
+        stacked = [self._stacked(x, fact) for x, fact in pairs if _has_rows(fact)]
+        return stacked, [x for x, fact in pairs if not _has_rows(fact)]
 
     def run(self, part: Part, rows: Arrays, shared: Arrays) -> Arrays:
         own, others = iter(rows), iter(shared)
-        operands = [next(own if _has_rows(fact) else others) for fact in self.reading.arguments]
-        return Replay(part).run(self.reading, operands)
+        operands = [next(own if _has_rows(fact) else others) for fact in self.row_jaxpr.arguments]
+        return Replay(part).run(self.row_jaxpr, operands)
 
     def joined(self, stacks: Sequence[jax.Array]) -> Arrays:
+        """The results for all the rows, from the blocks' stacked results."""
+
         def whole(x: jax.Array, fact: RowFact) -> jax.Array:
             if _has_rows(fact):
                 before, after = x.shape[1 : fact.dim + 1], x.shape[fact.dim + 2 :]
-                x = jnp.moveaxis(
-                    x.reshape(self.count, *before, fact.outer, self.size, fact.inner, *after), 0, fact.dim + 1
-                )
-                x = lax.slice_in_dim(
-                    lax.collapse(x, fact.dim + 1, fact.dim + 3), 0, self.reading.rows, axis=fact.dim + 1
-                )
+                x = x.reshape(self.count, *before, fact.outer, self.size, fact.inner, *after)
+                padded = lax.collapse(jnp.moveaxis(x, 0, fact.dim + 1), fact.dim + 1, fact.dim + 3)
+                x = lax.slice_in_dim(padded, 0, self.row_jaxpr.rows, axis=fact.dim + 1)
                 return lax.collapse(x, fact.dim, fact.dim + 3)
             if fact.role is RowRole.SUM:
                 return x.sum(0, x.dtype)
-            return x.max(0) if fact.role is RowRole.MAX else x.min(0) if fact.role is RowRole.MIN else x[0]
+            if fact.role is RowRole.MAX:
+                return x.max(0)
+            return x.min(0) if fact.role is RowRole.MIN else x[0]
 
-        return list(map(whole, stacks, self.reading.results))
+        return list(map(whole, stacks, self.row_jaxpr.results))
 
     def _stacked(self, x: jax.Array, fact: RowFact) -> jax.Array:
-        before, after, rows = x.shape[: fact.dim], x.shape[fact.dim + 1 :], self.reading.rows
+        before, after, rows = x.shape[: fact.dim], x.shape[fact.dim + 1 :], self.row_jaxpr.rows
         x = x.reshape(*before, fact.outer, rows, fact.inner, *after)
         if self.count * self.size > rows:
             x = jnp.take(x, np.arange(self.count * self.size), fact.dim + 1, mode="clip")
@@ -79,31 +84,30 @@ def _has_rows(fact: RowFact) -> bool:
 
 
 def side_by_side(blocks: Blocks, run: Run, axis: str, *operands: jax.Array) -> Arrays:
-    """A block for each device along `axis`. Each then adds up gradients of its own, which are reduced only once."""
-    stacks = jax.vmap(run, (0, 0, None), axis_name=axis, spmd_axis_name=axis)(blocks.parts(), *blocks.cut(operands))
+    """Runs one block on each device along `axis`. Each adds up its own gradients, which are all-reduced once."""
+    stacks = jax.vmap(run, (0, 0, None), axis_name=axis, spmd_axis_name=axis)(blocks.parts(), *blocks.divided(operands))
     return blocks.joined(stacks)
 
 
 def one_after_another(blocks: Blocks, *operands: jax.Array) -> Arrays:
-    """The backward pass computes each block again."""
-    rows, shared = blocks.cut(operands)
-    # Every block adds to the gradients of what they share, and a sum in a half type would stall.
+    """Runs the blocks in a loop. The backward pass recomputes each block."""
+    rows, shared = blocks.divided(operands)
+    # Every block adds to the gradients of what they share, and a sum in a half type would lose the small terms.
     wide = [upcast(x) if is_inexact(x) else x for x in shared]
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def block(part_and_rows: tuple[Part, Arrays]) -> Arrays:
-        return blocks.run(
-            *part_and_rows, [x.astype(y.dtype) if is_inexact(x) else x for x, y in zip(wide, shared, strict=True)]
-        )
+        narrow = [x.astype(y.dtype) if is_inexact(x) else x for x, y in zip(wide, shared, strict=True)]
+        return blocks.run(*part_and_rows, narrow)
 
     return blocks.joined(lax.map(block, (blocks.parts(), rows)))
 
 
 def with_gradient_at_once(blocks: Blocks, loss: int, *operands: jax.Array) -> Arrays:
-    """For a program of which only the scalar result `loss` is differentiated, so that nothing is computed twice.
+    """Runs the blocks in a loop that also takes the gradient, so that nothing is computed twice.
 
-    Its gradient is known up to one factor as soon as a block is. The forward pass takes it, and the backward pass
-    only multiplies.
+    Only the scalar result at position `loss` may be differentiated. Its gradient is then known, up to one factor, as
+    soon as a block has run. The forward pass computes it, and the backward pass only multiplies by that factor.
     """
 
     @jax.custom_vjp
@@ -112,28 +116,29 @@ def with_gradient_at_once(blocks: Blocks, loss: int, *operands: jax.Array) -> Ar
 
     def forward(*arguments: Any) -> tuple[Arrays, Any]:
         given, structure = jax.tree.flatten(arguments, is_leaf=lambda x: hasattr(x, "perturbed"))
-        (rows, shared), (wants_rows, wants_shared) = (
-            jax.tree.unflatten(structure, [getattr(x, name) for x in given]) for name in ("value", "perturbed")
-        )
+        rows, shared = jax.tree.unflatten(structure, [x.value for x in given])
+        wants_rows, wants_shared = jax.tree.unflatten(structure, [x.perturbed for x in given])
 
         def block(totals: Arrays, own: tuple[Part, Arrays]) -> tuple[Arrays, Any]:
             def result(some_rows: Arrays, some_shared: Arrays) -> tuple[jax.Array, Arrays]:
                 results = blocks.run(
-                    own[0], _with(own[1], wants_rows, some_rows), _with(shared, wants_shared, some_shared)
+                    own[0],
+                    _with_selected(own[1], wants_rows, some_rows),
+                    _with_selected(shared, wants_shared, some_shared),
                 )
                 return results[loss], results
 
             (by_row, terms), results = jax.grad(result, (0, 1), has_aux=True)(
-                _some(own[1], wants_rows), _some(shared, wants_shared)
+                _selected(own[1], wants_rows), _selected(shared, wants_shared)
             )
             return [total + upcast(x) for total, x in zip(totals, terms, strict=True)], (by_row, results)
 
-        zeros = [jnp.zeros_like(upcast(x)) for x in _some(shared, wants_shared)]
+        zeros = [jnp.zeros_like(upcast(x)) for x in _selected(shared, wants_shared)]
         totals, (by_row, results) = lax.scan(block, zeros, (blocks.parts(), rows))
-        totals = [total.astype(x.dtype) for total, x in zip(totals, _some(shared, wants_shared), strict=True)]
+        totals = [total.astype(x.dtype) for total, x in zip(totals, _selected(shared, wants_shared), strict=True)]
         return results, (
-            _with([None] * len(rows), wants_rows, by_row),
-            _with([None] * len(shared), wants_shared, totals),
+            _with_selected([None] * len(rows), wants_rows, by_row),
+            _with_selected([None] * len(shared), wants_shared, totals),
         )
 
     def backward(gradients: Any, cotangents: Arrays) -> Any:
@@ -142,14 +147,15 @@ def with_gradient_at_once(blocks: Blocks, loss: int, *operands: jax.Array) -> Ar
         return jax.tree.map(lambda x: (factor * upcast(x)).astype(x.dtype), gradients)
 
     run.defvjp(forward, backward, symbolic_zeros=True)
-    results = blocks.joined(run(*blocks.cut(operands)))
+    results = blocks.joined(run(*blocks.divided(operands)))
     return [x if position == loss else lax.stop_gradient(x) for position, x in enumerate(results)]
 
 
-def _some(arrays: Sequence[Any], flags: Sequence[bool]) -> Arrays:
+def _selected(arrays: Sequence[Any], flags: Sequence[bool]) -> Arrays:
     return list(itertools.compress(arrays, flags))
 
 
-def _with(arrays: Sequence[Any], flags: Sequence[bool], new: Sequence[Any]) -> list[Any]:
+def _with_selected(arrays: Sequence[Any], flags: Sequence[bool], new: Sequence[Any]) -> list[Any]:
+    """`arrays`, with the flagged ones replaced by the `new` ones in order."""
     supply = iter(new)
     return [next(supply) if flag else x for x, flag in zip(arrays, flags, strict=True)]

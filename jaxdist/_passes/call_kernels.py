@@ -1,4 +1,4 @@
-"""Puts the library's kernels in the place of the equations that stood for them while the loss was analysed."""
+"""Replaces the placeholders of `_analysis/kernel_calls.py` by the library's fused kernels."""
 
 import functools
 from typing import Any
@@ -11,7 +11,7 @@ from jaxdist._passes.rewrite import call_for, replace_equations, with_inner_jaxp
 
 
 def call_kernels(jaxpr: Jaxpr, options: PassOptions) -> Jaxpr:
-    """A kernel chooses its code by the shapes of its operands and by the mesh around it, which are final by now."""
+    """The pass that calls the kernels. It runs once shapes and mesh are final, since kernels specialize to both."""
 
     def replace(eqn: Any) -> Any:
         if kernel_calls.is_placeholder(eqn):

@@ -1,4 +1,4 @@
-"""The last pass, which tells the compiler where the arrays of a replica's program live.
+"""The last pass, which adds sharding constraints and workarounds for the compiler to a replica's program.
 
 It runs on the whole program, after differentiation, since the backward pass has matmuls and activations of its own.
 """
@@ -24,11 +24,13 @@ class Constraints(NamedTuple):
     """The settings of the pass.
 
     Attributes:
-        is_manual: Whether each device runs the program itself, which leaves nothing to tell.
+        is_manual: Whether the program runs in a `shard_map`, where the compiler has nothing to partition.
         replicas: How many replicas run it.
-        row_axes: The axes that share out the rows of a microbatch.
-        output_tables, shard_maps: Those in the loss as it was written.
-        gives_hints: Whether to say how the activations are split. The compiler may otherwise choose a slower way.
+        row_axes: The mesh axes over which the rows of a microbatch are sharded.
+        head_table_shapes: The `(vocabulary, features)` of each fused output head.
+        shard_maps: The `shard_map` equations in the loss as it was written.
+        half: The rule for mixed precision, if the trainer has one.
+        gives_hints: Whether to say how the activations are sharded. The compiler may otherwise choose a slower way.
     """
 
     mesh: Mesh

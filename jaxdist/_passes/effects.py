@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 class Effects:
-    """Those of the loss that has this `trace`. Most losses have none, and are then left as they are."""
+    """Adapts the effects of the loss that has this `trace` to the `mesh`. Most losses have none."""
 
     def __init__(self, trace: Trace, mesh: Mesh, *, is_differentiated: bool) -> None:
         prints = filter(_is_ordered_print, trace.all_equations(differentiated=is_differentiated))
@@ -34,7 +34,7 @@ class Effects:
             self._copies = [(ref, jax.new_ref(jax.device_put(ref[...], self._everywhere))) for ref in elsewhere]
 
     def on_all_devices(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        """`fn`, which runs the loss. Run its program through `call`."""
+        """`fn`, which runs the loss, with its effects rewritten. Run the compiled result through `call`."""
 
         def rewritten(*args: PyTree) -> PyTree:
             signature, arrays = Signature.of(args), list(filter(is_array, jax.tree.leaves(args)))
@@ -47,7 +47,7 @@ class Effects:
         return rewritten if self._print or self._copies else fn
 
     def call(self, program: Callable[..., T], *args: Any) -> T:
-        """The copies start with the values of the user's refs, and those end with the values of the copies."""
+        """Runs `program(*args)`. The user's refs are copied to the mesh before, and updated from the copies after."""
         for ref, copy in self._copies:
             copy[...] = jax.device_put(ref[...], self._everywhere)
         results = program(*args)
@@ -57,6 +57,7 @@ class Effects:
 
 
 def _with_callbacks(closed: Jaxpr, a_print: core.JaxprEqn) -> Jaxpr:
+    """`closed` with each ordered print as an `io_callback`. `a_print` is any of them, and shows their effect."""
     old, new = frozenset(a_print.effects), frozenset(_as_callback(a_print).effects)
 
     def renewed(effects: Any) -> Any:

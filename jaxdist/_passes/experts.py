@@ -1,7 +1,7 @@
 """`experts`, a mixture of experts that drops no token.
 
 The user's function of one expert is traced once, on a single row. That jaxpr then gets the trainer's precision, and is
-replayed wherever the rows are, so this kernel stands among the passes.
+replayed wherever the rows are, which is why this kernel lives among the passes.
 """
 
 import dataclasses
@@ -38,7 +38,7 @@ _Operands = tuple[jax.Array, ExpertWeights, jax.Array, jax.Array]  # the tokens,
 class _Traced:
     """One expert on one row. The jaxpr takes what the function has closed over, the expert's weights and the row.
 
-    Those of like layers are equal, so the layers share one trace of the kernel.
+    Layers with the same function compare equal, so they share one trace of the kernel.
     """
 
     jaxpr: core.Jaxpr
@@ -124,11 +124,13 @@ def _holds(eqn: core.JaxprEqn, is_wanted: Callable[[Primitive], bool]) -> bool:
 
 
 def _require_rows_apart(on_two_rows: Jaxpr) -> None:
-    """The caller vouches for what cannot be read, so only a sum or an extreme over the rows is refused."""
+    """Raises if the expert reduces over its rows. Operations that the analysis cannot follow are trusted."""
     flat = Flat.of(on_two_rows)
     flat.inline_calls(lambda eqn: describe(eqn).is_plain_call)
-    reading = RowAnalysis(2, is_differentiated=False).read(flat.closed(), [SHARED] * (len(flat.arguments) - 1) + [ROWS])
-    if mixing := next((use.eqn for use in reading.uses if use.reduces_rows), None):
+    row_jaxpr = RowAnalysis(2, is_differentiated=False).read(
+        flat.closed(), [SHARED] * (len(flat.arguments) - 1) + [ROWS]
+    )
+    if mixing := next((row_eqn.eqn for row_eqn in row_jaxpr.row_eqns if row_eqn.reduces_rows), None):
         raise ValueError(
             f"fn reduces over its rows at {users_line(mixing)}, but must treat each on its own, since which rows an "
             "expert gets at once depends on the plan. Reduce over the last dim, or outside jaxdist.experts."
@@ -148,7 +150,7 @@ def _check(weights: PyTree, tokens: jax.Array, choices: jax.Array, gates: jax.Ar
     if (
         not is_integer
         or choices.ndim != tokens.ndim
-        or not tokens.shape[:-1] == choices.shape[:-1]
+        or tokens.shape[:-1] != choices.shape[:-1]
         or gates.shape != choices.shape
     ):
         raise ValueError(
@@ -166,14 +168,15 @@ def run_experts(operands: _Operands, traced: _Traced) -> jax.Array:
 
 
 def _replayed(jaxpr: core.Jaxpr, weights: ExpertWeights, row: jax.Array) -> jax.Array:
-    """Unlike running the jaxpr, this finds the types anew, for whichever mesh is at hand."""
+    """Runs one expert on one row. Unlike evaluating the jaxpr, a replay infers types anew for the current mesh."""
     arrays = [*weights.shared, *weights.own, row]
-    reading = RowAnalysis(1, is_differentiated=True).read(jaxpr, [SHARED] * len(arrays))
-    return Replay(None).run(reading, [x.astype(var.aval.dtype) for x, var in zip(arrays, jaxpr.invars, strict=True)])[0]  # type: ignore[attr-defined]
+    row_jaxpr = RowAnalysis(1, is_differentiated=True).read(jaxpr, [SHARED] * len(arrays))
+    typed = [x.astype(var.aval.dtype) for x, var in zip(arrays, jaxpr.invars, strict=True)]  # type: ignore[attr-defined]
+    return Replay(None).run(row_jaxpr, typed)[0]
 
 
 def _formula(operands: _Operands, traced: _Traced) -> jax.Array:
-    """Each choice looks its expert's weights up. That shows the analyses where the experts are, and what they cost."""
+    """`experts` in plain JAX, with a lookup of the weights for each choice. The analyses read this form."""
     tokens, weights, choices, gates = operands
     with jax.named_scope(kernel_calls.EXPERT_LOOKUP):
         chosen = [x.at[choices].get(mode="clip", wrap_negative_indices=False) for x in weights.own]
@@ -189,7 +192,10 @@ def _formula(operands: _Operands, traced: _Traced) -> jax.Array:
 
 
 def _kernel(traced: _Traced, operands: _Operands) -> jax.Array:
-    """What only half matmuls take or give is rounded before it travels, which changes no number."""
+    """Sends the tokens to their experts, runs those, and combines the results.
+
+    Arrays that only half-precision matmuls take or give are cast before they are sent, which changes no result.
+    """
     (tokens, weights, choices, gates), jaxpr, precision = operands, traced.jaxpr, traced.precision
     (result,) = (jax.ShapeDtypeStruct(shape_of(var), var.aval.dtype) for var in jaxpr.outvars)  # type: ignore[attr-defined]
     if precision:
@@ -209,7 +215,10 @@ def _kernel(traced: _Traced, operands: _Operands) -> jax.Array:
 
 
 def _on_a_vector(eqn: Any) -> Wrapper | None:
-    """Once mapped, a matmul of `[1, features]` has two dims of rows, which cost a transposition in its gradient."""
+    """The rule that turns a matmul of `[1, features]` into one of a vector.
+
+    Under `vmap`, the former would have two dims of rows, which costs a transpose in its gradient.
+    """
 
     def wrapper(bind: Bind, row: jax.Array, matrix: jax.Array, **params: Any) -> jax.Array:
         (_, contracted), batch = params["dimension_numbers"]
@@ -226,7 +235,7 @@ def _is_move(eqn: Any) -> bool:
 
 
 def _only_for(matmuls: Sequence[Any], jaxpr: core.Jaxpr) -> set[core.Var]:
-    """The arguments that nothing but these matmuls computes with."""
+    """The arguments of `jaxpr` that are used only by these `matmuls`, perhaps through reshapes and slices."""
     others, own = set(variables_in(jaxpr.outvars)), set(map(id, matmuls))
     for eqn in reversed(jaxpr.eqns):
         if id(eqn) not in own and not (_is_move(eqn) and others.isdisjoint(eqn.outvars)):
@@ -235,7 +244,9 @@ def _only_for(matmuls: Sequence[Any], jaxpr: core.Jaxpr) -> set[core.Var]:
 
 
 def _is_from(matmuls: Sequence[Any], jaxpr: core.Jaxpr) -> bool:
+    """Whether all results of `jaxpr` come from these `matmuls`, perhaps through reshapes and slices."""
     made = {eqn.outvars[0] for eqn in matmuls}
     for eqn in jaxpr.eqns:
-        made.update(eqn.outvars if _is_move(eqn) and made.issuperset(variables_in(eqn.invars)) else ())
+        if _is_move(eqn) and made.issuperset(variables_in(eqn.invars)):
+            made.update(eqn.outvars)
     return made.issuperset(variables_in(jaxpr.outvars))

@@ -1,8 +1,8 @@
-"""Finds a model's own attention and experts, and calls the library's kernels in their place.
+"""Finds a model's own attention and experts, and calls the library's fused kernels in their place.
 
-A region is replaced only if it is proved to compute what the kernel does. This runs on the trace of the whole batch.
-It also notes which other regions can run in blocks. `to_blocks.py` builds those loops once the batch has been split,
-since a loop would hide where the examples are.
+A region (the equations around attention scores or logits, see `_analysis/regions.py`) is replaced only if it is proved
+to compute what the kernel does. This runs on the trace of the whole batch. It also notes which other regions can run in
+blocks. `to_blocks.py` builds those loops once the batch has been split, since a loop would hide where the examples are.
 """
 
 import functools
@@ -49,25 +49,31 @@ class _Fuser(RegionPass):
             if region is None or not program.can_replace(region.core):
                 continue
             results = program.used_outside(region.core)
-            kind, how, reason = "attention" if region.is_attention else "logits", "whole", ""
+            kind = "attention" if region.is_attention else "logits"
+            how, reason = "whole", ""
             if not region.wide.isdisjoint(results):
                 reason = f"its {'scores' if region.is_attention else 'logits'} are used elsewhere too"
             elif region.is_attention and program is flat and not (reason := _by_kernel(flat, region, results, scope)):
                 how, has_changed = "kernel", True
             elif is_large(region):
                 found = to_blocks.find_blocks(program, region, self._shares)
-                how, reason = ("whole", found) if isinstance(found, str) else ("blocks", reason)
-                if not (isinstance(found, str) or region.is_attention) and _has_table(region.matmul, found):
-                    _mark_head(flat, matmul)
-                    has_changed = True
+                if isinstance(found, str):
+                    reason = found
+                else:
+                    how = "blocks"
+                    if not region.is_attention and _has_table(region.matmul, found):
+                        _mark_head(flat, matmul)
+                        has_changed = True
             if how != "whole" or is_large(region):
                 self.fusions.append(Fusion(users_line(matmul), kind, how, reason))
         return has_changed
 
     def _fuse_experts(self, flat: Flat) -> bool:
-        """A TPU has a ragged matmul of its own, which lacks only a way for the tokens to travel."""
+        """Replaces ragged matmuls by calls of `experts`, and says whether there were any."""
+        if platform() == "tpu" and not free_axes(EXPERT):  # A TPU's own ragged matmul lacks only expert parallelism.
+            return False
         has_changed = False
-        for first in filter(to_experts.is_ragged, flat.eqns) if platform() != "tpu" or free_axes(EXPERT) else ():
+        for first in filter(to_experts.is_ragged, flat.eqns):
             region = to_experts.ragged_region(flat, first) if first in flat else None
             if region and (found := to_experts.ragged_as_experts(region)):
                 flat.replace(region, call_for(*found, region[-1].outvars, first))
@@ -77,7 +83,7 @@ class _Fuser(RegionPass):
 
 
 def _by_kernel(flat: Flat, region: Region, results: Sequence[core.Var], scope: Scope) -> str:
-    """Replaces the region by a call of `attention`, or says why not."""
+    """Replaces the region by a call of `attention` and returns "", or returns the reason why it cannot."""
     try:
         if list(results) != region.core[-1].outvars:
             raise NoKernelError("more than its result is used")
@@ -111,12 +117,12 @@ def _precision_of(matmuls: Sequence[Any]) -> Any:
 
 
 def _mark_head(flat: Flat, matmul: Any) -> None:
-    """Its table is then stored and looked up as that of `cross_entropy` is."""
+    """Marks `matmul` as an output head, so that its table is sharded and looked up like that of `cross_entropy`."""
     scopes = matmul.source_info.name_stack.extend(kernel_calls.CROSS_ENTROPY)
     flat.replace([matmul], matmul.replace(source_info=matmul.source_info.replace(name_stack=scopes)))
 
 
 def _has_table(matmul: Any, found: to_blocks.BlockRegion) -> bool:
-    """Whether the operand that is not cut into blocks is a table of words."""
+    """Whether the operand that is not divided into blocks is a table with a row or a column for each token id."""
     side = int(matmul.invars[0] is found.piece.takes[found.operand])
     return kernel_calls.has_table(matmul, side) and kernel_calls.table_side(matmul) == side

@@ -1,4 +1,4 @@
-"""Rewrites a gather whose indices count along the rows, so that the rows are seen to stay apart."""
+"""Rewrites `x[arange(n), labels]` as a batched gather, so that the analyses see that its rows are independent."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The passes that only save time or memory. One that cannot handle a program steps aside."""
+"""The optional passes, which only save time or memory. One that fails on a program is skipped, with a warning."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -16,7 +16,7 @@ OUR_FAULT = "This is a fault of jaxdist"
 
 
 def without_failing_passes(build: Callable[[Skipped], T], skipped: Skipped) -> T:
-    """`build(skipped)`, or if that raises, what it gives without as few more passes as it takes.
+    """Returns `build(skipped)`. If that raises, builds again with as few more passes skipped as possible.
 
     An error that stays without all of them is the program's own, and is raised.
     """

@@ -1,4 +1,4 @@
-"""What the passes are told."""
+"""The settings that the trainer gives to the passes."""
 
 import enum
 from collections.abc import Collection
@@ -16,7 +16,7 @@ class Repeats(enum.IntEnum):
 
 
 class Recompute(NamedTuple):
-    """How much to recompute. `matmuls` is the share to free of all the bytes that repeating matmuls could."""
+    """How much to recompute. Of the bytes that repeating matmuls could free, `matmuls` is the share to free."""
 
     repeats: Repeats = Repeats.NOTHING
     matmuls: float = 0.0
@@ -26,7 +26,7 @@ class PassOptions(NamedTuple):
     """The settings of the passes for one jaxpr.
 
     Attributes:
-        precision: The trainer's, if it has one.
+        precision: The trainer's mixed precision, if it has one.
         skipped: The names of the optional passes to go without.
         has_blocks: Whether the trace of the whole batch has attention or logits that should run in blocks.
         recompute: What the memory limit asks for. With None, what the backward pass saves is left as it is.

@@ -19,7 +19,7 @@ from jaxdist._passes.to_blocks import to_blocks
 
 
 class Pass(NamedTuple):
-    """One entry.
+    """One entry of `PASSES`.
 
     Attributes:
         optional_as: The name under which `skip_passes` or a failure switches it off. None if a program needs it.
@@ -41,7 +41,7 @@ PASSES = [
 
 
 def apply_passes(jaxpr: Jaxpr, options: PassOptions) -> Jaxpr:
-    """Call it where the jaxpr is to run, since the passes look at the mesh and the axes around them."""
+    """Runs the passes that are not skipped. Call it under the mesh and the axes with which the jaxpr will run."""
     for entry in PASSES:
         if entry.optional_as not in options.skipped:
             jaxpr = entry.run(jaxpr, options)

@@ -38,7 +38,7 @@ class _OwnMesh(NamedTuple):
     Attributes:
         is_untyped: Whether explicit axes are kept out of the arrays' types. They then bind only the operations that
             name them, and the loss around the model is free. But JAX also drops a sum over any such axis.
-        has_replicas: Whether the names of the replicas are among its axes.
+        has_replicas: Whether `data` and the model's names for it are among its axes.
     """
 
     axis_type: AxisType
@@ -50,7 +50,7 @@ def with_own_axes(fn: MicrobatchLoss, inputs: LossInputs, rules: LogicalRules) -
     """`fn(inputs)`, on the first kind of mesh on which it can be traced. Most models take the plan's own.
 
     Raises:
-        NameError: If it has a collective but `data` is not bound. The caller may then bind that, and try again.
+        NameError: If the model has a collective but `data` is not bound. The caller may then bind that, and try again.
     """
     meanings = {name: tuple(jax.tree.leaves(axes)) for name, axes in reversed(rules)}  # The first rule holds.
     has_replicas = is_bound(DATA)
@@ -64,24 +64,25 @@ def with_own_axes(fn: MicrobatchLoss, inputs: LossInputs, rules: LogicalRules) -
         try:
             return fn(inputs) if own_mesh is None else _translated(fn, inputs, meanings, own_mesh)
         except NameError as error:
-            if error.name or not has_replicas:  # Python's own has the name of the variable.
+            if error.name or not has_replicas:  # Only a NameError from Python itself has a `name`.
                 raise
             errors.append(error)
         except ValueError as error:
             errors.append(error)
     first, *others = dict.fromkeys(map(str, errors))
-    if not others and not isinstance(errors[0], NameError):  # It has nothing to do with the mesh.
+    if not others and not isinstance(errors[0], NameError):  # The error has nothing to do with the mesh.
         raise errors[0]
     on_others = "".join(f"\nOn a mesh with the names in logical_rules: {message}" for message in others)
     raise ValueError(f"{first}{on_others}\n{_ADVICE}") from errors[0]
 
 
 def _translated(fn: MicrobatchLoss, inputs: LossInputs, meanings: _Meanings, own_mesh: _OwnMesh) -> LossOutputs:
+    """Traces `fn` on a mesh with the model's axis names, and replays the trace on the plan's mesh."""
     plans, axis_type = jax.sharding.get_abstract_mesh(), own_mesh.axis_type
     aliases = [name for name, axes in meanings.items() if DATA in axes and name != DATA]
     left_out = () if own_mesh.has_replicas else (DATA, *aliases)
     names = tuple(name for name in dict.fromkeys((*AXES, *meanings)) if name not in left_out)
-    # Its axes split nothing, so any size divides. JAX only demands that it has as many devices as the one around it.
+    # The named axes have size 1, so any size divides. JAX only demands as many devices as the enclosing mesh has.
     own = AbstractMesh((max(plans.size, 1), *[1] * len(names)), ("_devices", *names), (axis_type,) * (1 + len(names)))
 
     def read() -> Any:
@@ -94,11 +95,13 @@ def _translated(fn: MicrobatchLoss, inputs: LossInputs, meanings: _Meanings, own
         jax.remove_size_one_mesh_axis_from_type(own_mesh.is_untyped),
         kernel_calls.placeholders(),
     ):
-        reading, outputs = with_axes(bound, read)
-    return with_leaves(outputs, _Renaming(meanings, axis_type).run(reading, inputs.arrays))
+        row_jaxpr, outputs = with_axes(bound, read)
+    return with_leaves(outputs, _Renaming(meanings, axis_type).run(row_jaxpr, inputs.arrays))
 
 
 class _Renaming(Replay):
+    """A replay that replaces the model's axis names by the plan's."""
+
     def __init__(self, meanings: _Meanings, axis_type: AxisType) -> None:
         super().__init__(None)
         self._meanings, self._axis_type = meanings, axis_type
@@ -106,8 +109,8 @@ class _Renaming(Replay):
     def for_part(self, part: Any) -> Replay:
         return _Renaming(self._meanings, self._axis_type)
 
-    def equation(self, use: RowEquation, operands: Arrays, whole: int) -> Sequence[jax.Array]:
-        eqn, name = use.eqn, use.eqn.primitive.name
+    def equation(self, row_eqn: RowEquation, operands: Arrays, whole: int) -> Sequence[jax.Array]:
+        eqn, name = row_eqn.eqn, row_eqn.eqn.primitive.name
         if name == "shard_map":
             raise ValueError(
                 f"The shard_map at {users_line(eqn)} is in a model whose axes have names of their own, but "
@@ -119,12 +122,15 @@ class _Renaming(Replay):
             key = "axes" if "axes" in eqn.params else "axis_name"
             renamed = jax.tree.map(lambda axis: DATA if axis in self._meanings else axis, eqn.params[key])
             return bind(eqn, operands, **{key: renamed})
-        results = super().equation(use, operands, whole)
+        results = super().equation(row_eqn, operands, whole)
         asked = eqn.params.get("out_sharding") if name == "dot_general" else None
         return [self._constrained(results[0], asked)] if asked else results
 
     def _constrained(self, x: jax.Array, sharding: Any) -> jax.Array:
-        """Explicit types must speak of every dim, so there a dim without a name is left to the plan."""
+        """`x`, constrained to `sharding` with the model's axis names translated.
+
+        An explicit sharding has no way to leave a dim unconstrained, so there a dim without a name is left to the plan.
+        """
         mesh, taken, entries = jax.sharding.get_abstract_mesh(), set[str](), list[Any]()
         for entry in (*sharding.spec, *[None] * (x.ndim - len(sharding.spec))):
             names = () if entry is jax.P.UNCONSTRAINED else jax.tree.leaves(entry)

@@ -1,4 +1,7 @@
-"""Gives each batch of its own, such as a replica's under local SGD, random draws of its own from any key."""
+"""Makes random draws differ between independent batches, even if the loss draws from a key that is the same for all.
+
+The replicas' batches under local SGD are an example. Each folds its index into the key.
+"""
 
 from collections.abc import Container, Sequence
 from typing import Any
@@ -28,7 +31,7 @@ def run_with_own_draws(jaxpr: Jaxpr, inputs: LossInputs, index: jax.Array, axis:
     others = {dim.group for x in arguments for dim in x.dims} - examples
 
     def is_for_examples(drawn: Dims) -> bool:
-        """The noise of a GAN never meets the batch, and is known only by its length."""
+        """Whether a draw has a dim of examples. A GAN's noise never meets the batch, so its length has to tell."""
         is_as_long = any(dim.size == inputs.rows and dim.group not in others for dim in drawn.dims[:1])
         return is_as_long or any(dim.group in examples for dim in drawn.dims)
 
@@ -41,25 +44,28 @@ def run_with_own_draws(jaxpr: Jaxpr, inputs: LossInputs, index: jax.Array, axis:
                 "the same everywhere, so all replicas or microbatches would draw the same. Declare key in the loss, "
                 "and draw from that."
             )
-    reading = RowAnalysis(inputs.rows, is_differentiated=False).read(jaxpr, [SHARED] * len(fields))
-    return _Folding(index, draws).run(reading, inputs.arrays)
+    row_jaxpr = RowAnalysis(inputs.rows, is_differentiated=False).read(jaxpr, [SHARED] * len(fields))
+    return _Folding(index, draws).run(row_jaxpr, inputs.arrays)
 
 
 class _Folding(Replay):
-    """Its `part` is the index, which so reaches the bodies that cannot capture it."""
+    """A replay that folds an index into the keys of some `draws`.
+
+    The index is stored as the `part`, since `Replay` passes that into the bodies that cannot capture it.
+    """
 
     def __init__(self, index: Any, draws: Container[int]) -> None:
         super().__init__(None)
         self.part, self._draws = index, draws
 
-    def equation(self, use: RowEquation, operands: Arrays, whole: int) -> Sequence[jax.Array]:
-        if id(use.eqn) in self._draws:
+    def equation(self, row_eqn: RowEquation, operands: Arrays, whole: int) -> Sequence[jax.Array]:
+        if id(row_eqn.eqn) in self._draws:
             key, *others = operands
             folded = jax.vmap(jax.random.fold_in, (0, None))(key.ravel(), self.part).reshape(key.shape)
-            return bind(use.eqn, [folded, *others])
-        if describe(use.eqn).has_custom_derivative or describe(use.eqn).kind is Kind.SHARD_MAP:
-            return bind(use.eqn, operands)
-        return super().equation(use, operands, whole)
+            return bind(row_eqn.eqn, [folded, *others])
+        if describe(row_eqn.eqn).has_custom_derivative or describe(row_eqn.eqn).kind is Kind.SHARD_MAP:
+            return bind(row_eqn.eqn, operands)
+        return super().equation(row_eqn, operands, whole)
 
     def for_part(self, part: Any) -> Replay:
         return _Folding(part, self._draws)

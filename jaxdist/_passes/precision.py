@@ -1,7 +1,7 @@
 """Runs matmuls in the trainer's precision.
 
 `round_matmuls` comes before differentiation, so that what the backward pass saves is in the half type. It cannot
-reach the rules of custom derivatives, which JAX traces late, so `RemainingMatmuls` sees to those afterwards.
+reach the rules of custom derivatives, which JAX traces late, so `RemainingMatmuls` handles those afterwards.
 """
 
 import collections
@@ -52,7 +52,7 @@ class RemainingMatmuls:
     """The rule for the matmuls that `round_matmuls` has not rounded.
 
     Attributes:
-        platform: That of the devices.
+        platform: The platform of the devices.
         ambient: The precision that a matmul gets from the settings around the step.
     """
 
@@ -88,7 +88,7 @@ def _has_wide_result(eqn: Any) -> bool:
 
 
 def _widened(bind: Bind, left: jax.Array, right: jax.Array, *group_sizes: Any, **params: Any) -> jax.Array:
-    """On CPUs with AVX-512, some bfloat16 matmuls with a float32 result fail as they run. This gives the same."""
+    """Runs a matmul on float32 operands. On CPUs with AVX-512, some bfloat16 matmuls with a float32 result fail."""
     return bind(left.astype(jnp.float32), right.astype(jnp.float32), *group_sizes, **params)
 
 

@@ -17,7 +17,7 @@ _Words = tuple[jax.Array, jax.Array]  # the high and the low 32 bits of a number
 
 
 def is_counter_based(key: Any) -> bool:
-    """Whether each of the bits that such a key draws follows from its position alone, as by default."""
+    """Whether each value that `key` draws depends only on its position, as with JAX's default generator."""
     return is_threefry(key) and jax.config.jax_threefry_partitionable
 
 
@@ -43,7 +43,7 @@ def bits_at(key: jax.Array, shape: Sequence[int], width: int, dim: int, position
 
 
 def _flat_index(indices: Sequence[jax.Array], shape: Sequence[int]) -> _Words:
-    """The generator's counter. The scores of a global batch may well have more than 2**32 entries."""
+    """The generator's 64-bit counter for each entry. A dropout mask may well have more than 2**32 entries."""
     if math.prod(shape) <= 2**32:
         low = sum(index * np.uint32(math.prod(shape[dim + 1 :]) % 2**32) for dim, index in enumerate(indices))
         return jnp.asarray(low & 0), jnp.asarray(low)  # Both words must be batched alike under a `vmap`.
@@ -55,7 +55,7 @@ def _flat_index(indices: Sequence[jax.Array], shape: Sequence[int]) -> _Words:
 
 
 def _high_word(x: jax.Array, factor: np.uint32) -> jax.Array:
-    """That of `x * factor`, from their halves of 16 bits."""
+    """The high 32 bits of `x * factor`, computed from their 16-bit halves."""
     x_high, x_low, factor_high, factor_low = x >> 16, x & 0xFFFF, factor >> 16, factor & 0xFFFF
     middle = x_high * factor_low + (x_low * factor_low >> 16)
     return x_high * factor_high + (middle >> 16) + (x_low * factor_high + (middle & 0xFFFF) >> 16)

@@ -1,7 +1,7 @@
-"""Has the backward pass compute activation functions and norms again, where it would save their float32 insides.
+"""Recomputes activation functions and norms in the backward pass, in place of saving their float32 intermediates.
 
-Between two half matmuls, a GELU would save five float32 arrays. Under `jax.checkpoint` it saves the one half array
-that it starts from, and still computes in float32. The second pass over that array fuses with the backward pass.
+Between two half-precision matmuls, a GELU would save five float32 arrays. Under `jax.checkpoint` it saves the one
+half-precision array that it starts from, and still computes in float32. The recomputation fuses with the backward pass.
 """
 
 import collections
@@ -29,7 +29,7 @@ _OUTSIDE = -1  # stands for whatever uses the results of the jaxpr
 def recompute_cheap_operations(jaxpr: Jaxpr, options: PassOptions) -> Jaxpr:
     """The pass that puts each group of cheap equations under `jax.checkpoint`, if that saves memory."""
     is_worthwhile = options.differentiated and (options.precision or options.in_loop)
-    # From `Repeats.CHEAP` on, the memory limit has seen to these equations already.
+    # From `Repeats.CHEAP` on, `recompute_to_fit` has handled these equations already.
     if not is_worthwhile or options.recompute is None or options.recompute.repeats >= Repeats.CHEAP:
         return jaxpr
     groups = _GroupRewriter()
@@ -51,14 +51,14 @@ def recompute_cheap_operations(jaxpr: Jaxpr, options: PassOptions) -> Jaxpr:
 
 
 def has_body_to_rewrite(eqn: core.JaxprEqn) -> bool:
-    """Whether a pass should enter it. A custom rule is written for the body as it is, and so is a Pallas kernel."""
+    """Whether a pass should enter `eqn`. Custom derivatives and Pallas kernels rely on their bodies as written."""
     kind = describe(eqn).kind
     holds_code = kind in (Kind.SCAN, Kind.COND) or (kind is Kind.CALL and not eqn.primitive.name.startswith("custom_"))
     return holds_code and not is_cheap(eqn)
 
 
 def is_cheap(eqn: Any) -> bool:
-    """Whether it is one pass of arithmetic over its operands, and may be done twice."""
+    """Whether `eqn` is one pass of arithmetic over its operands, and may be done twice."""
     if eqn.primitive.name in ("jit", "custom_jvp_call"):
         return all(map(is_cheap, body_of(eqn).eqns))
     if eqn.effects or not describe(eqn).is_cheap:
@@ -122,7 +122,10 @@ def _remat_for(body: core.Jaxpr, in_loop: bool) -> core.JaxprEqn | None:
 
 
 def _saved_bytes(fn: Callable[..., Any], shapes: list[Any]) -> int:
-    """What differentiating `fn` saves of its largest operands. The rest, such as a ReLU's zeros, is never stored."""
+    """The bytes of the residuals of `fn` that depend on its largest operands.
+
+    The others, such as a ReLU's zeros, are never stored.
+    """
     try:
         forward = jax.make_jaxpr(lambda *operands: jax.vjp(fn, *operands)[1])(*shapes)
     except (NotImplementedError, TypeError, ValueError):  # An operand may have no derivative, and need none.
@@ -133,5 +136,5 @@ def _saved_bytes(fn: Callable[..., Any], shapes: list[Any]) -> int:
 
 
 def _is_reduction(primitive: core.Primitive, *_: Any, **__: Any) -> bool:
-    """A norm's statistics are small, and would take a pass of their own."""
+    """The policy that saves reductions. A norm's statistics are small, and would take a pass of their own."""
     return describe_primitive(primitive).is_reduction

@@ -1,4 +1,7 @@
-"""What the passes on attention and logits have in common: they visit every body of a program, and find its regions."""
+"""The base of the passes on attention and logits, which visits every inner jaxpr of a program.
+
+A region is a matmul with a large result, and the softmax that follows it. See `_analysis/regions.py`.
+"""
 
 import abc
 from collections.abc import Collection, Sequence
@@ -35,7 +38,7 @@ class RegionPass(abc.ABC):
         """Edits `flat`, and says whether it has changed. `differentiated` has the results that get a gradient."""
 
     def should_inline(self, eqn: Any) -> bool:
-        """Whether it is a call that would hide where a region starts or ends."""
+        """Whether `eqn` is a call that would hide where a region starts or ends."""
         return _wraps_a_matmul(eqn) or _slices_logits(eqn)
 
     def run(self, closed: Jaxpr, differentiated: Collection[int] | None = None, outer: Scope | None = None) -> Jaxpr:
@@ -57,11 +60,14 @@ class RegionPass(abc.ABC):
         return new if hasattr(closed, "consts") or flat.constants else new.jaxpr
 
     def _with_bodies_rewritten(self, eqn: Any, scope: Scope) -> Any:
-        """A mask that a body is given from outside is still seen for what it is."""
+        """`eqn` with the pass applied to its inner jaxprs. `scope` lets them recognize masks that are passed in."""
         if not _may_hold_regions(eqn):
             return eqn
         kind = describe(eqn).kind
-        operands = scan_operands(eqn, eqn.invars).constants if kind is Kind.SCAN else eqn.invars[kind is Kind.COND :]
+        if kind is Kind.SCAN:
+            operands = scan_operands(eqn, eqn.invars).constants
+        else:
+            operands = eqn.invars[1:] if kind is Kind.COND else eqn.invars
 
         def rewritten(body: Jaxpr) -> Jaxpr:
             known, inside = self._bodies.setdefault(body, []), scope.inside(body, operands)
@@ -78,7 +84,7 @@ class RegionPass(abc.ABC):
 
 
 def is_large(region: Region) -> bool:
-    """Whether its scores or logits are worth running in blocks."""
+    """Whether the region's scores or logits are worth running in blocks."""
     _, (batch, _) = region.matmul.params["dimension_numbers"]
     result = region.matmul.outvars[0].aval
     return sorted(result.shape[len(batch) :])[-2] > BLOCK if region.is_attention else result.size > FEW_LOGITS
@@ -107,13 +113,13 @@ def _is_users_jit(eqn: Any) -> bool:
 
 
 def _wraps_a_matmul(eqn: Any) -> bool:
-    """Whether it is a small `jit` around a matmul, as a library's `einsum` is."""
+    """Whether `eqn` is a small `jit` around a matmul, as a library's `einsum` is."""
     inner = body_of(eqn).eqns if _is_users_jit(eqn) else ()
     return len(inner) <= 8 and any(describe(x).is_matmul for x in inner)
 
 
 def _slices_logits(eqn: Any) -> bool:
-    """Whether it is a loss under a `jit` of its own that shifts the logits."""
+    """Whether `eqn` is a loss under a `jit` of its own that shifts the logits."""
     if not _is_users_jit(eqn):
         return False
     has_slice = any(x.primitive.name == "slice" and x.invars[0].aval.size > FEW_LOGITS for x in body_of(eqn).eqns)

@@ -24,7 +24,7 @@ def rewrite(jaxpr: Jaxpr, rules: Sequence[Rule], axis_env: Sequence[tuple[str, i
     """`jaxpr` with each equation inside the wrappers that the rules give it. The first rule's is the outermost.
 
     Equations that are alike and get equal wrappers, as in repeated layers, share one trace. The rules do not reach
-    into a `shard_map` or a Pallas kernel, whose author has chosen its types and places.
+    into a `shard_map` or a Pallas kernel, whose author has chosen its dtypes and shardings.
     """
     traced: dict[Hashable, core.JaxprEqn] = {}
 

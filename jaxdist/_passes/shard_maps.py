@@ -57,7 +57,7 @@ def _with_data_automatic(bind: Bind, *operands: jax.Array, **params: Any) -> lis
 def _within_replica(in_order: bool, bind: Bind, *operands: jax.Array, **params: Any) -> list[jax.Array]:
     """Runs a `shard_map` with `data` taken out of its specs.
 
-    A dim that `("data", "fsdp")` splits now reaches each device as one block, which it cuts into its shards along
+    A dim that `("data", "fsdp")` shards now reaches each device as one block, which it divides into its shards along
     `data`. That numbers the shards as `("fsdp", "data")` would. With `in_order`, the array is first rearranged to make
     up for it, which moves data within the replica.
     """
@@ -100,7 +100,7 @@ def _unchecked_shard_map(fn: Callable[..., Any], params: Mapping[str, Any]) -> C
 def _order_matters(written: Sequence[core.JaxprEqn], jaxpr: Jaxpr, sizes: Mapping[str, int]) -> bool:
     """Whether a body could tell in which order its shards are numbered.
 
-    It cannot if `data` is always split together with the same other axes, which are only ever summed over all at once.
+    It cannot if `data` always appears with the same other axes, which are only ever summed over all at once.
     The specs that differentiation adds for residuals do not count: those arrays are read as they were written.
     """
 
@@ -119,17 +119,17 @@ def _order_matters(written: Sequence[core.JaxprEqn], jaxpr: Jaxpr, sizes: Mappin
 
 
 def _uses_axis(eqn: core.JaxprEqn, axis: str) -> bool:
-    """Whether `eqn` is a `shard_map` that splits an array or communicates along `axis`."""
+    """Whether `eqn` is a `shard_map` that shards an array or communicates along `axis`."""
     return axis in manual_axes(eqn) and any(axis in axes for axes, _ in _uses(eqn))
 
 
 def _split_axes(eqn: core.JaxprEqn) -> Iterator[tuple[str, ...]]:
-    """For each dim of each operand and result, the axes that split it."""
+    """For each dim of each operand and result, the axes that shard it."""
     return (axes for spec in (*eqn.params["in_specs"], *eqn.params["out_specs"]) for axes in dims_of(spec, 0))
 
 
 def _uses(eqn: core.JaxprEqn) -> Iterator[tuple[tuple[str, ...], bool]]:
-    """The axes of each split and each collective of a `shard_map`, and whether it treats all their devices alike."""
+    """The axes of each dim and each collective of a `shard_map`, and whether it treats all their devices alike."""
     yield from ((axes, True) for axes in _split_axes(eqn))
     for inner in equations(eqn.params["jaxpr"]):
         is_reduction = describe(inner).collective is CollectiveKind.REDUCE and not inner.params.get("axis_index_groups")
@@ -172,14 +172,15 @@ def _unvarying(aval: Any) -> Any:
 
 
 def _axis_by_axis(sizes: Mapping[str, int], eqn: core.JaxprEqn) -> Wrapper | None:
-    """`vmap` can take its own axis out of a sum, but not out of other collectives over several axes.
+    """The rule that runs a collective over several axes as one for each axis.
 
-    Axes of size 1 are left out, as XLA rejects a collective over one in a partly manual `shard_map`.
+    `vmap` can take its own axis out of a sum, but not out of other collectives over several axes. Axes of size 1 are
+    left out, as XLA rejects a collective over one in a partly manual `shard_map`.
     """
     named = named_axes(eqn)
     axes = tuple(axis for axis in named if sizes.get(axis) != 1)
-    needs_parting = DATA in named and len(named) > 1
-    if (axes == named and not needs_parting) or eqn.params.get("axis_index_groups"):
+    has_data_among_others = DATA in named and len(named) > 1
+    if (axes == named and not has_data_among_others) or eqn.params.get("axis_index_groups"):
         return None
 
     def reduce(bind: Bind, *operands: jax.Array, **params: Any) -> Any:
@@ -203,7 +204,7 @@ def _axis_by_axis(sizes: Mapping[str, int], eqn: core.JaxprEqn) -> Wrapper | Non
     if describe(eqn).collective is CollectiveKind.REDUCE:
         return reduce
     wrappers: dict[str, Wrapper] = {"all_gather": gather, "reduce_scatter": scatter, "ppermute": permute}
-    is_plain_ring = eqn.primitive.name == "ppermute" and axes and not needs_parting
+    is_plain_ring = eqn.primitive.name == "ppermute" and axes and not has_data_among_others
     return None if is_plain_ring else wrappers.get(eqn.primitive.name)
 
 

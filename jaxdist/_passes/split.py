@@ -1,11 +1,14 @@
-"""Splits the trace of a loss where its examples meet, so that all the rest can run on parts of the batch.
+"""Splits the trace of a loss into three programs, so that most of it can run on parts of the batch.
+
+A part is one replica's microbatch. Examples **meet** in an operation that takes more than one of them, such as a sum, a
+batch norm or a contrastive loss.
 
 - **before** takes the whole batch, and computes what needs no weights, such as a count of tokens. Those values are
   **early**.
 - **part** takes some rows through the model. It ends at the **border**: its own terms of the sums over the examples,
-  and whatever else the examples meet in.
-- **after** takes the border of the whole batch to the loss, the metrics and the variables. So all that follows a sum
-  sees the true total. Effects happen here too, and thus once.
+  and its rows of any other array in which the examples meet.
+- **after** computes the loss, the metrics and the variables from the border of the whole batch. So all that follows a
+  sum sees the true total. Effects happen here too, and thus once.
 """
 
 import dataclasses
@@ -27,7 +30,7 @@ from jaxdist._analysis.examples import (
     scans_rows,
 )
 from jaxdist._analysis.flat import Flat, Piece
-from jaxdist._analysis.jaxprs import Jaxpr, body_of, shape_of, variables_in
+from jaxdist._analysis.jaxprs import Jaxpr, body_of, results_of, shape_of, variables_in
 from jaxdist._analysis.primitives import describe
 from jaxdist._analysis.row_rules import ROWS, SHARED, SUM, RowFact, RowRole
 from jaxdist._common.trees import is_inexact
@@ -36,14 +39,14 @@ from jaxdist._passes.replay import row_axes
 from jaxdist._passes.scans import unrolled
 
 _ADDS_UP = RowRole.SHARED, RowRole.SUM
-_MOST_TURNS = 128  # of a scan that is written out: enough for a model's layers, but not for a loop over time
+_MOST_ITERATIONS = 128  # of an unrolled scan: enough for a model's layers, but not for a loop over time
 
 
 class Goals(NamedTuple):
-    """The positions, among the results of a trace, of those that are more than metrics.
+    """The positions of the loss, its weight and the predictions among the results of a trace.
 
     Attributes:
-        trained: Those, among its arguments, of the weights by which the loss is differentiated.
+        trained: The positions, among the arguments, of the weights with respect to which the loss is differentiated.
     """
 
     loss: int
@@ -55,7 +58,7 @@ class Goals(NamedTuple):
 class PartProgram(NamedTuple):
     """A program for a part of the batch, whose arguments stand for the variables that it `takes`."""
 
-    reading: RowJaxpr
+    row_jaxpr: RowJaxpr
     takes: list[core.Var]
 
 
@@ -67,12 +70,12 @@ class Split:
         arguments, constants: The variables of the trace that all three may take.
         before: Gives the `early` values that the parts take, and then the weight if that is early too.
         part: Gives the `border`, and then the predictions.
-        term: If the loss `adds_up`, takes a part's border to its term of the loss. Only its gradient counts.
-        casts: Gives the floats that are made of the border's integer sums, which are `cast`.
+        term: If the loss `adds_up`, gives a part's term of the loss from its border. Only its gradient counts.
+        casts: Gives the variables in `cast`, which are floats made from the border's integer sums.
         after: Gives the results of the trace, from the border and those floats.
-        from_sums: For each of those results, whether a sum at the border has a part in it.
+        from_sums: For each of those results, whether it depends on a sum at the border.
         feeds_loss: The variables of the border that get a gradient from the loss, unless that `adds_up`.
-        count: Gives a part's term of the one early sum, such as the tokens, that the weight or the loss depends on.
+        count: Gives a part's term of the one early sum, such as a token count, that the weight or the loss uses.
         cause: Where the examples first meet on the way to the loss or a prediction, unless only to be added up.
         is_late: Whether no weights are applied to the examples after they have met.
         multiple: What a part's rows must be a multiple of, for the sake of a `shard_map`.
@@ -106,18 +109,18 @@ class Split:
 
 
 @dataclasses.dataclass
-class _Sorted:
+class _Classified:
     """What is known of each variable and equation of a flat program."""
 
     facts: dict[core.Var, RowFact]
     with_weights: set[core.Var]
     early: dict[core.Var, RowFact] = dataclasses.field(default_factory=dict)  # with the facts that they would have had
-    uses: list[RowEquation] = dataclasses.field(default_factory=list)
+    row_eqns: list[RowEquation] = dataclasses.field(default_factory=list)
     bodies: dict[core.JaxprEqn, Jaxpr] = dataclasses.field(default_factory=dict)  # of the equations to inline
 
     def at_border(self) -> set[core.Var]:
-        """All that `after` would take from the parts. The rest it computes from the batch."""
-        on_totals = {var for use in self.uses if _is_on_totals(use) for var in use.eqn.outvars}
+        """The variables that `after` would take from the parts. It computes all others from the batch."""
+        on_totals = set(results_of(row_eqn.eqn for row_eqn in self.row_eqns if _is_on_totals(row_eqn)))
         apart = (var for var, fact in self.facts.items() if fact.role is not RowRole.MIXED and var not in on_totals)
         return {
             var
@@ -139,32 +142,36 @@ def split_trace(
 
     Args:
         arguments, is_weight: For each argument, whether it has rows, and whether it is one of the model's weights.
-        must: Whether the batch must be cut, so that it is worth writing out a scan in which the examples meet.
+        must: Whether the batch must be split, so that it is worth unrolling a scan in which the examples meet.
     """
     flat = Flat.of(jaxpr)
-    while (found := _sort(flat, arguments, is_weight, goals, examples, must)).bodies:
+    while (found := _classify(flat, arguments, is_weight, goals, examples, must)).bodies:
         flat.inline(found.bodies)
 
     loss, weight = flat.results[goals.loss], flat.results[goals.weight]
     predictions, trained = [flat.results[i] for i in goals.predictions], {flat.arguments[i] for i in goals.trained}
     effects = set(flat.effects())
-    late_effects, part_effects = (
-        [use.eqn for use in found.uses if use.eqn in effects and bool(use.cause) == is_late]
-        for is_late in (True, False)
-    )
+    late_effects = [row_eqn.eqn for row_eqn in found.row_eqns if row_eqn.eqn in effects and row_eqn.cause]
+    part_effects = [row_eqn.eqn for row_eqn in found.row_eqns if row_eqn.eqn in effects and not row_eqn.cause]
     at_border = found.at_border()
     outputs = [x for i, x in enumerate(flat.results) if i not in goals.predictions]
     border = {var: found.facts[var] for var in flat.piece(outputs, at_border, late_effects).takes if var in at_border}
     needed = flat.needed_for(outputs, at_border)
-    cast = [use.eqn.outvars[0] for use in found.uses if _casts_a_count(use, found) and use.eqn.outvars[0] in needed]
+    cast = [
+        row_eqn.eqn.outvars[0]
+        for row_eqn in found.row_eqns
+        if _casts_a_count(row_eqn, found) and row_eqn.eqn.outvars[0] in needed
+    ]
     after = flat.piece(outputs, {*at_border, *cast}, late_effects)
     to_loss = flat.piece([loss], at_border)
-    cause = _cause(flat, found, loss, weight, predictions) or next(iter(late_effects if predictions else ()), None)
+    cause = _cause(flat, found, loss, weight, predictions)
+    if cause is None and predictions and late_effects:
+        cause = late_effects[0]
 
     def for_parts(piece: Piece, wanted: Sequence[RowFact]) -> PartProgram:
         examples.note_gradients(piece.jaxpr, [var in trained or var in border for var in piece.takes])
-        reading = examples.read(piece.jaxpr, facts_of(piece.takes, found.facts))
-        return PartProgram(narrowed(reading, tuple(wanted), [False] * len(piece.takes)), piece.takes)
+        row_jaxpr = examples.read(piece.jaxpr, facts_of(piece.takes, found.facts))
+        return PartProgram(narrowed(row_jaxpr, tuple(wanted), [False] * len(piece.takes)), piece.takes)
 
     rows = [] if cause else predictions
     border_piece = flat.piece([*border, *rows], found.early, part_effects)
@@ -175,22 +182,22 @@ def split_trace(
     sums = [var for var in flat.needed_for([weight]) if var in found.early] or list(found.early)
     is_count = len(sums) == 1 and found.early[sums[0]].role is RowRole.SUM and not shape_of(sums[0])
     return Split(
-        flat.arguments,
-        flat.constants,
-        early,
-        border,
-        flat.piece([*early, *([] if cause else [weight])]),
-        part,
-        term,
-        cast,
-        flat.piece(cast, at_border),
-        after,
-        depends_on(after.jaxpr, [var in cast or border.get(var) == SUM for var in after.takes]),
-        _with_gradient(border_piece, list(border), to_loss, trained) if cause else set(),
-        for_parts(flat.piece(sums), [found.early[sums[0]]]) if is_count else None,
-        cause,
-        cause is None or (not predictions and _is_late(flat, found, [loss, weight], examples.rows)),
-        _multiple(part.reading),
+        arguments=flat.arguments,
+        constants=flat.constants,
+        early=early,
+        border=border,
+        before=flat.piece([*early, *([] if cause else [weight])]),
+        part=part,
+        term=term,
+        cast=cast,
+        casts=flat.piece(cast, at_border),
+        after=after,
+        from_sums=depends_on(after.jaxpr, [var in cast or border.get(var) == SUM for var in after.takes]),
+        feeds_loss=_with_gradient(border_piece, list(border), to_loss, trained) if cause else set(),
+        count=for_parts(flat.piece(sums), [found.early[sums[0]]]) if is_count else None,
+        cause=cause,
+        is_late=cause is None or (not predictions and _is_late(flat, found, [loss, weight], examples.rows)),
+        multiple=_row_multiple(part.row_jaxpr),
     )
 
 
@@ -201,11 +208,12 @@ def _with_gradient(part: Piece, border: list[core.Var], to_loss: Piece, trained:
     return from_weights & {to_loss.takes[i] for i in arguments_with_gradient(to_loss.jaxpr)[0]}
 
 
-def _sort(
+def _classify(
     flat: Flat, arguments: Sequence[RowFact], is_weight: Sequence[bool], goals: Goals, examples: RowAnalysis, must: bool
-) -> _Sorted:
+) -> _Classified:
+    """Finds the fact about each variable, which values are early, and which equations to inline first."""
     weights = {var for var, flag in zip(flat.arguments, is_weight, strict=True) if flag}
-    found = _Sorted(dict(zip(flat.arguments, arguments, strict=True)), weights)
+    found = _Classified(dict(zip(flat.arguments, arguments, strict=True)), weights)
     feeds_goal = flat.needed_for([flat.results[i] for i in (goals.loss, goals.weight, *goals.predictions)])
     with_rows = [var for var, fact in found.facts.items() if fact.role is RowRole.ROWS]
     one_example = max(math.prod(shape_of(var)[1:]) for var in with_rows)
@@ -214,69 +222,77 @@ def _sort(
     after_meeting: list[core.JaxprEqn] = []
     for eqn in flat.eqns:
         operands = facts_of(eqn.invars, found.facts)
-        use = examples.use(eqn, operands)
+        row_eqn = examples.read_equation(eqn, operands)
         has_weights = results_that_depend(eqn, [isinstance(x, core.Var) and x in weights for x in eqn.invars])
         weights.update(var for var, flag in zip(eqn.outvars, has_weights, strict=True) if flag)
         # The parts' own maxima would give the largest value, but not its gradient.
         extremes = (
-            var for var, x in zip(eqn.outvars, use.results, strict=True) if x.role in (RowRole.MAX, RowRole.MIN)
+            var for var, x in zip(eqn.outvars, row_eqn.results, strict=True) if x.role in (RowRole.MAX, RowRole.MIN)
         )
         if any(var in weights and var in feeds_goal for var in extremes):
-            use = mixed(eqn, eqn)
+            row_eqn = mixed(eqn, eqn)
         if any(fact.cause for fact in operands):
-            after_meeting += [eqn] * describe(eqn).is_plain_call
-        elif (use.cause or _holds_a_sum(use)) and (body := _body_to_open(flat, eqn, operands, must)):
+            if describe(eqn).is_plain_call:
+                after_meeting.append(eqn)
+        elif (row_eqn.cause or _holds_a_sum(row_eqn)) and (body := _body_to_inline(flat, eqn, operands, must)):
             found.bodies[eqn] = body
-        found.uses.append(use)
-        for var, fact in zip(eqn.outvars, use.results, strict=True):
+        found.row_eqns.append(row_eqn)
+        for var, fact in zip(eqn.outvars, row_eqn.results, strict=True):
             may_be_early = var in feeds_goal and var not in weights and fact.role not in (RowRole.SHARED, RowRole.ROWS)
             if may_be_early and (known := _as_early(shape_of(var), fact, examples.rows, one_example)):
                 found.early[var], fact = fact, known
             found.facts[var] = fact
-    if must and not found.bodies:  # A call that takes what is mixed may do other work too, which the parts should.
+    if must and not found.bodies:  # A call with a mixed operand may also do work that belongs in the parts.
         found.bodies = {eqn: body_of(eqn) for eqn in after_meeting}
     return found
 
 
 def _as_early(shape: tuple[int, ...], fact: RowFact, rows: int, one_example: int) -> RowFact | None:
-    """How the parts get an early value: by rows, as a shuffled batch can be cut, or else whole if it is small."""
+    """How the parts get an early value: by rows, as for a shuffled batch, or in full if it is small, or not at all."""
     if fact.role is not RowRole.MIXED:
         return SHARED
-    return ROWS if shape[:1] == (rows,) else SHARED if math.prod(shape) < max(one_example, 2) else None
+    if shape[:1] == (rows,):
+        return ROWS
+    return SHARED if math.prod(shape) < max(one_example, 2) else None
 
 
-def _body_to_open(flat: Flat, eqn: Any, operands: Sequence[RowFact], must: bool) -> Jaxpr | None:
-    """What to put in the place of an equation that mixes examples, if some of it may not."""
+def _body_to_inline(flat: Flat, eqn: Any, operands: Sequence[RowFact], must: bool) -> Jaxpr | None:
+    """The jaxpr to inline for an equation that mixes examples, if some of its work may keep them apart."""
     name = eqn.primitive.name
     if describe(eqn).is_plain_call:
         return body_of(eqn)
     if name == "gather":
         return gather_by_row(flat, eqn)
-    if name == "scan" and must and 0 < eqn.params["length"] <= _MOST_TURNS:
+    if name == "scan" and must and 0 < eqn.params["length"] <= _MOST_ITERATIONS:
         return None if scans_rows(RowEquation(eqn, tuple(operands), ())) else unrolled(eqn)
     return None
 
 
-def _holds_a_sum(use: RowEquation) -> bool:
-    """Whether it is a call in which the examples are added up. What it then does to the sum belongs after the parts."""
-    return describe(use.eqn).is_plain_call and SUM in use.results and not _is_on_totals(use)
+def _holds_a_sum(row_eqn: RowEquation) -> bool:
+    """Whether the equation is a call that sums over the examples. What it does with the sum belongs in `after`."""
+    return describe(row_eqn.eqn).is_plain_call and SUM in row_eqn.results and not _is_on_totals(row_eqn)
 
 
-def _is_on_totals(use: RowEquation) -> bool:
-    roles = {fact.role for fact in use.operands}
+def _is_on_totals(row_eqn: RowEquation) -> bool:
+    """Whether the equation works on sums over the examples, and on no rows."""
+    roles = {fact.role for fact in row_eqn.operands}
     return RowRole.SUM in roles and RowRole.ROWS not in roles
 
 
-def _casts_a_count(use: RowEquation, found: _Sorted) -> bool:
-    eqn = use.eqn
+def _casts_a_count(row_eqn: RowEquation, found: _Classified) -> bool:
+    """Whether the equation makes a float from one integer sum over the examples."""
+    eqn = row_eqn.eqn
     if eqn.primitive.name not in ("convert_element_type", "dot_general") or not is_inexact(eqn.outvars[0].aval):
         return False
     counts = [var for var in variables_in(eqn.invars) if found.facts.get(var) == SUM and not is_inexact(var.aval)]
     return len(counts) == 1 and {*facts_of(eqn.invars, found.facts)} <= {SUM, SHARED}
 
 
-def _cause(flat: Flat, found: _Sorted, loss: Any, weight: Any, predictions: Sequence[Any]) -> core.JaxprEqn | None:
-    """A weight that depends on the model is a meeting too, as no part knows its share of it in advance."""
+def _cause(flat: Flat, found: _Classified, loss: Any, weight: Any, predictions: Sequence[Any]) -> core.JaxprEqn | None:
+    """The equation that keeps the loss from being a plain sum over the examples, or predictions from being rows.
+
+    A weight that depends on the model counts too, as no part knows its share of that in advance.
+    """
     is_fine = [
         (loss, lambda fact: fact.role in _ADDS_UP),
         (weight, lambda fact: fact.role is RowRole.SHARED and weight not in found.with_weights),
@@ -288,18 +304,21 @@ def _cause(flat: Flat, found: _Sorted, loss: Any, weight: Any, predictions: Sequ
     return None
 
 
-def _is_late(flat: Flat, found: _Sorted, results: Sequence[Any], rows: int) -> bool:
-    """A temperature may come after the meeting, and so may a head on a mean. A layer on each example may not."""
+def _is_late(flat: Flat, found: _Classified, results: Sequence[Any], rows: int) -> bool:
+    """Whether no weights are applied to the examples after they have met.
+
+    A scalar, such as a temperature, is allowed, and so is a layer on a mean. A layer on each example is not.
+    """
     at_border = found.at_border()
     needed = flat.needed_for(results, at_border)
     with_rows = {var for var in needed if found.facts.get(var, SHARED).role is RowRole.ROWS}
     shared = (var for var in needed & at_border if found.facts[var].role is RowRole.SHARED)
     weights = {var for var in shared if _size(var) > 1}
-    for use in found.uses:
-        operands, made = variables_in(use.eqn.invars), use.eqn.outvars
-        if use.eqn.primitive.name == "broadcast_in_dim" and all(_size(var) == 1 for var in operands):
+    for row_eqn in found.row_eqns:
+        operands, made = variables_in(row_eqn.eqn.invars), row_eqn.eqn.outvars
+        if row_eqn.eqn.primitive.name == "broadcast_in_dim" and all(_size(var) == 1 for var in operands):
             weights.difference_update(made)  # A temperature stays one when it is spread out.
-        if not use.cause or needed.isdisjoint(made):
+        if not row_eqn.cause or needed.isdisjoint(made):
             continue
         has_rows, has_weights = not with_rows.isdisjoint(operands), not weights.isdisjoint(operands)
         if has_rows and has_weights:
@@ -313,7 +332,10 @@ def _size(var: core.Var) -> int:
     return math.prod(shape_of(var))
 
 
-def _multiple(reading: RowJaxpr) -> int:
-    shard_maps = (use for use in reading.uses if use.eqn.primitive.name == "shard_map" and row_axes(use))
-    own = (reading.rows // use.bodies[0].rows for use in shard_maps)
-    return math.lcm(*own, *(_multiple(body) for use in reading.uses for body in use.bodies))
+def _row_multiple(row_jaxpr: RowJaxpr) -> int:
+    """What a part's rows must be a multiple of, so that each `shard_map` can shard them."""
+    shard_maps = (
+        row_eqn for row_eqn in row_jaxpr.row_eqns if row_eqn.eqn.primitive.name == "shard_map" and row_axes(row_eqn)
+    )
+    own = (row_jaxpr.rows // row_eqn.bodies[0].rows for row_eqn in shard_maps)
+    return math.lcm(*own, *(_row_multiple(body) for row_eqn in row_jaxpr.row_eqns for body in row_eqn.bodies))

@@ -1,4 +1,4 @@
-"""Runs a function of arrays in the host's memory so that only a few of them are on the device at a time.
+"""For offloading: runs an update of state in host memory, with only a few of its arrays on the device at a time.
 
 Left alone, XLA fetches them all at once, and as early as it can, which saves nothing.
 """
@@ -43,7 +43,7 @@ class _Stream:
         self._known = flat.constants | dict(zip(flat.arguments, arguments, strict=True))
         self._goes_back = [position for position, x in enumerate(arguments) if is_offloaded(x)]
         self._offloaded = sum(nbytes(arguments[position]) for position in self._goes_back)
-        self._rounds: list[list[int]] = []  # for each fetch, the positions of the results that have followed it
+        self._fetches: list[list[int]] = []  # for each fetch, the positions of the results that have followed it
         self.results: dict[int, jax.Array] = {}
 
     def compute(self, position: int) -> None:
@@ -69,19 +69,19 @@ class _Stream:
 
     def _fetch(self, on_host: list[core.Var]) -> None:
         is_large = _LARGE_SHARE * sum(nbytes(var.aval) for var in on_host) > self._offloaded
-        awaited = {var: self._known[var] for var in self._grads} if len(self._rounds) < 2 else {}
-        earlier = [i for positions in self._rounds[-2 : None if is_large else -1] for i in positions]
+        awaited = {var: self._known[var] for var in self._grads} if len(self._fetches) < 2 else {}
+        earlier = [i for positions in self._fetches[-2 : None if is_large else -1] for i in positions]
         # The barrier's own results take the place of what it waits for, or XLA would drop those operands.
         operands = [self._known[var] for var in on_host], list(awaited.values()), [self.results[i] for i in earlier]
         arrays, grads, results = lax.optimization_barrier(operands)
         self._known.update(zip([*on_host, *awaited], [*map(on_device, arrays), *grads], strict=True))
         self.results.update(zip(earlier, results, strict=True))
-        self._rounds.append([])
+        self._fetches.append([])
 
     def _finish(self, position: int) -> None:
         atom = self._flat.results[position]
         x = self._known[atom] if isinstance(atom, core.Var) else atom.val
         is_leaving = position in self._goes_back and not is_offloaded(x)
         self.results[position] = jax.device_put(x, jax.memory.Space.Host) if is_leaving else x
-        if self._rounds:
-            self._rounds[-1].append(position)
+        if self._fetches:
+            self._fetches[-1].append(position)

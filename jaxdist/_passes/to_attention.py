@@ -1,4 +1,7 @@
-"""Calls `attention` for what has been proved to be attention, from whichever layout the model has chosen."""
+"""Builds the call of the fused `attention` for equations that `_analysis/softmax.py` has proved to be attention.
+
+The model's arrays may have any layout. They are rearranged by the labels of their dims (see `_analysis/masks.py`).
+"""
 
 import functools
 import math
@@ -19,14 +22,15 @@ from jaxdist._kernels.operands import AttentionOperands, AttentionOptions, fully
 
 
 def operands_of(found: Attention) -> list[core.Var]:
+    """The variables that `attend` takes: the query, the key, the value, and the arrays of the masks."""
     masks = [x.ids if isinstance(x, SameSegment) else x.source for x in found.conditions if not isinstance(x, Band)]
     return [source.var for source in (found.query, found.key, found.value, *masks)]
 
 
 def with_heads_apart(found: Attention, flat: Flat, region: list[Any]) -> tuple[Attention, list[Any]]:
-    """Takes in the reshapes that merge examples and heads, and the one that parts them again.
+    """Extends the region over the reshapes that merge examples and heads, and the one that separates them again.
 
-    Through a merged dim, neither the trainer nor the compiler could split the heads over `model`.
+    Through a merged dim, neither the trainer nor the compiler could shard the heads over `model`.
     """
 
     def is_merged(layout: Labels) -> bool:
@@ -54,7 +58,7 @@ def with_heads_apart(found: Attention, flat: Flat, region: list[Any]) -> tuple[A
 
 
 def examples_of(found: Attention, scope: Scope) -> list[Label]:
-    """The labels that the kernel is to take for examples, and not for heads. That only decides how it is split."""
+    """The labels that the kernel is to take for examples, and not for heads. That only decides how it is sharded."""
     var, layout = found.query
     while (eqn := scope.makers.get(var)) and eqn.primitive.name in ("transpose", "convert_element_type", "mul", "div"):
         before = moved(eqn, layout, backward=True) if eqn.primitive.name == "transpose" else layout
@@ -110,18 +114,20 @@ def attend(
 
 
 def _arranged(x: jax.Array, layout: Labels, wanted: Sequence[Sequence[Label]]) -> jax.Array:
-    """`x` with a dim for each entry of `wanted`. One of whose labels it has none has a single entry."""
+    """`x` in the `wanted` layout. A wanted dim for which `x` has no label gets size 1."""
     own, order = [label for dim in layout for label in dim], [label for dim in wanted for label in dim]
     x = x.reshape([label.size for label in own]).transpose([own.index(label) for label in order if label in own])
     sizes = [[label.size if not set(own).isdisjoint(dim) else 1 for label in dim] for dim in wanted]
-    spread = lax.broadcast_in_dim(
-        x, [n for dim in sizes for n in dim], [i for i, label in enumerate(order) if label in own]
-    )
+    own_dims = [i for i, label in enumerate(order) if label in own]
+    spread = lax.broadcast_in_dim(x, [n for dim in sizes for n in dim], own_dims)
     return spread.reshape(list(map(math.prod, sizes)))
 
 
 def _slope_of_the_mean(x: AttentionOperands, scale: float) -> jax.Array:
-    """Zeros, with the derivative that attention has by the queries and keys where all its weights are equal."""
+    """A term of value zero that restores the gradient of fully masked rows.
+
+    Its derivative with respect to the queries and keys is that of attention where all the attention weights are equal.
+    """
     examples, keys, key_heads, features = x.key.shape
     centered = lax.stop_gradient(x.value - x.value.mean(1, keepdims=True))
     covariance = jnp.einsum("bskf,bskv->bkfv", x.key, centered * (scale / keys))

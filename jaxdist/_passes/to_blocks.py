@@ -1,7 +1,7 @@
-"""The pass that runs attention and logits in blocks of queries or tokens, so that they are never held whole.
+"""The pass that runs attention and logits in blocks of queries or tokens, so that they are never materialized.
 
-It takes the regions that no kernel has taken. It finds a dim along which their rows stay apart, and replays the model's
-own equations on one block of those at a time.
+It takes the regions (see `_analysis/regions.py`) that no fused kernel has taken. It finds a dim along which their rows
+are independent, and replays the model's own equations on one block of rows at a time. `blocks.py` has the loops.
 """
 
 import collections
@@ -18,7 +18,17 @@ from jax.extend import core
 from jaxdist._analysis import kernel_calls
 from jaxdist._analysis.examples import RowAnalysis, RowJaxpr, facts_of, narrowed
 from jaxdist._analysis.flat import Flat, Piece
-from jaxdist._analysis.jaxprs import Jaxpr, as_function, has_effects, shape_of, source_of, variables_in, with_inner
+from jaxdist._analysis.jaxprs import (
+    Jaxpr,
+    as_function,
+    has_effects,
+    operands_of,
+    results_of,
+    shape_of,
+    source_of,
+    variables_in,
+    with_inner,
+)
 from jaxdist._analysis.kernel_calls import has_table, is_sharded_by_features
 from jaxdist._analysis.masks import Scope
 from jaxdist._analysis.precision import Precision
@@ -42,11 +52,11 @@ _HEAD_BLOCKS = 16  # A pass holds about three arrays of a block's size, which ke
 
 
 class BlockRegion(NamedTuple):
-    """Equations in which the rows of one operand of the first stay apart.
+    """Equations that can run in blocks, along one dim of an operand of their first matmul.
 
     Attributes:
-        piece: They, with those that make their masks and other wide operands.
-        operand, dim: That operand among the piece's, and its dim of queries or tokens.
+        piece: The equations as a jaxpr, together with those that make their masks and other large operands.
+        operand, dim: The position of that operand among the piece's arguments, and its dim of queries or tokens.
         tokens: How many rows the matmul has in all.
     """
 
@@ -59,13 +69,11 @@ class BlockRegion(NamedTuple):
     is_attention: bool
 
     def along(self, dim: int) -> RowJaxpr | None:
-        """The piece as it runs on some of the rows along `dim`, unless they meet."""
-        reading = _reading(self.piece, self.operand, dim)
-        return (
-            None
-            if reading is None or reading.cause
-            else narrowed(reading, reading.results, [True] * len(self.piece.takes))
-        )
+        """The piece, analysed for running on some of the rows along `dim`. None if it mixes them."""
+        row_jaxpr = _analysed(self.piece, self.operand, dim)
+        if row_jaxpr is None or row_jaxpr.cause:
+            return None
+        return narrowed(row_jaxpr, row_jaxpr.results, [True] * len(self.piece.takes))
 
 
 def to_blocks(jaxpr: Jaxpr, options: PassOptions) -> Jaxpr:
@@ -82,9 +90,10 @@ class _Blocker(RegionPass):
         return self._is_cheaper_in_blocks(eqn) if is_kernel else super().should_inline(eqn)
 
     def _is_cheaper_in_blocks(self, kernel: Any) -> bool:
-        """In blocks, the formula of `cross_entropy` takes three matmuls in a step, where the kernel takes four.
+        """Whether a call of `cross_entropy` should be inlined, so that its formula runs in blocks.
 
-        But only the kernel can shard the vocabulary by hand, and get float32 logits from a model's own half types.
+        That takes three matmuls in a step, where the kernel takes four. But only the kernel can shard the vocabulary by
+        hand, and get float32 logits from a model's own half types.
         """
         if not self._options.differentiated or free_axes(MODEL, STAGE):
             return False
@@ -112,14 +121,14 @@ class _Blocker(RegionPass):
         return has_changed
 
 
-def _reading(piece: Piece, operand: int, dim: int) -> RowJaxpr | None:
+def _analysed(piece: Piece, operand: int, dim: int) -> RowJaxpr | None:
     rows, facts = shape_of(piece.takes[operand])[dim], [SHARED] * len(piece.takes)
     facts[operand] = RowFact(RowRole.ROWS, dim)
     return RowAnalysis(rows, is_differentiated=True).read(piece.jaxpr, facts) if rows > 1 else None
 
 
 def find_blocks(flat: Flat, region: Region, shares: int) -> BlockRegion | str:
-    """How the region can be cut, or why it cannot, once its examples have been divided into so many `shares`."""
+    """How the region can run in blocks, or why it cannot, once its examples are divided into so many `shares`."""
     if draw := next(filter(draws_whole, region.core), None):
         return f"the random draws at {source_of(draw)} cannot be made in blocks"
     matmul = region.matmul
@@ -129,31 +138,30 @@ def find_blocks(flat: Flat, region: Region, shares: int) -> BlockRegion | str:
     ]
     widest = sorted(shape_of(matmul.invars[i])[d] for i, d in free)[-2:]
     cheap = (eqn for eqn in flat.eqns if eqn.outvars and _spans(eqn, widest) and not has_effects(eqn))
-    made_here = {var for eqn in cheap if not (multiplies_matrices(eqn) or draws_whole(eqn)) for var in eqn.outvars}
+    made_here = set(results_of(eqn for eqn in cheap if not (multiplies_matrices(eqn) or draws_whole(eqn))))
 
     def piece_of(eqns: list[Any]) -> tuple[list[core.Var], Piece]:
-        results, own = flat.used_outside(eqns), {var for eqn in eqns for var in eqn.outvars}
-        given = {var for eqn in flat.eqns for var in eqn.outvars if var not in own and var not in made_here}
+        results = flat.used_outside(eqns)
+        given = set(results_of(flat.eqns)) - set(results_of(eqns)) - made_here
         return results, flat.piece(results, given | set(variables_in(matmul.invars)))
 
-    cause, (results, piece) = matmul, piece_of(region.core)
+    cause = matmul
+    results, piece = piece_of(region.core)
     for side, dim in sorted(free, key=lambda pair: -shape_of(matmul.invars[pair[0]])[pair[1]]):
         var = matmul.invars[side]
         if dim == 0 and len(shape_of(var)) > 2 and shape_of(var)[0] <= shares:
             continue  # A share has one example, so a block of examples would be all of it.
-        reading = _reading(piece, piece.takes.index(var), dim) if var in piece.takes else None
+        row_jaxpr = _analysed(piece, piece.takes.index(var), dim) if var in piece.takes else None
         if (
-            reading is None
-            or reading.cause
-            or (region.is_attention and {x.role for x in reading.results} != {RowRole.ROWS})
+            row_jaxpr is None
+            or row_jaxpr.cause
+            or (region.is_attention and {x.role for x in row_jaxpr.results} != {RowRole.ROWS})
         ):
-            cause = reading.cause if reading and reading.cause else cause
+            cause = row_jaxpr.cause if row_jaxpr and row_jaxpr.cause else cause
             continue
-        eqns = (
-            region.core
-            if region.is_attention
-            else _up_to_the_loss(region, dict(zip(results, reading.results, strict=True)), reading.rows)
-        )
+        eqns = region.core
+        if not region.is_attention:
+            eqns = _up_to_the_loss(region, dict(zip(results, row_jaxpr.results, strict=True)), row_jaxpr.rows)
         eqns = eqns if flat.can_replace(eqns) else region.core
         results, piece = piece_of(eqns)
         tokens = math.prod(shape_of(var)) // math.prod(shape_of(var)[d] for d in contracted[side])
@@ -162,31 +170,31 @@ def find_blocks(flat: Flat, region: Region, shares: int) -> BlockRegion | str:
 
 
 def _spans(eqn: Any, widest: Sequence[int]) -> bool:
-    """Whether its result has both of the matmul's long dims, as a mask or one-hot labels do."""
+    """Whether the result of `eqn` has both of the matmul's long dims, as a mask or one-hot labels do."""
     return not collections.Counter(widest) - collections.Counter(shape_of(eqn.outvars[0]))
 
 
 def _up_to_the_loss(region: Region, facts: dict[core.Var, RowFact], rows: int) -> list[Any]:
-    """The region with all that follows token by token, up to their sums."""
+    """The region's equations, and those that follow them token by token, up to the sums over the tokens."""
     examples, eqns = RowAnalysis(rows, is_differentiated=True), list(region.core)
     outside: set[core.Var] = set()
     for eqn in region.later:
-        use = examples.use(eqn, facts_of(eqn.invars, facts))
-        is_apart = all(fact.role in (RowRole.ROWS, RowRole.SUM) for fact in use.results) and not has_effects(eqn)
+        row_eqn = examples.read_equation(eqn, facts_of(eqn.invars, facts))
+        is_apart = all(fact.role in (RowRole.ROWS, RowRole.SUM) for fact in row_eqn.results) and not has_effects(eqn)
         if (
             is_apart
             and outside.isdisjoint(variables_in(eqn.invars))
             and not facts.keys().isdisjoint(variables_in(eqn.invars))
         ):
             eqns.append(eqn)
-            facts.update(zip(eqn.outvars, use.results, strict=True))
+            facts.update(zip(eqn.outvars, row_eqn.results, strict=True))
         else:
             outside.update(eqn.outvars)
     return eqns
 
 
 def _head_blocks(rows: int, tokens: int) -> int:
-    """A number that divides the rows, if one is near. Matmuls of fewer than 128 tokens are slow."""
+    """The number of blocks for an output head: a divisor of `rows` if one is near. Under 128 tokens is slow."""
     most = max(2, min(_HEAD_BLOCKS, rows, tokens // 128))
     return next((count for count in range(most, max(most // 2, 1), -1) if rows % count == 0), most)
 
@@ -194,26 +202,28 @@ def _head_blocks(rows: int, tokens: int) -> int:
 def _run_in_blocks(found: BlockRegion, options: PassOptions, *operands: Any) -> Arrays:
     """The results of `found`. The `options` say which of them are differentiated."""
     precision, with_gradient = options.precision, list(options.differentiated)
-    # Devices must not share a loop over what they split, so each first gets its own rows.
+    # Devices must not share a loop over a dim that they shard, so each first gets its own rows.
     for axis in free_axes(*BATCH_AXES, SEQUENCE):
-        reading = found.along(found.dim if axis == SEQUENCE else 0)
-        if reading and (reading.rows % compiler_axes()[axis] == 0 or axis == SEQUENCE):
-            shards = blocks.Blocks(reading, compiler_axes()[axis])
+        row_jaxpr = found.along(found.dim if axis == SEQUENCE else 0)
+        if row_jaxpr and (row_jaxpr.rows % compiler_axes()[axis] == 0 or axis == SEQUENCE):
+            shards = blocks.Blocks(row_jaxpr, compiler_axes()[axis])
             return blocks.side_by_side(shards, functools.partial(_in_blocks, options, shards.run), axis, *operands)
 
     if not found.is_attention:
         found, operands = _with_table_ready(found, list(operands), precision)
     # The pass that rounds the matmuls comes later, and does not reach into a custom derivative.
     found = found._replace(piece=found.piece._replace(jaxpr=round_matmuls(found.piece.jaxpr, options)))
-    reading = found.along(found.dim)
-    assert reading is not None
-    count = math.ceil(reading.rows / BLOCK) if found.is_attention else _head_blocks(reading.rows, found.tokens)
-    is_one_loss = [(reading.results[i].role, shape_of(found.results[i])) for i in with_gradient] == [(RowRole.SUM, ())]
+    row_jaxpr = found.along(found.dim)
+    assert row_jaxpr is not None
+    count = math.ceil(row_jaxpr.rows / BLOCK) if found.is_attention else _head_blocks(row_jaxpr.rows, found.tokens)
+    is_one_loss = [(row_jaxpr.results[i].role, shape_of(found.results[i])) for i in with_gradient] == [
+        (RowRole.SUM, ())
+    ]
     # In float16, a gradient that is taken before the loss scale is known would underflow.
     dtypes = {getattr(var.aval, "dtype", None) for eqn in found.piece.jaxpr.eqns for var in eqn.outvars}
     if is_one_loss and jnp.dtype(jnp.float16) not in dtypes:
-        return blocks.with_gradient_at_once(blocks.Blocks(reading, count), with_gradient[0], *operands)
-    return blocks.one_after_another(blocks.Blocks(reading, count), *operands)
+        return blocks.with_gradient_at_once(blocks.Blocks(row_jaxpr, count), with_gradient[0], *operands)
+    return blocks.one_after_another(blocks.Blocks(row_jaxpr, count), *operands)
 
 
 def _in_blocks(options: PassOptions, fn: Callable[..., Arrays], *arguments: Any) -> Arrays:
@@ -222,9 +232,9 @@ def _in_blocks(options: PassOptions, fn: Callable[..., Arrays], *arguments: Any)
 
 
 def _with_table_ready(found: BlockRegion, operands: Any, precision: Precision | None) -> tuple[BlockRegion, Any]:
-    """Rounds, gathers and splits the head's table once, where each block would do so again.
+    """Casts, gathers and shards the output head's table once, where each block would do so again.
 
-    Words that the devices do not divide are padded for the matmul alone, so the model never sees the padding.
+    A vocabulary that the devices do not divide is padded for the matmul alone, so the model never sees the padding.
     """
     jaxpr, piece = found.piece.jaxpr, found.piece
     hidden = jaxpr.invars[found.operand]
@@ -233,17 +243,17 @@ def _with_table_ready(found: BlockRegion, operands: Any, precision: Precision | 
     )
     if matmul is None or not has_table(matmul, side := int(matmul.invars[0] is hidden)):
         return found, operands
-    var, uses = matmul.invars[side], variables_in([*jaxpr.outvars, *(x for eqn in jaxpr.eqns for x in eqn.invars)])
-    if not isinstance(var, core.Var) or var not in jaxpr.invars or uses.count(var) > 1:
+    var, used = matmul.invars[side], [*variables_in(jaxpr.outvars), *operands_of(jaxpr.eqns)]
+    if not isinstance(var, core.Var) or var not in jaxpr.invars or used.count(var) > 1:
         return found, operands
 
     at, (contracted, batch) = jaxpr.invars.index(var), matmul.params["dimension_numbers"]
     half = precision if precision and precision.takes(matmul) else None
-    # With the words first, a block's gradient comes out of its matmul as it is added up.
+    # With the vocabulary first, a block's gradient comes out of its matmul as it is added up.
     table = operands[at] if contracted[side] == (1,) else operands[at].T
     numbers = tuple((1,) if i == side else dims for i, dims in enumerate(contracted)), batch
-    words, axes = len(table), free_axes(MODEL, STAGE) if can_use_shard_map() else ()
-    table = _split_by_words(table.astype(half.dtype) if half else table, axes)
+    vocabulary, axes = len(table), free_axes(MODEL, STAGE) if can_use_shard_map() else ()
+    table = _shard_vocabulary(table.astype(half.dtype) if half else table, axes)
 
     @jax.jit
     def logits(*arrays: jax.Array) -> jax.Array:
@@ -252,7 +262,7 @@ def _with_table_ready(found: BlockRegion, operands: Any, precision: Precision | 
         along = result.ndim - 1 if side else 0
         if axes:
             spec = jax.P(*(axes if d == along else jax.P.UNCONSTRAINED for d in range(result.ndim)))
-            result = lax.slice_in_dim(lax.with_sharding_constraint(result, spec), 0, words, axis=along)
+            result = lax.slice_in_dim(lax.with_sharding_constraint(result, spec), 0, vocabulary, axis=along)
         return result.astype(matmul.outvars[0].aval.dtype)
 
     ready = core.Var(jax.typeof(table))
@@ -262,12 +272,12 @@ def _with_table_ready(found: BlockRegion, operands: Any, precision: Precision | 
     return found._replace(piece=piece._replace(jaxpr=jaxpr)), [*operands[:at], table, *operands[at + 1 :]]
 
 
-def _split_by_words(table: jax.Array, axes: tuple[str, ...]) -> jax.Array:
+def _shard_vocabulary(table: jax.Array, axes: tuple[str, ...]) -> jax.Array:
     if not (compiler_axes() and can_use_shard_map()):
         return table
     padded = round_up(len(table), device_count(axes))
     if is_sharded_by_features(table.shape, device_count(axes)):
-        # So it is stored. Told nothing, the compiler would gather it where the devices need only trade pieces.
+        # The table is stored like this. Without the constraints, XLA would all-gather it where an all-to-all suffices.
         table = pad_to(lax.with_sharding_constraint(table, jax.P(None, axes)), 0, padded)
         table = lax.with_sharding_constraint(table, jax.P(None, axes))
     return _gathered(pad_to(table, 0, padded), axes)
@@ -275,11 +285,14 @@ def _split_by_words(table: jax.Array, axes: tuple[str, ...]) -> jax.Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=[1])
 def _gathered(table: jax.Array, axes: tuple[str, ...]) -> jax.Array:
-    """Whole but for `axes`. Its gradient is otherwise left free, so that it can be scattered as it is reduced."""
+    """`table`, with its vocabulary sharded over `axes` and otherwise replicated.
+
+    Its gradient is left unconstrained on the other axes, so that it can be reduce-scattered.
+    """
     return lax.with_sharding_constraint(table, jax.P(axes))
 
 
 @_gathered.defjvp
 def _(axes: tuple[str, ...], primals: Arrays, tangents: Arrays) -> tuple[jax.Array, jax.Array]:
-    by_words = jax.P(axes or jax.P.UNCONSTRAINED, jax.P.UNCONSTRAINED)
-    return _gathered(primals[0], axes), lax.with_sharding_constraint(tangents[0], by_words)
+    by_vocabulary = jax.P(axes or jax.P.UNCONSTRAINED, jax.P.UNCONSTRAINED)
+    return _gathered(primals[0], axes), lax.with_sharding_constraint(tangents[0], by_vocabulary)

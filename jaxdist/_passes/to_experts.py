@@ -23,7 +23,7 @@ from jaxdist._plans.mesh import BATCH_AXES, SEQUENCE, devices_on
 
 
 def is_ragged(eqn: Any) -> bool:
-    """Whether it is a plain `lax.ragged_dot`."""
+    """Whether `eqn` is a plain `lax.ragged_dot`."""
     if eqn.primitive.name != "ragged_dot_general" or eqn.params["group_offset"] is not None:
         return False
     numbers, ranks = eqn.params["ragged_dot_dimension_numbers"], [len(shape_of(var)) for var in eqn.invars]
@@ -34,7 +34,7 @@ def is_ragged(eqn: Any) -> bool:
 def ragged_region(flat: Flat, first: Any) -> list[Any]:
     """The ragged matmuls of one expert from `first` on, with what lies between them, or else `first` alone.
 
-    Taken together, their hidden rows never travel.
+    As one call of `experts`, their hidden activations are never sent between devices.
     """
     rows, _, sizes = first.invars
     inside, region = set[core.Var](), []
@@ -53,7 +53,10 @@ def ragged_region(flat: Flat, first: Any) -> list[Any]:
 
 
 def _for_one_expert(eqns: Sequence[Any]) -> Any:
-    """The reading of `eqns` with plain matmuls, or None unless the rows stay apart and nothing else has any."""
+    """`eqns` as the `RowJaxpr` of one expert, and the variable for its matrix in place of each stack of them.
+
+    Returns None unless the rows are independent and no other operand has rows.
+    """
     rows, _, sizes = eqns[0].invars
     matrices = {
         eqn.invars[1]: core.Var(jax.core.ShapedArray(shape_of(eqn.invars[1])[1:], eqn.invars[1].aval.dtype))
@@ -70,44 +73,49 @@ def _for_one_expert(eqns: Sequence[Any]) -> Any:
         return None
     jaxpr = jaxpr_of([plain(eqn) if is_ragged(eqn) else eqn for eqn in eqns], eqns[-1].outvars)
     facts = tuple(ROWS if var is rows else SHARED for var in jaxpr.invars)
-    reading = RowAnalysis(shape_of(rows)[0], is_differentiated=True).read(jaxpr, facts)
-    if reading.cause:
+    row_jaxpr = RowAnalysis(shape_of(rows)[0], is_differentiated=True).read(jaxpr, facts)
+    if row_jaxpr.cause:
         return None
-    reading = narrowed(reading, reading.results, [True] * len(facts))
+    row_jaxpr = narrowed(row_jaxpr, row_jaxpr.results, [True] * len(facts))
     places_rows = any(x.primitive.name in ("iota", "random_bits") for x in equations(jaxpr))
     takes_rows = any(
         fact.role is RowRole.ROWS and var is not rows and var in jaxpr.invars
-        for use in reading.uses
-        for var, fact in zip(use.eqn.invars, use.operands, strict=True)
+        for row_eqn in row_jaxpr.row_eqns
+        for var, fact in zip(row_eqn.eqn.invars, row_eqn.operands, strict=True)
         if isinstance(var, core.Var)
     )
-    is_apart = reading.results == (ROWS,) and not places_rows and not takes_rows
-    return (reading, matrices) if is_apart and not jaxpr.effects else None
+    is_apart = row_jaxpr.results == (ROWS,) and not places_rows and not takes_rows
+    return (row_jaxpr, matrices) if is_apart and not jaxpr.effects else None
 
 
 def ragged_as_experts(eqns: Sequence[Any]) -> tuple[Callable[..., list[jax.Array]], list[Any]] | None:
     """A function that computes the region's result by `experts`, and the variables that it takes."""
     if not (found := _for_one_expert(eqns)):
         return None
-    (reading, matrices), (rows, _, sizes) = found, eqns[0].invars
-    others = [var for var in reading.jaxpr.invars if var is not rows and var not in matrices.values()]
+    row_jaxpr, matrices = found
+    rows, _, sizes = eqns[0].invars
+    others = [var for var in row_jaxpr.jaxpr.invars if var is not rows and var not in matrices.values()]
 
     def run(tokens: jax.Array, group_sizes: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
         def fn(own: Sequence[jax.Array], some_rows: jax.Array) -> jax.Array:
             values = dict(zip([rows, *matrices.values(), *others], [some_rows, *own, *arrays[len(own) :]], strict=True))
             replay = Replay(Part(jnp.arange(len(some_rows))))
-            return replay.run(reading, [values[var] for var in reading.jaxpr.invars])[0]
+            return replay.run(row_jaxpr, [values[var] for var in row_jaxpr.jaxpr.invars])[0]
 
-        # The rows are in the order of their experts. Dealt out in turn, every device gets its share of each.
+        # The rows are in the order of their experts. Interleaving them gives every device its share of each expert's.
         devices = devices_on((*BATCH_AXES, SEQUENCE), compiler_axes())
         length = round_up(len(tokens), devices)
         choices = jnp.searchsorted(jnp.cumsum(group_sizes), jnp.arange(length), "right", method="compare_all")
         choices = jnp.where((choices < len(group_sizes)) & (jnp.arange(length) < len(tokens)), choices, -1)[:, None]
 
-        def dealt(x: jax.Array, hands: int) -> jax.Array:
-            return x.reshape(-1, hands, x.shape[-1]).swapaxes(0, 1).reshape(x.shape)
+        def interleaved(x: jax.Array, stride: int) -> jax.Array:
+            return x.reshape(-1, stride, x.shape[-1]).swapaxes(0, 1).reshape(x.shape)
 
-        by_token = dealt(pad_to(tokens, 0, length), devices), dealt(choices, devices), jnp.ones_like(choices, bool)
-        return [dealt(experts(fn, list(arrays[: len(matrices)]), *by_token), length // devices)[: len(tokens)]]
+        by_token = (
+            interleaved(pad_to(tokens, 0, length), devices),
+            interleaved(choices, devices),
+            jnp.ones_like(choices, bool),
+        )
+        return [interleaved(experts(fn, list(arrays[: len(matrices)]), *by_token), length // devices)[: len(tokens)]]
 
     return run, [rows, sizes, *matrices, *others]

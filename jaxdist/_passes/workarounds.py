@@ -27,8 +27,8 @@ _FEW_MAXIMA = 8
 
 
 def workarounds(jaxpr: Jaxpr, mesh: Mesh, replicas: int) -> list[Rule]:
-    """For a function that the compiler splits, and that `vmap` maps if there are several `replicas`."""
-    for_vmap = branch_within_replicas, batch_ragged_products, inline_custom_partitioning
+    """The rules for a jaxpr that the compiler partitions, and that `vmap` maps if there are several `replicas`."""
+    for_vmap = branch_within_replicas, batch_ragged_matmuls, inline_custom_partitioning
     by_replicas = convolve_within_replicas, keep_pallas_whole, constrain_within_replicas, pad_lookups
     return [
         *(for_vmap if replicas > 1 else ()),
@@ -52,7 +52,7 @@ def convolve_within_replicas(mesh: Mesh, replicas: int, eqn: core.JaxprEqn) -> W
 
 
 def sum_batch_groups_by_hand(mesh: Mesh, replicas: int, eqn: core.JaxprEqn) -> Wrapper | None:
-    """Under jax 0.10, XLA gives a grouped kernel a wrong gradient if some devices split the examples and others do not.
+    """Under jax 0.10, XLA gives a grouped convolution a wrong gradient if only some devices shard the examples.
 
     That gradient is a convolution with batch groups, whose features are the examples. Here each device convolves its
     own examples, and the results are added up.
@@ -77,7 +77,7 @@ def sum_batch_groups_by_hand(mesh: Mesh, replicas: int, eqn: core.JaxprEqn) -> W
 
 
 def branch_within_replicas(eqn: core.JaxprEqn) -> Wrapper | None:
-    """`vmap` runs both sides of a branch on which the replicas may differ. One that calls Python takes them in turn."""
+    """Runs a `cond` with effects or callbacks for one replica after another. `vmap` would run both branches."""
 
     def wrapper(bind: Bind, *operands: jax.Array, **params: Any) -> list[jax.Array]:
         branch = functools.partial(bind, **params)
@@ -96,9 +96,9 @@ def branch_within_replicas(eqn: core.JaxprEqn) -> Wrapper | None:
 
 
 def keep_nan_in_extremes(shifted: Container[int], eqn: Any) -> Wrapper | None:
-    """A maximum or a minimum over devices passes over a NaN.
+    """A maximum or a minimum across devices ignores NaN, so this checks for one separately.
 
-    A softmax's is left alone. The NaN shows all the same in the array from which the maximum is subtracted.
+    A softmax's maximum is left alone. The NaN shows all the same in the array from which the maximum is subtracted.
     """
 
     def wrapper(bind: Bind, x: jax.Array, **params: Any) -> jax.Array:
@@ -115,7 +115,7 @@ def _shifted(jaxpr: Jaxpr) -> set[int]:
     return {id(eqn.invars[0]) for eqn in equations(jaxpr) if eqn.primitive.name == "sub"}
 
 
-def batch_ragged_products(eqn: core.JaxprEqn) -> Wrapper | None:
+def batch_ragged_matmuls(eqn: core.JaxprEqn) -> Wrapper | None:
     """`vmap` can map a ragged matmul only if every operand is batched, on its first dim."""
 
     def wrapper(bind: Bind, *operands: jax.Array, **params: Any) -> jax.Array:
@@ -125,7 +125,7 @@ def batch_ragged_products(eqn: core.JaxprEqn) -> Wrapper | None:
 
 
 def inline_custom_partitioning(eqn: core.JaxprEqn) -> Wrapper | None:
-    """`vmap` cannot map a `custom_partitioning`, so the function itself runs, and the compiler splits it."""
+    """`vmap` cannot map a `custom_partitioning`, so the function itself runs, and the compiler partitions it."""
 
     def wrapper(bind: Bind, *operands: jax.Array, **params: Any) -> list[jax.Array]:
         return [jnp.copy(x) for x in as_function(params["call"])(*operands)]
@@ -134,7 +134,7 @@ def inline_custom_partitioning(eqn: core.JaxprEqn) -> Wrapper | None:
 
 
 def keep_pallas_whole(mesh: Mesh, replicas: int, eqn: core.JaxprEqn) -> Wrapper | None:
-    """The compiler cannot split a Pallas kernel, and for a TPU refuses one outside a `shard_map`."""
+    """The compiler cannot partition a Pallas kernel, and for a TPU refuses one outside a `shard_map`."""
 
     def wrapper(bind: Bind, *operands: jax.Array, **params: Any) -> list[jax.Array]:
         return _in_shard_map(set(mesh.axis_names), functools.partial(bind, **params))(*operands)
@@ -179,7 +179,7 @@ def constrain_within_replicas(mesh: Mesh, replicas: int, eqn: core.JaxprEqn) -> 
 
 
 def pool_whole(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:
-    """XLA gives max pooling a wrong gradient along a dim that is split, up to jax 0.12.1."""
+    """XLA gives max pooling a wrong gradient along a sharded dim, up to jax 0.12.1."""
 
     def wrapper(bind: Bind, *operands: jax.Array, **params: Any) -> jax.Array:
         spec = jax.P(*(None if size > 1 else jax.P.UNCONSTRAINED for size in params["window_dimensions"]))
@@ -190,7 +190,7 @@ def pool_whole(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:
 
 
 def clamp_updates(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:
-    """An update that would stick out of its array is moved inside. Along a split dim, XLA drops it instead."""
+    """An update that would stick out of its array is moved inside. Along a sharded dim, XLA drops it instead."""
 
     def wrapper(bind: Bind, x: jax.Array, update: jax.Array, *starts: jax.Array) -> jax.Array:
         lasts = (
@@ -202,9 +202,9 @@ def clamp_updates(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:
 
 
 def transform_whole(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:
-    """On a CPU, XLA gives a Fourier transform along a split dim a layout that it then refuses to run.
+    """On a CPU, XLA gives a Fourier transform along a sharded dim a layout that it then refuses to run.
 
-    That is so in jax 0.12.0 and 0.12.1. Earlier versions run the split transform, and refuse the gathered one instead.
+    That is so in jax 0.12.0 and 0.12.1. Earlier versions run the sharded transform, and refuse the gathered one.
     """
 
     def wrapper(bind: Bind, x: jax.Array, **params: Any) -> jax.Array:
@@ -232,12 +232,12 @@ def scatter_at_int32(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:
 
 
 def top_by_maxima(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:
-    """XLA gathers all the rows of a `top_k`, as of a router's scores. A few maxima, one after another, stay split."""
+    """XLA gathers all the rows of a `top_k`, as of a router's scores. A few maxima, one after another, stay sharded."""
 
     def wrapper(bind: Bind, x: jax.Array, *, k: int, axis: int, **_: Any) -> list[jax.Array]:
         positions, is_left = lax.broadcasted_iota(jnp.int32, x.shape, axis), jnp.ones(x.shape, bool)
         values, indices = [], []
-        for _turn in range(k):
+        for _rank in range(k):
             values.append(x.max(axis, keepdims=True, where=is_left, initial=-jnp.inf))
             is_top = is_left & ((x == values[-1]) | jnp.isnan(x))
             indices.append(positions.min(axis, keepdims=True, where=is_top, initial=x.shape[axis] - 1))
@@ -258,8 +258,11 @@ def pad_lookups(mesh: Mesh, replicas: int, eqn: Any) -> Wrapper | None:
     tokens, rows = mesh.shape.get(SEQUENCE, 1), mesh.shape[DATA] * shards_of_a_replica(mesh.shape) // replicas
 
     def missing(dim: int, size: int) -> int:
-        devices = math.lcm(tokens, rows) if dim == 0 and (len(indices) == 2 or size % rows) else tokens if dim else 1
-        return 0 if size == 1 or dim in numbers.scatter_indices_batching_dims else -size % devices
+        if size == 1 or dim in numbers.scatter_indices_batching_dims:
+            return 0
+        if dim > 0:
+            return -size % tokens
+        return -size % math.lcm(tokens, rows) if len(indices) == 2 or size % rows else 0
 
     widths = [(0, missing(dim, size)) for dim, size in enumerate(indices[:-1])]
 
@@ -273,22 +276,27 @@ def pad_lookups(mesh: Mesh, replicas: int, eqn: Any) -> Wrapper | None:
 
 
 def options_for_checkpoints(mesh: Mesh) -> dict[str, str] | None:
-    """Under jax 0.10, the CPU's compiler drops a checkpoint's barrier early, and then merges the two passes again."""
+    """Compiler options that keep activation checkpointing effective.
+
+    Under jax 0.10, the CPU's compiler drops the barrier of `jax.checkpoint` early, and then merges the recomputation
+    with the forward pass.
+    """
     is_affected = jax.__version_info__ < (0, 11) and mesh.devices.flat[0].platform == "cpu"
     return {"xla_disable_hlo_passes": "cse_barrier_expander"} if is_affected else None
 
 
 def drop_source_lines(mesh: Mesh) -> None:
-    """Processes on host devices wait for ever unless their programs agree even in the lines that they were traced from.
+    """Leaves source lines out of the programs of this process, in a run of several processes on CPUs.
 
-    They would not if one has called `report` first, or has searched for means to fit. The setting is the process's.
+    Such processes hang unless their programs agree even in the lines that they were traced from. They would not if one
+    has called `report` first, or has searched for memory settings.
     """
     if mesh.is_multi_process and mesh.devices.flat[0].platform == "cpu":
         jax.config.update("jax_traceback_in_locations_limit", 0)
 
 
 def with_own_vmap(fn: Callable[..., Any], *, batch_all: bool = False) -> Callable[..., Any]:
-    """`fn`, which the replicas' `vmap` maps on the first dim, without telling it that the dim is split over `data`."""
+    """`fn`, which the replicas' `vmap` maps on the first dim without saying that `data` shards that dim."""
     wrapped = jax.custom_batching.custom_vmap(lambda *operands: fn(*operands))
 
     @wrapped.def_vmap
@@ -305,7 +313,7 @@ def with_own_vmap(fn: Callable[..., Any], *, batch_all: bool = False) -> Callabl
 
 
 def _in_shard_map(axes: set[str], fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn` on whole operands. The replicas' `vmap` adds `data` to the specs."""
+    """`fn` on replicated operands. The replicas' `vmap` adds `data` to the specs."""
     return jax.shard_map(fn, in_specs=jax.P(), out_specs=jax.P(), axis_names=axes, check_vma=False)
 
 
@@ -313,8 +321,8 @@ def with_unshared_scalars(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn`, with a copy of each scalar for each of its uses on a matrix.
 
     In a partly manual `shard_map`, such as the one around the chain, the TPU's compiler makes one broadcast of a scalar
-    for all arrays of a shape, and gives that one sharding. A weight that is split by rows is then sent round to be
-    updated in the split of one that is split by columns.
+    for all arrays of a shape, and gives that one sharding. A weight that is sharded by rows is then resharded for
+    its update, to match one that is sharded by columns.
     """
 
     def rewritten(*args: PyTree) -> PyTree:

@@ -66,11 +66,11 @@ def row_claims(program, operands, whole):
         reading = RowAnalysis(rows, is_differentiated=False).read(program, facts[: len(operands)])
         wanted = reading.results if position < len(operands) else tuple(facts[len(operands) :])
         reading = reading if reading.cause else narrowed(reading, wanted, [True] * len(operands))
-        if reading.cause or set(reading.uses[-1].operands + reading.uses[-1].results) <= {SHARED}:
+        if reading.cause or set(reading.row_eqns[-1].operands + reading.row_eqns[-1].results) <= {SHARED}:
             continue
         # The parts have their rows in another order, and one may have a single row.
         order = np.roll(np.arange(rows), 1)
-        parts = np.split(order, [4 if reading.uses[-1].eqn.primitive.name == "shard_map" and rows > 4 else 1])
+        parts = np.split(order, [4 if reading.row_eqns[-1].eqn.primitive.name == "shard_map" and rows > 4 else 1])
 
         def taken(x, fact, part, rows=rows):
             positions = (np.arange(fact.outer)[:, None, None] * rows + part[:, None]) * fact.inner + np.arange(

@@ -178,7 +178,7 @@ def constrained(w, x):
 @pytest.mark.parametrize(
     ("rule", "job", "error"),
     [
-        ("batch_ragged_products", (routed, EXPERTS, TOKENS), NotImplementedError),
+        ("batch_ragged_matmuls", (routed, EXPERTS, TOKENS), NotImplementedError),
         (
             "inline_custom_partitioning",
             (with_derivative(partitioned_square()), PARAMS, batch_of()),
