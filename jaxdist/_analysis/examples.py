@@ -60,6 +60,7 @@ class RowEquation(NamedTuple):
 
     @property
     def reduces_rows(self) -> bool:
+        """Whether the equation itself takes a sum or an extreme over the rows."""
         has_rows = any(fact.role is RowRole.ROWS for fact in self.operands)
         return not self.bodies and has_rows and not _are_shared_or_rows(self.results)
 
@@ -132,6 +133,7 @@ class RowAnalysis:
             try:
                 self._equations[key] = self._analyse(eqn, operands)
             except _MixedError as error:
+                # Reports name the inner cause only if it has a line in the user's code, or came in with an operand.
                 is_named = any(fact.cause for fact in operands) or users_frame(error.cause)
                 self._equations[key] = mixed(eqn, error.cause if is_named else eqn)
         return self._equations[key]
@@ -187,6 +189,7 @@ class RowAnalysis:
         return RowEquation(eqn, operands, (SHARED._replace(is_local=is_local),) * len(eqn.outvars))
 
     def _on_rows(self, eqn: Any, operands: Facts, known: tuple[int, RowFact] | None = None) -> RowEquation:
+        """Analyses an equation with rows. If only a result has them, `known` gives its position and its fact."""
         position, fact = known or next((i, fact) for i, fact in enumerate(operands) if fact.role is RowRole.ROWS)
         facts = rows_through(eqn, position, fact, self.rows)
         if facts is None:
@@ -243,8 +246,9 @@ class RowAnalysis:
 
         The dims of such a condition are the first dims of every array in the carry.
         """
-        first, second = eqn.params["cond_nconsts"], eqn.params["cond_nconsts"] + eqn.params["body_nconsts"]
-        carry, mapped_dims = operands[second:], eqn.params["cond_jaxpr"].out_avals[0].ndim
+        first, second = itertools.accumulate(eqn.params[name] for name in ("cond_nconsts", "body_nconsts"))
+        carry = operands[second:]
+        mapped_dims = eqn.params["cond_jaxpr"].out_avals[0].ndim
         while True:
             carry, body = self._fixed_point(eqn, eqn.params["body_jaxpr"], operands[first:second], carry)
             condition = self._read_unmixed(eqn.params["cond_jaxpr"], operands[:first] + carry, eqn)
@@ -307,7 +311,8 @@ class RowAnalysis:
             raise _MixedError(eqn)
         # The function and its rules are not differentiated themselves, and a rule often calls its own function.
         plain = dataclasses.replace(self, is_differentiated=False, draws_rows=False)
-        function, derived = function_of(eqn), differentiable(eqn, self._perturbed.get(id(eqn)))
+        function = function_of(eqn)
+        derived = differentiable(eqn, self._perturbed.get(id(eqn)))
         body = plain._read_unmixed(function, operands, eqn)
         if not (self.is_differentiated and derived.inputs and derived.outputs):
             return RowEquation(eqn, operands, body.results, (body,))

@@ -103,7 +103,7 @@ class TwoValued(NamedTuple):
     no: Any
 
     def negated(self) -> "TwoValued | None":
-        """The same array, by the opposite condition."""
+        """The same array, described by the opposite condition. None if that is not one simple condition."""
         match self.conditions:
             case [Band(least, math.inf)]:
                 return TwoValued((Band(-math.inf, least - 1),), self.no, self.yes)
@@ -171,6 +171,7 @@ class Masks(NamedTuple):
         return found
 
     def _read(self, atom: Any, scope: Scope, layout: Labels) -> TwoValued | _Position | LabelledArray | None:
+        """What `atom` is known to be. An array of `home` that cannot be explained is returned as it is, or as flags."""
         shape = shape_of(atom)
         layout = tuple(dim if size > 1 else () for dim, size in zip(layout, shape, strict=False))
         found: TwoValued | _Position | LabelledArray | None
@@ -203,6 +204,7 @@ class Masks(NamedTuple):
         return any(self._differs_by_query(x, scope, layout) for x in eqn.invars)
 
     def _constant(self, value: Any, atom: Any, layout: Labels) -> TwoValued | _Position | None:
+        """Recognizes a captured array as one number, as positions, or as a band such as a triangular mask."""
         if isinstance(value, jax.core.Tracer) or not getattr(value, "is_fully_addressable", True):
             return None
         # The array may be a larger table, of which the program takes the start of each dim.
@@ -210,11 +212,13 @@ class Masks(NamedTuple):
         array = np.asarray(np.asarray(value, atom.aval.dtype)[corner])
         if (array == array.flat[0]).all():
             return TwoValued((), array.flat[0], array.flat[0])
-        labels, array = [dim for dim in layout if dim], array.squeeze()
+        labels = [dim for dim in layout if dim]
+        array = array.squeeze()
         if labels in ([(self.query,)], [(self.key,)]) and _counts_up(array):
             return _Position(int(labels == [(self.query,)]), int(labels == [(self.key,)]), int(array[0]))
         if labels != [(self.query,), (self.key,)] or not np.array_equal(array[1:, 1:], array[:-1, :-1]):
             return None
+        # The array is constant along each diagonal, so it depends only on the distance between query and key.
         by_distance = np.concatenate([array[0, :0:-1], array[:, 0]])
         changes = np.flatnonzero(by_distance[1:] != by_distance[:-1]) + 2 - array.shape[1]
         if len(changes) > 2 or (len(changes) == 2 and by_distance[0] != by_distance[-1]):
@@ -256,6 +260,7 @@ class Masks(NamedTuple):
         return found if isinstance(found, _Position) or (is_band and isinstance(found, TwoValued)) else None
 
     def _same_segment(self, first: LabelledArray, second: LabelledArray) -> TwoValued | None:
+        """Recognizes `ids[:, None] == ids[None, :]`, from the two operands of the comparison."""
         ids, others = sorted((first, second), key=lambda source: (self.key,) in source.layout)
         as_keys = tuple((self.key,) if dim == (self.query,) else dim for dim in ids.layout)
         is_pair = ids.var is others.var and as_keys == others.layout != ids.layout

@@ -80,10 +80,10 @@ def rows_through(eqn: Any, position: int, fact: RowFact, rows: int) -> list[RowF
 
     reaches_results = any(tied[len(eqn.invars) :])
     # A dim of a single entry is tied to nothing, so a window that spans all the rows shows only in the other arrays.
-    with_rows = range(len(shapes)) if primitive.dim_rule is dim_rules.dim_by_dim else range(bool(eqn.invars))
-    if reaches_results and any(
-        dim % len(shapes[i]) in tied[i] for i in with_rows if tied[i] for dim in primitive.along(eqn)
-    ):
+    first_operand = [0] if eqn.invars else []
+    checked = range(len(shapes)) if primitive.dim_rule is dim_rules.dim_by_dim else first_operand
+    along_rows = (dim % len(shapes[i]) in tied[i] for i in checked if tied[i] for dim in primitive.along(eqn))
+    if reaches_results and any(along_rows):
         return None
     if name == "conv_general_dilated" and not _is_plain_convolution(eqn, tied[0]):
         return None

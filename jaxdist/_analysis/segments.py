@@ -148,8 +148,9 @@ class Spans:
             segments = sorted(self._segments(bound), key=lambda x: (x.flops / x.frees, x.start))
             flops = frees = holds = 0
             for taken, segment in enumerate(segments, 1):
-                flops, frees, holds = flops + segment.flops, frees + segment.frees, max(holds, segment.holds)
-                # Any backward pass has one large array at hand. What comes back beyond that has its cotangents too.
+                flops, frees = flops + segment.flops, frees + segment.frees
+                holds = max(holds, segment.holds)
+                # Any backward pass holds one large array. Recomputed bytes beyond that count twice, for cotangents.
                 found.append(RematChoice(flops, self.saved - frees + 2 * max(0, holds - largest), segments, taken))
             bound *= _GROWTH
         best: list[RematChoice] = []
@@ -178,7 +179,9 @@ class Spans:
             yield from ((position, var) for var in used if var not in self.views)
 
     def _divide(self) -> Iterator[Span]:
-        eqns, changes = self.jaxpr.eqns, [0] * (len(self.jaxpr.eqns) + 2)
+        """Yields the spans. A matmul's ends at the linear equation after it where the fewest bytes are live."""
+        eqns = self.jaxpr.eqns
+        changes = [0] * (len(eqns) + 2)
         carried = [(-1, var) for var in self._carried or () if var in self._last_use]
         for position, var in (*carried, *self._activations()):
             changes[position + 1] += nbytes(var.aval)

@@ -221,7 +221,8 @@ def _read_last_matmul(
     """The weights and the values of the last matmul, the labels of the values' features, and its result's layout."""
     found = [states.get(var) if isinstance(var, core.Var) else None for var in matmul.invars]
     side = int(found[0] is None)
-    weights, (contracted, shared) = found[side], matmul.params["dimension_numbers"]
+    weights = found[side]
+    contracted, shared = matmul.params["dimension_numbers"]
     if (
         weights is None
         or weights.stage is not _Stage.WEIGHTS
@@ -388,6 +389,7 @@ def _holding(array: TwoValued, value: float) -> TwoValued | None:
 
 
 def _masked(x: _State, seen: TwoValued | None, *, added: bool) -> _State | None:
+    """The state after a mask that lets the `seen` keys through. None if a kernel could not apply that mask."""
     if seen is None or not seen.conditions:
         return seen and x
     if not float(seen.no) <= _WEAKEST_FILL or x.is_shifted:

@@ -139,7 +139,7 @@ class Trace:
         self.as_written, self.fusions = self.jaxpr, tuple[Fusion, ...]()
 
     def fused(self, jaxpr: Jaxpr, fusions: tuple[Fusion, ...]) -> "Trace":
-        """A copy of the trace, with fused kernels in the place of some of the loss's own equations."""
+        """A copy of the trace with this `jaxpr`, which has fused kernels. Cached properties are not copied."""
         new = object.__new__(Trace)
         vars(new).update({name: x for name, x in vars(self).items() if name not in vars(Trace)})
         new.jaxpr, new.fusions = jaxpr, fusions

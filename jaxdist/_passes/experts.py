@@ -196,7 +196,8 @@ def _kernel(traced: _Traced, operands: _Operands) -> jax.Array:
 
     Arrays that only half-precision matmuls take or give are cast before they are sent, which changes no result.
     """
-    (tokens, weights, choices, gates), jaxpr, precision = operands, traced.jaxpr, traced.precision
+    tokens, weights, choices, gates = operands
+    jaxpr, precision = traced.jaxpr, traced.precision
     (result,) = (jax.ShapeDtypeStruct(shape_of(var), var.aval.dtype) for var in jaxpr.outvars)  # type: ignore[attr-defined]
     if precision:
         half, matmuls = precision.dtype, list(filter(precision.takes, jaxpr.eqns))

@@ -46,7 +46,7 @@ def _flat_index(indices: Sequence[jax.Array], shape: Sequence[int]) -> _Words:
     """The generator's 64-bit counter for each entry. A dropout mask may well have more than 2**32 entries."""
     if math.prod(shape) <= 2**32:
         low = sum(index * np.uint32(math.prod(shape[dim + 1 :]) % 2**32) for dim, index in enumerate(indices))
-        return jnp.asarray(low & 0), jnp.asarray(low)  # Both words must be batched alike under a `vmap`.
+        return jnp.asarray(low & 0), jnp.asarray(low)  # Both halves must be batched alike under a `vmap`.
     high, low = indices[0] & 0, indices[0]
     for index, size in zip(indices[1:], map(np.uint32, shape[1:]), strict=True):
         high, low = high * size + _high_word(low, size), low * size + index

@@ -81,7 +81,8 @@ def _groups(eqns: list[core.JaxprEqn], results: Sequence[Any]) -> list[list[core
     groups: dict[int, list[core.JaxprEqn]] = {}  # by the index of the last equation
     cheap_groups: set[int] = set()
     for index, eqn in reversed(list(enumerate(eqns))):
-        owner, used_by = index, set().union(*(users[id(var)] for var in eqn.outvars))
+        owner = index
+        used_by = set().union(*(users[id(var)] for var in eqn.outvars))
         if is_cheap(eqn):
             owner = used_by.pop() if len(used_by) == 1 and used_by <= cheap_groups else index
             cheap_groups.add(owner)

@@ -68,6 +68,7 @@ class _Stream:
         self._known.update(zip(made, as_function(piece)(*map(self._known.get, piece.invars)), strict=True))
 
     def _fetch(self, on_host: list[core.Var]) -> None:
+        """Moves these arrays to the device, behind a barrier that keeps XLA from starting the transfer early."""
         is_large = _LARGE_SHARE * sum(nbytes(var.aval) for var in on_host) > self._offloaded
         awaited = {var: self._known[var] for var in self._grads} if len(self._fetches) < 2 else {}
         earlier = [i for positions in self._fetches[-2 : None if is_large else -1] for i in positions]
@@ -79,6 +80,7 @@ class _Stream:
         self._fetches.append([])
 
     def _finish(self, position: int) -> None:
+        """Records the result at `position`, and sends it back to the host if it is offloaded state."""
         atom = self._flat.results[position]
         x = self._known[atom] if isinstance(atom, core.Var) else atom.val
         is_leaving = position in self._goes_back and not is_offloaded(x)

@@ -247,12 +247,14 @@ def _with_table_ready(found: BlockRegion, operands: Any, precision: Precision | 
     if not isinstance(var, core.Var) or var not in jaxpr.invars or used.count(var) > 1:
         return found, operands
 
-    at, (contracted, batch) = jaxpr.invars.index(var), matmul.params["dimension_numbers"]
+    at = jaxpr.invars.index(var)
+    contracted, batch = matmul.params["dimension_numbers"]
     half = precision if precision and precision.takes(matmul) else None
     # With the vocabulary first, a block's gradient comes out of its matmul as it is added up.
     table = operands[at] if contracted[side] == (1,) else operands[at].T
     numbers = tuple((1,) if i == side else dims for i, dims in enumerate(contracted)), batch
-    vocabulary, axes = len(table), free_axes(MODEL, STAGE) if can_use_shard_map() else ()
+    vocabulary = len(table)
+    axes = free_axes(MODEL, STAGE) if can_use_shard_map() else ()
     table = _shard_vocabulary(table.astype(half.dtype) if half else table, axes)
 
     @jax.jit

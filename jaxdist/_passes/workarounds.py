@@ -1,5 +1,6 @@
-"""Operations that `vmap` or XLA's partitioner get wrong, put in forms that they get right.
+"""Rewrites operations that `vmap` or XLA's partitioner get wrong into forms that they get right.
 
+Each function that takes an equation is a `Rule` for `rewrite`, and its docstring names the fault that it avoids.
 Each has a test in `tests/execution/test_workarounds.py` that fails once JAX no longer needs it.
 """
 
@@ -28,17 +29,16 @@ _FEW_MAXIMA = 8
 
 def workarounds(jaxpr: Jaxpr, mesh: Mesh, replicas: int) -> list[Rule]:
     """The rules for a jaxpr that the compiler partitions, and that `vmap` maps if there are several `replicas`."""
-    for_vmap = branch_within_replicas, batch_ragged_matmuls, inline_custom_partitioning
+    rules: list[Rule] = []
+    if replicas > 1:
+        rules += [branch_within_replicas, batch_ragged_matmuls, inline_custom_partitioning]
     by_replicas = convolve_within_replicas, keep_pallas_whole, constrain_within_replicas, pad_lookups
-    return [
-        *(for_vmap if replicas > 1 else ()),
-        *(functools.partial(rule, mesh, replicas) for rule in by_replicas),
-        *(
-            functools.partial(rule, mesh)
-            for rule in (pool_whole, clamp_updates, transform_whole, scatter_at_int32, top_by_maxima)
-        ),
-        *([functools.partial(keep_nan_in_extremes, _shifted(jaxpr))] if mesh.size > replicas else []),
-    ]
+    rules += [functools.partial(rule, mesh, replicas) for rule in by_replicas]
+    by_mesh = pool_whole, clamp_updates, transform_whole, scatter_at_int32, top_by_maxima
+    rules += [functools.partial(rule, mesh) for rule in by_mesh]
+    if mesh.size > replicas:
+        rules.append(functools.partial(keep_nan_in_extremes, _shifted(jaxpr)))
+    return rules
 
 
 def convolve_within_replicas(mesh: Mesh, replicas: int, eqn: core.JaxprEqn) -> Wrapper | None:
@@ -255,7 +255,8 @@ def pad_lookups(mesh: Mesh, replicas: int, eqn: Any) -> Wrapper | None:
     if eqn.primitive.name != "scatter-add" or jax.__version_info__ >= (0, 11):
         return None
     numbers, (_, indices, updates) = eqn.params["dimension_numbers"], map(shape_of, eqn.invars)
-    tokens, rows = mesh.shape.get(SEQUENCE, 1), mesh.shape[DATA] * shards_of_a_replica(mesh.shape) // replicas
+    tokens = mesh.shape.get(SEQUENCE, 1)
+    rows = mesh.shape[DATA] * shards_of_a_replica(mesh.shape) // replicas
 
     def missing(dim: int, size: int) -> int:
         if size == 1 or dim in numbers.scatter_indices_batching_dims:
