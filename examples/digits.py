@@ -8,10 +8,10 @@ import numpy as np
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
-RowAnalysis = tuple[np.ndarray, np.ndarray]
+Examples = tuple[np.ndarray, np.ndarray]
 
 
-def load() -> tuple[RowAnalysis, RowAnalysis]:
+def load() -> tuple[Examples, Examples]:
     """`(images, labels)` to train on, and a fifth held out."""
     images, labels = load_digits(return_X_y=True)
     x, test_x, y, test_y = train_test_split(np.float32(images / 16), labels, test_size=0.2, random_state=0)

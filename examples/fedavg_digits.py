@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 import optax
-from digits import RowAnalysis, load
+from digits import Examples, load
 
 import jaxdist as jd
 
@@ -13,7 +13,7 @@ CLIENTS, FRACTION, LOCAL_STEPS, BATCH = 32, 0.25, 5, 16
 model = nn.Sequential([nn.Dense(64), nn.relu, nn.Dense(10)])
 
 
-def loss_fn(params: optax.Params, batch: RowAnalysis) -> jd.Loss:
+def loss_fn(params: optax.Params, batch: Examples) -> jd.Loss:
     images, labels = batch
     logits = model.apply(params, images)
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
