@@ -1,4 +1,9 @@
-"""Which rows of the global batch are one batch to the loss, and which go into each microbatch."""
+"""Lays the rows of a global batch out as microbatches for the replicas, with padding where they do not divide.
+
+A *group* is a set of rows that the loss treats as one batch: its means and statistics are taken over them. Usually the
+whole batch is one group. Each replica is a group if the replicas have models of their own or the loss names `data`, and
+each microbatch is one under `independent_microbatches`. A *part* is one microbatch of one replica.
+"""
 
 import dataclasses
 import functools
@@ -16,12 +21,12 @@ from jaxdist._execution.group_loss import Group
 from jaxdist._plans.mesh import DATA, FSDP, STAGE, describe_sizes, shard_axes, shards_of_a_replica
 from jaxdist._plans.plan import Plan
 
-ROWS_DIM = 2  # where a replica's stack of microbatches has the rows of each
+ROWS_DIM = 2  # the dim of rows, in a replica's stack of microbatches
 _PER_STAGE = 4  # microbatches by default, which leave a fifth of a pipeline's slots idle
 
 
 class Microbatch(NamedTuple):
-    """The examples for one call of the loss and what it is told about them, or a stack of such."""
+    """The examples for one call of the loss, and their `meta` data, such as the key. The arrays may be stacked."""
 
     batch: PyTree
     meta: PyTree
@@ -33,16 +38,16 @@ class BatchLayout:
 
     Attributes:
         is_real: For each row of the batch as it is given, whether it is an example or a feed's padding.
-        replicas: The size of the `data` axis, or 1 if the compiler splits the rows over it.
+        replicas: The size of the `data` axis, or 1 if the compiler shards the rows over it.
         accumulate: How many stacks of microbatches a replica runs one after another.
         pipelined: The microbatches in a stack, which pass through the pipeline together.
         rows: The rows of a microbatch.
         devices: The devices that share those rows.
-        groups: Into how many batches of its own the loss takes the batch to be cut: one, the replicas, or the parts.
-        pipelines: Those that run side by side along `fsdp`, whose devices then share no rows.
-        spare: Rows of padding that each microbatch gets besides, for a `shard_map` that could not split it otherwise.
-        keeps_padding: Whether a single group has its padding too, likewise.
-        axes: Those of the `devices` within a replica.
+        groups: The number of groups: 1, `replicas` or `parts`.
+        pipelines: How many pipelines run side by side along `fsdp`. With several, `devices` is 1.
+        spare: Extra rows of padding in each microbatch, so that a `shard_map` in the loss can divide the rows.
+        keeps_padding: Whether a single group keeps its padding, for the same reason.
+        axes: The mesh axes over which a replica shards its rows.
     """
 
     is_real: tuple[bool, ...]
@@ -63,12 +68,12 @@ class BatchLayout:
 
     @property
     def per_replica(self) -> int:
-        """The microbatches of one replica."""
+        """The number of microbatches of one replica."""
         return self.accumulate * self.pipelines * self.pipelined
 
     @property
     def parts(self) -> int:
-        """The microbatches of all replicas."""
+        """The number of microbatches of all replicas together."""
         return self.replicas * self.per_replica
 
     @property
@@ -77,7 +82,7 @@ class BatchLayout:
 
     @property
     def is_compact(self) -> bool:
-        """Whether a group has examples alone. Several must be of one length, so they keep their padding."""
+        """Whether the group holds no padding. Several groups must be of one length, so they keep theirs."""
         return self.groups == 1 and not self.keeps_padding
 
     @property
@@ -89,7 +94,7 @@ class BatchLayout:
         return describe_sizes(sizes | {"accumulate": self.accumulate, "microbatches": self.pipelined})
 
     def whole(self, devices: int) -> "BatchLayout":
-        """Each group in one piece. A single one is shared by all the `devices` that split batches."""
+        """The layout with one microbatch for each group. A single group is sharded over all these `devices`."""
         whole = dataclasses.replace(self, accumulate=1, pipelined=1, rows=self.group_rows)
         return dataclasses.replace(whole, replicas=1, devices=devices) if self.groups == 1 else whole
 
@@ -100,7 +105,7 @@ class BatchLayout:
 
     @functools.cached_property
     def positions(self) -> np.ndarray:
-        """`[parts, rows + spare]`: where each of those rows stands in its group."""
+        """`[parts, rows + spare]`: the index of each row of the microbatches within its group."""
         ranks = np.maximum(np.cumsum(self._sources >= 0) - 1, 0)
         positions = ranks if self.is_compact else np.arange(len(ranks)) % self.group_rows
         return np.pad(positions.reshape(self.parts, self.rows), [(0, 0), (0, self.spare)], "edge")
@@ -115,12 +120,14 @@ class BatchLayout:
             by_group = self._sources.reshape(self.groups, -1)
             is_real, latest = by_group >= 0, by_group.max(1, keepdims=True)
             sources = np.where(is_real, by_group, np.where(latest >= 0, latest, by_group.max()))
-            is_in_part = (is_real.any(1) != is_real.all(1)).any()
-            group = group._replace(number=jnp.asarray(index), is_real=jnp.asarray(is_real) if is_in_part else None)
+            is_partly_padded = (is_real.any(1) != is_real.all(1)).any()
+            group = group._replace(
+                number=jnp.asarray(index), is_real=jnp.asarray(is_real) if is_partly_padded else None
+            )
         return Microbatch(jax.tree.map(lambda x: _taken(x, sources), batch), group)
 
     def microbatches(self, groups: Microbatch) -> Microbatch:
-        """For a loss that takes each group in one piece."""
+        """The microbatches for a loss that is not split, where each group is one microbatch."""
         has_examples = self.real_rows.any(1)
         meta = groups.meta._replace(has_examples=None if has_examples.all() else jnp.asarray(has_examples))
         return Microbatch(self.by_row(groups.batch), self.by_part(meta))
@@ -134,7 +141,7 @@ class BatchLayout:
         )
 
     def by_part(self, stacked: ArrayTree) -> PyTree:
-        """From a first dim of groups or of parts to that of the microbatches."""
+        """Arrays with an entry for each group or each part, repeated and reshaped to one for each microbatch."""
 
         def for_each_part(x: Any) -> jax.Array:
             repeated = lax.broadcast_in_dim(x, (len(x), self.parts // len(x), *x.shape[1:]), [0, *range(2, x.ndim + 1)])
@@ -143,13 +150,13 @@ class BatchLayout:
         return jax.tree.map(for_each_part, stacked)
 
     def in_order(self, stacked: ArrayTree) -> PyTree:
-        """Arrays that are stacked as the microbatches are, with one row for each of the batch's."""
+        """Takes results that are stacked like the microbatches back to the batch's order, with one row for each."""
         slots = np.zeros(len(self.is_real), int)
         slots[np.flatnonzero(self.is_real)] = np.flatnonzero(self.real_rows)
         return jax.tree.map(lambda x: _taken(lax.collapse(x, 0, 4), slots), stacked)
 
     def row_axes(self, mesh: jax.sharding.Mesh) -> tuple[str, ...]:
-        """The axes that share out the rows of a microbatch."""
+        """The mesh axes over which the rows of a microbatch are sharded."""
         return (DATA, *self.axes) if self.replicas < mesh.shape[DATA] else self.axes
 
     @property
@@ -182,7 +189,7 @@ def _taken(x: jax.Array, rows: np.ndarray) -> jax.Array:
 def lay_out_batch(
     is_real: tuple[bool, ...], plan: Plan, accumulate: int, *, pipelined: bool, training: bool
 ) -> BatchLayout:
-    """How a batch is cut if the loss allows. Evaluation cuts only to save memory, so it takes what divides."""
+    """The layout that the settings ask for. Evaluation splits only to save memory, so it takes counts that divide."""
     replicas, fsdp = plan.mesh.shape[DATA], shards_of_a_replica(plan.mesh.shape)
     replica_rows = math.ceil(len(is_real) / (replicas * fsdp)) * fsdp
     stacks = accumulate if training else math.gcd(accumulate, replica_rows)

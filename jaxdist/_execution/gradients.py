@@ -1,4 +1,8 @@
-"""The three passes over a batch: each replica's totals, its predictions, and its gradient."""
+"""Runs all replicas over their microbatches, to get their totals, their predictions or their gradients.
+
+Nothing here averages gradients over the replicas, which is left to the optax chain. Replicas are *coupled* if the loss
+has a collective over `data`, so that one replica's loss depends on the examples of the others.
+"""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -32,12 +36,12 @@ from jaxdist._plans.specs import spec_of
 
 
 class ReplicaResults(NamedTuple):
-    """Every array has a first dim of replicas."""
+    """The results of a forward and backward pass. Every array has a first dim of replicas."""
 
     grads: Any  # of the replica's mean loss, for the floats of the parameters
-    weight: Any  # by which that gradient counts
+    weight: Any  # the weight of that gradient in the average over replicas
     totals: Any
-    variables: Any  # the new values of those that the loss updates, by name
+    variables: Any  # the new values of the variables that the loss updates, by name
 
 
 def replica_totals(execution: Execution, model: StoredModel, microbatches: Microbatch, context: PyTree) -> Totals:
@@ -45,7 +49,7 @@ def replica_totals(execution: Execution, model: StoredModel, microbatches: Micro
 
     def replica(model: Model, microbatches: Microbatch) -> Totals:
         model = execution.runner.gather(model)
-        totals = lax.map(lambda group: execution.runner.evaluate(model, group, context), microbatches)
+        totals = lax.map(lambda stack: execution.runner.evaluate(model, stack, context), microbatches)
         return sum_of_pipelines(totals.summed(), execution.batch_layout)
 
     return map_over_plan(execution, replica, model, microbatches, out_specs=PER_REPLICA)
@@ -56,7 +60,7 @@ def replica_predictions(execution: Execution, model: StoredModel, microbatches: 
 
     def replica(model: Model, microbatches: Microbatch) -> PyTree:
         model = execution.runner.gather(model)
-        rows = lax.map(lambda group: execution.runner.predict(model, group, context), microbatches)
+        rows = lax.map(lambda stack: execution.runner.predict(model, stack, context), microbatches)
         return rows_of_pipelines(rows, execution.batch_layout)
 
     return map_over_plan(execution, replica, model, microbatches, out_specs=PER_REPLICA)
@@ -77,46 +81,47 @@ def replica_gradients(
     """Each replica's gradient of `loss_scale * loss`.
 
     Args:
-        loss_scale, participating: With an entry for each replica.
+        loss_scale, participating: Arrays with an entry for each replica.
         specs: How one replica's gradients are sharded.
         sets_weight: Whether the chain will get the `weight` of the results, and not one that the caller gives.
-        weights: For coupled replicas, the caller's in place of the loss's own.
+        weights: For coupled replicas, the caller's `batch_weight`, which replaces the loss's own weight.
     """
-    runner, batch_layout = execution.runner, execution.batch_layout
+    runner, layout = execution.runner, execution.batch_layout
     is_coupled = execution.is_coupled
     shares_params = not any(jax.tree.leaves(model.is_per_replica[0]))
 
-    if loss_scale is None and batch_layout.parts > 1 and execution.trace.sees_cotangents:
+    if loss_scale is None and layout.parts > 1 and execution.trace.sees_cotangents:
         loss_scale = jnp.ones(participating.shape)  # With a scale, cotangents are as large as on one device.
 
     def replica(
-        model: Model, microbatches: Microbatch, scale: jax.Array | None, is_present: jax.Array, unit: Any, given: Any
+        model: Model,
+        microbatches: Microbatch,
+        scale: jax.Array | None,
+        is_present: jax.Array,
+        unit: Any,
+        own_weight: Any,
     ) -> ReplicaResults:
-        backward = Backward(scale, batch_layout.parts, is_coupled, unit)
+        backward = Backward(scale, layout.parts, is_coupled, unit)
         if is_coupled and shares_params:
             backward = dataclasses.replace(
-                backward, is_present=is_present, weight=None if given is None else given / batch_layout.per_replica
+                backward, is_present=is_present, weight=None if own_weight is None else own_weight / layout.per_replica
             )
         model = runner.gather(model)
         grads, factor, totals, variables = _accumulate(execution, model, microbatches, context, backward, specs)
-        grads, totals = (
-            sum_of_pipelines(runner.reduce(grads), execution.batch_layout),
-            sum_of_pipelines(totals, execution.batch_layout),
-        )
+        grads = sum_of_pipelines(runner.reduce(grads), layout)
+        totals = sum_of_pipelines(totals, layout)
 
         weight = totals.weight
         if is_coupled and shares_params and sets_weight:
             # A part of the others' gradients arises on this replica, and must count even if its own weight is 0.
-            weight = lax.pmean(jnp.where(is_present, weight if given is None else given, 0), DATA)
-        # For a lone microbatch the factor is its weight, so a constant weight leaves nothing to do.
-        is_lone = execution.batch_layout.per_replica == 1 and not runner.runs_stages
+            weight = lax.pmean(jnp.where(is_present, weight if own_weight is None else own_weight, 0), DATA)
+        # Divide by the weight. For a single microbatch `factor` is the weight, so a constant one cancels.
+        is_lone = layout.per_replica == 1 and not runner.runs_stages
         if scale is not None or is_coupled or not (is_lone and execution.constant_weight):
             ratio = jnp.where(weight != 0, safe_divide(factor, weight), 0)
             grads = jax.tree.map(lambda g: scaled(g, ratio), grads)
         if (statistics := totals.sums.pop(STATISTICS, None)) is not None:
-            largest = (
-                lax.pmax(statistics.value, DATA) if shares_params and batch_layout.replicas > 1 else statistics.value
-            )
+            largest = lax.pmax(statistics.value, DATA) if shares_params and layout.replicas > 1 else statistics.value
             grads = grads._replace(shared=[largest.get(i, g) for i, g in enumerate(grads.shared)])
         grads = runner.constrain(grads, specs)
 
@@ -128,14 +133,14 @@ def replica_gradients(
     out_specs = ReplicaResults(for_each_replica(runner.grad_specs()), PER_REPLICA, PER_REPLICA, PER_REPLICA)
     unit = None
     if execution.split and execution.split.shares_differ:
-        unit = microbatches.meta.weight[:, 0, 0] * batch_layout.groups / batch_layout.parts
+        unit = microbatches.meta.weight[:, 0, 0] * layout.groups / layout.parts
     results = map_over_plan(
         execution, replica, model, microbatches, loss_scale, participating, unit, weights, out_specs=out_specs
     )
     grads = runner.as_stored(results.grads, model.params_of_a_replica)
     if compiler_axes():
         grads = lax.with_sharding_constraint(
-            grads, [jax.P(DATA if batch_layout.replicas > 1 else None, *spec) for spec in specs]
+            grads, [jax.P(DATA if layout.replicas > 1 else None, *spec) for spec in specs]
         )
     return results._replace(grads=grads)
 
@@ -148,37 +153,38 @@ def _accumulate(
     backward: Backward,
     specs: list[jax.P],
 ) -> Gradients:
-    """Runs a replica's groups of microbatches one after another. Each sees the variables that the last one left."""
+    """Sums gradients over a replica's stacks of microbatches. Each stack sees the variables that the last one left."""
     runner = execution.runner
     if execution.batch_layout.accumulate == 1:
         return runner.differentiate(model, row(microbatches, 0), context, backward)
 
-    def add_group(
-        carry: tuple[SharedAndLayers, SharedAndLayers], group: Microbatch
+    def add_stack(
+        carry: tuple[SharedAndLayers, SharedAndLayers], stack: Microbatch
     ) -> tuple[tuple[SharedAndLayers, SharedAndLayers], Totals]:
         total, variables = carry
-        new = runner.differentiate(model._replace(variables=variables), group, context, backward)
+        new = runner.differentiate(model._replace(variables=variables), stack, context, backward)
         return (runner.constrain(add_scaled(total, new.grads, new.factor), specs), new.variables), new.totals
 
     start = runner.constrain(zero_grads(model), specs), model.variables
-    (grads, variables), totals = lax.scan(add_group, start, microbatches)
+    (grads, variables), totals = lax.scan(add_stack, start, microbatches)
     return Gradients(grads, 1.0, totals.summed(), variables)
 
 
 def with_whole_vectors(weights: ArrayTree, specs: Sequence[jax.P], sizes: Mapping[str, int]) -> PyTree:
-    """`weights`, whose leaves have these `specs`, with the small vectors whole on each device of a replica.
+    """`weights`, with the small sharded vectors, such as biases, all-gathered in a few buckets.
 
-    Left to the compiler, each is gathered on its own, in both passes, and each time all devices wait for the slowest.
+    The compiler would gather each on its own, in both passes, and each time all devices wait for the slowest. `specs`
+    has the spec of each leaf.
     """
-    leaves, split, fsdp = jax.tree.leaves(weights), spec_of([shard_axes(sizes)]), shards_of_a_replica(sizes)
-    small = [i for i, x in enumerate(leaves) if x.ndim == 1 and x.size < SMALL_LEAF and specs[i] == split]
+    leaves, sharded, fsdp = jax.tree.leaves(weights), spec_of([shard_axes(sizes)]), shards_of_a_replica(sizes)
+    small = [i for i, x in enumerate(leaves) if x.ndim == 1 and x.size < SMALL_LEAF and specs[i] == sharded]
     for bucket in buckets([leaves[i] for i in small]):
         members = [small[position] for position in bucket]
-        # A row is one device's shards, so it can pack them without a word to the others.
+        # Each row holds one device's shards, so concatenating them needs no communication.
         shards = [leaves[i].reshape(fsdp, -1) for i in members]
-        packed = lax.with_sharding_constraint(jnp.concatenate(shards, axis=1), split)
-        whole = lax.with_sharding_constraint(packed, jax.P())
+        packed = lax.with_sharding_constraint(jnp.concatenate(shards, axis=1), sharded)
+        gathered = lax.with_sharding_constraint(packed, jax.P())
         ends = np.cumsum([x.shape[1] for x in shards])
-        for i, part in zip(members, jnp.split(whole, ends[:-1], axis=1), strict=True):
+        for i, part in zip(members, jnp.split(gathered, ends[:-1], axis=1), strict=True):
             leaves[i] = lax.with_sharding_constraint(part.ravel(), jax.P())
     return with_leaves(weights, leaves)

@@ -1,4 +1,8 @@
-"""The user's loss in the form that the trainer runs: a function of `LossInputs`, whose means are scalars."""
+"""Wraps the user's loss in the form that the trainer runs: a function of `LossInputs` whose means are scalars.
+
+A *group* is a set of rows that the loss treats as one batch. The wrapper passes the keywords that the loss declares,
+keeps padding out of its results, and reduces losses and metrics that come per example or per token.
+"""
 
 import dataclasses
 import functools
@@ -38,12 +42,12 @@ from jaxdist._plans.mesh import DATA
 
 
 class Group(NamedTuple):
-    """What a loss is told about its group: the rows that are one batch to it.
+    """The data that goes with the rows of a group.
 
     Attributes:
-        number: Its own, if there are several.
+        number: The index of the group, if there are several.
         is_real: Which of its rows are examples, if some group has both examples and padding.
-        has_examples: Whether any is, if some group is all padding and the loss itself must leave that out.
+        has_examples: Whether this group has any example. Given only if some group is all padding.
     """
 
     key: jax.Array | None
@@ -61,9 +65,9 @@ class GroupLoss:
     """The loss of one group.
 
     Attributes:
-        binds_axis: Whether it names `data` although its group is the whole batch, which is then the only replica.
+        binds_axis: Whether to bind `data` with size 1, for a loss that names it but gets the whole batch.
         has_own_draws: Whether each group must be given random draws of its own.
-        is_trusted: Whether its results for each example are taken not to depend on the padding among them.
+        is_trusted: Whether to assume, without proof, that padding does not affect the results of real examples.
     """
 
     fn: LossFn
@@ -81,7 +85,7 @@ class GroupLoss:
             return LossOutputs(results, changes)
         old = dict(named_leaves(inputs.variables))
         changes = {name: jnp.where(group.has_examples, x, old[name]) for name, x in changes.items()}
-        return LossOutputs(or_nothing(results, group.has_examples), changes)
+        return LossOutputs(neutral_if_empty(results, group.has_examples), changes)
 
     def _as_written(self, inputs: LossInputs) -> LossOutputs:
         if not self.has_own_draws:
@@ -101,7 +105,7 @@ class GroupLoss:
         return LossOutputs(named_results(out, inputs.rows), changes)
 
     def _without_padding(self, inputs: LossInputs) -> LossOutputs:
-        """The loss with the padding left out of its own sums. That of its means is left out by their weights."""
+        """Runs the loss with the padding masked out of its own sums. In the means, padding gets weight 0 later."""
         with kernel_calls.placeholders():
             jaxpr, outputs = traced(self._as_written, inputs)
         kinds, shapes = kinds_of(outputs.results), dict(named_leaves(outputs.results))
@@ -128,7 +132,7 @@ class GroupLoss:
         return with_leaves(outputs, Replay(part).run(reading, inputs.arrays))
 
     def _totals_by_example(self, results: dict[str, Any], inputs: LossInputs) -> set[str]:
-        """The sums and maxima whose first dim counts examples, and is not just as long by chance."""
+        """The names of the `Sum` and `Max` metrics whose first dim counts examples, and is not as long by chance."""
         kinds, leaves = kinds_of(results), named_leaves(results)
         suspects = {name for name, x in leaves if kinds[name] in (Sum, Max) and jnp.shape(x)[:1] == (inputs.rows,)}
         if not suspects:
@@ -173,7 +177,7 @@ def _are_histograms(jaxpr: Jaxpr, arguments: list[RowFact]) -> list[bool]:
 
 
 def _over_rows(results: dict[str, Any], names: set[str], is_real: jax.Array | None) -> dict[str, Any]:
-    """With these sums and maxima, which have an entry for each example, reduced over the examples."""
+    """`results`, with the sums and maxima in `names` reduced over their first dim, which counts examples."""
     kinds = kinds_of(results)
 
     def reduced(name: str, x: Any) -> jax.Array:
@@ -186,7 +190,7 @@ def _over_rows(results: dict[str, Any], names: set[str], is_real: jax.Array | No
 
 
 def _as_scalars(results: dict[str, Any], rows: int, is_real: jax.Array | None) -> dict[str, Any]:
-    """With the weight added up, and each mean taken by it."""
+    """`results`, with the weight summed, and the loss and each plain metric reduced to its weighted mean."""
     results, dtype = dict(results), weight_dtype(results["loss"])
     weight = _weight(results.pop("weight"), rows, is_real, dtype)
     total = weight.sum() if jnp.ndim(weight) else weight
@@ -195,14 +199,17 @@ def _as_scalars(results: dict[str, Any], rows: int, is_real: jax.Array | None) -
         x = upcast(x) if is_inexact(x) else jnp.asarray(x, dtype)
         if not x.ndim or not jnp.ndim(weight):
             return x.mean() if x.ndim else x
-        # An example weighs what its tokens do, and tokens without weights of their own share their example's.
+        # A value per example gets the summed weights of its tokens. Values per token with a weight per example are
+        # first averaged within each example.
         shared_dims = min(x.ndim, weight.ndim)
         weights = weight.sum(range(shared_dims, weight.ndim))
         x = x.mean(range(shared_dims, x.ndim)) if x.ndim > shared_dims else x
         return safe_divide(scaled(x, weights).sum(), total)
 
     def scalar(x: Any) -> Any:
-        return x if isinstance(x, Predictions) else jax.tree.map(_summable, x) if is_wrapped(x) else mean(x)
+        if isinstance(x, Predictions):
+            return x
+        return jax.tree.map(_summable, x) if is_wrapped(x) else mean(x)
 
     return jax.tree.map(scalar, results, is_leaf=is_wrapped) | {"weight": total}
 
@@ -221,10 +228,14 @@ def _summable(x: Any) -> jax.Array:
     return upcast(x) if is_inexact(x) else jnp.asarray(x, jax.eval_shape(jnp.sum, jnp.asarray(x)).dtype)
 
 
-def or_nothing(results: dict[str, Any], has_examples: jax.Array) -> dict[str, Any]:
-    def node(x: Any) -> Any:
+def neutral_if_empty(results: dict[str, Any], has_examples: jax.Array) -> dict[str, Any]:
+    """`results`, or for a group without examples, a weight of 0 and sums and maxima that change no total."""
+
+    def neutral(x: Any) -> Any:
         if not isinstance(x, Sum | Max):
             return x
         return jax.tree.map(lambda y: jnp.where(has_examples, y, lowest(y.dtype) if isinstance(x, Max) else 0), x)
 
-    return jax.tree.map(node, results, is_leaf=is_wrapped) | {"weight": jnp.where(has_examples, results["weight"], 0)}
+    return jax.tree.map(neutral, results, is_leaf=is_wrapped) | {
+        "weight": jnp.where(has_examples, results["weight"], 0)
+    }

@@ -1,4 +1,7 @@
-"""Maps a function of one replica over a plan. Every pass over a batch goes through `map_over_plan`."""
+"""Runs a function of one replica on all of a plan's devices. Every pass over a batch goes through `map_over_plan`.
+
+`Execution` holds the decisions that this needs: the layout of the batch, the runner and the passes.
+"""
 
 import dataclasses
 import functools
@@ -44,11 +47,11 @@ class Execution:
     """How one loss runs on batches of one shape. All of it is decided before the step is traced.
 
     Attributes:
-        trace: That of the loss on one group.
-        split: What the runner runs, if a group has several microbatches.
-        tokens: What `sequence` splits.
-        way: In a sentence, how the batch is cut and why.
-        skipped: The optional passes that it goes without.
+        trace: The trace of the loss on one group, which is a set of rows that it treats as one batch.
+        split: The loss for each microbatch, if a group is split into several.
+        tokens: The dims of tokens, which the `sequence` axis shards.
+        way: A phrase for the report that says how the batch is split and why.
+        skipped: The optional passes that are left out, each with its reason.
     """
 
     mesh: Mesh
@@ -64,7 +67,7 @@ class Execution:
 
     @property
     def merges(self) -> Mapping[str, Merge]:
-        """For each variable that the loss updates."""
+        """For each variable that the loss updates, how the replicas' new values are combined."""
         return self.trace.merges
 
     @property
@@ -74,19 +77,20 @@ class Execution:
 
     @property
     def is_reduced(self) -> bool:
-        """Whether the compiler splits the rows over `data`, so that the gradient is that of the whole batch already."""
+        """Whether the compiler shards the rows over `data`, so that the gradient is that of the whole batch already."""
         return self.batch_layout.replicas < self.mesh.shape[DATA]
 
     @property
     def constant_weight(self) -> float | None:
         """The weight of each replica's part of the batch, if it is the same for all and known before the step."""
-        weight, batch_layout = self.trace.constant_weight, self.batch_layout
-        if weight is None or batch_layout.is_padded or (self.split and self.split.shares_differ):
+        weight, layout = self.trace.constant_weight, self.batch_layout
+        if weight is None or layout.is_padded or (self.split and self.split.shares_differ):
             return None
-        return weight * batch_layout.groups / batch_layout.replicas
+        return weight * layout.groups / layout.replicas
 
     @functools.cached_property
     def manual_axes(self) -> set[str]:
+        """The axes of the `shard_map` around the model. If empty, `vmap` maps it and the compiler shards it."""
         has_idle_stages = self.mesh.shape[STAGE] > 1 and not self.runner.runs_stages
         places_arrays = self.trace.places_arrays(differentiated=self.is_differentiated)
         needs_compiler = self.is_reduced or has_idle_stages or places_arrays or self.runner.needs_compiler
@@ -106,71 +110,72 @@ def map_over_plan(
     Args:
         fn: Gets the model as the runner arranges it, and its microbatches stacked as `accumulate x pipelined`.
             Where pipelines run side by side, it is called for each, and must combine their results.
-        microbatches: Those of all replicas, from `execution.batch_layout`.
+        microbatches: The microbatches of all replicas, from `execution.batch_layout`.
         per_replica: Arrays with an entry for each replica.
         out_specs: A prefix of the results of `fn`, which get a first dim of replicas where their spec says so.
     """
     arranged = map(functools.partial(_arrange, execution), Model._fields, model.arrays, model.is_per_replica)
     parts, specs = zip(*arranged, strict=True)
-    batch_layout, fn = execution.batch_layout, in_each_pipeline(fn, execution.batch_layout)
+    layout = execution.batch_layout
+    fn = in_each_pipeline(fn, layout)
     args = Model(*parts), microbatches, *per_replica
-    by_pipeline = jax.P(DATA, None, FSDP) if batch_layout.pipelines > 1 else PER_REPLICA
+    by_pipeline = jax.P(DATA, None, FSDP) if layout.pipelines > 1 else PER_REPLICA
     in_specs = Model(*specs), by_pipeline, *(PER_REPLICA for _ in per_replica)
 
     def replica(*args: PyTree) -> PyTree:
         return _rewritten(execution, fn, in_specs, args)(*args)
 
-    if batch_layout.replicas == 1 and not execution.manual_axes:
+    if layout.replicas == 1 and not execution.manual_axes:
         return on_a_stack_of_one(replica, in_specs, out_specs)(*args)
     if any(eqn.params["check_vma"] or not vmap_can_split(eqn, DATA) for eqn in execution.trace.shard_maps):
-        # JAX traces a `shard_map` in the light of any `vmap` around it. It would leave the sums over `data` out of its
-        # gradient, and fail a checked body that has a `vmap` of its own. So this loss is traced before ours begins.
+        # How JAX traces the loss's own `shard_map` depends on any `vmap` around it. Under ours, it would leave the sums
+        # over `data` out of the gradient, and fail on a `check_vma` body that has a `vmap` of its own. So this loss is
+        # traced before our `vmap` begins.
         shapes = map_per_replica(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), in_specs, args)
         replica = _rewritten(execution, fn, in_specs, shapes)
     return over_replicas(replica, execution.mesh, execution.manual_axes, in_specs, out_specs)(*args)
 
 
 def _arrange(
-    execution: Execution, field: str, tree: ArrayTree, flags: PyTree
+    execution: Execution, field: str, tree: ArrayTree, per_replica_flags: PyTree
 ) -> tuple[SharedAndLayers, SharedAndLayers]:
-    """`tree` as the runner wants it, and the specs of its parts. If any leaf is per replica, all become so."""
+    """`tree` as the runner arranges it, and its specs. If any leaf is per replica, the others are broadcast."""
     arrange, specs = functools.partial(execution.runner.arrange, field=field), execution.runner.specs(field)
-    if (
-        execution.batch_layout.pipelines > 1 and not execution.manual_axes
-    ):  # A `shard_map` would gather it by its specs.
+    # With manual axes, the `shard_map` gathers the tree by its specs.
+    if execution.batch_layout.pipelines > 1 and not execution.manual_axes:
         tree = gathered_for_pipelines(tree)
-    if not any(jax.tree.leaves(flags)):
+    if not any(jax.tree.leaves(per_replica_flags)):
         return arrange(tree), specs
-    replicas = next(len(x) for x, flag in zip(*map(jax.tree.leaves, (tree, flags)), strict=True) if flag)
-    tree = jax.tree.map(lambda x, flag: x if flag else lax.broadcast(x, [replicas]), tree, flags)
+    replicas = next(len(x) for x, flag in zip(*map(jax.tree.leaves, (tree, per_replica_flags)), strict=True) if flag)
+    tree = jax.tree.map(lambda x, flag: x if flag else lax.broadcast(x, [replicas]), tree, per_replica_flags)
     return jax.vmap(arrange, spmd_axis_name=DATA)(tree), for_each_replica(specs)
 
 
 def _rewritten(execution: Execution, fn: Callable[..., Any], in_specs: PyTree, args: PyTree) -> Callable[..., Any]:
-    """`fn` for arguments like `args`, after its one trace has been checked and rewritten."""
-    mesh, batch_layout, precision = execution.mesh, execution.batch_layout, execution.passes.precision
-    half = RemainingMatmuls(precision, mesh.devices.flat[0].platform) if precision else None
+    """Traces `fn` on `args`, checks it for deadlocks, adds kernels and sharding constraints, and returns the result."""
+    mesh, layout, precision = execution.mesh, execution.batch_layout, execution.passes.precision
+    remaining_matmuls = RemainingMatmuls(precision, mesh.devices.flat[0].platform) if precision else None
     # Where the axis is manual, it is bound already.
-    axis_env = [(DATA, batch_layout.replicas)] if batch_layout.replicas > 1 and not execution.manual_axes else []
+    axis_env = [(DATA, layout.replicas)] if layout.replicas > 1 and not execution.manual_axes else []
     with in_precision(precision):
         # Under `jit` the program is one equation, which is quicker to put into the step than all of its own.
         jaxpr, out = jax.make_jaxpr(jax.jit(fn), axis_env=axis_env, return_shape=True)(*args)
         # JAX traces custom derivatives after the passes have run, so those may still hold placeholders for kernels.
         jaxpr = with_axes(axis_env, lambda: call_kernels(jaxpr, execution.passes))
-    if batch_layout.replicas > 1:
+    if layout.replicas > 1:
         _refuse_deadlock(jaxpr, jax.tree.leaves(jax.tree.broadcast(jax.tree.map(is_per_replica, in_specs), args)))
 
     trace, is_manual = execution.trace, bool(execution.manual_axes)
-    row_axes = () if batch_layout.pipelines > 1 else batch_layout.row_axes(mesh)
+    row_axes = () if layout.pipelines > 1 else layout.row_axes(mesh)
     constraints = Constraints(
         mesh,
         is_manual,
-        batch_layout.replicas,
+        layout.replicas,
         row_axes,
         execution.tokens,
         trace.head_table_shapes,
         trace.shard_maps,
-        half,
+        remaining_matmuls,
         CONSTRAIN not in execution.skipped,
     )
     _, microbatches, *_ = with_leaves(args, range(len(jaxpr.in_avals)))

@@ -28,7 +28,7 @@ class _Packed(NamedTuple):
 
 
 class _Packing:
-    """Takes a pytree, whose `specs` say of each leaf whether it is per replica, to fewer arrays and back."""
+    """Concatenates the replicated leaves of a pytree that have the same shape and dtype, and slices them apart."""
 
     def __init__(self, tree: PyTree, specs: PyTree) -> None:
         leaves, self._structure = jax.tree.flatten(tree)

@@ -1,6 +1,6 @@
 """How a function of one replica is mapped over `data`. That choice is made here and nowhere else.
 
-It is mapped either by `shard_map`, whose axes are "manual", or by `vmap`, whose result the compiler splits.
+It is mapped either by `shard_map`, whose axes are "manual", or by `vmap`, whose result the compiler shards.
 
 Within a replica, pipelines may run side by side along `fsdp`. If those devices shared each microbatch, the compiler
 would gather a layer's weights and reduce their gradients for every one. With microbatches of their own, that happens
@@ -28,13 +28,13 @@ SHARED, PER_REPLICA = jax.P(), jax.P(DATA)
 def manual_axes_for_model(mesh: Mesh, needs_compiler: bool, pipelines: int) -> set[str]:
     """All axes or none, because XLA aborts on a real model under a partly manual `shard_map`.
 
-    The compiler has nothing to split if the only devices on its axes are those of `pipelines` side by side.
+    The compiler has nothing to shard if the only devices on its axes are those of `pipelines` side by side.
     """
     return set() if needs_compiler or devices_on(COMPILER_AXES, mesh.shape) > pipelines else set(mesh.axis_names)
 
 
 def manual_axes_for_chain(mesh: Mesh) -> set[str]:
-    """`data`, so that the chain decides what crosses it, yet sees whole arrays."""
+    """The manual axes around the optax chain: `data`, so that it runs its own collectives but sees unsharded shapes."""
     return set(mesh.axis_names) if mesh.shape[DATA] == mesh.size else {DATA}
 
 
@@ -42,7 +42,7 @@ def over_replicas(
     fn: Callable[..., Any], mesh: Mesh, manual: set[str], in_specs: tuple[PyTree, ...], out_specs: PyTree
 ) -> Callable[..., Any]:
     """`fn` for each replica, with `data` bound. Where a spec starts with `data`, `fn` does not see that first dim."""
-    if DATA in mapped_axes():  # `in_one_shard_map` has been here first.
+    if DATA in mapped_axes():  # The caller is already inside `in_one_shard_map`.
         return on_a_stack_of_one(fn, in_specs, out_specs)
     if manual:
         # Checking is off, so that a scan which starts from zeros runs as it does on one device.
@@ -55,7 +55,7 @@ def over_replicas(
 def over_equal_replicas(
     fn: Callable[..., Any], replicas: int, in_specs: tuple[PyTree, ...], out_specs: PyTree
 ) -> Callable[..., Any]:
-    """Likewise, where they have the same gradient. `vmap` knows that, and so their sums send nothing."""
+    """As `over_replicas`, for replicas with the same gradient. Under this `vmap`, their collectives send nothing."""
 
     def mapped(*args: PyTree) -> PyTree:
         in_axes = jax.tree.map(lambda spec: 0 if is_per_replica(spec) else None, in_specs)
@@ -103,32 +103,32 @@ def map_per_replica(fn: Callable[[Any], Any], specs: PyTree, tree: PyTree) -> Py
     return jax.tree.map(lambda spec, part: jax.tree.map(fn, part) if is_per_replica(spec) else part, specs, tree)
 
 
-def in_each_pipeline(fn: Callable[..., Any], batch_layout: BatchLayout) -> Callable[..., Any]:
-    """`fn(model, microbatches, ...)` on one pipeline's microbatches, with `fsdp` bound. It must combine them all."""
+def in_each_pipeline(fn: Callable[..., Any], layout: BatchLayout) -> Callable[..., Any]:
+    """Maps `fn(model, microbatches, ...)` over the pipelines along `fsdp`. `fn` must combine their results itself."""
 
     def mapped(model: PyTree, microbatches: Microbatch, *others: Any) -> Any:
         if FSDP in mapped_axes():
             return fn(model, microbatches, *others)
         by_pipeline = jax.tree.map(
-            lambda x: x.reshape(len(x), batch_layout.pipelines, batch_layout.pipelined, *x.shape[2:]), microbatches
+            lambda x: x.reshape(len(x), layout.pipelines, layout.pipelined, *x.shape[2:]), microbatches
         )
         pipeline = jax.vmap(lambda own: fn(model, own, *others), 1, None, axis_name=FSDP, spmd_axis_name=FSDP)
         return pipeline(by_pipeline)
 
-    return mapped if batch_layout.pipelines > 1 else fn
+    return mapped if layout.pipelines > 1 else fn
 
 
 def gathered_for_pipelines(tree: PyTree) -> PyTree:
-    """`tree` whole along `fsdp`. Unlike a constraint, this need not know how the other axes split it."""
+    """`tree`, all-gathered along `fsdp`. Unlike a constraint, this need not know how the other axes shard it."""
     return jax.shard_map(lax.optimization_barrier, in_specs=jax.P(), out_specs=jax.P(), axis_names={FSDP})(tree)
 
 
-def sum_of_pipelines(tree: PyTree, batch_layout: BatchLayout) -> PyTree:
-    if batch_layout.pipelines == 1:
+def sum_of_pipelines(tree: PyTree, layout: BatchLayout) -> PyTree:
+    if layout.pipelines == 1:
         return tree
     return tree.summed_over(FSDP) if isinstance(tree, Totals) else lax.psum(tree, FSDP)
 
 
-def rows_of_pipelines(stacked: PyTree, batch_layout: BatchLayout) -> PyTree:
+def rows_of_pipelines(stacked: PyTree, layout: BatchLayout) -> PyTree:
     """Each pipeline's results, which are stacked as its microbatches are, joined in the batch's order."""
-    return lax.all_gather(stacked, FSDP, axis=1, tiled=True) if batch_layout.pipelines > 1 else stacked
+    return lax.all_gather(stacked, FSDP, axis=1, tiled=True) if layout.pipelines > 1 else stacked

@@ -1,4 +1,8 @@
-"""Runners take a replica through some microbatches. Here are what they share, and the one for a loss in one piece."""
+"""The `Runner` protocol, the types that runners share, and the runner for a loss without pipeline stages.
+
+A runner takes one replica through a stack of microbatches, forward only or with the gradient. The other implementation
+is `Pipeline`, in `_pipeline/run.py`.
+"""
 
 import dataclasses
 import functools
@@ -40,12 +44,14 @@ STATISTICS = "jaxdist_float8_statistics"
 
 
 class Totals(NamedTuple):
+    """The loss and its metrics, in a form that can be added up over microbatches and replicas."""
+
     weight: Any
     sums: dict[str, Any]  # each mean times the weight, and each `Sum` and `Max` as it is
 
     @classmethod
     def of(cls, results: dict[str, Any]) -> "Totals":
-        """From the results of one call of a loss."""
+        """The totals of one call of a loss."""
         weight = jnp.asarray(results["weight"])
         others = {name: x for name, x in results.items() if name != "weight" and not isinstance(x, Predictions)}
         return cls(
@@ -59,10 +65,10 @@ class Totals(NamedTuple):
         return jax.tree.map(metric, self.sums, is_leaf=is_wrapped) | {"weight": self.weight}
 
     def map(self, on_sum: Callable[..., Any], on_max: Callable[..., Any], *others: "Totals") -> "Totals":
-        """Applies one function to all that adds up, and another to the maxima."""
+        """Applies `on_sum` to the weight and the sums, and `on_max` to the maxima."""
 
-        def apply(*nodes: Any) -> Any:
-            return jax.tree.map(on_max if isinstance(nodes[0], Max) else on_sum, *nodes)
+        def apply(*leaves: Any) -> Any:
+            return jax.tree.map(on_max if isinstance(leaves[0], Max) else on_sum, *leaves)
 
         return jax.tree.map(apply, self, *others, is_leaf=is_wrapped)
 
@@ -83,12 +89,12 @@ class Totals(NamedTuple):
         )
 
     def only(self, is_kept: jax.Array) -> "Totals":
-        """Totals that are stacked on a first dim, with nothing for the entries that are not kept."""
+        """Stacked totals, with each entry that is not kept replaced by the totals of no examples."""
         return jax.tree.map(lambda x, none: jnp.where(_along_first(is_kept, x), x, none), self, self.of_nothing())
 
 
 def metrics_of_a_pass(batches: Iterable[Totals]) -> dict[str, Any]:
-    """They are added up on the host in 64 bits, since a pass may have more tokens than 32 can count."""
+    """The metrics of many batches, added up on the host in 64 bits, since their tokens may overflow 32."""
 
     def add(so_far: Totals | None, new: Totals) -> Totals:
         wide = jax.tree.map(lambda x: x.astype(np.promote_types(x.dtype, np.int64)), jax.device_get(new))
@@ -96,14 +102,16 @@ def metrics_of_a_pass(batches: Iterable[Totals]) -> dict[str, Any]:
 
     so_far = latest = None
     for totals in batches:  # Each is read only once the next is under way, so the devices do not wait.
-        so_far, latest = so_far if latest is None else add(so_far, latest), totals
+        if latest is not None:
+            so_far = add(so_far, latest)
+        latest = totals
     if latest is None:
         raise ValueError("The feed has no examples to evaluate. It serves for one pass: call trainer.feed for each.")
     return add(so_far, latest).metrics()
 
 
 def _keeping_nan(maximum: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-    """A maximum over devices passes over a NaN."""
+    """`maximum(x)`, or NaN if any entry is NaN. A maximum across devices would ignore it."""
     if not is_inexact(x):
         return maximum(x)
     return jnp.where(maximum(jnp.isnan(x).astype(jnp.int32)) > 0, jnp.nan, maximum(x))
@@ -121,8 +129,8 @@ class Backward:
         scale: The loss scale, if there is one.
         parts: The number of microbatches in the global batch.
         is_coupled: Whether one replica's loss depends on the others' through a collective.
-        unit: The mean weight of the microbatches, where each has divided its sums by a share of its own.
-        is_present, weight: What the caller says of a coupled replica, in place of what its loss does.
+        unit: The mean weight of the microbatches, if they are the parts of a split loss and their shares differ.
+        is_present, weight: For a coupled replica, the caller's `participating` and `batch_weight`.
     """
 
     scale: jax.Array | None
@@ -146,7 +154,9 @@ class Backward:
         """
         if self.is_coupled:
             weight = jnp.where(self.is_present, weight if self.weight is None else self.weight, 0)
-        unit = lax.pmean(weight, DATA) if self.is_coupled else weight if self.unit is None else self.unit
+            unit = lax.pmean(weight, DATA)
+        else:
+            unit = weight if self.unit is None else self.unit
         scale, parts = (1, 1) if self.scale is None else (self.scale, self.parts)
         cotangent = scale / parts * safe_divide(weight, unit)
         return cotangent.astype(loss.dtype), parts * unit
@@ -158,10 +168,10 @@ def add_scaled(total: ArrayTree, grads: ArrayTree, factor: jax.Array) -> PyTree:
 
 
 class SharedAndLayers(NamedTuple):
-    """One of `params`, `variables` and `frozen`, as a runner wants it."""
+    """One of `params`, `variables` and `frozen`, with the layers of a pipeline set apart."""
 
-    shared: PyTree  # what every stage has
-    layers: PyTree  # what the stages share out along its first dim, or None
+    shared: PyTree  # all that is outside those layers: without a pipeline, the whole tree
+    layers: PyTree  # the layers, stacked on a first dim that is sharded over the stages, or None
 
 
 class Model(NamedTuple):
@@ -182,7 +192,7 @@ class StoredModel(NamedTuple):
 
     @property
     def params_of_a_replica(self) -> PyTree:
-        """Their shapes."""
+        """The shapes of one replica's parameters."""
         shapes, flags = shapes_of(self.arrays[0]), self.is_per_replica[0]
         return jax.tree.map(lambda x, is_stacked: x.update(shape=x.shape[is_stacked:]), shapes, flags)
 
@@ -192,7 +202,7 @@ class StoredModel(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """What some microbatches give. `factor * grads` is the gradient of the sum of their `scale * weight * loss`."""
+    """The result of a backward pass. `factor * grads` is the gradient of the summed `scale * weight * loss`."""
 
     grads: SharedAndLayers  # a list for the floats of each part of the parameters
     factor: Any
@@ -201,7 +211,7 @@ class Gradients(NamedTuple):
 
 
 def zero_grads(model: Model) -> SharedAndLayers:
-    """Where a sum of gradients starts, in at least float32."""
+    """Zeros to accumulate gradients into, in at least float32."""
     return SharedAndLayers(*([jnp.zeros_like(upcast(weight)) for weight in floats(part)] for part in model.params))
 
 
@@ -210,26 +220,26 @@ class Runner(Protocol):
 
     @property
     def runs_stages(self) -> bool:
-        """Whether it makes use of the `stage` axis itself."""
+        """Whether this runner is a pipeline over the `stage` axis."""
 
     @property
     def needs_compiler(self) -> bool:
-        """Whether it wants the compiler to split it, even where each device could run its own part."""
+        """Whether the compiler should shard this runner, even where a fully manual `shard_map` could run it."""
 
     def arrange(self, tree: ArrayTree, field: str) -> SharedAndLayers:
-        """The tree that is this field of a `Model`, from the state's shapes into the runner's."""
+        """Rearranges the state's `params`, `variables` or `frozen`, as `field` says, into the runner's shapes."""
 
     def specs(self, field: str) -> SharedAndLayers:
-        """Which part of that tree each device of a replica gets, if the axes are manual. They are a prefix of it."""
+        """The `shard_map` specs of the arranged tree within a replica, as a prefix of that tree."""
 
     def grad_specs(self) -> SharedAndLayers:
-        """Likewise for the results of `reduce`."""
+        """The `shard_map` specs of the results of `reduce`."""
 
     def gather(self, model: Model) -> Model:
         """Moves weights to where they are used. It is called once, before all the microbatches."""
 
     def reduce(self, grads: SharedAndLayers) -> SharedAndLayers:
-        """Takes the sum of all the microbatches' gradients back the way that their weights came."""
+        """The reverse of `gather`: sends the summed gradients to where their weights are stored."""
 
     def constrain(self, grads: SharedAndLayers, specs: list[jax.P]) -> SharedAndLayers:
         """`grads`, sharded while they are summed. `specs` are for the floats of the parameters as they are stored."""
@@ -248,13 +258,13 @@ class Runner(Protocol):
 
 
 class SingleStageRunner(NamedTuple):
-    """Runs the loss in one piece, on a stack of one microbatch.
+    """Runs a loss without pipeline stages, on a stack that holds one microbatch.
 
     Attributes:
-        trace: That of the loss on a microbatch.
+        trace: The trace of the loss on a microbatch.
         passes: None to call the function as it was written. That is the last resort once all optional passes have
             failed, and the only way to differentiate a custom derivative that closes over one of the loss's arrays.
-        merges: The kind of each variable that the loss updates.
+        merges: For each variable that the loss updates, how its new values are combined.
     """
 
     trace: Trace
@@ -279,7 +289,7 @@ class SingleStageRunner(NamedTuple):
         return grads
 
     def constrain(self, grads: SharedAndLayers, specs: list[jax.P]) -> SharedAndLayers:
-        # Left alone, the compiler would keep whole gradients on every device.
+        # Left alone, the compiler would keep unsharded gradients on every device.
         return SharedAndLayers(lax.with_sharding_constraint(grads.shared, specs), []) if compiler_axes() else grads
 
     def as_stored(self, grads: SharedAndLayers, params: ArrayTree) -> list[jax.Array]:
@@ -325,10 +335,8 @@ class SingleStageRunner(NamedTuple):
         differentiated: bool = False,
     ) -> LossOutputs:
         batch, meta = row(microbatches, 0)
-        trace, inputs = (
-            self.trace,
-            LossInputs(params, model.frozen.shared, model.variables.shared, meta, batch, context),
-        )
+        trace = self.trace
+        inputs = LossInputs(params, model.frozen.shared, model.variables.shared, meta, batch, context)
         if self.passes is None:
             return trace.fn(inputs)
         options = self.passes._replace(differentiated=[trace.position("loss")] if differentiated else [])

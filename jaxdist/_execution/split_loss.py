@@ -1,10 +1,19 @@
-"""Runs a loss that has been split: its parts as an ordinary loss on each microbatch, and the rest on each group.
+"""Runs a loss on microbatches so that it gives the results of the whole batch.
 
-A part hands on its own terms of the sums over the examples, and the rest of the loss runs on their totals. In one pass,
-a part's gradient is that of its term of the loss. In two, the first pass collects the border, `after` gives the
-cotangents of that, and a part's term is the product of its own border with them.
+A *group* is a set of rows that the loss treats as one batch, and a *part* is one microbatch of it. `_passes/split.py`
+has divided the trace into three programs:
 
-The runners and the chain take weighted means. So a part's term is divided by its share of the group, and weighs that.
+- `before` runs once for each group. Its results that the parts need are called *early*.
+- `part` runs on each microbatch, up to the *border*: the values at which examples are combined, such as the part's own
+  term of a sum over the examples.
+- `after` runs once for each group, and computes the loss and the metrics from the totals of the border.
+
+If the loss is a sum of one term for each part, one pass is enough, and each part differentiates its term. Otherwise
+there are two. The first collects the border, and differentiating `after` gives the border's cotangents. In the second,
+a part's term is the inner product of its own border with those cotangents.
+
+The runners and the optax chain take weighted means. So a part divides its term by its *share* of the group, and reports
+a weight in proportion to that share.
 """
 
 import dataclasses
@@ -23,7 +32,7 @@ from jaxdist._collectives.mean import safe_divide, scaled
 from jaxdist._common.loss import PREDICTIONS, Max, Predictions, Sum
 from jaxdist._common.trees import PyTree, is_inexact, is_key, named_leaves, row, upcast, weight_dtype, with_leaves
 from jaxdist._execution.batch_layout import BatchLayout, Microbatch
-from jaxdist._execution.group_loss import Group, or_nothing
+from jaxdist._execution.group_loss import Group, neutral_if_empty
 from jaxdist._execution.runner import StoredModel, Totals
 from jaxdist._passes.replay import Arrays, Part, Replay, flipped, masked
 from jaxdist._passes.split import PartProgram, Split
@@ -33,7 +42,7 @@ Values = dict[core.Var, Any]
 
 
 class _Rows(NamedTuple):
-    """The batch of a part."""
+    """A part's arrays that have a row for each example: the batch itself, early values and cotangents."""
 
     arrays: PyTree
     early: Arrays
@@ -48,7 +57,7 @@ class _Common(NamedTuple):
 
 
 class _Meta(NamedTuple):
-    """What a part is told. `share` is 0 if it has no examples, and `weight` and `loss` are its group's."""
+    """A part's other data. `share` is 0 if it has no examples, and `weight` and `loss` are its group's."""
 
     group: Group
     common: _Common | None
@@ -60,24 +69,24 @@ class _Meta(NamedTuple):
 
 
 class _Context(NamedTuple):
-    """The user's context. A single group's `common` values go with it, and so stay outside every `vmap`.
+    """The user's context, as `given`, and the `common` values if there is only one group.
 
-    Under one, a branch on them would run both of its sides.
+    Passed like this, they stay outside every `vmap`, under which a branch on them would run both of its sides.
     """
 
     given: PyTree
     common: _Common | None
 
 
-class Given(NamedTuple):
-    """All that the parts of a batch are given besides the model."""
+class PassInputs(NamedTuple):
+    """The arguments of a pass over a batch, apart from the model."""
 
     microbatches: Microbatch
     context: PyTree
 
 
 class Outcome(NamedTuple):
-    """What a pass has found, with a first dim of groups or of replicas."""
+    """The totals and the updated variables of a pass, with a first dim of groups or of replicas."""
 
     totals: Totals
     variables: dict[str, jax.Array]
@@ -85,10 +94,10 @@ class Outcome(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class SplitLoss:
-    """The loss of one part. It hands its border on as metrics, which the runners add up.
+    """The loss of one part. It returns its border as metrics, so that the runners add it up.
 
     Attributes:
-        shares_by_count: Whether a replica's share is that of the split's count, such as the tokens, or of the rows.
+        shares_by_count: Whether shares follow the count by which the loss divides, such as of tokens, or the rows.
         is_reweighted: Whether the caller weighs or drops replicas.
     """
 
@@ -109,11 +118,13 @@ class SplitLoss:
 
     @property
     def with_cotangents(self) -> list[core.Var]:
+        """The variables of the border that get a cotangent in the second pass."""
         border = self.split.border.items() if self.takes_two_passes else ()
         return [var for var, fact in border if _has_cotangent(var, fact) and var in self.split.feeds_loss]
 
     def __call__(self, inputs: LossInputs) -> LossOutputs:
-        meta, split, values = inputs.meta, self.split, self.values_of_a_part(inputs)
+        meta, split = inputs.meta, self.split
+        values = self.values_of_a_part(inputs)
         by_share = meta.part._replace(share=meta.share)
         results = _run(split.part, values, by_share if self.is_reweighted else meta.part)
         border, predictions = dict(zip(split.border, results, strict=False)), results[len(split.border) :]
@@ -121,38 +132,41 @@ class SplitLoss:
             var: _rows_first(x, fact, inputs.rows) for var, x in border.items() if _has_rows(fact := split.border[var])
         }
         if meta.part.is_real is not None:
-            rows = {var: masked(_plain(x), RowFact(RowRole.ROWS), meta.part.is_real) for var, x in rows.items()}
+            rows = {var: masked(_addable(x), RowFact(RowRole.ROWS), meta.part.is_real) for var, x in rows.items()}
 
-        def handed_on(var: core.Var, x: jax.Array) -> Sum | Max:
+        def as_metric(var: core.Var, x: jax.Array) -> Sum | Max:
             match split.border[var].role:
                 case RowRole.ROWS:
-                    own = _plain(rows[var])
+                    own = _addable(rows[var])
                     in_group = jnp.zeros((self.batch_layout.group_rows, *own.shape[1:]), own.dtype)
                     return Sum(in_group.at[meta.part.positions].add(own))
                 case RowRole.SHARED:
-                    return Sum(jnp.where(meta.part.is_first, _plain(x), 0))
+                    return Sum(jnp.where(meta.part.is_first, _addable(x), 0))
                 case RowRole.SUM:
-                    return Sum(_plain(x))
-            return Max(_plain(flipped(x) if split.border[var].role is RowRole.MIN else x))
+                    return Sum(_addable(x))
+            return Max(_addable(flipped(x) if split.border[var].role is RowRole.MIN else x))
 
         if split.term is not None:
             (term,) = _run(split.term, values | border, by_share)
         else:
             cotangents = self.joined(self.with_cotangents, inputs.batch.cotangents, meta.cotangents)
-            products = {var: (rows.get(var, border[var]) * x).sum().real for var, x in cotangents.items()}
-            terms = (meta.share * x if split.border[var].role is RowRole.SHARED else x for var, x in products.items())
+            inner_products = {var: (rows.get(var, border[var]) * x).sum().real for var, x in cotangents.items()}
+            terms = (
+                meta.share * x if split.border[var].role is RowRole.SHARED else x for var, x in inner_products.items()
+            )
             term = sum((x.astype(meta.loss.dtype) for x in terms), jnp.zeros_like(meta.loss))
         loss = safe_divide(term, meta.share)
         results_by_name = {
             "loss": loss if split.adds_up else _with_value(loss, meta.loss),
             "weight": meta.weight * meta.share,
             "share": Sum(meta.share),
-            "border": [handed_on(var, x) for var, x in border.items()],
+            "border": [as_metric(var, x) for var, x in border.items()],
             PREDICTIONS: Predictions(predictions),
         }
         return LossOutputs(results_by_name, {})
 
     def values_of_a_part(self, inputs: LossInputs) -> Values:
+        """The values that a part's program may read: the trace's constants and arguments, and the early values."""
         key, early = inputs.meta.common or inputs.context.common
         group = inputs.meta.group._replace(key=key)
         values = self.values(inputs._replace(meta=group, batch=inputs.batch.arrays, context=inputs.context.given))
@@ -162,13 +176,13 @@ class SplitLoss:
         return {**self.split.constants, **dict(zip(self.split.arguments, inputs.arrays, strict=True))}
 
     def joined(self, variables: Any, by_row: Arrays, others: Arrays) -> Values:
-        """The values of `variables`, which have travelled apart: those with rows in the batch, and the others."""
+        """The values of `variables`, from the list of those that have rows and the list of the others."""
         facts = {**self.split.border, **self.split.early}
         with_rows, without = ([var for var in variables if _has_rows(facts[var]) == flag] for flag in (True, False))
         return dict(zip(with_rows, by_row, strict=False)) | dict(zip(without, others, strict=False))
 
-    def parted(self, values: Values) -> tuple[Arrays, Arrays]:
-        """The opposite of `joined`."""
+    def separated(self, values: Values) -> tuple[Arrays, Arrays]:
+        """The values that have rows, and the others. This is the inverse of `joined`."""
         facts = {**self.split.border, **self.split.early}
         by_row, others = ([x for var, x in values.items() if _has_rows(facts[var]) == flag] for flag in (True, False))
         return by_row, others
@@ -178,53 +192,56 @@ class SplitLoss:
 
 
 class SplitPass(NamedTuple):
-    """What happens around the parts of one batch."""
+    """Runs what comes before and after the parts of one batch: it prepares their inputs, and combines their totals."""
 
     loss: SplitLoss
     model: StoredModel
     groups: Microbatch
     context: PyTree
 
-    def microbatches(self, participating: jax.Array | None = None, *, keeps_counts: bool = False) -> Given:
-        """Those of the first pass, whose cotangents are zeros.
+    def microbatches(self, participating: jax.Array | None = None, *, keeps_counts: bool = False) -> PassInputs:
+        """The inputs of the first pass, in which the cotangents are zeros.
 
         Args:
-            participating: For each replica.
+            participating: For each replica, whether it takes part in this step.
             keeps_counts: Whether the caller gives the chain weights of its own, which are for each replica's mean.
         """
-        loss, batch_layout, split = self.loss, self.loss.batch_layout, self.loss.split
+        loss, layout, split = self.loss, self.loss.batch_layout, self.loss.split
         dtype = self._dtype
-        before = self._for_each_group(lambda values: split.before(values))
-        early_rows, early = loss.parted(dict(zip(split.early, before, strict=False)))
-        weight = before[-1].astype(dtype) if split.adds_up else jnp.ones(batch_layout.groups, dtype)
+        before = self._for_each_group(split.before)
+        early_rows, early = loss.separated(dict(zip(split.early, before, strict=False)))
+        weight = before[-1].astype(dtype) if split.adds_up else jnp.ones(layout.groups, dtype)
 
         def zeros(var: Any) -> jax.Array:
             x, fact = jnp.zeros(var.aval.shape, var.aval.dtype), split.border[var]
             return lax.broadcast(
-                upcast(_rows_first(x, fact, batch_layout.group_rows) if _has_rows(fact) else x), [batch_layout.groups]
+                upcast(_rows_first(x, fact, layout.group_rows) if _has_rows(fact) else x), [layout.groups]
             )
 
-        examples = batch_layout.real_rows.sum(1).reshape(batch_layout.groups, -1)
+        examples = layout.real_rows.sum(1).reshape(layout.groups, -1)
         share = jnp.asarray(safe_divide(examples, examples.sum(1, keepdims=True)).ravel(), dtype)
         is_first = np.arange(examples.shape[1]) == (examples > 0).argmax(1, keepdims=True)
-        is_real = batch_layout.real_rows if batch_layout.is_padded else None
-        part = Part(*jax.tree.map(jnp.asarray, (batch_layout.positions.astype(np.int32), is_real, is_first.ravel())))
+        is_real = layout.real_rows if layout.is_padded else None
+        part = Part(*jax.tree.map(jnp.asarray, (layout.positions.astype(np.int32), is_real, is_first.ravel())))
 
         group, common = self.groups.meta, _Common(self.groups.meta.key, early)
-        context = _Context(self.context, row(common, 0) if batch_layout.groups == 1 else None)
-        has_loss = None if split.adds_up else jnp.zeros(batch_layout.groups, dtype)
-        own = group._replace(key=None, is_real=None), None if batch_layout.groups == 1 else common
-        meta = batch_layout.by_part(_Meta(*own, part, share, weight, [], has_loss))
-        meta = meta._replace(group=meta.group._replace(is_real=batch_layout.by_row(group.is_real)))
-        batch = batch_layout.by_row(_Rows(self.groups.batch, early_rows, []))
+        context = _Context(self.context, row(common, 0) if layout.groups == 1 else None)
+        zero_loss = None if split.adds_up else jnp.zeros(layout.groups, dtype)
+        own_group = group._replace(key=None, is_real=None)
+        own_common = None if layout.groups == 1 else common
+        meta = layout.by_part(_Meta(own_group, own_common, part, share, weight, [], zero_loss))
+        meta = meta._replace(group=meta.group._replace(is_real=layout.by_row(group.is_real)))
+        batch = layout.by_row(_Rows(self.groups.batch, early_rows, []))
         if loss.shares_by_count:
             counts = self._counts(Microbatch(batch, meta), context)
             meta = meta._replace(share=_shares_by_count(meta.share, counts, participating, keeps_counts=keeps_counts))
-        return Given(self._with(Microbatch(batch, meta), {var: zeros(var) for var in loss.with_cotangents}), context)
+        return PassInputs(
+            self._with_cotangents(Microbatch(batch, meta), {var: zeros(var) for var in loss.with_cotangents}), context
+        )
 
     def second_pass(self, first: Microbatch, totals: Totals, scale: jax.Array | None) -> tuple[Microbatch, Outcome]:
         """The microbatches with their cotangents, and the outcome, from each replica's `totals` of the first pass."""
-        loss, trace, batch_layout = self.loss, self.loss.trace, self.loss.batch_layout
+        loss, trace, layout = self.loss, self.loss.trace, self.loss.batch_layout
         is_coupled = "loss" in trace.uses_collectives
 
         def of_a_group(values: Values, totals: Totals, scale: jax.Array) -> Any:
@@ -240,19 +257,21 @@ class SplitPass(NamedTuple):
             unit = lax.pmean(weight, DATA) if is_coupled else weight
             (cotangents,) = pullback((scale * safe_divide(weight, unit)).astype(value.dtype))
             by_row = (
-                _rows_first(x, fact, batch_layout.group_rows) if _has_rows(fact := loss.split.border[var]) else x
+                _rows_first(x, fact, layout.group_rows) if _has_rows(fact := loss.split.border[var]) else x
                 for var, x in zip(loss.with_cotangents, cotangents, strict=True)
             )
             for_parts = [upcast(x) / scale for x in by_row], *(jnp.asarray(x, self._dtype) for x in (value, unit))
             return for_parts, self._outcome(outputs, totals)
 
-        scale = jnp.ones(batch_layout.groups, self._dtype) if scale is None else scale[: batch_layout.groups]
+        scale = jnp.ones(layout.groups, self._dtype) if scale is None else scale[: layout.groups]
         (cotangents, value, weight), outcome = self._for_each_group(of_a_group, self._of_groups(totals), scale)
-        meta = first.meta._replace(loss=batch_layout.by_part(value), weight=batch_layout.by_part(weight))
-        return self._with(first._replace(meta=meta), dict(zip(loss.with_cotangents, cotangents, strict=True))), outcome
+        meta = first.meta._replace(loss=layout.by_part(value), weight=layout.by_part(weight))
+        return self._with_cotangents(
+            first._replace(meta=meta), dict(zip(loss.with_cotangents, cotangents, strict=True))
+        ), outcome
 
     def outcome(self, totals: Totals) -> Outcome:
-        """From each replica's `totals` of its parts."""
+        """Finishes the loss, from each replica's `totals` of its parts."""
 
         def of_a_group(values: Values, totals: Totals) -> Outcome:
             return self._outcome(self._after(values | self._border(totals)), totals)
@@ -260,9 +279,9 @@ class SplitPass(NamedTuple):
         return self._for_each_group(of_a_group, self._of_groups(totals))
 
     def outcome_of_some(self, totals: Totals, participating: jax.Array) -> Outcome:
-        """Likewise for a single group, without the replicas that are not `participating`.
+        """As `outcome` for a single group, but without the replicas that are not `participating`.
 
-        Counts come from the others' true totals. But a mean divides by the size of the whole batch, which is a constant
+        Counts are the true totals of the rest. But a mean divides by the size of the whole batch, which is a constant
         of the trace. So for the means, the sums are scaled up to the whole batch.
         """
         trace, split = self.loss.trace, self.loss.split
@@ -310,26 +329,26 @@ class SplitPass(NamedTuple):
         return border | floats
 
     def _outcome(self, outputs: LossOutputs, totals: Totals) -> Outcome:
-        """A group that is all padding counts for nothing."""
-        results, batch_layout = outputs.results, self.loss.batch_layout
-        if batch_layout.groups > 1 and batch_layout.is_padded:
-            results = or_nothing(results, totals.sums["share"].value > 0)
+        """The outcome of one group. A group that is all padding adds nothing to the totals."""
+        results, layout = outputs.results, self.loss.batch_layout
+        if layout.groups > 1 and layout.is_padded:
+            results = neutral_if_empty(results, totals.sums["share"].value > 0)
         return Outcome(Totals.of(results), outputs.changes)
 
     @property
     def _dtype(self) -> Any:
         return weight_dtype(self.loss.trace.outputs.results["loss"])
 
-    def _with(self, microbatches: Microbatch, cotangents: Values) -> Microbatch:
-        (batch, meta), batch_layout = microbatches, self.loss.batch_layout
-        by_row, others = self.loss.parted(cotangents)
+    def _with_cotangents(self, microbatches: Microbatch, cotangents: Values) -> Microbatch:
+        (batch, meta), layout = microbatches, self.loss.batch_layout
+        by_row, others = self.loss.separated(cotangents)
         return Microbatch(
-            batch._replace(cotangents=batch_layout.by_row(by_row)),
-            meta._replace(cotangents=batch_layout.by_part(others)),
+            batch._replace(cotangents=layout.by_row(by_row)),
+            meta._replace(cotangents=layout.by_part(others)),
         )
 
     def _counts(self, microbatches: Microbatch, context: _Context) -> jax.Array:
-        """Each part's term of the split's count."""
+        """Each part's term of the count by which the loss divides, such as its number of unmasked tokens."""
         model, count = self.model.of_a_replica(), self.loss.split.count
         assert count is not None
 
@@ -340,6 +359,7 @@ class SplitPass(NamedTuple):
         return jax.vmap(jax.vmap(jax.vmap(term)))(microbatches)
 
     def _of_groups(self, totals: Totals) -> Totals:
+        """Each group's totals, from each replica's."""
         return totals if self.loss.batch_layout.groups > 1 else jax.tree.map(lambda x: x[None], totals.summed())
 
     def _border(self, totals: Totals) -> Values:
@@ -347,7 +367,7 @@ class SplitPass(NamedTuple):
         return {var: _from_total(total.value, var.aval, fact) for (var, fact), total in pairs}
 
     def _for_each_group(self, fn: Callable[..., Any], *stacks: PyTree) -> Any:
-        """`fn(values, *stacks)`, where the values are those of the trace's arguments."""
+        """Maps `fn(values, *stacks)` over the groups. `values` has the trace's constants and arguments."""
 
         def of_a_group(arrays: Any, group: Microbatch, *others: PyTree) -> Any:
             params, variables, frozen = arrays
@@ -369,10 +389,11 @@ def _run(program: PartProgram, values: Values, part: Part) -> Arrays:
 def _shares_by_count(
     by_rows: jax.Array, counts: jax.Array, participating: jax.Array | None, *, keeps_counts: bool
 ) -> jax.Array:
-    """The parts' shares, by which a replica's gradient is that of its own mean. Both arrays are stacked as parts are.
+    """The parts' shares that make each replica's gradient that of its own mean.
 
-    A replica that counts nothing would weigh nothing, and any other terms that it has of the loss would be lost. In
-    such a step, the replicas divide the same total by their rows.
+    `by_rows` has their shares of the rows, and both it and `counts` are stacked like the microbatches. A replica whose
+    count is 0 would get weight 0, and its other terms of the loss would be lost. In such a step, the replicas share the
+    same total in proportion to their rows.
     """
     rows, counted = by_rows.sum((1, 2)), jnp.abs(counts.sum((1, 2)))
     shares = jnp.where(counted.sum() > 0, safe_divide(counted, counted.sum()), rows)
@@ -393,11 +414,12 @@ def _has_cotangent(var: core.Var, fact: RowFact) -> bool:
 
 
 def _rows_first(x: jax.Array, fact: RowFact, rows: int) -> jax.Array:
-    parted = x.reshape(*x.shape[: fact.dim], fact.outer, rows, fact.inner, *x.shape[fact.dim + 1 :])
-    return jnp.moveaxis(parted, fact.dim + 1, 0)
+    """`x` with the examples as its first dim, also where they were merged into a longer dim."""
+    separated = x.reshape(*x.shape[: fact.dim], fact.outer, rows, fact.inner, *x.shape[fact.dim + 1 :])
+    return jnp.moveaxis(separated, fact.dim + 1, 0)
 
 
-def _plain(x: Any) -> jax.Array:
+def _addable(x: Any) -> jax.Array:
     """`x` in a type that can be added up."""
     if is_key(x):
         return jax.random.key_data(x)
@@ -405,10 +427,12 @@ def _plain(x: Any) -> jax.Array:
 
 
 def _from_total(total: jax.Array, aval: Any, fact: RowFact) -> jax.Array:
+    """A value of the border in its original shape and dtype, from the total of its metric."""
     if is_key(aval):
         total = jax.random.wrap_key_data(total, dtype=aval.dtype)
     x = jnp.moveaxis(total, 0, fact.dim + 1).reshape(aval.shape) if _has_rows(fact) else total
-    x = x if is_key(aval) else x > 0 if aval.dtype == bool else x.astype(aval.dtype)
+    if not is_key(aval):
+        x = x > 0 if aval.dtype == bool else x.astype(aval.dtype)
     return flipped(x) if fact.role is RowRole.MIN else x
 
 

@@ -31,7 +31,7 @@ from jaxdist._execution.gradients import (
 from jaxdist._execution.mapping import Execution
 from jaxdist._execution.replicas import PER_REPLICA, in_one_shard_map
 from jaxdist._execution.runner import StoredModel, Totals
-from jaxdist._execution.split_loss import Given, Outcome, SplitPass
+from jaxdist._execution.split_loss import PassInputs, Outcome, SplitPass
 from jaxdist._pipeline.staged import StagedLoss
 from jaxdist._plans.layers import LayerNames
 from jaxdist._plans.mesh import DATA, STAGE
@@ -289,11 +289,11 @@ def microbatches_of(
     participating: jax.Array | None = None,
     *,
     keeps_counts: bool = False,
-) -> tuple[Given, SplitPass | None]:
+) -> tuple[PassInputs, SplitPass | None]:
     """The microbatches with their context, and for a loss that is split, what happens around them."""
     groups = execution.batch_layout.grouped(inputs.batch, jax.random.fold_in(state.key, state.step))
     if execution.split is None:
-        return Given(execution.batch_layout.microbatches(groups), inputs.context), None
+        return PassInputs(execution.batch_layout.microbatches(groups), inputs.context), None
     around = SplitPass(execution.split, stored_model(unpadded(state)), groups, inputs.context)
     return around.microbatches(participating, keeps_counts=keeps_counts), around
 
