@@ -128,9 +128,8 @@ class SplitLoss:
         by_share = meta.part._replace(share=meta.share)
         results = _run(split.part, values, by_share if self.is_reweighted else meta.part)
         border, predictions = dict(zip(split.border, results, strict=False)), results[len(split.border) :]
-        rows = {
-            var: _rows_first(x, fact, inputs.rows) for var, x in border.items() if _has_rows(fact := split.border[var])
-        }
+        with_rows = [var for var in border if _has_rows(split.border[var])]
+        rows = {var: _rows_first(border[var], split.border[var], inputs.rows) for var in with_rows}
         if meta.part.is_real is not None:
             rows = {var: masked(_addable(x), RowFact(RowRole.ROWS), meta.part.is_real) for var, x in rows.items()}
 
@@ -208,15 +207,15 @@ class SplitPass(NamedTuple):
         """
         loss, layout, split = self.loss, self.loss.batch_layout, self.loss.split
         dtype = self._dtype
-        before = self._for_each_group(split.before)
+        before = self._for_each_group(lambda values: split.before(values))
         early_rows, early = loss.separated(dict(zip(split.early, before, strict=False)))
         weight = before[-1].astype(dtype) if split.adds_up else jnp.ones(layout.groups, dtype)
 
         def zeros(var: Any) -> jax.Array:
             x, fact = jnp.zeros(var.aval.shape, var.aval.dtype), split.border[var]
-            return lax.broadcast(
-                upcast(_rows_first(x, fact, layout.group_rows) if _has_rows(fact) else x), [layout.groups]
-            )
+            if _has_rows(fact):
+                x = _rows_first(x, fact, layout.group_rows)
+            return lax.broadcast(upcast(x), [layout.groups])
 
         examples = layout.real_rows.sum(1).reshape(layout.groups, -1)
         share = jnp.asarray(safe_divide(examples, examples.sum(1, keepdims=True)).ravel(), dtype)

@@ -1,1 +1,1 @@
-"""Schedules over the `stage` axis, and the loop that runs them."""
+"""Pipeline parallelism: partitions a loss into stages, and runs a schedule over the `stage` axis."""

@@ -1,4 +1,4 @@
-"""What a pipeline decides before it is traced, and what a user hears of its cut."""
+"""The decisions made before a pipeline is traced, and the warnings and the summary that a user gets of them."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -28,11 +28,13 @@ from jaxdist._plans.mesh import EXPERT, MODEL, SEQUENCE, STAGE, WEIGHT_AXES, dev
 from jaxdist._plans.plan import Plan
 from jaxdist._plans.schedule import Schedule
 
-# The share of a device's memory that a stage's whole weights and gradients may take. Adam's state takes less again.
-_ROOM_FOR_WHOLE_STAGES = 1 / 3
+# The fraction of a device's memory that a stage's gathered weights and gradients may take. Adam's state stays sharded,
+# and takes less.
+_ROOM_FOR_GATHERED_STAGES = 1 / 3
 
 
-def pipeline_for(loss: PartitionedLoss, plan: Plan, batch_layout: BatchLayout, passes: PassOptions) -> Pipeline:
+def pipeline_for(loss: PartitionedLoss, plan: Plan, layout: BatchLayout, passes: PassOptions) -> Pipeline:
+    """The runner that takes microbatches of this layout through the stages of `loss`."""
     trace = loss.trace
     for eqn in trace.equations:
         if eqn.primitive.name == "sharding_constraint" and not isinstance(eqn.params["sharding"], jax.NamedSharding):
@@ -41,46 +43,42 @@ def pipeline_for(loss: PartitionedLoss, plan: Plan, batch_layout: BatchLayout, p
                 "runs on devices of its own. Remove it, or give it a PartitionSpec."
             )
     names_axis = all(vmap_can_split(eqn, STAGE) for eqn in trace.shard_maps)
-    stages = Stages(plan.mesh.shape[STAGE], names_axis, batch_layout.pipelines)
-    schedule = Schedule(plan.schedule, stages.total, batch_layout.pipelined, plan.chunks)
+    stages = Stages(plan.mesh.shape[STAGE], names_axis, layout.pipelines)
+    schedule = Schedule(plan.schedule, stages.total, layout.pipelined, plan.chunks)
     ends = Ends(find_end_weights(loss), stages, plan.mesh, trace.head_table_shapes)
-    splits_vocabulary = ends.splitting_sends_less(batch_layout.accumulate * batch_layout.pipelined) and _suits_vmap(
-        trace
-    )
+    microbatches = layout.accumulate * layout.pipelined
+    shards_vocabulary = ends.sharding_sends_less(microbatches) and _suits_vmap(trace)
     placement = LayerPlacement(loss, stages.total, plan.chunks, plan.pad_layers)
-    # A pipeline repeats its layers whole, or none of their matmuls.
+    # A pipeline recomputes either whole layers or none of their matmuls.
     asked = passes.recompute or Recompute()
-    repeats_layers, passes = bool(plan.recompute or asked.matmuls), passes._replace(recompute=Recompute(asked.repeats))
-    return Pipeline(placement, ends, schedule, stages, repeats_layers, passes, needs_compiler=splits_vocabulary)
+    recomputes_layers = bool(plan.recompute or asked.matmuls)
+    passes = passes._replace(recompute=Recompute(asked.repeats))
+    return Pipeline(placement, ends, schedule, stages, recomputes_layers, passes, needs_compiler=shards_vocabulary)
 
 
 def side_by_side(batching: Batching, plan: Plan, memory: float) -> Batching:
-    """`batching` with a pipeline for each device along `fsdp`, if that fits. Weights are then gathered once in a step."""
-    batch_layout, trace = batching.batch_layout, batching.trace
-    if (
-        batching.split is None
-        or batch_layout.devices == 1
-        or batch_layout.rows % batch_layout.devices
-        or batch_layout.pipelined == 1
-    ):
+    """`batching` with a pipeline of its own for each device along `fsdp`, if a stage's gathered weights fit `memory`.
+
+    The weights are then gathered once in a step, and not for every microbatch.
+    """
+    layout, trace = batching.batch_layout, batching.trace
+    if batching.split is None or layout.devices == 1 or layout.rows % layout.devices or layout.pipelined == 1:
         return batching
     if EXPERT in plan.mesh.shape:  # The tokens of one microbatch must reach all the experts.
         return batching
-    has_own_plan = trace.places_arrays(differentiated=batching.split.is_differentiated) or bool(trace.uses_collectives)
+    places_arrays = trace.places_arrays(differentiated=batching.split.is_differentiated)
+    distributes_itself = places_arrays or bool(trace.uses_collectives)
     can_be_mapped = devices_on((SEQUENCE, MODEL), plan.mesh.shape) == 1 or _suits_vmap(trace)
     params, frozen = (sum(map(nbytes, jax.tree.leaves(x))) for x in (trace.inputs.params, trace.inputs.frozen))
-    whole = (2 * params + frozen) / (plan.mesh.shape[STAGE] * plan.mesh.shape[MODEL])
-    if has_own_plan or not can_be_mapped or whole > _ROOM_FOR_WHOLE_STAGES * memory:
+    stage_bytes = (2 * params + frozen) / (plan.mesh.shape[STAGE] * plan.mesh.shape[MODEL])
+    if distributes_itself or not can_be_mapped or stage_bytes > _ROOM_FOR_GATHERED_STAGES * memory:
         return batching
-    return batching.with_layout(
-        dataclasses.replace(
-            batch_layout, rows=batch_layout.rows // batch_layout.devices, devices=1, pipelines=batch_layout.devices
-        )
-    )
+    rows = layout.rows // layout.devices
+    return batching.with_layout(dataclasses.replace(layout, rows=rows, devices=1, pipelines=layout.devices))
 
 
 def warnings_of(execution: Execution, plan: Plan) -> dict[str, str | None]:
-    """By topic, what makes a pipeline slow although its results are right."""
+    """The warnings about what makes a pipeline slow although its results are right, by topic."""
     if not isinstance(pipeline := execution.runner, Pipeline):
         return {}
     is_gathered_first = execution.batch_layout.pipelines > 1 and not execution.manual_axes
@@ -92,39 +90,39 @@ def warnings_of(execution: Execution, plan: Plan) -> dict[str, str | None]:
     }
 
 
-def _idle_stages(batch_layout: BatchLayout, plan: Plan) -> str | None:
-    """The default number of microbatches divides the batch, and an unlucky batch has no good divisor."""
-    stages, rows = plan.mesh.shape[STAGE], batch_layout.rows * batch_layout.pipelined
-    if plan.microbatches is not None or batch_layout.pipelined >= min(stages, rows // batch_layout.devices):
+def _idle_stages(layout: BatchLayout, plan: Plan) -> str | None:
+    """A warning if the default number of microbatches, which must divide the batch, is too small for the stages."""
+    stages, rows = plan.mesh.shape[STAGE], layout.rows * layout.pipelined
+    if plan.microbatches is not None or layout.pipelined >= min(stages, rows // layout.devices):
         return None
-    multiple = stages * batch_layout.devices * batch_layout.pipelines * batch_layout.replicas * batch_layout.accumulate
+    multiple = stages * layout.devices * layout.pipelines * layout.replicas * layout.accumulate
     return (
-        f"A batch of {batch_layout.examples} examples divides into only {batch_layout.pipelined} microbatches for each pipeline, so its "
-        f"{stages} stages mostly wait for each other. Use a multiple of {multiple} examples, or give the plan "
+        f"A batch of {layout.examples} examples divides into only {layout.pipelined} microbatches for each pipeline, "
+        f"so its {stages} stages mostly wait for each other. Use a multiple of {multiple} examples, or give the plan "
         f"microbatches={stages}, which pads the batch if the loss is per example."
     )
 
 
 def _suits_vmap(trace: Trace) -> bool:
-    """Whether a `vmap` leaves the loss as it is: it would run both sides of a branch, and refuses some operations."""
+    """Whether the loss runs well under `vmap`, which runs both sides of a branch and refuses some operations."""
     kinds = Kind.UNKNOWN, Kind.COND, Kind.WHILE, Kind.PALLAS
     names = "conv_general_dilated", "ragged_dot_general", "custom_partitioning"
     return not any(eqn.effects or describe(eqn).kind in kinds or eqn.primitive.name in names for eqn in trace.equations)
 
 
-_LARGE = 2**20  # bytes of weights that are worth a warning if they travel with each microbatch
+_LARGE_WEIGHTS = 2**20  # bytes of weights that are worth a warning if they travel with each microbatch
 
 
 class PartitionSummary(NamedTuple):
-    """Where an ordinary loss is cut.
+    """How an ordinary loss has been partitioned into stages.
 
     Attributes:
-        layers: Their names, in the order in which they run.
+        layers: The names of the layers, in the order in which they run.
         stages: For each stage, the numbers of its layers.
-        layer_bytes: The weights of one layer.
-        shared_bytes: The weights outside the layers, which the first and the last part share.
+        layer_bytes: The size of one layer's weights.
+        shared_bytes: The size of the weights outside the layers, which the first and the last part share.
         activations: The type, the origin and the bytes of each array that a microbatch takes from stage to stage.
-        unspread: A sentence for each other run of like layers, which one stage runs alone.
+        unspread: A sentence for each further set of repeated layers, which a single stage has to run.
     """
 
     layers: tuple[str, ...]
@@ -136,7 +134,7 @@ class PartitionSummary(NamedTuple):
 
 
 def summarize(partition: Partition, layer_table: np.ndarray) -> PartitionSummary:
-    """`layer_table` has the layers of each stage, with -1 for an empty slot."""
+    """The summary for the report. `layer_table` has the layers of each stage, with -1 for an empty place."""
 
     def described(activation: Activation) -> tuple[str, str, int]:
         value = activation.from_first
@@ -160,28 +158,30 @@ def _bytes_of(partition: Partition, layers: Layers) -> int:
 
 
 def _unspread(partition: Partition, least: int) -> list[str]:
-    """Of the layers that have at least so many bytes together."""
-    others = [
-        layers for layers in other_layers(partition.trace, partition.layers) if _bytes_of(partition, layers) >= least
-    ]
-    return [
-        f"Only {partition.layer_names[0]} to {partition.layer_names[-1]} are spread over the stages. {names[0]} to {names[-1]} are "
-        f"layers too, but not like those, and all stages must run the same operations. So one stage runs them all, "
-        f"with their {_bytes_of(partition, layers):,} bytes of weights."
-        for layers, names in ((layers, layer_names(partition.trace, layers)) for layers in others)
-    ]
+    """A sentence for each set of repeated layers outside the partition that has at least `least` bytes."""
+    spread, sentences = partition.layer_names, []
+    for layers in other_layers(partition.trace, partition.layers):
+        if (size := _bytes_of(partition, layers)) >= least:
+            names = layer_names(partition.trace, layers)
+            sentences.append(
+                f"Only {spread[0]} to {spread[-1]} are spread over the stages. {names[0]} to {names[-1]} are "
+                "layers too, but not like those, and all stages must run the same operations. So one stage runs them "
+                f"all, with their {size:,} bytes of weights."
+            )
+    return sentences
 
 
 def costs_of(partition: Partition) -> Iterator[str]:
-    """A warning for each way in which the cut, though right, defeats the purpose of a pipeline."""
+    """A warning for each way in which the partition, though right, defeats the purpose of a pipeline."""
     span = f"{partition.layer_names[0]} to {partition.layer_names[-1]}"
-    # A layer at each end is often special, as those of an MLP's input and output are.
+    # Less than a layer's worth is not worth a warning: the outermost layers are often special, as in an MLP.
     if left_out := _unspread(partition, least=_bytes_of(partition, partition.layers[:1])):
         yield f"{left_out[0]} The results are right. To spread their work too, use fsdp in place of stage."
     for activation in partition.activations:
-        graph, value, size = partition.trace.graph, activation.from_first, nbytes(activation.from_first.aval)
+        graph, value = partition.trace.graph, activation.from_first
+        size = nbytes(value.aval)
         is_weights = activation.from_block is value and "params" in graph.fields[value] and graph.is_of_weights(value)
-        if is_weights and size >= _LARGE:
+        if is_weights and size >= _LARGE_WEIGHTS:
             yield (
                 f"All of the layers {span} use {graph.origin(value)}, so its {size:,} bytes travel with "
                 "every microbatch, and its gradient travels back. The results are right. If it need not train, pass "
@@ -190,9 +190,10 @@ def costs_of(partition: Partition) -> Iterator[str]:
 
 
 def sends_little(partition: Partition) -> bool:
-    """Whether little travels besides what the layers carry. A key-value cache of all the layers would be too much."""
-    carried = [nbytes(it.from_first.aval) for it in partition.activations if it.is_carried]
-    return sum(nbytes(activation.from_first.aval) for activation in partition.activations) <= 4 * sum(carried)
+    """Whether the stages send little besides each layer's output. A key-value cache of all layers would be too much."""
+    total = sum(nbytes(activation.from_first.aval) for activation in partition.activations)
+    carried = sum(nbytes(activation.from_first.aval) for activation in partition.activations if activation.is_carried)
+    return total <= 4 * carried
 
 
 def refusal(error: NoPartitionError, stages: int) -> NoPartitionError:

@@ -1,4 +1,8 @@
-"""One stage's pass through a chunk of its layers, and what a layer keeps between its two passes."""
+"""Runs one microbatch forward or backward through one chunk of layers on one stage.
+
+A *chunk* is a run of consecutive layers. A stage has one, or several under an interleaved schedule. What a layer's
+backward pass needs waits in a ring buffer, the `ring`: the layer's input (`Recomputing`), or its residuals (`Keeping`).
+"""
 
 import itertools
 from collections.abc import Callable
@@ -24,20 +28,20 @@ Arrays = list[jax.Array]
 class Layer(NamedTuple):
     """What a layer is given apart from the microbatch."""
 
-    arrays: tuple[PyTree, ...]  # its own part of the parameters, the variables and the frozen weights
-    position: jax.Array  # in the model
+    arrays: tuple[PyTree, ...]  # this layer's slice of the parameters, the variables and the frozen weights
+    position: jax.Array  # its index in the model
 
 
 class Recomputing:
     """Keeps a layer's input, and runs the layer again in the backward pass."""
 
-    _residuals_wait = False
+    _buffers_residuals = False
 
     def __init__(self, loss: BoundLoss) -> None:
         self._loss = loss
 
     def forward(self, layer: Layer, meta: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
-        """The layer's output, and what is to be kept."""
+        """The layer's output, and what to keep for the backward pass."""
         return self._loss.block(*layer, x, meta), x
 
     def backward(self, layer: Layer, meta: PyTree, kept: PyTree, cotangents: Arrays) -> tuple[Arrays, Arrays]:
@@ -46,7 +50,7 @@ class Recomputing:
         return pullback(cotangents)
 
     def _linearize(self, layer: Layer, meta: PyTree, x: PyTree) -> tuple[PyTree, Callable[[Arrays], Any]]:
-        (params, *untrained), loss = layer.arrays, self._loss.for_gradient(in_loop=self._residuals_wait)
+        (params, *untrained), loss = layer.arrays, self._loss.for_gradient(in_loop=self._buffers_residuals)
 
         def block(weights: Arrays, activations: Arrays) -> tuple[Arrays, PyTree]:
             own = with_floats(params, weights), *untrained
@@ -68,15 +72,16 @@ class Keeping(Recomputing):
     """Keeps a layer's residuals, so that it runs only once.
 
     Among the residuals are the weights, and casts or transposes of them. These are the same for every microbatch, so
-    they are left out, and the backward pass makes them again.
+    they are left out, and the backward pass recomputes them.
     """
 
-    _residuals_wait = True
+    _buffers_residuals = True
     # All passes share one trace, so that the residuals of one fit the pullback of another.
     _trace: _LinearizedLayer | None = None
 
     def forward(self, layer: Layer, meta: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
-        jaxpr, results, is_kept, _ = self._trace = self._trace or self._new_trace(layer, meta, x)
+        self._trace = self._trace or self._new_trace(layer, meta, x)
+        jaxpr, results, is_kept, _ = self._trace
         y, pullback = with_leaves(results, as_function(jaxpr)(*jax.tree.leaves((layer, meta, x))))
         return y, list(itertools.compress(jax.tree.leaves(pullback), is_kept))
 
@@ -85,23 +90,24 @@ class Keeping(Recomputing):
         _, (_, pullback), is_kept, from_weights = self._trace
         weights = jax.tree.leaves(layer)
         unread = [jnp.zeros(x.shape, x.dtype) for x in from_weights.in_avals[len(weights) :]]
-        saved, made_again = iter(kept), iter(as_function(from_weights)(*weights, *unread))
-        return with_leaves(pullback, [next(saved if flag else made_again) for flag in is_kept])(cotangents)
+        saved, recomputed = iter(kept), iter(as_function(from_weights)(*weights, *unread))
+        return with_leaves(pullback, [next(saved if flag else recomputed) for flag in is_kept])(cotangents)
 
     def _new_trace(self, layer: Layer, meta: PyTree, x: PyTree) -> _LinearizedLayer:
         jaxpr, (y, pullback) = jax.make_jaxpr(self._linearize, return_shape=True)(layer, meta, x)
-        flat, weights, outputs = Flat.of(jaxpr), len(jax.tree.leaves(layer)), len(jax.tree.leaves(y))
-        of_microbatch = set(flat.arguments[weights:])
+        flat = Flat.of(jaxpr)
+        weight_count, output_count = len(jax.tree.leaves(layer)), len(jax.tree.leaves(y))
+        of_microbatch = set(flat.arguments[weight_count:])
         for eqn in flat.eqns:
             marked = [isinstance(var, core.Var) and var in of_microbatch for var in eqn.invars]
             of_microbatch.update(itertools.compress(eqn.outvars, results_that_depend(eqn, marked)))
-        is_kept = [isinstance(var, core.Var) and var in of_microbatch for var in flat.results[outputs:]]
-        flat.results = [var for var, flag in zip(flat.results[outputs:], is_kept, strict=True) if not flag]
+        is_kept = [isinstance(var, core.Var) and var in of_microbatch for var in flat.results[output_count:]]
+        flat.results = [var for var, flag in zip(flat.results[output_count:], is_kept, strict=True) if not flag]
         flat.eqns = flat.equations_for(flat.results)
         return _LinearizedLayer(jaxpr, (y, pullback), is_kept, Flat.of(flat.closed()).closed())
 
 
-# A stage writes out this many layers at most, and only if each has so many bytes of weights.
+# A stage unrolls at most this many layers, and only if each has this many bytes of weights.
 _FEW_LAYERS = 4
 _LARGE_LAYER = 2**20
 
@@ -114,14 +120,14 @@ class InFlight(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """What a stage runs in one slot.
+    """What a stage runs in one time slot of the schedule.
 
     Attributes:
-        layers: All the layers of the stage: stacked, or in a list if they are `written_out`.
+        layers: All the layers of the stage: stacked, or in a list if they are unrolled.
         start: Where the chunk starts among them, or None if the stage has only one. A `vmap` over the stages then
             finds that all take the same slice, and does not turn it into a gather.
         positions: The place of each of the chunk's layers in the model, or -1 where there is nothing to do.
-        meta: That of the microbatch.
+        meta: The microbatch's data other than its examples, such as its key.
     """
 
     layers: tuple[PyTree, ...] | list[tuple[PyTree, ...]]
@@ -134,6 +140,7 @@ class Chunk(NamedTuple):
         return self.positions.shape[-1]
 
     def on_stage(self, index: jax.Array) -> jax.Array:
+        """The index among the stage's layers, of the chunk's layer `index`."""
         return index if self.start is None else self.start + index
 
     def is_busy(self, index: jax.Array) -> jax.Array:
@@ -152,18 +159,18 @@ class Chunk(NamedTuple):
         return carry
 
 
-def written_out(layers: tuple[PyTree, ...], stages: Stages) -> tuple[PyTree, ...] | list[tuple[PyTree, ...]]:
-    """A stage's only chunk as a list of layers, if that pays, and otherwise as it is.
+def unrolled_if_faster(layers: tuple[PyTree, ...], stages: Stages) -> tuple[PyTree, ...] | list[tuple[PyTree, ...]]:
+    """A stage's stacked layers as a list, if that runs faster, and otherwise as they are.
 
-    On a CPU, a product cannot read a row of a stack in place, so a scan copies each layer's weights in every pass. A
+    On a CPU, a matmul cannot read a row of a stack in place, so a scan copies each layer's weights in every pass. A
     list copies them once in a step, but the program then grows with its length.
     """
     if not stages.is_manual or platform() != "cpu":
         return layers
     leaves = jax.tree.leaves(layers)
     length = len(leaves[0])
-    pays = 1 < length <= _FEW_LAYERS and sum(map(nbytes, leaves)) >= length * _LARGE_LAYER
-    return [row(layers, index) for index in range(length)] if pays else layers
+    is_faster = 1 < length <= _FEW_LAYERS and sum(map(nbytes, leaves)) >= length * _LARGE_LAYER
+    return [row(layers, index) for index in range(length)] if is_faster else layers
 
 
 def evaluate(stages: Stages, loss: BoundLoss, chunk: Chunk, x: PyTree) -> PyTree:
@@ -207,7 +214,8 @@ def backward(
     """The cotangents of the chunk's input, and the stage's `total` with the gradients of the chunk's layers added."""
 
     def layer(carry: tuple[Arrays, Arrays], index: jax.Array) -> tuple[Any, None]:
-        (cotangents, total), is_busy, on_stage = carry, chunk.is_busy(index), chunk.on_stage(index)
+        cotangents, total = carry
+        is_busy, on_stage = chunk.is_busy(index), chunk.on_stage(index)
 
         def run() -> tuple[Arrays, Arrays]:
             kept = entry(ring, saved_at * chunk.length + index)
@@ -222,7 +230,8 @@ def backward(
 
 
 def _added_at(total: Arrays, index: jax.Array, grads: Arrays, stages: Stages) -> Arrays:
-    if stages.is_manual and platform() == "cpu":  # There XLA would copy the row out first, which takes twice as long.
+    # On a CPU, a slice and an update would copy the row out first, which takes twice as long.
+    if stages.is_manual and platform() == "cpu":
         options: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
         return [x.at[index].add(grad, **options) for x, grad in zip(total, grads, strict=True)]
     return with_entry(total, index, jax.tree.map(jnp.add, entry(total, index), grads))

@@ -1,10 +1,12 @@
-"""Getting the weights that are in no layer to the ends of the pipeline, and their gradients back.
+"""Moves the weights outside the layers to the ends of the pipeline, and their gradients back.
 
-Each stage stores a part of them, since JAX cannot place one leaf of a program's arguments on one stage alone.
+The *ends* are what the loss computes before its layers and after them: usually the embedding, and the output head with
+the loss. Each stage stores a shard of their weights, since JAX cannot place one leaf of a program's arguments on one
+stage alone.
 
-- Where each device runs its own stage, the parts go to the first or the last, whichever reads them, once in a step.
-- Where the compiler splits the stages, all of them run both ends together. The vocabulary then stays split, so the
-  tables do not move, and the stages share the work of the head.
+- If each device runs its own stage, the shards go to the first or the last, whichever reads them, once in a step.
+- If the compiler shards the stages, all of them run both ends together. The embedding table and the output head then
+  stay sharded by vocabulary, so they do not move, and the stages share the work of the head.
 """
 
 import dataclasses
@@ -32,14 +34,14 @@ class EndWeight(NamedTuple):
 
     Attributes:
         in_first, in_layers, in_last: Whether that part of the loss reads it.
-        words: The dim of its vocabulary, if it is an embedding or an output layer's kernel or bias.
+        vocabulary_dim: The dim of its vocabulary, if it is an embedding table, or an output head's matrix or bias.
     """
 
     shape: jax.ShapeDtypeStruct
     in_first: bool
     in_layers: bool
     in_last: bool
-    words: int | None
+    vocabulary_dim: int | None
 
 
 class EndWeights(NamedTuple):
@@ -49,7 +51,8 @@ class EndWeights(NamedTuple):
 
 
 def find_end_weights(loss: PartitionedLoss) -> EndWeights:
-    partition, weights = loss.partition, {field: loss.outside_layers(field) for field in ("params", "frozen")}
+    partition = loss.partition
+    weights = {field: loss.outside_layers(field) for field in ("params", "frozen")}
     in_first, in_last = (
         _vocabulary_dims(end, {*weights["params"], *weights["frozen"]}) for end in (partition.first, partition.last)
     )
@@ -58,8 +61,8 @@ def find_end_weights(loss: PartitionedLoss) -> EndWeights:
 
     def use(weight: Value) -> EndWeight:
         dims = {end[weight] for end in (in_first, in_last) if weight in end}
-        words = dims.pop() if len(dims) == 1 else None
-        return EndWeight(shapes_of(weight.aval), weight in in_first, weight in in_layers, weight in in_last, words)
+        dim = dims.pop() if len(dims) == 1 else None
+        return EndWeight(shapes_of(weight.aval), weight in in_first, weight in in_layers, weight in in_last, dim)
 
     def outside_layers(field: str) -> PyTree:
         return shapes_of(jax.eval_shape(lambda tree: loss.split(tree, field).shared, getattr(loss.trace.inputs, field)))
@@ -72,15 +75,15 @@ def find_end_weights(loss: PartitionedLoss) -> EndWeights:
 def _vocabulary_dims(end: Piece, weights: set[Value]) -> dict[Value, int | None]:
     """For each weight that `end` reads, the dim of its vocabulary, if it has one.
 
-    That is a table's longer dim, provided that lookups index it or that matmuls only produce it.
+    That is a table's longer dim, provided that a lookup indexes it or a matmul produces it, and no matmul contracts it.
     """
     arguments = {var: Dims.of(var.aval) for var in end.takes}
     read = {var: x._replace(weights=frozenset([i])) for i, (var, x) in enumerate(arguments.items()) if var in weights}
     groups = follow_dims(end.jaxpr, list((arguments | read).values()), devices=1)
-    words = {group for use in groups.lookups for group in groups_of(use.reads)}
-    words |= {group for use in groups.matmuls for group in groups_of(use.writes)}
-    words -= {group for use in groups.matmuls for group in groups_of(use.reads)}
-    words -= {dim.group for dim, _ in groups.obstacles}
+    candidates = {group for use in groups.lookups for group in groups_of(use.reads)}
+    candidates |= {group for use in groups.matmuls for group in groups_of(use.writes)}
+    candidates -= {group for use in groups.matmuls for group in groups_of(use.reads)}
+    candidates -= {dim.group for dim, _ in groups.obstacles}
 
     def longer_dim(weight: Dims) -> Dim:
         return max(weight.dims, key=lambda dim: dim.size)
@@ -89,37 +92,38 @@ def _vocabulary_dims(end: Piece, weights: set[Value]) -> dict[Value, int | None]
         has_vocabulary = len(weight.dims) in (1, 2) and longer_dim(weight).group in vocabularies
         return weight.dims.index(longer_dim(weight)) if has_vocabulary else None
 
-    vocabularies = words & {longer_dim(weight).group for weight in read.values() if len(weight.dims) == 2}
+    vocabularies = candidates & {longer_dim(weight).group for weight in read.values() if len(weight.dims) == 2}
     return {var: vocabulary_dim(weight) for var, weight in read.items()}
 
 
-# A weight that goes to the ends alone takes a message from each stage. That is worth it for this many weights at most.
+# Sending a weight only to the ends takes a message from each stage. That is worth it for at most this many weights.
 _MOST_SENT_ALONE = 64
 _FEW_ELEMENTS = 2**10
-_MANY_ELEMENTS = 2**22  # too many to keep whole on each device of a plan that splits the layers further
+_MANY_ELEMENTS = 2**22  # too many to replicate, under a plan that also shards the layers
 
 
 @dataclasses.dataclass(frozen=True)
 class Ends:
-    """The weights of `first` and `last`. A `field` is `"params"`, `"variables"` or `"frozen"`."""
+    """Moves the weights of the two ends. A `field` is `"params"`, `"variables"` or `"frozen"`."""
 
     found: EndWeights
     stages: Stages
     mesh: Mesh
-    fused_tables: Collection[tuple[int, ...]]  # the shapes of those that go to `cross_entropy`
+    fused_tables: Collection[tuple[int, ...]]  # the shapes of the output heads that go to `cross_entropy`
 
     @property
     def trained(self) -> list[EndWeight]:
         """The uses of the weights that have a gradient."""
         return [use for use in self.found.uses["params"] if is_inexact(use.shape)]
 
-    def splitting_sends_less(self, microbatches: int) -> bool:
-        """Whether to split the vocabulary, by the bytes that the busiest device sends for this many microbatches.
+    def sharding_sends_less(self, microbatches: int) -> bool:
+        """Whether the busiest device sends fewer bytes for this many microbatches if the vocabulary stays sharded.
 
-        Splitting takes four all-reduces of each microbatch's activations: after the lookup, before the head, and back
-        again. Otherwise an end sends the gradients of its tables, and its own part of the other end's tables.
+        Sharding takes four all-reduces of each microbatch's activations: after the lookup, before the head, and both
+        again in the backward pass. Otherwise an end sends the gradients of its tables, and its own shard of the other
+        end's tables.
         """
-        tables = [use for uses in self.found.uses.values() for use in uses if STAGE in self._word_axes(use)]
+        tables = [use for uses in self.found.uses.values() for use in uses if STAGE in self._vocabulary_axes(use)]
         share = (self.stages.total - 1) / self.stages.total
         at_first = sum(nbytes(use.shape) for use in tables if use.in_first)
         at_last = sum(nbytes(use.shape) for use in tables if use.in_last)
@@ -127,7 +131,7 @@ class Ends:
         return 4 * 2 * share * microbatches * self.found.activation_bytes < moved
 
     def specs(self, field: str) -> PyTree:
-        """How the stages get the weights, for a `shard_map`."""
+        """The `shard_map` specs of the weights outside the layers."""
         if field not in self.found.uses:
             return jax.P()
         return with_leaves(self.found.shared[field], map(self._spec, self.found.uses[field]))
@@ -136,75 +140,78 @@ class Ends:
         return list(map(self._spec, self.trained))
 
     def gather(self, tree: PyTree, field: str) -> PyTree:
-        """The weights as the ends need them."""
+        """The weights, moved to where the ends need them."""
         if field not in self.found.uses:
             return tree
         move = self._gather if self.stages.is_manual else self._constrain
         return with_leaves(tree, map(move, jax.tree.leaves(tree), self.found.uses[field]))
 
     def reduce(self, grads: Sequence[jax.Array]) -> list[jax.Array]:
-        """From the gradients that the ends have added up to those that the stages store."""
+        """Takes the gradients that the ends have summed to the stages that store their weights."""
         return list(map(self._scatter, grads, self.trained)) if self.stages.is_manual else self.constrain(grads)
 
     def constrain(self, grads: Sequence[jax.Array]) -> list[jax.Array]:
         """The gradients, sharded as their weights are while the schedule runs."""
         return list(grads) if self.stages.is_manual else list(map(self._constrain, grads, self.trained))
 
-    def _dim(self, use: EndWeight) -> int | None:
-        """The dim of which each stage brings its own part. Without one, the compiler gathers the weight for all."""
+    def _sharded_dim(self, use: EndWeight) -> int | None:
+        """The dim along which each stage holds a shard. If None, the compiler replicates the weight on all stages."""
         total = sum(use.shape.size for uses in self.found.uses.values() for use in uses)
         if use.shape.size < max(_FEW_ELEMENTS, total / _MOST_SENT_ALONE) or is_key(use.shape) or use.in_layers:
             return None
         return dim_sharded_by_stage(use.shape.shape, self.stages.total)
 
     def _spec(self, use: EndWeight) -> jax.P:
-        dim = self._dim(use)
+        dim = self._sharded_dim(use)
         return jax.P() if dim is None else jax.P(*[None] * dim, STAGE)
 
     def _readers(self, use: EndWeight) -> list[int]:
-        return [0] * use.in_first + [self.stages.total - 1] * use.in_last
+        """The stages that read this weight."""
+        return [stage for stage, reads in ((0, use.in_first), (self.stages.total - 1, use.in_last)) if reads]
 
-    def _gather(self, part: jax.Array, use: EndWeight) -> jax.Array:
+    def _gather(self, shard: jax.Array, use: EndWeight) -> jax.Array:
         """The whole weight on the stages that read it. What the others get is never used."""
-        if (dim := self._dim(use)) is None:
-            return part
-        stages, whole = self.stages.total, jnp.zeros(use.shape.shape, part.dtype)
+        if (dim := self._sharded_dim(use)) is None:
+            return shard
+        stages, whole = self.stages.total, jnp.zeros(use.shape.shape, shard.dtype)
         for distance in range(stages) if self._readers(use) else ():
             pairs = [((reader + distance) % stages, reader) for reader in self._readers(use)]
-            received = lax.ppermute(part, STAGE, pairs) if distance else part
+            received = lax.ppermute(shard, STAGE, pairs) if distance else shard
             sender = (lax.axis_index(STAGE) + distance) % stages
-            whole = lax.dynamic_update_slice_in_dim(whole, received, sender * part.shape[dim], dim)
+            whole = lax.dynamic_update_slice_in_dim(whole, received, sender * shard.shape[dim], dim)
         return whole
 
     def _scatter(self, grad: jax.Array, use: EndWeight) -> jax.Array:
-        """Each stage's own part of the sum of the readers' gradients. That of any other stage is zero."""
-        if (dim := self._dim(use)) is None:
+        """Each stage's shard of the summed gradients. Stages that do not read the weight have a gradient of zero."""
+        if (dim := self._sharded_dim(use)) is None:
             return lax.psum(grad, STAGE)
         stages, length = self.stages.total, grad.shape[dim] // self.stages.total
 
-        def part(distance: int) -> jax.Array:
+        def shard(distance: int) -> jax.Array:
             owner = (lax.axis_index(STAGE) + distance) % stages
             return lax.dynamic_slice_in_dim(grad, owner * length, length, dim)
 
-        total = part(0)
+        total = shard(0)
         for distance in range(1, stages) if self._readers(use) else ():
             pairs = [(reader, (reader + distance) % stages) for reader in self._readers(use)]
-            total += lax.ppermute(part(distance), STAGE, pairs)
+            total += lax.ppermute(shard(distance), STAGE, pairs)
         return total
 
-    def _word_axes(self, use: EndWeight) -> tuple[str, ...]:
-        """The axes that can split a table by its words."""
-        if use.words is None:
+    def _vocabulary_axes(self, use: EndWeight) -> tuple[str, ...]:
+        """The mesh axes whose size divides the vocabulary of this weight."""
+        if use.vocabulary_dim is None:
             return ()
         options = (MODEL, STAGE), (STAGE,), (MODEL,), ()
-        return next(axes for axes in options if use.shape.shape[use.words] % devices_on(axes, self.mesh.shape) == 0)
+        return next(
+            axes for axes in options if use.shape.shape[use.vocabulary_dim] % devices_on(axes, self.mesh.shape) == 0
+        )
 
     def _constrain(self, x: jax.Array, use: EndWeight) -> jax.Array:
-        """Splits a table by its words, and has the rest gathered before the schedule begins, not in each slot."""
+        """Shards a table by vocabulary. Other weights are gathered before the schedule, and not in each time slot."""
         by_fsdp, by_model = shards_of_a_replica(self.mesh.shape) > self.stages.pipelines, self.mesh.shape[MODEL] > 1
         is_fused = x.shape in self.fused_tables or x.shape[::-1] in self.fused_tables
-        # `cross_entropy` pads words that do not divide, and splits them itself.
-        if use.words is not None and (self._word_axes(use) == (MODEL, STAGE) or not is_fused):
-            return lax.with_sharding_constraint(x, jax.P(*[None] * use.words, self._word_axes(use)))
-        stays_split = (by_fsdp or by_model) and x.size >= _MANY_ELEMENTS
-        return x if stays_split else lax.with_sharding_constraint(x, jax.P())
+        # `cross_entropy` pads a vocabulary that does not divide, and shards it itself.
+        if use.vocabulary_dim is not None and (self._vocabulary_axes(use) == (MODEL, STAGE) or not is_fused):
+            return lax.with_sharding_constraint(x, jax.P(*[None] * use.vocabulary_dim, self._vocabulary_axes(use)))
+        stays_sharded = (by_fsdp or by_model) and x.size >= _MANY_ELEMENTS
+        return x if stays_sharded else lax.with_sharding_constraint(x, jax.P())

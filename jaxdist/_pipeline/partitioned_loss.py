@@ -1,4 +1,9 @@
-"""An ordinary loss, cut into the three parts that a pipeline runs."""
+"""A loss, partitioned into the three programs that a pipeline runs: `first`, `block` and `last`.
+
+`first` is all that comes before the layers, `block` is any one layer, and `last` is all that follows them.
+`_pipeline/layers` finds these in the trace, and this file calls them on pytrees. A *column* of weights holds the same
+weight of each layer, such as all the query matrices.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -25,7 +30,7 @@ from jaxdist._plans.layers import as_list_of_layers, pop_layers
 
 
 class PartitionedLoss:
-    """A loss on microbatches of one shape. Its parts run the equations of its own trace, and so give its numbers."""
+    """The partition of a loss for microbatches of one shape. It runs the equations of the loss's own trace."""
 
     def __init__(self, trace: Trace, by_hand: StagedLoss | None = None) -> None:
         if names := sorted(trace.outputs.changes):
@@ -50,7 +55,7 @@ class PartitionedLoss:
         return len(self.partition.layers)
 
     def split(self, tree: PyTree, field: str) -> SharedAndLayers:
-        """`tree` with None for the layers' leaves, and a list of these, each stacked on a first dim."""
+        """Separates `tree` into a copy with None for the layers' leaves, and a stack for each column."""
         leaves = dict(zip(self._positions(field), jax.tree.leaves(tree), strict=True))
 
         def one(weight: Weight) -> jax.Array:
@@ -64,13 +69,12 @@ class PartitionedLoss:
             return jnp.stack(list(map(one, column)))
 
         shared = with_leaves(tree, [None if position in self._in_layers else x for position, x in leaves.items()])
-        return SharedAndLayers(
-            shared, [stacked(column) for column in self._columns if column[0].argument in leaves] or None
-        )
+        stacks = [stacked(column) for column in self._columns if column[0].argument in leaves]
+        return SharedAndLayers(shared, stacks or None)
 
     @property
     def activation_shapes(self) -> list[jax.ShapeDtypeStruct]:
-        """Those of the arrays that travel from stage to stage."""
+        """The shapes of the arrays that travel from stage to stage. A key travels as its raw data."""
         types = shapes_of([activation.from_first.aval for activation in self.partition.activations])
         return [jax.eval_shape(jax.random.key_data, x) if is_key(x) else x for x in types]
 
@@ -87,13 +91,14 @@ class PartitionedLoss:
         return [position for position, (own, _) in enumerate(self.trace.arguments) if own == field]
 
     def _is_whole_stack(self, column: tuple[Weight, ...]) -> bool:
+        """Whether the column is all the rows of one leaf, in order."""
         argument, dim, row = column[0]
         rows = range(0 if row is None else shape_of(self._graph.arguments[argument])[dim])
         return column == tuple(Weight(argument, dim, row) for row in rows)
 
 
 class BoundLoss(NamedTuple):
-    """The three parts of a loss, with all that they need apart from a microbatch."""
+    """The three programs of a loss, with the model and the context bound."""
 
     loss: PartitionedLoss
     model: Model
@@ -109,57 +114,59 @@ class BoundLoss(NamedTuple):
         return self._send(self.loss.partition.first, self._arguments(meta=meta, batch=batch))
 
     def block(self, layer: tuple[PyTree, ...], index: jax.Array | int, x: PyTree, meta: PyTree) -> list[jax.Array]:
-        """`layer` is the share of `params`, `variables` and `frozen` that layer `index` has."""
+        """Runs layer `index` on the activations `x`. `layer` is its slice of `params`, `variables` and `frozen`."""
         partition = self.loss.partition
-        given = self._arguments(meta=meta) | _received(partition, [it.into_block for it in partition.activations], x)
-        given[partition.index] = jnp.asarray(index, jnp.int32)
+        values = self._arguments(meta=meta) | _received(
+            partition, [activation.into_block for activation in partition.activations], x
+        )
+        values[partition.index] = jnp.asarray(index, jnp.int32)
         for field, arrays in zip(Model._fields, layer, strict=True):
-            given |= zip(self.loss.in_a_layer(field), arrays or (), strict=True)
-        return self._send(partition.block, given)
+            values |= zip(self.loss.in_a_layer(field), arrays or (), strict=True)
+        return self._send(partition.block, values)
 
     def last(self, x: PyTree, batch: PyTree, meta: PyTree) -> dict[str, Any]:
         """The results of the loss."""
         partition, trace = self.loss.partition, self.loss.trace
-        given = _received(partition, [it.into_last for it in partition.activations], x) | self._arguments(
-            meta=meta, batch=batch
-        )
-        return with_leaves(trace.outputs, self._run(partition.last, given, [trace.position("loss")])).results
+        values = _received(partition, [activation.into_last for activation in partition.activations], x)
+        values |= self._arguments(meta=meta, batch=batch)
+        return with_leaves(trace.outputs, self._run(partition.last, values, [trace.position("loss")])).results
 
     def _arguments(self, **trees: PyTree) -> dict[Value, Any]:
-        """The arguments of the loss that are among `trees`, or that all stages have."""
+        """The values of the loss's arguments in `trees`, of the weights outside the layers, and of the context."""
         trees |= {field: getattr(self.model, field).shared for field in WEIGHT_FIELDS} | {"context": self.context}
-        given: dict[Value, Any] = {}
+        values: dict[Value, Any] = {}
         for field, tree in trees.items():
-            given |= zip(self.loss.outside_layers(field), filter(is_array, jax.tree.leaves(tree)), strict=True)
-        return given
+            values |= zip(self.loss.outside_layers(field), filter(is_array, jax.tree.leaves(tree)), strict=True)
+        return values
 
-    def _run(self, part: Piece, given: dict[Value, Any], with_gradient: list[int]) -> list[jax.Array]:
+    def _run(self, program: Piece, values: dict[Value, Any], with_gradient: list[int]) -> list[jax.Array]:
         options = self.passes._replace(differentiated=with_gradient if self.is_differentiated else ())
-        return part._replace(jaxpr=apply_passes(part.jaxpr, options))(given)
+        return program._replace(jaxpr=apply_passes(program.jaxpr, options))(values)
 
-    def _send(self, part: Piece, given: dict[Value, Any]) -> list[jax.Array]:
-        """Runs a part that gives the activations, and returns them as plain arrays of fixed types."""
+    def _send(self, program: Piece, values: dict[Value, Any]) -> list[jax.Array]:
+        """Runs `first` or `block`, and returns its activations as plain arrays of fixed dtypes."""
         partition = self.loss.partition
         with_gradient = [
-            i for i, it in enumerate(partition.activations) if not partition.differentiated.isdisjoint(it.stands_for)
+            i
+            for i, activation in enumerate(partition.activations)
+            if not partition.differentiated.isdisjoint(activation.stands_for)
         ]
-        pairs = zip(self._run(part, given, with_gradient), self.loss.activation_shapes, strict=True)
+        pairs = zip(self._run(program, values, with_gradient), self.loss.activation_shapes, strict=True)
         plain = [jax.random.key_data(x) if is_key(x) else jnp.asarray(x, shape.dtype) for x, shape in pairs]
         return _only_real_gradients(partition, plain)
 
 
 def _best_partition(trace: Trace, by_hand: StagedLoss | None) -> Partition:
-    """Looking into every call is slower, so that comes second, and only if it can help."""
+    """The partition with the most layers. Inlining every call is slower, so that is tried only if it may find more."""
     partitions, errors = [], []
-    for opens_all in False, True:
+    for inlines_all in False, True:
         try:
-            flat = flatten(trace.jaxpr, trace.arguments, opens_all=opens_all)
+            flat = flatten(trace.jaxpr, trace.arguments, inlines_all=inlines_all)
             loss = flat.graph.results[trace.position("loss")]
-            partitions.append(
-                partition_at(flat, _layers_at(by_hand, trace.inputs, flat), loss)
-                if by_hand
-                else find_partition(flat, loss)
-            )
+            if by_hand:
+                partitions.append(partition_at(flat, _layers_at(by_hand, trace.inputs, flat), loss))
+            else:
+                partitions.append(find_partition(flat, loss))
         except NoPartitionError as error:
             errors.append(error)
             continue
@@ -176,18 +183,19 @@ def _layers_at(staged: StagedLoss, inputs: LossInputs, flat: FlatTrace) -> Layer
     trees = inputs.params, inputs.frozen, inputs.variables
     for positions in with_leaves(trees, range(len(jax.tree.leaves(trees)))):
         _, found = pop_layers(positions, staged.blocks)
+        listed = as_list_of_layers(found)
         for index, layer in enumerate(layers):
-            own = as_list_of_layers(found)
-            layer += (
-                map(Weight, jax.tree.leaves(own[index]))
-                if own
-                else (Weight(x, 0, index) for x in jax.tree.leaves(found))
-            )
+            if listed:
+                layer += map(Weight, jax.tree.leaves(listed[index]))
+            else:
+                layer += (Weight(position, 0, index) for position in jax.tree.leaves(found))
+    # Leave out the weights that the loss never uses.
     columns = [x for x in zip(*layers, strict=True) if x[0] in flat.weights and flat.graph.users(flat.weights[x[0]])]
     return list(map(list, zip(*columns, strict=True)))
 
 
 def _received(partition: Partition, values: Sequence[Value], x: Sequence[jax.Array]) -> dict[Value, Any]:
+    """The activations `x` as the `values` of a program, with raw key data wrapped as keys again."""
     pairs = zip(values, _only_real_gradients(partition, x), strict=True)
     return {
         value: jax.random.wrap_key_data(x, dtype=value.aval.dtype) if is_key(value.aval) else x for value, x in pairs
@@ -195,5 +203,9 @@ def _received(partition: Partition, values: Sequence[Value], x: Sequence[jax.Arr
 
 
 def _only_real_gradients(partition: Partition, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """Stops the gradient of each activation through which the unpartitioned loss has none."""
     pairs = zip(partition.activations, arrays, strict=True)
-    return [lax.stop_gradient(x) if partition.differentiated.isdisjoint(it.stands_for) else x for it, x in pairs]
+    return [
+        lax.stop_gradient(x) if partition.differentiated.isdisjoint(activation.stands_for) else x
+        for activation, x in pairs
+    ]

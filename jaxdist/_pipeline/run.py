@@ -1,4 +1,8 @@
-"""The runner for a pipeline: its layers placed on the stages, and a whole schedule as one JAX program."""
+"""The runner for a pipeline. It places the layers on their stages, and runs a whole schedule as one JAX program.
+
+The schedule is a scan over *ticks*. In each, every stage has a time slot for one forward pass and one for a backward
+pass, which `slots.py` runs. A *chunk* is a run of consecutive layers on one stage.
+"""
 
 import dataclasses
 import functools
@@ -36,8 +40,8 @@ WEIGHTS_MOVE = "The layers' weights move in every step"
 class LayerPlacement:
     """The layers of a loss, in `chunks` chunks on each of `stages` stages.
 
-    A stage can store its own layers only as one block of a stack's first dim. Otherwise it stores a slice of every
-    layer.
+    A stage stores its own layers only if they are one contiguous block of a stack's first dim. Otherwise it stores a
+    slice of every layer, and the layers move to their stages in each step.
     """
 
     loss: PartitionedLoss
@@ -61,7 +65,7 @@ class LayerPlacement:
         return SharedAndLayers(shared, on_stages(jax.tree.map(lambda x: self._by_stage(x, id(x) in stored), layers)))
 
     def warning(self, inputs: LossInputs, devices: int) -> str | None:
-        """What the user should hear, if layers must go to another stage. So many `devices` split them until then."""
+        """A warning if layers move between stages in every step. They are stored sharded over `devices`."""
         moving, has_lists = 0, False
         for field in "params", "frozen":
             for stack, is_stacked in self._stacks(getattr(inputs, field), field):
@@ -80,7 +84,7 @@ class LayerPlacement:
         if not self.is_even:
             obstacles.append((f"{self.stages} stages do not divide {self.depth} layers", "set pad_layers=True"))
         causes, remedies = (" and ".join(column) for column in zip(*obstacles, strict=True))
-        held = moving * self._slots / self.depth / devices
+        held = moving * self._padded_depth / self.depth / devices
         return (
             f"{WEIGHTS_MOVE}, since {causes}. For them and their gradients, each device sends about "
             f"{held * (self.stages - 1) / self.stages:,.0f} bytes. The results are right. To keep each layer on the "
@@ -88,20 +92,21 @@ class LayerPlacement:
         )
 
     @property
-    def _slots(self) -> int:
+    def _padded_depth(self) -> int:
         return slots_for(self.depth, self.stages * self.chunks)
 
     def _stays(self, is_stacked: bool) -> bool:
+        """Whether each stage already stores the layers that it runs."""
         return is_stacked and self.is_even and self.chunks == 1
 
     def _by_stage(self, x: jax.Array, is_stacked: bool) -> jax.Array:
-        """`is_stacked` says whether the state holds this stack as it is. If so, it may be padded already."""
-        layer, length = x.shape[1:], self._slots // (self.chunks * self.stages)
-        by_chunk = resized(x, self._slots).reshape(self.chunks, self.stages, length, *layer)
-        x = by_chunk.swapaxes(0, 1).reshape(self._slots, *layer)
+        """A stack as `[stages, layers of a stage, ...]`. If the state holds it (`is_stacked`), it may be padded."""
+        layer, length = x.shape[1:], self._padded_depth // (self.chunks * self.stages)
+        by_chunk = resized(x, self._padded_depth).reshape(self.chunks, self.stages, length, *layer)
+        x = by_chunk.swapaxes(0, 1).reshape(self._padded_depth, *layer)
         if not self._stays(is_stacked):
-            # Each stage sorts its slices before they trade them, or XLA may gather all the layers. It cannot trade a
-            # dim that two axes split, as a vector's may be, so small weights are gathered.
+            # Each stage reorders its slices before the all-to-all, or XLA may all-gather all the layers. XLA has no
+            # all-to-all for a dim that two axes shard, as a vector's may be, so small weights are all-gathered.
             is_small = len(layer) < 2 and math.prod(layer) < SMALL_LEAF
             x = on_stages(lax.with_sharding_constraint(x, jax.P() if is_small else first_dim(None, x)))
         return x.reshape(self.stages, self.chunks * length, *layer)
@@ -117,8 +122,8 @@ T = TypeVar("T")
 
 class _ScheduleCarry(NamedTuple):
     outputs: PyTree  # of each stage's last forward pass
-    earlier_outputs: PyTree  # a ring of those that wait for the head, if the schedule has them wait
-    ring: PyTree  # what the layers have kept for their backward passes
+    earlier_outputs: PyTree  # a ring buffer of outputs that wait for the head, if the schedule has them wait
+    ring: PyTree  # a ring buffer of what the layers have kept for their backward passes
     backward: BackwardCarry
 
 
@@ -169,9 +174,8 @@ class Pipeline:
     def as_stored(self, grads: SharedAndLayers, params: ArrayTree) -> list[jax.Array]:
         # Arranging only moves and copies numbers, so its transpose takes each gradient back to its weight.
         def arrange_floats(weights: list[jax.Array]) -> SharedAndLayers:
-            return SharedAndLayers(
-                *map(floats, self.arrange(with_floats(optax.tree.zeros_like(params), weights), "params"))
-            )
+            shared, layers = self.arrange(with_floats(optax.tree.zeros_like(params), weights), "params")
+            return SharedAndLayers(floats(shared), floats(layers))
 
         axis = DATA if len(jax.tree.leaves(grads)[0]) > 1 else None
         (as_stored,) = jax.vmap(jax.linear_transpose(arrange_floats, floats(params)), spmd_axis_name=axis)(grads)
@@ -198,11 +202,12 @@ class Pipeline:
         return cast_like(self.stages.sum(self._forward_only(slots, put, zeros)), zeros)
 
     def _forward_only(self, slots: Slots, collect: Callable[[T, PyTree, SlotWork], T], start: T) -> T:
-        """Runs the forward passes, and gives `collect` what the last layer makes of each microbatch."""
+        """Runs only the forward passes, and folds `collect` over the last layer's output for each microbatch."""
         last = functools.partial(self.stages.at, LAST)
 
         def tick(carry: tuple[PyTree, T], tick: jax.Array) -> tuple[tuple[PyTree, T], None]:
-            (previous, so_far), work = carry, slots.work(tick, "forward")
+            previous, so_far = carry
+            work = slots.work(tick, "forward")
             outputs = slots.evaluate(previous, work)
             so_far = lax.cond(slots.runs_head(work), lambda x: collect(x, last(outputs), work), lambda x: x, so_far)
             return (outputs, so_far), None
@@ -221,7 +226,8 @@ class Pipeline:
         def tick(
             has_forward: bool, has_backward: bool, carry: _ScheduleCarry, tick: jax.Array
         ) -> tuple[_ScheduleCarry, None]:
-            (outputs, earlier_outputs, ring, sums), saved_at = carry, tick % schedule.saved_inputs
+            outputs, earlier_outputs, ring, sums = carry
+            saved_at = tick % schedule.saved_inputs
             if has_backward:
                 sums = sums._replace(in_flight=slots.shift(sums.in_flight, -1))
             if has_forward:

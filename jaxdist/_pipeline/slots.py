@@ -1,7 +1,10 @@
 """One time slot of a pipeline: what each stage works on, and its forward or backward pass.
 
 Nothing is differentiated through the schedule. The backward pass takes the `jax.vjp` of one layer at a time, from what
-the forward pass has kept in a ring. Transfers between stages stay outside every branch.
+the forward pass has kept in a ring buffer. Transfers between stages stay outside every branch.
+
+A *chunk* is a run of consecutive layers on one stage. The *ends* are what the loss computes before all the layers
+(`embed`) and after them (`head`).
 """
 
 import functools
@@ -44,31 +47,32 @@ class BackwardCarry(NamedTuple):
 
 
 class Slots:
-    """The passes of one group of microbatches through one replica's stages.
+    """Runs the time slots that take one stack of microbatches through one replica's stages.
 
     Attributes:
-        no_activations: Zeros in the shape of what the stages hand on.
+        no_activations: Zeros in the shape of the activations that the stages send.
         no_totals: The totals of no examples.
     """
 
     def __init__(self, loss: BoundLoss, microbatches: Microbatch, schedule: Schedule, ends: Ends) -> None:
         self.loss, self.microbatches, self.schedule = loss, microbatches, schedule
         self.ends, self.stages = ends, ends.stages
-        self._layers = loss.model.layers if schedule.chunks > 1 else chunks.written_out(loss.model.layers, self.stages)
+        layers = loss.model.layers
+        self._layers = layers if schedule.chunks > 1 else chunks.unrolled_if_faster(layers, self.stages)
         self.no_totals = jax.eval_shape(Totals.of, loss.loss.trace.outputs.results).of_nothing()
         self.no_activations = self.stages.zeros(loss.loss.activation_shapes)
 
     def work(self, tick: Any, direction: Literal["forward", "backward"]) -> SlotWork:
+        """Looks up each stage's forward or backward task at this tick of the schedule."""
         schedule = self.schedule
         table = np.zeros((schedule.backward_ticks.stop, schedule.stages, 4), np.int32)
         for task in schedule.tasks:
             in_ring = task.forward % schedule.saved_inputs
             table[getattr(task, direction), task.stage] = task.microbatch, task.chunk, in_ring, True
         microbatch, chunk, saved_at, is_busy = jnp.asarray(table)[tick][self.stages.ids].T
-        part = jnp.where(is_busy, chunk * schedule.stages + self.stages.ids, -1)
-        work = SlotWork(
-            microbatch, chunk, saved_at, part >= 0, part == 0, part == schedule.chunks * schedule.stages - 1
-        )
+        in_model = jnp.where(is_busy, chunk * schedule.stages + self.stages.ids, -1)  # among all the model's chunks
+        last = schedule.chunks * schedule.stages - 1
+        work = SlotWork(microbatch, chunk, saved_at, in_model >= 0, in_model == 0, in_model == last)
         return self.stages.constrain(work, jax.P())  # Every device knows all of it, so no branch waits for a message.
 
     def embed(self, loss: BoundLoss, work: SlotWork) -> PyTree:
@@ -85,7 +89,7 @@ class Slots:
         return jax.tree.map(jnp.asarray, self.loss.last(x, *microbatch)[PREDICTIONS].value)
 
     def evaluate(self, previous: PyTree, work: SlotWork) -> PyTree:
-        """Takes each stage's `previous` output to the next, and gives their new outputs."""
+        """Sends each stage's `previous` output to the next stage, and returns their new outputs."""
         run = functools.partial(chunks.evaluate, self.stages, self.loss)
         return self.stages.each(run, self._chunks(work), self._inputs(previous, work))
 
@@ -97,7 +101,7 @@ class Slots:
         return self.stages.each(run, self._chunks(work), self._inputs(previous, work), ring)
 
     def empty_ring(self, passes: Recomputing) -> PyTree:
-        """Room for what each layer of a chunk keeps, for all the passes that can be in flight."""
+        """A ring buffer of zeros, with a row for each layer of a chunk in each forward pass that can be in flight."""
 
         def of_a_stage(chunk: Chunk, x: PyTree) -> PyTree:
             _, kept = passes.forward(chunk.layer(0), chunk.meta, x)
@@ -147,8 +151,8 @@ class Slots:
         return BackwardCarry(in_flight, SharedAndLayers(shared_grads, layer_grads), totals)
 
     def shift(self, tree: PyTree, by: int) -> PyTree:
-        """Only with several chunks does the last stage hand on to the first."""
-        return self.stages.shift(tree, by, round_the_ring=self.schedule.chunks > 1)
+        """Sends `tree` to the next or the previous stage. It wraps around only if a stage has several chunks."""
+        return self.stages.shift(tree, by, wraps_around=self.schedule.chunks > 1)
 
     def runs_head(self, work: SlotWork) -> jax.Array:
         return self.stages.at(LAST, work.is_last)
@@ -164,12 +168,12 @@ class Slots:
 
     def _microbatch(self, end: int, work: SlotWork) -> Microbatch:
         microbatch = entry(self.microbatches, self.stages.at(end, work.microbatch))
-        # Else the compiler may split the whole batch to suit the weights, in a copy that grows with the microbatches.
+        # Otherwise the compiler may reshard the whole batch to suit the weights, in a copy that grows with it.
         spec = jax.P(shard_axes(self.ends.mesh.shape)) if self.stages.pipelines == 1 else jax.P()
         return microbatch._replace(batch=self.stages.constrain(microbatch.batch, spec))
 
     def _chunks(self, work: SlotWork) -> Chunk:
-        """That of each stage."""
+        """The chunk that each stage runs in this slot."""
         table = assign_layers(self.loss.loss.depth, self.schedule.stages, self.schedule.chunks)
         start = work.chunk * table.shape[-1] if self.schedule.chunks > 1 else None
         positions = jnp.where(work.is_busy[..., None], jnp.asarray(table)[self.stages.ids, work.chunk], -1)
@@ -177,7 +181,7 @@ class Slots:
 
 
 class _End(NamedTuple):
-    """`first` or `last`. It is differentiated only by the parameters that it reads, so it makes no tables of zeros."""
+    """One end of the loss. It is differentiated only by the parameters that it reads, so it makes no zero gradients."""
 
     loss: BoundLoss
     reads: list[bool]  # for each float among the parameters outside the layers
@@ -187,9 +191,11 @@ class _End(NamedTuple):
         return self.own(floats(self.loss.model.params.shared))
 
     def own(self, arrays: Arrays) -> Arrays:
+        """The entries of `arrays` for the parameters that this end reads."""
         return list(itertools.compress(arrays, self.reads))
 
     def with_own(self, arrays: Arrays, new: Arrays) -> Arrays:
+        """`arrays`, with those entries replaced by `new`."""
         supply = iter(new)
         return [next(supply) if is_read else x for x, is_read in zip(arrays, self.reads, strict=True)]
 

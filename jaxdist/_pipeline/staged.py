@@ -1,4 +1,4 @@
-"""A loss in three parts, so that its layers can be spread over stages."""
+"""`staged_loss`: a loss that the user has partitioned by hand, so that its layers can be spread over stages."""
 
 import dataclasses
 from collections.abc import Callable
@@ -36,7 +36,8 @@ class StagedLoss:
         context: Any = None,
     ) -> Any:
         params, variables, frozen = hide_statics((params, variables, frozen))
-        depth, model = self.depth(params, variables, frozen), self._split_all(params, variables, frozen)
+        depth = self.depth(params, variables, frozen)
+        model = self._split_all(params, variables, frozen)
 
         def keywords(index: Any) -> Keywords:
             folded = None if key is None else jax.random.fold_in(key, index)
@@ -63,11 +64,11 @@ class StagedLoss:
         return out
 
     def for_stages(self) -> "StagedLoss":
-        """The same loss, in whose trace each layer uses its weights as they are stored."""
+        """The same loss, set to trace each layer on its weights as they are stored: stacked, or in a list."""
         return dataclasses.replace(self, unroll=None)
 
     def _block(self, layer: tuple[PyTree, ...], x: PyTree, keywords: Keywords) -> PyTree:
-        """`layer` is the share of `params`, `variables` and `frozen` that one layer has."""
+        """Runs one layer, and checks its output. `layer` is its slice of `params`, `variables` and `frozen`."""
         params, variables, frozen = layer
         own = {name: tree for name, tree in {"variables": variables, "frozen": frozen}.items() if tree is not None}
         y, changes = call_with_keywords(self.block, params, x, keywords=keywords._replace(**own))
@@ -79,8 +80,8 @@ class StagedLoss:
             )
         return y
 
-    def split(self, tree: PyTree, field: str = "params") -> SharedAndLayers:
-        """`tree` without its layers, and the layers stacked on a first dim. They are at one path in every `field`."""
+    def split(self, tree: PyTree) -> SharedAndLayers:
+        """`tree` without its layers, and the layers stacked on a first dim."""
         shared, layers = pop_layers(tree, self.blocks)
         if not (each := as_list_of_layers(layers)):
             return SharedAndLayers(shared, layers)
@@ -91,13 +92,13 @@ class StagedLoss:
         return SharedAndLayers(shared, with_leaves(each[0], stacks))
 
     def _split_all(self, *trees: PyTree) -> Model:
-        return Model(*map(self.split, trees, Model._fields))
+        return Model(*map(self.split, trees))
 
     def _each_layer(self, tree: PyTree, depth: int) -> list[PyTree]:
         _, layers = pop_layers(tree, self.blocks)
         if each := as_list_of_layers(layers):
             return list(each)
-        # The gradient of `unstack` is one concatenation. That of each index would be padded to all the layers.
+        # The gradient of `unstack` is one concatenation. With indexing, each layer's would be padded to the stack.
         unstacked = [jnp.unstack(x) for x in jax.tree.leaves(layers)]
         return [with_leaves(layers, [leaf[index] for leaf in unstacked]) for index in range(depth)]
 
@@ -129,6 +130,7 @@ def _refuse_changes(who: str, changes: dict[str, Any]) -> None:
 
 
 def _difference(before: PyTree, after: PyTree) -> str | None:
+    """The first difference in structure, shape or dtype, as "... into ...", or None."""
     old, new = (
         {name: f"{x.dtype}{list(x.shape)}" for name, x in named_leaves(shapes_of(tree))} for tree in (before, after)
     )
@@ -145,18 +147,18 @@ def staged_loss(
     blocks: str = "blocks",
     unroll: bool = False,
 ) -> StagedLoss:
-    """A loss that says itself where its layers are, for a model that cannot be cut into stages automatically.
+    """A loss in three parts, for a model whose layers cannot be partitioned into stages automatically.
 
     Under a plan with one stage it is an ordinary loss. Each part may declare `key`, `variables`, `frozen` and
-    `context`, as a loss does. A block's key is folded with its layer's index, and of `variables` and `frozen` it gets
-    its own layer, if they have layers at `blocks`.
+    `context`, as a loss does. A block's key is folded with its layer's index. If `variables` or `frozen` have layers at
+    `blocks`, a block gets only its own layer of them.
 
     Args:
         first: `first(params, batch)` gives the activations: any pytree.
         block: `block(layer_params, activations)` gives the next ones, of the same shapes and dtypes.
-        last: `last(params, activations, batch)` gives the loss. It shares with `first` all that is not in the layers.
+        last: `last(params, activations, batch)` gives the loss. It and `first` get `params` without the layers.
         blocks: The `/`-joined path of the layers, which are stacked on their first dim, or else a list.
-        unroll: Under one stage, whether to write the layers out in place of a `scan`. That runs faster on a GPU, but
+        unroll: Under one stage, whether to unroll the layers in place of a `scan`. That runs faster on a GPU, but
             the time to compile then grows with the layers.
 
     Returns:

@@ -1,7 +1,7 @@
 """Moving arrays between a pipeline's stages.
 
 The schedule's code runs in two settings. If `stage` is a manual axis of a `shard_map`, each device runs its own stage.
-Otherwise the code runs all stages under a `vmap`, and the compiler splits it. What differs between stages then has a
+Otherwise the code runs all stages under a `vmap`, and the compiler shards it. What differs between stages then has a
 first dim of stages. `Stages` hides the difference.
 """
 
@@ -55,7 +55,8 @@ class Stages(NamedTuple):
             return fn(*args)
         try:
             if self.names_axis:
-                # JAX may then fail a checked `shard_map` that has a `vmap` of its own. Any other error comes again.
+                # With an axis name, JAX may fail on a `check_vma` `shard_map` that has a `vmap` of its own. Any other
+                # error is raised again below.
                 with contextlib.suppress(ValueError):
                     return on_stages(jax.vmap(fn, spmd_axis_name=STAGE)(*args))
             return on_stages(jax.vmap(fn)(*args))
@@ -66,21 +67,21 @@ class Stages(NamedTuple):
             ) from error
 
     def when(self, is_busy: jax.Array, fn: Callable[[], Pair], x: PyTree, buffers: PyTree) -> Pair:
-        """A branch within `each`. `fn` gives a new `x`, and `buffers` with a row updated.
+        """A branch within `each`: `fn()` if `is_busy`, and otherwise `(x, buffers)`.
 
-        Under the `vmap`, `fn` runs in any case. Only `x` is then selected, since selecting the buffers would copy them,
-        so `fn` must leave nothing harmful in them.
+        `fn` returns a new `x`, and `buffers` with a row updated. Under the `vmap` it runs in any case. Only `x` is then
+        selected, since selecting the buffers would copy them, so `fn` must leave nothing harmful in them.
         """
         if self.is_manual:
             return lax.cond(is_busy, fn, lambda: (x, buffers))
         new, buffers = fn()
         return optax.tree.where(is_busy, new, x), buffers
 
-    def shift(self, tree: PyTree, by: int, *, round_the_ring: bool) -> PyTree:
-        """Sends each stage's entry to the stage `by` further on. One that has no sender gets what is of no use."""
+    def shift(self, tree: PyTree, by: int, *, wraps_around: bool) -> PyTree:
+        """Sends each stage's entry to the stage `by` further on. A stage with no sender gets values it must ignore."""
         if not self.is_manual:
             return on_stages(jax.tree.map(lambda x: jnp.roll(x, by, 0), tree))
-        senders = [stage for stage in range(self.total) if round_the_ring or 0 <= stage + by < self.total]
+        senders = [stage for stage in range(self.total) if wraps_around or 0 <= stage + by < self.total]
         return lax.ppermute(tree, STAGE, [(stage, (stage + by) % self.total) for stage in senders])
 
     def at(self, end: int, tree: PyTree) -> PyTree:
@@ -94,7 +95,7 @@ class Stages(NamedTuple):
         return tree if self.is_manual else jax.tree.map(one, tree)
 
     def set(self, end: int, tree: PyTree, new: PyTree) -> PyTree:
-        """`tree` with `new` for that stage. Unlike an indexed update, a select leaves the others' rows in place."""
+        """`tree` with `new` at the `FIRST` or `LAST` stage. A select moves no rows, as an indexed update would."""
         if self.is_manual:
             return new
         return jax.tree.map(lambda x, y: jnp.where(_is_stage(x, end), jnp.broadcast_to(y, x.shape), x), tree, new)
@@ -103,7 +104,7 @@ class Stages(NamedTuple):
         return tree if self.is_manual else lax.with_sharding_constraint(tree, spec)
 
     def sum(self, tree: PyTree) -> PyTree:
-        """The sum over all stages of what the ends have added up."""
+        """The sum over the stages of what the first and the last have accumulated."""
         return lax.psum(tree, STAGE) if self.is_manual else tree
 
 
@@ -112,11 +113,12 @@ def _is_stage(x: jax.Array, stage: int) -> jax.Array:
 
 
 def on_stages(tree: PyTree) -> PyTree:
-    """Splits the first dim of each leaf over `stage`, and leaves the others to the compiler."""
+    """Shards the first dim of each leaf over `stage`, and leaves the others to the compiler."""
     return jax.tree.map(lambda x: lax.with_sharding_constraint(x, first_dim(STAGE, x)), tree)
 
 
 def first_dim(axis: str | None, x: jax.Array) -> jax.P:
+    """A spec that shards the first dim of `x` over `axis`, and leaves the others unconstrained."""
     return jax.P(axis, *[jax.P.UNCONSTRAINED] * (x.ndim - 1))
 
 
@@ -132,10 +134,10 @@ def with_entry(tree: PyTree, index: jax.Array, new: PyTree) -> PyTree:
 
 
 def assign_layers(depth: int, stages: int, chunks: int) -> np.ndarray:
-    """The layer in each slot of each chunk of each stage, or -1.
+    """`[stages, chunks, length]`: the index of the layer at each place, or -1 where the place is empty.
 
-    Stages in lockstep wait for the fullest, so it costs no time to fill the early ones first. That is how a padded
-    stack lies, and it leaves room for the head on the last.
+    Stages in lockstep wait for the fullest, so it costs no time to fill the early ones first. That matches the order of
+    a padded stack, and leaves room for the output head on the last stage.
     """
     if depth < stages * chunks:
         parts = f"stage={stages}" + (f" x chunks={chunks}" if chunks > 1 else "")

@@ -33,6 +33,8 @@ from jaxdist._runtime.exchange import exchange, exchange_text
 
 
 class RowTypes(NamedTuple):
+    """The structure of a batch, and the shapes and dtypes of one row. Padding can be built from these."""
+
     treedef: Any
     leaves: list[tuple[str, list[int], str]]  # for each: its name, the shape of one row, and its dtype
 
@@ -43,14 +45,14 @@ class RowTypes(NamedTuple):
 
     @property
     def checksum(self) -> int:
-        """Never 0."""
+        """A checksum of the names, shapes and dtypes. It is never 0, which stands for "none yet"."""
         return zlib.crc32(json.dumps(self.leaves).encode()) or 1
 
     def zeros(self, rows: int) -> PyTree:
         return self.treedef.unflatten([np.zeros((rows, *shape), jnp.dtype(dtype)) for _, shape, dtype in self.leaves])
 
     def to_text(self) -> str:
-        """Only dicts, lists and tuples can be written down. Unlike a pickle, reading them runs no code."""
+        """These types as JSON, with the structure only if it is of dicts, lists and tuples. A pickle could run code."""
         literal, skeleton = None, repr(self.treedef.unflatten([0] * len(self.leaves)))
         with contextlib.suppress(ValueError, SyntaxError):
             literal = skeleton if jax.tree.structure(ast.literal_eval(skeleton)) == self.treedef else None
@@ -58,7 +60,10 @@ class RowTypes(NamedTuple):
 
     @classmethod
     def from_text(cls, text: str, own: Self | None, *, needs_structure: bool) -> Self:
-        """`needs_structure` is whether any process has no types of its `own`, so that all of them fail alike."""
+        """Reads what `to_text` wrote. If that has no structure, this process's `own` types supply it.
+
+        `needs_structure` says that some process has no types of its own. All processes then raise the same error.
+        """
         literal, leaves = json.loads(text)
         if literal is not None:
             return cls(jax.tree.structure(ast.literal_eval(literal)), leaves)
@@ -97,8 +102,8 @@ class _Status(enum.IntEnum):
     FAILED = 2
 
 
-class _News(NamedTuple):
-    """What a process tells the others of each batch."""
+class _Announcement(NamedTuple):
+    """What a process tells the others about each batch that it loads."""
 
     status: int
     rows: int
@@ -123,8 +128,9 @@ class _Feed(Iterator[FedBatch]):
     def __init__(self, mesh: Mesh, batches: Iterable[PyTree]) -> None:
         self._mesh, self._sharding = mesh, NamedSharding(mesh, batch_spec(mesh))
         self._shards = shards_by_process(mesh)
-        self._readers = len(set(self._shards.values()))
-        self._source = itertools.chain(batches)  # It puts off `iter`, which may fail too, until the others can be told.
+        self._readers = len(set(self._shards.values()))  # Processes that must feed the same rows count as one.
+        # `chain` delays the call of `iter`, which may fail too, until the other processes can be told.
+        self._source = itertools.chain(batches)
         self._types: RowTypes | None = None
         self._longest = 0  # Ragged batches are all padded to the most rows so far, so that they share one program.
         self._has_ended = False
@@ -132,34 +138,34 @@ class _Feed(Iterator[FedBatch]):
     def __next__(self) -> FedBatch:
         while not self._has_ended:
             self._has_ended = True  # It stays so if anything fails.
-            batch, sent, news = self._load_and_agree()
-            self._has_ended = all(one.status == _Status.ENDED for one in news.values())
-            if any(one.rows for one in news.values()):
-                return self._joined(batch, sent, news)
+            batch, sent, announced = self._load_and_agree()
+            self._has_ended = all(one.status == _Status.ENDED for one in announced.values())
+            if any(one.rows for one in announced.values()):
+                return self._joined(batch, sent, announced)
         raise StopIteration
 
-    def _load_and_agree(self) -> tuple[PyTree, PyTree, dict[int, _News]]:
-        """This process's next batch, on the host and perhaps on the devices, and the news of all processes."""
+    def _load_and_agree(self) -> tuple[PyTree, PyTree, dict[int, _Announcement]]:
+        """This process's next batch on the host, the same on the devices or None, and each process's announcement."""
         batch = sent = None
         try:
-            own = _News(_Status.ENDED, 0, self._types.checksum if self._types else 0, 0)
+            own = _Announcement(_Status.ENDED, 0, self._types.checksum if self._types else 0, 0)
             for loaded in self._source:
                 batch = self._checked(loaded)
                 self._types, rows = RowTypes.of(batch), len(jax.tree.leaves(batch)[0])
                 contents = checksum(batch) if self._readers < len(self._shards) else 0
-                own = _News(_Status.LOADED, rows, self._types.checksum, contents)
+                own = _Announcement(_Status.LOADED, rows, self._types.checksum, contents)
                 # The others most likely have as many rows, so these can travel while the last step still runs.
                 sent = self._send(batch, rows) if rows and self._divides(rows) else None
                 break
         except Exception:
-            exchange(self._mesh, _News(_Status.FAILED, 0, 0, 0))
+            exchange(self._mesh, _Announcement(_Status.FAILED, 0, 0, 0))
             raise
-        news = {process: _News(*numbers) for process, numbers in exchange(self._mesh, own).items()}
-        self._require_agreement(news)
-        return batch, sent, news
+        announced = {process: _Announcement(*numbers) for process, numbers in exchange(self._mesh, own).items()}
+        self._require_agreement(announced)
+        return batch, sent, announced
 
     def _checked(self, batch: PyTree) -> PyTree:
-        """`batch` as NumPy's arrays, or as JAX's where those need not leave the devices."""
+        """Checks `batch`, and converts it to NumPy arrays, except for JAX arrays that can stay on the devices."""
 
         def as_array(x: Any) -> Any:
             may_stay = isinstance(x, jax.Array) and self._readers == 1
@@ -175,30 +181,31 @@ class _Feed(Iterator[FedBatch]):
                 )
         return batch
 
-    def _require_agreement(self, news: dict[int, _News]) -> None:
-        if failed := [process for process, one in news.items() if one.status == _Status.FAILED]:
+    def _require_agreement(self, announced: dict[int, _Announcement]) -> None:
+        if failed := [process for process, one in announced.items() if one.status == _Status.FAILED]:
             raise RuntimeError(f"The loader of process {failed[0]} has failed, so all stop. Its own error says why.")
-        if len({one.types for one in news.values() if one.rows}) > 1:
+        if len({one.types for one in announced.values() if one.rows}) > 1:
             raise ValueError(
                 f"The processes feed rows of different shapes or types. Process {jax.process_index()} has "
                 f"{self._types}. Only the number of rows may differ, so pad all examples to one length."
             )
         first_with: dict[tuple[int, ...], int] = {}
-        for process, one in news.items():
+        for process, one in announced.items():
             twin = first_with.setdefault(self._shards[process], process)
-            if (one.rows, one.contents) != (news[twin].rows, news[twin].contents):
+            if (one.rows, one.contents) != (announced[twin].rows, announced[twin].contents):
                 raise ValueError(
                     f"Processes {twin} and {process} hold parts of one model, so they must feed the same rows, but "
                     "theirs differ. Split the data by plan.data_shard(), not by the process's index."
                 )
 
-    def _joined(self, batch: PyTree, sent: PyTree, news: dict[int, _News]) -> FedBatch:
-        counts = {process: one.rows for process, one in news.items()}
+    def _joined(self, batch: PyTree, sent: PyTree, announced: dict[int, _Announcement]) -> FedBatch:
+        """The global batch, padded if the processes' rows differ in number or do not divide over the devices."""
+        counts = {process: one.rows for process, one in announced.items()}
         own_rows, self._longest = counts[jax.process_index()], max(self._longest, *counts.values())
         if len(set(counts.values())) == 1 and self._divides(own_rows):
             return FedBatch(sent, None, own_rows)
 
-        types = self._types_for_all(news)
+        types = self._types_for_all(announced)
         own_shards = len(self._shards[jax.process_index()])
         per_shard = -(-self._longest // own_shards)
         is_real = np.zeros((batch_shards(self._mesh), per_shard), bool)
@@ -211,12 +218,12 @@ class _Feed(Iterator[FedBatch]):
                 whole[:own_rows] = own
         return FedBatch(self._send(padded, own_shards * per_shard), is_real.ravel(), own_rows)
 
-    def _types_for_all(self, news: dict[int, _News]) -> RowTypes:
+    def _types_for_all(self, announced: dict[int, _Announcement]) -> RowTypes:
         """The types of this batch's rows. A process that has no rows learns them from one that has."""
-        sender = next(process for process, one in news.items() if one.rows)
-        if any(one.types != news[sender].types for one in news.values()):
+        sender = next(process for process, one in announced.items() if one.rows)
+        if any(one.types != announced[sender].types for one in announced.values()):
             text = exchange_text(self._mesh, self._types.to_text() if self._types else "")[sender]
-            needs_structure = not all(one.types for one in news.values())
+            needs_structure = not all(one.types for one in announced.values())
             self._types = RowTypes.from_text(text, self._types, needs_structure=needs_structure)
         assert self._types is not None
         return self._types
@@ -231,7 +238,7 @@ class _Feed(Iterator[FedBatch]):
 
 
 def own_rows_of(results: PyTree, batch: FedBatch) -> PyTree:
-    """Of arrays with a row for each of the batch's, the rows that this process gave, on the host."""
+    """The rows of `results` for the examples that this process gave, on the host."""
 
     def own(x: jax.Array) -> Any:
         if is_key(x):  # NumPy has no type for it.

@@ -1,4 +1,7 @@
-"""A jitted program, a step, and the step that fits."""
+"""A jitted program, a training step, and the choice of the step that fits the memory limit.
+
+*Memory settings* say how much a step accumulates and recomputes. The *plain* step has only those that the user gave.
+"""
 
 import dataclasses
 import functools
@@ -26,6 +29,8 @@ from jaxdist._training.state import TrainState
 
 
 class Program(NamedTuple):
+    """A jitted step, evaluation or prediction. Calling it sends the inputs to the devices and runs it."""
+
     run: Any  # a jitted function of the state and of the call's arrays
     input_shardings: list[NamedSharding]
     execution: Execution
@@ -39,7 +44,7 @@ class Program(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """A step with some means. `state` and `inputs` are the shapes of its arguments, with their shardings."""
+    """A training step with given memory settings. `state` and `inputs` are its arguments' shapes and shardings."""
 
     program: Program
     layout: StateLayout
@@ -52,7 +57,7 @@ class Step:
         return self.program.execution
 
     def lower(self) -> jax.stages.Lowered:
-        """JAX finds this program and its executable again when it is called, since the shardings are the same."""
+        """Lowers the step. A later call has the same shardings, so JAX reuses this program and its executable."""
         return self.program.run.lower(self.state, self.inputs)
 
     @functools.cached_property
@@ -66,7 +71,13 @@ class Step:
 
 
 class Fitted:
-    """The step for arguments of one shape, with the cheapest means by which it fits."""
+    """The step for arguments of one shape, with the cheapest memory settings under which it fits.
+
+    Args:
+        step_with: Builds the step for given memory settings.
+        pinned: Memory settings to use whatever the limit is.
+        tells_progress: Whether to print a line for each option that is compiled.
+    """
 
     def __init__(
         self,
@@ -76,29 +87,32 @@ class Fitted:
         *,
         tells_progress: bool,
     ) -> None:
-        self._settings, self._step_with, self._limit = settings, functools.cache(step_with), Limit.of(settings)
+        self._settings, self._limit = settings, Limit.of(settings)
+        self._step_with = functools.cache(step_with)
         self._plain = self.step = self._step_with(pinned or MemorySettings(settings.accumulate))
         self._tells_progress = tells_progress and jax.process_index() == 0
-        self._index: int | None = None  # among the options
-        self._is_limited, self._is_settled = pinned is None and math.isfinite(self._limit.aim), pinned is not None
+        self._index: int | None = None  # of the chosen option, or None for the plain step
+        self._is_limited = pinned is None and math.isfinite(self._limit.aim)
+        self._is_settled = pinned is not None
         self._measure = functools.cache(self._memory_with)
         if self._is_limited and (plain := self._needed(self._plain.memory_settings)) > self._limit.aim:
             index = search(self._options, self._try, self._measure(self._plain.memory_settings), self._limit.aim)
-            # Means that miss the aim are not worth their cost to a step that the device can hold as it is.
+            # If no option gets under the aim and the plain step still fits the device, keep the plain step.
             if plain > self._limit.most or self._needed(self._options[index].memory_settings) <= self._limit.aim:
                 self._take(index)
 
     @property
     def fit(self) -> Fit | None:
+        """What the step does to fit, for the report, or None if it is the plain step."""
         if self._index is None:
             return None
         return fit_of(self._options[self._index], self._limit.aim, self._settings.accumulate)
 
     def settled(self) -> Step:
-        """The step to run. All processes take the strongest means that any needs, or all refuse."""
+        """The step to run. All processes take the most saving option that any of them needs, or all raise."""
         if self._is_settled:
             return self.step
-        # A compiler's refusal that gives no size, as of a kernel's fast memory, is left to speak for itself.
+        # If the compiler refuses without giving a size, as for a kernel's on-chip memory, its own error is shown.
         is_too_large = self._is_limited and self._limit.most < self._needed(self.step.memory_settings) < math.inf
         own = 0 if self._index is None else self._index + 1
         with jax.core.eval_context():  # The user may have called the step under a `jit` of their own.
@@ -121,6 +135,7 @@ class Fitted:
         return memory
 
     def _needed(self, memory_settings: MemorySettings) -> float:
+        """The bytes that a device needs for the step with these settings."""
         return sum(self._measure(memory_settings).values())
 
     def _take(self, index: int) -> None:

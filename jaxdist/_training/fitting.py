@@ -1,4 +1,7 @@
-"""Fits a step into its memory limit: chooses means by estimate, and confirms them by compiling."""
+"""Searches for the memory settings under which a step fits its limit, and builds the error if there are none.
+
+Options are chosen by their estimated memory, and confirmed by compiling. Each measurement corrects the estimates.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -10,19 +13,19 @@ from jaxdist._report.display import Fit, in_bytes
 from jaxdist._training.inputs import TrainerSettings
 from jaxdist._training.memory_options import MemoryOption
 
-# Of a device's memory, the share that a step aims for. The temporaries must be one block, which fragments may prevent,
-# and the next batch and the last metrics lie beside the step.
+# The fraction of a device's memory that a step aims for. The rest allows for fragmentation, since the temporaries must
+# be one block, and for the next batch and the last metrics.
 ROOM = 0.95
-_TRIES = 3  # besides the step without any means
-# The share of the room for temporaries that a guess may take, since one that is just too large costs a compilation.
-# After two misses, only the smallest option is left.
+_TRIES = 3  # compilations, besides that of the plain step
+# For each try, the fraction of the room for temporaries that an estimate may take. The margin is there because an
+# option that is just too large costs a compilation. After two misses, only the smallest option is left.
 _AIMS = 0.98, 0.9, -math.inf
 
 Memory = Mapping[str, float]
 
 
 class Limit(NamedTuple):
-    """Bytes per device: means are taken above `aim`, and a step is refused above `most`."""
+    """Bytes per device. Above `aim` a step tries to save memory, and above `most` it is refused."""
 
     aim: float
     most: float
@@ -36,7 +39,7 @@ class Limit(NamedTuple):
 
 
 def search(options: list[MemoryOption], measure: Callable[[MemoryOption], Memory], plain: Memory, limit: float) -> int:
-    """The index of the first option that is found to fit, or else of the smallest. `plain` is without any."""
+    """The index of the first option found to fit, or else of the smallest. `plain` is the memory without any option."""
     room = limit - sum(size for part, size in plain.items() if part != "temporaries")
     smallest = min(range(len(options)), key=lambda i: (not _is_by_formula(options[i]), options[i].temporaries))
     measured: dict[int, float] = {}
@@ -44,31 +47,35 @@ def search(options: list[MemoryOption], measure: Callable[[MemoryOption], Memory
     while True:
         fitting = min((i for i, size in measured.items() if size <= room), default=len(options))
         too_large = max((i for i in measured if i < fitting), default=-1)
+        has_fit = fitting < len(options)
         # Once one fits, a cheaper one is worth a try even if it is only just expected to.
-        aim = room if fitting < len(options) else abs(room) * _AIMS[min(len(measured), 2)]
-        hopeful = (i for i in range(too_large + 1, fitting) if _expected(options, measured, i) <= min(aim, room))
-        index = next(hopeful, None) if len(measured) < _TRIES else None
-        if index is None and (fitting < len(options) or smallest in measured):
-            return fitting if fitting < len(options) else min(measured, key=measured.__getitem__)
-        index = smallest if index is None else index
+        aim = room if has_fit else abs(room) * _AIMS[min(len(measured), 2)]
+        promising = (i for i in range(too_large + 1, fitting) if _expected(options, measured, i) <= min(aim, room))
+        index = next(promising, None) if len(measured) < _TRIES else None
+        if index is None:
+            if has_fit:
+                return fitting
+            if smallest in measured:
+                return min(measured, key=measured.__getitem__)
+            index = smallest
         measured[index] = measure(options[index])["temporaries"]
 
 
 def _is_by_formula(option: MemoryOption) -> bool:
-    """The guess for gathering again is made from a measurement instead, and says nothing of the others."""
+    """Whether the estimate comes from the formula. The one for only regathering weights is from a measurement."""
     return option.memory_settings.recompute.repeats is Repeats.CHEAP
 
 
 def _expected(options: list[MemoryOption], measured: Mapping[int, float], index: int) -> float:
-    """An option's guess, corrected by the measured options whose guesses are nearest to it."""
-    guess = options[index].temporaries
+    """An option's estimate, corrected by the measured options whose estimates are nearest to it."""
+    estimate = options[index].temporaries
     known = {options[i].temporaries: x for i, x in measured.items() if _is_by_formula(options[i]) and math.isfinite(x)}
     if not known or not _is_by_formula(options[index]):
-        return guess
-    nearest, *others = sorted(known, key=lambda other: abs(other - guess))
+        return estimate
+    nearest, *others = sorted(known, key=lambda other: abs(other - estimate))
     slopes = [(known[other] - known[nearest]) / (other - nearest) for other in others]
     slope = next((slope for slope in slopes if slope > 0), min(1.0, known[nearest] / nearest))
-    return known[nearest] + slope * (guess - nearest)
+    return known[nearest] + slope * (estimate - nearest)
 
 
 def fit_of(option: MemoryOption, limit: float, own_accumulate: int) -> Fit:
@@ -82,12 +89,11 @@ class DoesNotFitError(ValueError):
 
 
 def refusal(settings: TrainerSettings, memory: Memory, limit: float, fit: Fit | None = None) -> DoesNotFitError:
-    """`memory` has the parts of the smallest step, or only those of the state."""
+    """The error for a step that does not fit. `memory` has the parts of the smallest step, or of the state alone."""
     largest = sorted(memory, key=memory.__getitem__, reverse=True)[:3]
     parts = ", ".join(f"{name} {in_bytes(memory[name])}" for name in largest if memory[name])
-    what, source = "step" if "temporaries" in memory else "state alone", "memory_limit is"
-    if settings.memory_limit is None:
-        source = "a device has"
+    what = "step" if "temporaries" in memory else "state alone"
+    source = "a device has" if settings.memory_limit is None else "memory_limit is"
     tried = f", even if it {fit.describe()}" if fit else ""
     return DoesNotFitError(
         f"The {what} needs {in_bytes(sum(memory.values()))} on each device, but {source} {in_bytes(limit)}{tried}. "
@@ -96,23 +102,28 @@ def refusal(settings: TrainerSettings, memory: Memory, limit: float, fit: Fit | 
 
 
 def _remedies(settings: TrainerSettings, memory: Memory, limit: float) -> str:
-    """The settings under which it would fit by arithmetic. Only more devices are taken to shrink the temporaries."""
+    """Advice on settings under which the step should fit. Only more devices are assumed to shrink the temporaries."""
     sizes, needed = settings.plan.mesh.shape, sum(memory.values())
     devices = sizes[DATA] * sizes[FSDP]
     weights, moments = memory["params"] + memory["frozen"], memory["opt_state"]
-    # What would be left of the two on a device if `fsdp` split them over all the devices that split the batch.
-    split_weights = weights / (sizes[DATA] if settings.plan.zero_stage == 3 else devices)
-    split_moments = moments / (sizes[DATA] if settings.plan.zero_stage else devices)
-    sharding = f"fsdp={devices}" + " with shard='all'" * (settings.plan.zero_stage < 3)
-    savings = {"offload=True": moments, sharding: weights + moments - split_weights - split_moments}
+    # What a device would hold of each if `fsdp` sharded them over all the devices that share the batch.
+    sharded_weights = weights / (sizes[DATA] if settings.plan.zero_stage == 3 else devices)
+    sharded_moments = moments / (sizes[DATA] if settings.plan.zero_stage else devices)
+    sharding = f"fsdp={devices} with shard='all'" if settings.plan.zero_stage < 3 else f"fsdp={devices}"
+    savings = {"offload=True": moments, sharding: weights + moments - sharded_weights - sharded_moments}
     fitting = [setting for setting, saved in savings.items() if needed - saved <= limit]
-    if not fitting and needed - moments - weights + split_weights <= limit:
+    if not fitting and needed - moments - weights + sharded_weights <= limit:
         fitting = [f"{sharding} together with offload=True"]
     factor = 2 ** math.ceil(math.log2(max(2, (needed - savings[sharding]) / limit)))
     fitting.append(f"about {factor * settings.plan.mesh.size} devices, with the new ones on fsdp or sequence")
 
-    hints = ["precision='bfloat16'"] * (settings.precision is None) + ["fuse=True"] * (not settings.fuse)
-    hints += ["recompute=None"] * (settings.plan.recompute is False)
-    hints += ["a larger accumulate="] * (not settings.may_accumulate or settings.independent_microbatches)
-    smaller = f" For fewer temporaries, try {' or '.join([*hints, 'a smaller batch'])}." * ("temporaries" in memory)
+    would_help = {
+        "precision='bfloat16'": settings.precision is None,
+        "fuse=True": not settings.fuse,
+        "recompute=None": settings.plan.recompute is False,
+        "a larger accumulate=": not settings.may_accumulate or settings.independent_microbatches,
+        "a smaller batch": True,
+    }
+    hints = " or ".join(hint for hint, helps in would_help.items() if helps)
+    smaller = f" For fewer temporaries, try {hints}." if "temporaries" in memory else ""
     return f"It should fit with {', or with '.join(fitting)}.{smaller}"

@@ -1,4 +1,4 @@
-"""What the trainer is given apart from the state: checked, and split into arrays and constants."""
+"""The trainer's settings, and the arguments of a call other than the state, with their checks."""
 
 import dataclasses
 from collections.abc import Hashable, Mapping
@@ -23,6 +23,8 @@ from jaxdist._training.feed import FedBatch
 
 @dataclasses.dataclass(frozen=True)
 class TrainerSettings:
+    """The arguments of `distribute`."""
+
     loss_fn: LossFn
     tx: optax.GradientTransformation
     plan: Plan
@@ -38,14 +40,13 @@ class TrainerSettings:
 
     @property
     def skipped(self) -> Skipped:
-        """The optional passes that the user has switched off."""
-        return dict.fromkeys(self.skip_passes, "skip_passes names it") | (
-            {} if self.fuse else {FUSE: "fuse=False says so"}
-        )
+        """The optional passes that the user has switched off, each with its reason."""
+        skipped = dict.fromkeys(self.skip_passes, "skip_passes names it")
+        return skipped if self.fuse else skipped | {FUSE: "fuse=False says so"}
 
 
 class MemorySettings(NamedTuple):
-    """What a step does to fit."""
+    """How much gradient accumulation and recomputation a step uses to fit its memory limit."""
 
     accumulate: int
     recompute: Recompute = Recompute()
@@ -60,7 +61,7 @@ class Inputs(NamedTuple):
     context: PyTree
     tx_args: UpdateKeywords
     per_replica: UpdateKeywords
-    mask: Static | None = None  # a feed's, of the batch's rows. A program is compiled for each.
+    mask: Static | None = None  # which rows of a fed batch are examples. A program is compiled for each mask.
 
     @property
     def is_real(self) -> tuple[bool, ...]:
@@ -79,7 +80,7 @@ class CheckedCall(NamedTuple):
         return cls(inputs, list(filter(is_array, jax.tree.leaves(inputs))), Signature.of(inputs))
 
     def shardings(self, mesh: Mesh) -> list[NamedSharding]:
-        """For each array. A batch that does not divide arrives whole, and is split once it is padded."""
+        """The sharding of each array. A batch that does not divide arrives replicated, and is sharded once padded."""
         batch = batch_spec(mesh) if batch_size(self.inputs.batch) % batch_shards(mesh) == 0 else jax.P()
         specs = zip(self.inputs, (batch, jax.P(), jax.P(), jax.P(DATA), jax.P()), strict=True)
         return [NamedSharding(mesh, spec) for part, spec in specs for x in jax.tree.leaves(part) if is_array(x)]
@@ -105,9 +106,8 @@ def checked_call(
         raise ValueError(f"{sorted(both)} is in both tx_args and per_replica. Give each keyword once.")
 
     batch, is_real = (batch.arrays, batch.is_real) if isinstance(batch, FedBatch) else (batch, None)
-    call = CheckedCall.of(
-        Inputs(batch, context, shared, own, None if is_real is None else Static(tuple(is_real.tolist())))
-    )
+    mask = None if is_real is None else Static(tuple(is_real.tolist()))
+    call = CheckedCall.of(Inputs(batch, context, shared, own, mask))
     try:
         hash(call.signature)
     except TypeError as error:
@@ -118,7 +118,7 @@ def checked_call(
 class RepeatedCalls:
     """`checked_call` for a training loop, which mostly passes one batch like the last and nothing else.
 
-    Such a call takes the last one's signature, and is spared the checks. They would take longer than a small step.
+    Such a call takes the last one's signature, and skips the checks, which would take longer than a small step.
     """
 
     def __init__(self, mesh: Mesh) -> None:
@@ -146,7 +146,7 @@ def _host_type(x: Any) -> Hashable:
 
 
 def _keywords(argument: str, given: Mapping[str, Any] | None) -> UpdateKeywords:
-    """A copy of `given`, with the amounts that are on the host as floats, since a count may be too large for int32."""
+    """A copy of `given`, with `batch_weight` and `compute_time` as floats, since a count may overflow int32."""
     if not isinstance(given, Mapping | None):
         raise TypeError(f'{argument}={given!r} must be a dict of keywords for tx.update, such as {{"value": loss}}.')
     keywords = dict(given or {})
@@ -168,22 +168,22 @@ class SameBatchCheck:
         self._is_needed = mesh.is_multi_process
 
     def __call__(self, batch: PyTree) -> None:
-        own = [x for x in jax.tree.leaves(batch) if _is_this_processs_own(x)] if self._is_needed else []
+        own = [x for x in jax.tree.leaves(batch) if _is_local_array(x)] if self._is_needed else []
         if not own:
             return
         self._calls += 1
         if self._calls.bit_count() > 1:
             return
         everyone = exchange(self._mesh, [checksum(own)])
-        if apart := [process for process, found in everyone.items() if found != everyone[min(everyone)]]:
+        if differing := [process for process, found in everyone.items() if found != everyone[min(everyone)]]:
             self._calls = 0  # If the error is caught, the next call is checked too.
             raise ValueError(
-                f"Processes {min(everyone)} and {apart[0]} give trainer.{self._method} different batches, but it takes "
-                "the global batch, of which each would use only its own part. To pass each process's own rows, write "
-                f"`for batch in trainer.feed(loader): trainer.{self._method}(...)`."
+                f"Processes {min(everyone)} and {differing[0]} give trainer.{self._method} different batches, but it "
+                "takes the global batch, of which each would use only its own part. To pass each process's own rows, "
+                f"write `for batch in trainer.feed(loader): trainer.{self._method}(...)`."
             )
 
 
-def _is_this_processs_own(x: PyTree) -> bool:
+def _is_local_array(x: PyTree) -> bool:
     is_concrete = hasattr(x, "shape") and not isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct)
     return is_concrete and getattr(x, "is_fully_addressable", True)

@@ -1,4 +1,9 @@
-"""The means by which a step can save memory, from the cheapest on, each with a guess of what it then holds."""
+"""Lists the memory settings that a step could use, cheapest first, each with an estimate of its temporaries.
+
+A step can gather sharded weights again in the backward pass, recompute activations, and accumulate gradients over
+microbatches. The *plain* step does only what the user asked for. A *span* is a stretch of the forward pass that ends
+with a matmul.
+"""
 
 import functools
 import math
@@ -24,12 +29,13 @@ _WORKING_ARRAYS = 4
 
 
 class MemoryOption(NamedTuple):
-    """Means with their cost.
+    """Memory settings, with what they save and cost.
 
     Attributes:
-        temporaries: A guess of their bytes on a device.
-        products: The share of the forward products that is repeated.
-        operations: As a multiple of those without any means.
+        temporaries: An estimate of the step's temporaries on a device, in bytes.
+        gathers_again: Whether the backward pass gathers sharded weights again.
+        matmuls: The fraction of the forward pass's matmul FLOPs that is recomputed.
+        operations: The step's FLOPs, as a multiple of those of the plain step.
     """
 
     memory_settings: MemorySettings
@@ -40,15 +46,18 @@ class MemoryOption(NamedTuple):
 
 
 def options_for(
-    settings: TrainerSettings, state: TrainState, execution_for: Callable[[MemorySettings], Execution], measured: float
+    settings: TrainerSettings,
+    state: TrainState,
+    execution_for: Callable[[MemorySettings], Execution],
+    plain_temporaries: float,
 ) -> list[MemoryOption]:
-    """Which there are follows from the trace alone, so every process finds the same.
+    """The options, cheapest first. Which ones exist follows from the trace alone, so every process finds the same.
 
     Args:
-        state: Its shapes, with their shardings.
-        measured: The temporaries without any means.
+        state: The shapes of the state, with their shardings.
+        plain_temporaries: The measured temporaries of the plain step, in bytes.
     """
-    return list(_MemoryOptions(settings, state, execution_for).in_order(measured))
+    return list(_MemoryOptions(settings, state, execution_for).in_order(plain_temporaries))
 
 
 class _MemoryOptions:
@@ -58,27 +67,32 @@ class _MemoryOptions:
         self._settings, self._execution_for = settings, execution_for
         self._execution = execution = execution_for(MemorySettings(settings.accumulate))
         self._pipeline = execution.runner if isinstance(execution.runner, Pipeline) else None
-        self._gradient = sum(map(shard_bytes, floats(state.params)))
+        self._gradient_bytes = sum(map(shard_bytes, floats(state.params)))
         self._spans = _forward_spans(execution)
         self._forward_flops = max(1, sum(span.flops for span in self._spans.spans))
         self._gathers = (
             shards_of_a_replica(execution.mesh.shape) > 1 and settings.plan.zero_stage == 3 and not self._pipeline
         )
 
-    def in_order(self, measured: float) -> Iterator[MemoryOption]:
-        own, (free, *costly) = self._settings.accumulate, self._spans.choices
+    def in_order(self, plain_temporaries: float) -> Iterator[MemoryOption]:
+        own = self._settings.accumulate
+        free, *costly = self._spans.choices  # The first choice recomputes no matmul.
         if self._gathers and (gathered := self._gathered_bytes()):
             yield MemoryOption(
-                MemorySettings(own, Recompute(Repeats.GATHERS)), max(0, measured - gathered), gathers_again=True
+                MemorySettings(own, Recompute(Repeats.GATHERS)),
+                max(0, plain_temporaries - gathered),
+                gathers_again=True,
             )
         if self._pipeline:
-            is_free = self._settings.plan.recompute is None
-            costly = [RematChoice(self._forward_flops, self._layer_inputs(self._pipeline))] * is_free
-            free = free._replace(saved=self._layer_inputs(self._pipeline)) if self._pipeline.recompute else free
+            # A pipeline recomputes whole layers or nothing, and only if the plan leaves that open.
+            layer_inputs = self._layer_inputs(self._pipeline)
+            costly = [RematChoice(self._forward_flops, layer_inputs)] if self._settings.plan.recompute is None else []
+            if self._pipeline.recompute:
+                free = free._replace(saved=layer_inputs)
         yield self._option(own, free)
 
         counts, takes_two_passes = self._accumulations()
-        if takes_two_passes or not counts:  # A second pass costs as much as repeating every product.
+        if takes_two_passes or not counts:  # A second pass costs as much as recomputing every matmul.
             yield from (self._option(own, choice) for choice in costly)
         yield from (self._option(count, free, takes_two_passes) for count in counts)
         for count in counts[-1:]:
@@ -91,7 +105,7 @@ class _MemoryOptions:
         )
         activations = self._share_of_a_device * (choice.saved + _WORKING_ARRAYS * self._largest_result)
         # A sum of gradients is held beside the one that is being made.
-        temporaries = activations * self._settings.accumulate / accumulate + self._gradient * min(accumulate, 2)
+        temporaries = activations * self._settings.accumulate / accumulate + self._gradient_bytes * min(accumulate, 2)
         repeated = choice.flops + self._forward_flops * takes_two_passes
         operations = 1 + repeated / max(1, self._execution.trace.flops)
         return MemoryOption(
@@ -100,27 +114,24 @@ class _MemoryOptions:
 
     def _accumulations(self) -> tuple[list[int], bool]:
         """The numbers of microbatches that change no result and need no padding, and whether they take two passes."""
-        settings, batch_layout = self._settings, self._execution.batch_layout
-        rows = batch_layout.rows // batch_layout.devices
+        settings, layout = self._settings, self._execution.batch_layout
+        rows = layout.rows // layout.devices
         counts = [count for count in range(2, rows + 1) if rows % count == 0]
         if not (counts and settings.may_accumulate and settings.accumulate == 1) or settings.independent_microbatches:
             return [], False
         try:
             split = self._execution_for(MemorySettings(counts[0])).split
-        except ValueError:  # The loss cannot be cut.
+        except ValueError:  # The batch cannot be split for this loss.
             return [], False
         had_two_passes = self._execution.split is not None and self._execution.split.takes_two_passes
         return counts, split is not None and split.takes_two_passes and not had_two_passes
 
     @functools.cached_property
     def _share_of_a_device(self) -> float:
-        """Of what the trace saves for its whole group. `model` splits about half of that."""
-        batch_layout, sizes = self._execution.batch_layout, self._execution.mesh.shape
-        share = (
-            math.ceil(batch_layout.rows / batch_layout.devices)
-            / self._execution.trace.inputs.rows
-            / sizes.get(SEQUENCE, 1)
-        )
+        """The fraction of the trace's residuals that one device holds. `model` shards about half of them."""
+        layout, sizes = self._execution.batch_layout, self._execution.mesh.shape
+        rows_of_a_device = math.ceil(layout.rows / layout.devices)
+        share = rows_of_a_device / self._execution.trace.inputs.rows / sizes.get(SEQUENCE, 1)
         if self._pipeline:
             schedule = self._pipeline.schedule
             share *= schedule.saved_inputs / (schedule.stages * schedule.chunks)
@@ -133,12 +144,12 @@ class _MemoryOptions:
         return max((nbytes(eqn.outvars[0].aval) for eqn in matmuls), default=0)
 
     def _layer_inputs(self, pipeline: Pipeline) -> int:
-        """What a pipeline keeps of a whole group if it repeats its layers."""
+        """The bytes of all layers' inputs for the traced batch, which a pipeline keeps if it recomputes its layers."""
         of_a_microbatch = sum(map(nbytes, pipeline.loss.activation_shapes))
         return of_a_microbatch * pipeline.depth * self._execution.trace.inputs.rows // self._execution.batch_layout.rows
 
     def _gathered_bytes(self) -> float:
-        """Of the weights that products outside any loop take, in the types in which they do."""
+        """The bytes of the weights that matmuls outside any loop read, in the dtypes in which they read them."""
         jaxpr, is_weight = self._spans.jaxpr, self._execution.trace.are("params", "frozen")
         views = views_of(jaxpr, [var for var, flag in zip(jaxpr.invars, is_weight, strict=True) if flag])
         operands = {var for eqn in jaxpr.eqns if describe(eqn).is_matmul for var in variables_in(eqn.invars)}
@@ -146,8 +157,7 @@ class _MemoryOptions:
 
 
 def _forward_spans(execution: Execution) -> Spans:
-    """Those of the trace, as the passes before leave it."""
+    """The spans of the forward pass, after the passes that come before recomputation."""
     trace = execution.trace
-
     options = execution.passes._replace(differentiated=[trace.position("loss")], recompute=None)
     return trace.setting.run(lambda: spans_of(apply_passes(trace.jaxpr, options))[1])

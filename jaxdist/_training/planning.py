@@ -1,4 +1,8 @@
-"""Decides how a loss runs on a batch, before the step is traced."""
+"""Decides how a loss runs on a batch, before the step is traced.
+
+The `Planner` chooses how the batch is split, partitions the layers if the plan has stages, and picks the runner. It
+also gives the warnings and errors that need a trace of the loss.
+"""
 
 import functools
 import inspect
@@ -40,7 +44,7 @@ from jaxdist._training.state import TrainState, replica_shapes
 class _PlannedLoss(NamedTuple):
     batching: Batching
     microbatch_trace: Callable[[], Trace]  # It is made only when a program needs it, and then kept.
-    in_stages: PartitionedLoss | None  # the loss for a pipeline, if it runs in one
+    partitioned: PartitionedLoss | None  # the loss for a pipeline, if it runs in one
     skipped: Skipped
 
 
@@ -50,16 +54,16 @@ class Planner:
     def __init__(self, settings: TrainerSettings) -> None:
         self._settings, self._stages = settings, settings.plan.mesh.shape[STAGE]
         # A loss need not be hashable, so it is known by its id, which stays its own while it is held here.
-        self._choices: dict[Hashable, tuple[LossFn, _PlannedLoss]] = {}
+        self._planned_losses: dict[Hashable, tuple[LossFn, _PlannedLoss]] = {}
         self._layers: dict[Signature, LayerNames] = {}
         self._warned_of: set[str] = set()
 
     def trace(self, state: TrainState, inputs: Inputs) -> Trace:
-        """That of the loss to train."""
-        return self._choose(state, inputs, None, self._settings.accumulate).batching.trace
+        """The trace of the training loss."""
+        return self._planned(state, inputs, None, self._settings.accumulate).batching.trace
 
     def layers(self, state: TrainState, inputs: Inputs | None) -> LayerNames | None:
-        """Where the layers of the loss to train are, if it has any. Without `inputs`, that may be a guess."""
+        """Where the layers of the training loss are, if it has any. Without `inputs`, that may be a guess."""
         fn, model = self._settings.loss_fn, replica_shapes(state)
         trees = {"params": model.params, "variables": model.variables, "frozen": model.frozen}
         if isinstance(fn, StagedLoss):
@@ -67,8 +71,10 @@ class Planner:
         if self._stages == 1:
             return None
         key = Signature.of(trees)
-        if inputs is not None and (in_stages := self._choose(state, inputs, None, self._settings.accumulate).in_stages):
-            self._layers[key] = LayerNames(in_stages.depth, in_stages.stacks)
+        if inputs is not None:
+            partitioned = self._planned(state, inputs, None, self._settings.accumulate).partitioned
+            if partitioned:
+                self._layers[key] = LayerNames(partitioned.depth, partitioned.stacks)
         return self._layers.get(key) or guess_stacks(trees, self._stages)
 
     def execution(
@@ -79,84 +85,57 @@ class Planner:
         forward: LossFn | None = None,
         skipped: Skipped | None = None,
     ) -> Execution:
-        """For the loss to train, or else for `forward`. It goes without the `skipped` passes, and any that fail."""
-        settings, plan, training = self._settings, self._settings.plan, forward is None
-        batching, microbatch_trace, in_stages, skipped = self._choose(
-            state, inputs, forward, memory_settings.accumulate, skipped
-        )
-        trace = batching.trace
+        """How to run `forward`, or the training loss if that is None, without the `skipped` passes or any that fail."""
+        plan, training = self._settings.plan, forward is None
+        planned = self._planned(state, inputs, forward, memory_settings.accumulate, skipped)
+        layout, trace, split, reason = planned.batching
         has_blocks = any(fusion.how == "blocks" for fusion in trace.fusions) or bool(trace.head_table_shapes)
-        passes = PassOptions(precision_named(settings.precision), skipped, has_blocks, memory_settings.recompute)
-        # The split has looked at the custom derivatives itself.
-        closure = trace.rule_with_closure if training and batching.split is None else None
-        runner: Runner
-        if in_stages is not None:
-            if closure:
-                raise ValueError(
-                    f"The custom derivative at {users_line(closure)} closes over an array, but a pipeline traces the "
-                    "loss before it differentiates it, as jax.checkpoint does. Pass that array as an argument."
-                )
-            runner = pipeline_for(in_stages, plan, batching.batch_layout, passes)
-        elif closure:
-            runner = SingleStageRunner(trace, None, trace.merges)
-            reason = f"the custom derivative at {users_line(closure)} closes over an array of the loss's"
-            is_wanted = {
-                FUSE: bool(trace.fusions),
-                RECOMPUTE: bool(passes.precision or memory_settings.recompute.repeats),
-            }
-            skipped = {name: reason for name in is_wanted if is_wanted[name]} | dict(skipped)
-        else:
-            has_passes = not set(skipped).issuperset(OPTIONAL_PASSES)
-            runner = SingleStageRunner(microbatch_trace(), passes if has_passes else None, trace.merges)
+        precision = precision_named(self._settings.precision)
+        passes = PassOptions(precision, planned.skipped, has_blocks, memory_settings.recompute)
+        runner, skipped = _runner_for(planned, plan, passes, memory_settings, training=training)
         tokens = tokens_of(trace, plan, training=training)
-        execution = Execution(
-            plan.mesh,
-            batching.batch_layout,
-            runner,
-            trace,
-            batching.split,
-            passes,
-            training,
-            tokens,
-            batching.reason,
-            skipped,
-        )
-        warnings = {"gathering": gathering(tokens)}
-        if training:
+        execution = Execution(plan.mesh, layout, runner, trace, split, passes, training, tokens, reason, skipped)
+        self._warn_once(execution)
+        return execution
+
+    def _warn_once(self, execution: Execution) -> None:
+        warnings = {"gathering": gathering(execution.tokens)}
+        if execution.is_differentiated:
             warnings |= {
-                "lost updates": _lost_updates(batching.trace.lost_updates),
-                "captured": _captured(batching.trace, settings),
-                **warnings_of(execution, plan),
+                "lost updates": _lost_updates_warning(execution.trace.lost_updates),
+                "captured": _captured_warning(execution.trace, self._settings),
+                **warnings_of(execution, self._settings.plan),
             }
         for topic, message in warnings.items():
             if message and topic not in self._warned_of:
                 warn(message)
                 self._warned_of.add(topic)
-        return execution
 
-    def _choose(
+    def _planned(
         self, state: TrainState, inputs: Inputs, forward: LossFn | None, accumulate: int, skipped: Skipped | None = None
     ) -> _PlannedLoss:
-        fn, model = self._settings.loss_fn if forward is None else forward, replica_shapes(state)
-        given = LossInputs(
+        fn = self._settings.loss_fn if forward is None else forward
+        model = replica_shapes(state)
+        loss_inputs = LossInputs(
             model.params, model.frozen, model.variables, model.key, shapes_of(inputs.batch), inputs.context
         )
         requirements = self._requirements(model, inputs, training=forward is None)
         skipped = skipped or self._settings.skipped
-        key = id(fn), Signature.of(given), inputs.mask, requirements, accumulate, frozenset(skipped)
-        if key not in self._choices:
+        key = id(fn), Signature.of(loss_inputs), inputs.mask, requirements, accumulate, frozenset(skipped)
+        if key not in self._planned_losses:
 
-            def choice(skipped: Skipped) -> _PlannedLoss:
-                fewer = requirements._replace(fuses=FUSE not in skipped, splits=SPLIT not in skipped)
-                batching, in_stages = self._new_choice(fn, given, inputs.is_real, fewer, accumulate)
-                shapes = Signature.of(given).fill(Signature.of(given).shapes())
-                return _PlannedLoss(
-                    batching, functools.cache(lambda: batching.microbatch_trace(shapes)), in_stages, skipped
+            def plan_without(skipped: Skipped) -> _PlannedLoss:
+                allowed = requirements._replace(fuses=FUSE not in skipped, splits=SPLIT not in skipped)
+                batching, partitioned = self._batching_and_partition(
+                    fn, loss_inputs, inputs.is_real, allowed, accumulate
                 )
+                shapes = Signature.of(loss_inputs).fill(Signature.of(loss_inputs).shapes())
+                microbatch_trace = functools.cache(lambda: batching.microbatch_trace(shapes))
+                return _PlannedLoss(batching, microbatch_trace, partitioned, skipped)
 
             with classic_rules():
-                self._choices[key] = fn, without_failing_passes(choice, skipped)
-        return self._choices[key][1]
+                self._planned_losses[key] = fn, without_failing_passes(plan_without, skipped)
+        return self._planned_losses[key][1]
 
     def _requirements(self, model: TrainState, inputs: Inputs, *, training: bool) -> Requirements:
         settings = self._settings
@@ -173,15 +152,20 @@ class Planner:
             weighted_by=next((f"per_replica[{name!r}]" for name in keywords), None),
         )
 
-    def _new_choice(
-        self, fn: LossFn, given: LossInputs, is_real: tuple[bool, ...], requirements: Requirements, accumulate: int
+    def _batching_and_partition(
+        self,
+        fn: LossFn,
+        loss_inputs: LossInputs,
+        is_real: tuple[bool, ...],
+        requirements: Requirements,
+        accumulate: int,
     ) -> tuple[Batching, PartitionedLoss | None]:
-        """Under stages, the loss to train must run in a pipeline. Any other function does if that is worth it."""
+        """Under stages, the training loss must run in a pipeline. Any other function does so if that is worthwhile."""
         settings, training = self._settings, requirements.is_differentiated
 
         def batching_for(fn: LossFn, *, pipelined: bool) -> Batching:
-            batch_layout = lay_out_batch(is_real, settings.plan, accumulate, pipelined=pipelined, training=training)
-            return choose_batching(fn, given, batch_layout, requirements)
+            layout = lay_out_batch(is_real, settings.plan, accumulate, pipelined=pipelined, training=training)
+            return choose_batching(fn, loss_inputs, layout, requirements)
 
         # Whoever has staged the loss by hand has chosen which functions are pipelined.
         by_hand = fn if isinstance(fn, StagedLoss) else None
@@ -189,32 +173,56 @@ class Planner:
             batching = batching_for(by_hand.for_stages() if by_hand else fn, pipelined=True)
             batching = side_by_side(batching, settings.plan, _rounded_memory(settings))
             try:
-                in_stages = self._in_stages(batching.microbatch_trace(given), by_hand)
-                is_worth_it = (fn is settings.loss_fn or by_hand or sends_little(in_stages.partition)) and not (
-                    batching.batch_layout.replicas < settings.plan.mesh.shape[DATA]
-                    or batching.batch_layout.parts == 1 < len(is_real)
-                )
-                if training or is_worth_it:
-                    return batching, in_stages
+                partitioned = self._partitioned(batching.microbatch_trace(loss_inputs), by_hand)
+                layout = batching.batch_layout
+                is_cheap = fn is settings.loss_fn or by_hand or sends_little(partitioned.partition)
+                is_unsplit = layout.replicas < settings.plan.mesh.shape[DATA] or layout.parts == 1 < len(is_real)
+                if training or (is_cheap and not is_unsplit):
+                    return batching, partitioned
             except NoPartitionError as error:
                 if training and any(x.how == "kernel" for x in batching.trace.fusions):
-                    # A kernel fixes what the model may vary from layer to layer, such as a window.
-                    return self._new_choice(fn, given, is_real, requirements._replace(fuses=False), accumulate)
+                    # A fused kernel makes static what may vary from layer to layer, such as a window. Try without it.
+                    return self._batching_and_partition(
+                        fn, loss_inputs, is_real, requirements._replace(fuses=False), accumulate
+                    )
                 if training:
                     raise error if by_hand else refusal(error, self._stages) from None
         return batching_for(fn, pipelined=False), None
 
-    def _in_stages(self, trace: Trace, by_hand: StagedLoss | None) -> PartitionedLoss:
+    def _partitioned(self, trace: Trace, by_hand: StagedLoss | None) -> PartitionedLoss:
         if names := [name for name, _ in named_leaves(trace.inputs.params) if is_overwritten(name)]:
             raise NoPartitionError(f"it keeps float8 statistics in {names[0]}, but a pipeline cannot carry those")
-        in_stages, chunks = PartitionedLoss(trace, by_hand), self._settings.plan.chunks
-        names = in_stages.partition.layer_names
+        partitioned, chunks = PartitionedLoss(trace, by_hand), self._settings.plan.chunks
+        names = partitioned.partition.layer_names
         if len(names) < self._stages * chunks:
             needed = f"{self._stages * chunks} that chunks={chunks} needs" if chunks > 1 else "stages"
             raise NoPartitionError(
                 f"it has {len(names)} like layers, {names[0]} to {names[-1]}, fewer than the {needed}"
             )
-        return in_stages
+        return partitioned
+
+
+def _runner_for(
+    planned: _PlannedLoss, plan: Plan, passes: PassOptions, memory_settings: MemorySettings, *, training: bool
+) -> tuple[Runner, Skipped]:
+    """The runner for a planned loss, and the passes that it leaves out."""
+    batching, trace = planned.batching, planned.batching.trace
+    # If the loss is split, its custom derivatives have been checked already.
+    closure = trace.rule_with_closure if training and batching.split is None else None
+    if planned.partitioned is not None:
+        if closure:
+            raise ValueError(
+                f"The custom derivative at {users_line(closure)} closes over an array, but a pipeline traces the "
+                "loss before it differentiates it, as jax.checkpoint does. Pass that array as an argument."
+            )
+        return pipeline_for(planned.partitioned, plan, batching.batch_layout, passes), planned.skipped
+    if closure:  # Only the function as it was written can be differentiated, so no pass runs.
+        reason = f"the custom derivative at {users_line(closure)} closes over an array of the loss's"
+        is_wanted = {FUSE: bool(trace.fusions), RECOMPUTE: bool(passes.precision or memory_settings.recompute.repeats)}
+        skipped = {name: reason for name in is_wanted if is_wanted[name]} | dict(planned.skipped)
+        return SingleStageRunner(trace, None, trace.merges), skipped
+    has_passes = not set(planned.skipped).issuperset(OPTIONAL_PASSES)
+    return SingleStageRunner(planned.microbatch_trace(), passes if has_passes else None, trace.merges), planned.skipped
 
 
 def _rounded_memory(settings: TrainerSettings) -> float:
@@ -223,7 +231,7 @@ def _rounded_memory(settings: TrainerSettings) -> float:
     return settings.memory_limit or (capacity if math.isinf(capacity) else capacity // 2**30 * 2**30)
 
 
-def _lost_updates(names: list[str]) -> str | None:
+def _lost_updates_warning(names: list[str]) -> str | None:
     if not names:
         return None
     return (
@@ -236,8 +244,8 @@ def _lost_updates(names: list[str]) -> str | None:
 _LARGE_CONSTANT = 2**22  # bytes
 
 
-def _captured(trace: Trace, settings: TrainerSettings) -> str | None:
-    """The warning of a large array of floats that the loss closes over, where the plan would have split it."""
+def _captured_warning(trace: Trace, settings: TrainerSettings) -> str | None:
+    """The warning of a large array of floats that the loss closes over, where the plan would have sharded it."""
     large = [x for x in trace.captured if is_inexact(x.value) and nbytes(x.value) >= _LARGE_CONSTANT]
     if not large or devices_on(WEIGHT_AXES, settings.plan.mesh.shape) == 1:
         return None
@@ -263,7 +271,7 @@ _MOST_PLACES = 4
 
 
 def tokens_of(trace: Trace, plan: Plan, *, training: bool) -> Tokens:
-    """Only the loss to train must have tokens. Any other function without them runs whole on each device."""
+    """The tokens that `sequence` shards. The training loss must have some, but other functions may run unsharded."""
     if SEQUENCE not in plan.mesh.shape:
         return Tokens()
     tokens, devices = read_tokens(trace, plan.token_dim), plan.mesh.shape[SEQUENCE]
@@ -300,7 +308,7 @@ def read_tokens(trace: Trace, token_dim: int | None) -> Tokens:
 
 
 def gathering(tokens: Tokens) -> str | None:
-    """The warning of the places where the sequence does not stay split, if there are any."""
+    """The warning of the places where the sequence does not stay sharded, if there are any."""
     if not tokens.gathers:
         return None
     lines = [f"  {source}: {reason}" for source, reason in tokens.gathers[:_MOST_PLACES]]

@@ -1,4 +1,4 @@
-"""Compiling a step once, calling it cheaply, and reporting on it."""
+"""Compiles a trainer's step, evaluation and predictions once for each shape, calls them, and reports on them."""
 
 import dataclasses
 import functools
@@ -50,10 +50,10 @@ class Programs:
         drop_source_lines(settings.plan.mesh)
         self.settings, self._planner = settings, Planner(settings)
         self.layouts = StateLayouts(settings, self._planner)
-        self.pinned: MemorySettings | None = None  # in place of those that the limit would choose
+        self.pinned: MemorySettings | None = None  # if set, used in place of what the memory limit would choose
         self.tells_progress = True
         self._steps: dict[Hashable, Fitted] = {}
-        self._forward_means = MemorySettings(settings.accumulate)
+        self._forward_settings = MemorySettings(settings.accumulate)
         self._evaluations: dict[Hashable, Program] = {}
         self._predictions: dict[Hashable, Program] = {}
         self._latest: _Latest | None = None
@@ -74,9 +74,8 @@ class Programs:
         else:
             state = hide_statics(state)  # The user may have put a whole module into it.
             step = self.fitted(state, call).settled()
-            self._forward_means = MemorySettings(
-                step.memory_settings.accumulate
-            )  # What had to be cut to train is cut to evaluate.
+            # If training had to split the batch to fit, evaluation splits it too.
+            self._forward_settings = MemorySettings(step.memory_settings.accumulate)
             program, resharded = step.program, self._resharded(state, step.layout.shardings)
             new, metrics = _run(program, resharded, call)
             if resharded is not state:  # The original is donated too, but only now that nothing can fail.
@@ -90,14 +89,14 @@ class Programs:
         state = hide_statics(state)
         if (key := _key(state, call)) not in self._evaluations:
             self._evaluations[key] = self._program(
-                pure.evaluate, state, call, self._forward_means, self.settings.eval_fn
+                pure.evaluate, state, call, self._forward_settings, self.settings.eval_fn
             )
         metrics, totals = _run(self._evaluations[key], state, call)
         throttle(metrics["loss"], self.settings.plan.mesh)
         return metrics, totals
 
     def predict(self, fn: Callable[..., PyTree], state: TrainState, call: CheckedCall, results: jax.P) -> PyTree:
-        """`results` is the spec that they get."""
+        """Runs `fn` on the batch. `results` is the spec with which its results are sharded."""
         state = hide_statics(state)
         predictions = _run(self.prediction_for(fn, state, call, results), state, call)
         for first in jax.tree.leaves(predictions)[:1]:
@@ -109,7 +108,7 @@ class Programs:
     ) -> Program:
         try:
             known_by: Hashable = fn, hash(fn)
-        except TypeError:  # It holds arrays. Its program keeps it alive, so its id stays its own.
+        except TypeError:  # `fn` holds arrays. Its program keeps it alive, so its id stays its own.
             known_by = id(fn)
         if (key := (known_by, _key(state, call), results)) not in self._predictions:
             shapes, layers = jax.tree.map(_with_sharding, state), self._planner.layers(state, None)
@@ -117,7 +116,9 @@ class Programs:
             def run(execution: Execution, state: TrainState, inputs: Inputs) -> PyTree:
                 return predict(execution, specs_without_a_pipeline(execution, shapes, layers), state, inputs)
 
-            self._predictions[key] = self._program(run, state, call, self._forward_means, as_loss(fn), results=results)
+            self._predictions[key] = self._program(
+                run, state, call, self._forward_settings, as_loss(fn), results=results
+            )
         return self._predictions[key]
 
     def step_for(self, state: TrainState, call: CheckedCall) -> Step:
@@ -128,7 +129,7 @@ class Programs:
         if (key := _key(state, call)) not in self._steps:
             layout = self.layouts(state, call.inputs)
             shapes = stored_like(shapes_of(state), layout.shardings)
-            # The state that it returns may have more leaves per replica, and must find the same program.
+            # The state that a step returns may have more leaves per replica, and must find the same program.
             if (stored_key := _key(shapes, call)) not in self._steps:
                 without_arrays = CheckedCall.of(call.signature.fill(call.signature.shapes()))
                 step_with = functools.partial(self._step_with, layout, shapes, without_arrays)
@@ -145,11 +146,8 @@ class Programs:
         param_specs = [sharding.spec for sharding in jax.tree.leaves(layout.shardings.params)]
 
         def step(execution: Execution, state: TrainState, inputs: Inputs) -> tuple[TrainState, Metrics]:
-            return pure.step(
-                pure.Training(execution, tx, param_specs, layout.grad_specs, layout.chain_has_constraints),
-                state,
-                inputs,
-            )
+            training = pure.Training(execution, tx, param_specs, layout.grad_specs, layout.chain_has_constraints)
+            return pure.step(training, state, inputs)
 
         state = jax.tree.map(lambda x, sharding: x.update(sharding=sharding), shapes, layout.shardings)
         program = self._program(step, state, call, memory_settings, shardings=layout.shardings)
@@ -168,8 +166,9 @@ class Programs:
         """`fn`, jitted and traced. JAX finds that trace again when the program is called.
 
         Args:
-            forward: The function to run, if not the loss to train.
-            shardings: The state's, if `fn` is a step. It then gets the state donated, and returns the next one.
+            forward: The function to run, if not the training loss.
+            shardings: The state's shardings, if `fn` is a step. The state is then donated, and `fn` returns the next.
+            results: The spec of the other results.
         """
         mesh, signature = self.settings.plan.mesh, call.signature
         inputs, placed = call.shardings(mesh), NamedSharding(mesh, results)
@@ -246,7 +245,7 @@ def compile_and_report(programs: Programs, state: TrainState, call: CheckedCall)
     fitted = programs.fitted(state, call)
     step, compiled = fitted.step, fitted.step.compiled
     placements = {"params": step.layout.params, "frozen": step.layout.frozen}
-    runner, batch_layout, trace = step.execution.runner, step.execution.batch_layout, step.execution.trace
+    runner, layout, trace = step.execution.runner, step.execution.batch_layout, step.execution.trace
     return compiled, read_report(
         compiled,
         programs.settings.plan,
@@ -255,7 +254,7 @@ def compile_and_report(programs: Programs, state: TrainState, call: CheckedCall)
         state=step.state,
         memory=step.memory,
         reasons={f"{field}/{p.name}".rstrip("/"): p.reason for field, leaves in placements.items() for p in leaves},
-        model_flops=trace.flops * batch_layout.groups,
+        model_flops=trace.flops * layout.groups,
         unfused_attention=trace.unfused_attention,
         tokens=step.execution.tokens,
         way=step.execution.way,

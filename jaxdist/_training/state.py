@@ -1,4 +1,8 @@
-"""The training state: its forms, and how it is copied to the host."""
+"""`TrainState`, and its conversions between the form in which it is stored and the forms that others see.
+
+As stored, a leaf that differs between replicas has an extra first dim, and under `pad_layers` a stack of layers is
+padded to a length that the stages divide. The loss, the optax chain and the user see neither.
+"""
 
 import dataclasses
 from collections.abc import Callable, Collection
@@ -32,18 +36,18 @@ from jaxdist._plans.specs import dims_of, spec_of, without_stage_on_layers
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TrainState:
-    """All that a run needs to go on: a plain pytree, in the user's own shapes unless the plan has `pad_layers`.
+    """All that a run needs to continue: a plain pytree, in your own shapes unless the plan has `pad_layers`.
 
     Attributes:
         step: The number of steps taken.
-        params: The parameters. For one model that outlives the next step, call `trainer.params`.
-        opt_state: The chain's state.
-        variables: What the model updates itself.
+        params: The parameters. For a copy that outlives the next step, call `trainer.params`.
+        opt_state: The state of the optax chain.
+        variables: What the model updates itself, such as batch statistics.
         frozen: The weights that do not train.
         key: The root of every step's random keys.
         per_replica: The `/`-joined paths of the leaves that differ between replicas. Each has an extra first dim, with
             one entry per replica; all others are stored once.
-        padding: Under `pad_layers`, the `names` of the leaves whose `layers` are stored in a longer stack of `slots`.
+        padding: Under `pad_layers`, which leaves are padded (`names`), from how many `layers` to how many `slots`.
     """
 
     step: jax.Array
@@ -67,7 +71,7 @@ def replica_specs(state: TrainState) -> TrainState:
 
 
 def with_per_replica(state: TrainState, names: frozenset[str], change: Callable[[Any], Any]) -> TrainState:
-    """`state` with the leaves `names` per replica. `change` adds or drops the first dim of those where that is new."""
+    """`state` with exactly the leaves in `names` per replica. `change` adds or drops the first dim where needed."""
     changed = names ^ state.per_replica
     leaves = (change(x) if name in changed else x for name, x in named_leaves(state))
     return dataclasses.replace(with_leaves(state, leaves), per_replica=names)
@@ -84,7 +88,7 @@ def copied_to_replicas(state: TrainState, names: frozenset[str], replicas: int) 
 
 
 def unpadded(state: TrainState) -> TrainState:
-    """`state` with its layers in the user's shapes. It is for shapes, for the host, and for use within a program."""
+    """`state` without the padding of its layers. Use it on shapes, on the host, or within a jitted program."""
     return dataclasses.replace(state.padding.removed(state, state.per_replica), padding=Padding())
 
 
@@ -96,7 +100,10 @@ def stored_like(state: TrainState, shardings: TrainState) -> TrainState:
 
 
 def is_stored_like(state: TrainState, shardings: TrainState) -> bool:
-    """It also looks at the arrays, since the user may have put weights in their own shapes into a padded state."""
+    """Whether `state` has the padding and the dims of replicas that `shardings` has.
+
+    The arrays are checked too, since the user may have put unpadded weights into a padded state.
+    """
     padding = shardings.padding
     if (state.per_replica, state.padding) != (shardings.per_replica, padding):
         return False
@@ -116,7 +123,7 @@ def with_one_model(state: TrainState) -> TrainState:
 
 
 def mean_of_replicas(stack: jax.Array, weights: jax.Array) -> jax.Array:
-    """The weighted mean over the first dim. Of integers and keys, the heaviest entry."""
+    """The weighted mean over the first dim. For integers and keys, the entry with the largest weight."""
     heaviest = stack[jnp.argmax(weights)]
     if not is_inexact(stack):
         return heaviest
@@ -138,9 +145,9 @@ def one_model_on_host(state: TrainState, field: str) -> PyTree:
 
 
 def fetch(tree: PyTree) -> PyTree:
-    """A copy of `tree` that this process holds whole. Random keys stay JAX's, since NumPy has no type for them.
+    """A NumPy copy of all of `tree`, in this process. Random keys stay JAX arrays, as NumPy has no type for them.
 
-    A state comes without its padding.
+    A `TrainState` comes without its padding.
     """
 
     def one(x: Any) -> Any:
@@ -160,10 +167,10 @@ def _mean(stack: jax.Array) -> jax.Array:
 
 
 def handed_out(state: TrainState, fields: Collection[str] = ("params", "opt_state", "frozen")) -> TrainState:
-    """`state` in the user's shapes. The stages do not divide those layers, so they split another dim of each stack.
+    """`state` without padding, on the devices. The stages do not divide such stacks, so they shard another dim.
 
     Args:
-        fields: Those whose values are needed. Of the other padded leaves, only shapes and shardings come back.
+        fields: The fields whose values are needed. Of the other padded leaves, only shapes and shardings come back.
     """
     if not (padding := state.padding):
         return state
@@ -187,7 +194,7 @@ def handed_out(state: TrainState, fields: Collection[str] = ("params", "opt_stat
 
 
 def taken_back(state: TrainState, like: TrainState) -> TrainState:
-    """`state`, which lies as `handed_out(like)` does, padded and sharded as `like` is. Its stacks are deleted."""
+    """The inverse of `handed_out`: `state`, padded and sharded as `like` is. Its unpadded stacks are deleted."""
     if not (padding := like.padding):
         return state
 
@@ -212,6 +219,6 @@ def _moved(x: jax.Array, length: int, dim: int, across: Any, final: Any) -> jax.
 
 @jax.jit(static_argnums=(1, 2, 3, 4))
 def _resize_and_reshard(x: jax.Array, length: int, dim: int, across: Any, final: Any) -> jax.Array:
-    """The length changes while the stack lies as `across` says, with all its layers on each device."""
+    """Resizes `dim` under the sharding `across`, which leaves that dim unsharded, and then reshards to `final`."""
     x = resized(lax.with_sharding_constraint(x, across), length, dim)
     return lax.with_sharding_constraint(lax.with_sharding_constraint(x, across), final)

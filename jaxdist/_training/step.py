@@ -2,6 +2,10 @@
 
 Replicas that share their parameters share their variables too, so these are merged after every step. Replicas that
 differ keep their own, which a round of averaging treats as it treats the parameters.
+
+A *group* is a set of rows that the loss treats as one batch. If a group is split into several microbatches, a
+`SplitPass` prepares their inputs, and afterwards combines their totals into the *outcome*: the totals of the loss and
+its metrics, and the new variables.
 """
 
 import dataclasses
@@ -20,9 +24,8 @@ from jaxdist._collectives.mean import safe_divide
 from jaxdist._common.loss import PREDICTIONS, Loss, LossFn, Predictions, with_changes
 from jaxdist._common.traits import cleared, declared_loss_scale, holds_rounds, traits_in
 from jaxdist._common.trees import PyTree, cast_like, floats, is_key, named_leaves, row, upcast, with_floats, with_leaves
-from jaxdist._execution.batch_layout import Microbatch
+from jaxdist._execution.batch_layout import BatchLayout, Microbatch
 from jaxdist._execution.gradients import (
-    ReplicaResults,
     replica_gradients,
     replica_predictions,
     replica_totals,
@@ -31,7 +34,7 @@ from jaxdist._execution.gradients import (
 from jaxdist._execution.mapping import Execution
 from jaxdist._execution.replicas import PER_REPLICA, in_one_shard_map
 from jaxdist._execution.runner import StoredModel, Totals
-from jaxdist._execution.split_loss import PassInputs, Outcome, SplitPass
+from jaxdist._execution.split_loss import Outcome, PassInputs, SplitPass
 from jaxdist._pipeline.staged import StagedLoss
 from jaxdist._plans.layers import LayerNames
 from jaxdist._plans.mesh import DATA, STAGE
@@ -51,7 +54,7 @@ Stacks = dict[str, jax.Array]  # variables by name, each with a first dim of rep
 
 
 class Shares(NamedTuple):
-    """How much each replica counts in a merge. Both are 0 for one that sits out."""
+    """How much each replica counts when variables are merged. Both are 0 for one that is not participating."""
 
     by_weight: jax.Array
     by_rows: jax.Array
@@ -64,13 +67,13 @@ def as_stored(state: TrainState, new: Stacks) -> Stacks:
 
 
 def own_variables(state: TrainState, new: Stacks, weights: jax.Array) -> Stacks:
-    """The replicas' `new` variables, except that one which keeps its own leaves them alone in a step of weight 0."""
+    """The replicas' `new` variables. A replica that has its own copy keeps the old value if its weight is 0."""
     old, is_own = dict(named_leaves(state.variables)), dict(named_leaves(per_replica_flags(state).variables))
     return {name: _where(weights != 0, x, old[name]) if is_own[name] else x for name, x in new.items()}
 
 
 def for_a_round(state: TrainState, new: Stacks, merges: Mapping[str, Merge]) -> Stacks:
-    """Those of the `new` variables that the chain should average. Counts and extremes are merged in every step."""
+    """The `new` variables that the chain should average in a round. Counts and extremes are merged in every step."""
     if not holds_rounds(state.opt_state):
         return {}
     return {name: x for name, x in new.items() if not is_key(x) and merges[name].is_mean}
@@ -98,9 +101,8 @@ def _merged(merge: Merge, old: jax.Array, stack: jax.Array, shares: Shares) -> j
         return stack[0]
     if merge is Merge.SUM:
         exact = upcast if jnp.issubdtype(old.dtype, jnp.inexact) else jnp.asarray
-        added = _where(
-            is_present, exact(stack) - jnp.broadcast_to(exact(old), stack.shape), jnp.zeros_like(exact(stack))
-        )
+        increments = exact(stack) - jnp.broadcast_to(exact(old), stack.shape)
+        added = _where(is_present, increments, jnp.zeros_like(exact(stack)))
         return (old + jnp.broadcast_to(added.sum(0), old.shape)).astype(old.dtype)
     if merge in (Merge.MAX, Merge.MIN):
         present = _where(is_present, stack, stack[jnp.argmax(is_present)][None])
@@ -113,7 +115,7 @@ def _where(by_replica: jax.Array, chosen: jax.Array, other: jax.Array) -> jax.Ar
 
 
 Metrics = dict[str, Any]
-_WEIGHTS = "batch_weight", "participating"
+_WEIGHT_KEYWORDS = "batch_weight", "participating"
 
 
 class Training(NamedTuple):
@@ -136,108 +138,136 @@ class _ForReplicas(NamedTuple):
 
 
 def step(training: Training, state: TrainState, inputs: Inputs) -> tuple[TrainState, Metrics]:
-    execution, batch_layout = training.execution, training.execution.batch_layout
+    """One optimizer step: the gradients, the optax chain, and then the variables and the metrics."""
+    execution, layout = training.execution, training.execution.batch_layout
     state = dataclasses.replace(state, opt_state=cleared(state.opt_state))
-    scale = declared_loss_scale(state.opt_state)
-    scale = (
-        None if scale is None else jnp.broadcast_to(jnp.ravel(scale)[: batch_layout.replicas], batch_layout.replicas)
-    )
-    is_given = (inputs.tx_args | inputs.per_replica).get("participating")
-    participating = jnp.broadcast_to(jnp.asarray(True if is_given is None else is_given, bool), batch_layout.replicas)
+    scale = _loss_scales(state.opt_state, layout.replicas)
+    participating = _participating(inputs, layout.replicas)
     # Weights that the caller gives count for the variables as they do for the gradients.
     weights = inputs.per_replica.get("batch_weight")
     has_own_weights = weights is not None or "batch_weight" in inputs.tx_args
-    (microbatches, context), around = microbatches_of(
+    (microbatches, context), split_pass = microbatches_of(
         execution, state, inputs, participating, keeps_counts=has_own_weights
     )
 
-    after_first_pass = None
-    if around and around.loss.takes_two_passes:
-        first_pass = replica_totals(execution, stored_model(state), microbatches, context)
-        microbatches, after_first_pass = around.second_pass(microbatches, first_pass, scale)
+    first_outcome = None
+    if split_pass and split_pass.loss.takes_two_passes:
+        first_totals = replica_totals(execution, stored_model(state), microbatches, context)
+        microbatches, first_outcome = split_pass.second_pass(microbatches, first_totals, scale)
 
-    def outcome_of(results: ReplicaResults) -> Outcome:
-        if around is None:
-            return Outcome(results.totals, results.variables)
-        if after_first_pass or not around.loss.is_reweighted:
-            totals, changes = after_first_pass or around.outcome(results.totals)
-        else:
-            totals, changes = around.outcome_of_some(results.totals, participating)
-            if weights is not None:
-                _, changes = around.outcome_of_some(results.totals, participating & (weights != 0))
+    def outcome_of(of_microbatches: Outcome) -> Outcome:
+        if split_pass is None:
+            return of_microbatches
+        totals, changes = first_outcome or _combined(split_pass, of_microbatches.totals, participating, weights)
         return Outcome(totals, as_stored(state, changes))
 
-    # A round of averaging takes the variables along, so the outcome must then be known before the chain runs.
-    ends_first = around is None or batch_layout.groups > 1
+    # A round of averaging includes the variables, so each replica's outcome must be known before the chain runs. If
+    # all replicas are parts of one group, there is only one outcome, and it is computed afterwards.
+    is_outcome_per_replica = split_pass is None or layout.groups > 1
     update: Callable[..., Any] = functools.partial(
-        _update, training, context, inputs.tx_args, outcome_of if ends_first else None
+        _update, training, context, inputs.tx_args, outcome_of if is_outcome_per_replica else None
     )
-    if not (around and ends_first) and not training.chain_has_constraints:
+    if not (split_pass and is_outcome_per_replica) and not training.chain_has_constraints:
         specs = replica_specs(state)
         in_specs, out_specs = (specs, PER_REPLICA), (specs.params, specs.opt_state, PER_REPLICA)
         update = in_one_shard_map(update, execution.mesh, execution.manual_axes, in_specs, out_specs)
     params, opt_state, outcome = update(state, _ForReplicas(microbatches, inputs.per_replica, scale, participating))
 
-    examples = batch_layout.real_rows.reshape(batch_layout.replicas, -1).sum(1)
-    if ends_first:
+    if is_outcome_per_replica:
         outcome = outcome._replace(totals=outcome.totals.only(participating))
-        shares = (outcome.totals.weight, examples) if weights is None else (weights, weights)
-        present = Shares(*(jnp.where(participating, share, 0) for share in shares))
+        shares = _shares(layout, outcome.totals, participating, weights)
     else:
-        outcome = outcome_of(ReplicaResults(None, None, *outcome))
-        present = Shares(outcome.totals.weight, jnp.ones(1))
+        outcome = outcome_of(outcome)
+        shares = Shares(outcome.totals.weight, jnp.ones(1))
     metrics = _with_chain_metrics(outcome.totals.summed().metrics(), opt_state)
-    changes = merged_variables(state, outcome.variables, execution.merges, present, metrics.get("skipped", False))
-    new = {"params": params, "opt_state": opt_state, "variables": with_changes(state.variables, changes)}
-    state = dataclasses.replace(state, step=state.step + 1, **new)
+    changes = merged_variables(state, outcome.variables, execution.merges, shares, metrics.get("skipped", False))
+    variables = with_changes(state.variables, changes)
+    state = dataclasses.replace(state, step=state.step + 1, params=params, opt_state=opt_state, variables=variables)
     return state, with_state_metrics(
         metrics, unpadded(state), jnp.broadcast_to(participating, execution.mesh.shape[DATA])
     )
+
+
+def _loss_scales(opt_state: optax.OptState, replicas: int) -> jax.Array | None:
+    """Each replica's loss scale, if the chain has one."""
+    scale = declared_loss_scale(opt_state)
+    return None if scale is None else jnp.broadcast_to(jnp.ravel(scale)[:replicas], replicas)
+
+
+def _participating(inputs: Inputs, replicas: int) -> jax.Array:
+    """For each replica, whether it takes part in this step. All do, unless the caller says otherwise."""
+    flags = (inputs.tx_args | inputs.per_replica).get("participating")
+    return jnp.broadcast_to(jnp.asarray(True if flags is None else flags, bool), replicas)
+
+
+def _combined(split_pass: SplitPass, totals: Totals, participating: jax.Array, weights: jax.Array | None) -> Outcome:
+    """The outcome of a split loss, from the totals of its microbatches. A replica of weight 0 changes no variable."""
+    if not split_pass.loss.is_reweighted:
+        return split_pass.outcome(totals)
+    outcome = split_pass.outcome_of_some(totals, participating)
+    if weights is None:
+        return outcome
+    return outcome._replace(variables=split_pass.outcome_of_some(totals, participating & (weights != 0)).variables)
+
+
+def _shares(layout: BatchLayout, totals: Totals, participating: jax.Array, weights: jax.Array | None) -> Shares:
+    examples = layout.real_rows.reshape(layout.replicas, -1).sum(1)
+    shares = (totals.weight, examples) if weights is None else (weights, weights)
+    return Shares(*(jnp.where(participating, share, 0) for share in shares))
 
 
 def _update(
     training: Training,
     context: PyTree,
     shared: UpdateKeywords,
-    outcome_of: Callable[[ReplicaResults], Outcome] | None,
+    outcome_of: Callable[[Outcome], Outcome] | None,
     state: TrainState,
-    given: _ForReplicas,
+    for_replicas: _ForReplicas,
 ) -> tuple[PyTree, optax.OptState, Outcome]:
-    """Each replica's gradient, then the chain. Without `outcome_of`, the outcome is that of the parts."""
-    execution, own = training.execution, given.keywords
+    """Computes each replica's gradient, and runs the chain.
+
+    `shared` has the keywords for `tx.update` that all replicas share. Without `outcome_of`, the returned outcome has
+    only the totals of the microbatches.
+    """
+    execution, own = training.execution, for_replicas.keywords
     sets_weight = "batch_weight" not in shared | own
     loss_weights = None
-    if execution.is_coupled and not any(jax.tree.leaves(per_replica_flags(state).params)) and (own.keys() & _WEIGHTS):
+    shares_params = not any(jax.tree.leaves(per_replica_flags(state).params))
+    if execution.is_coupled and shares_params and (own.keys() & _WEIGHT_KEYWORDS):
         # A part of each replica's gradient arises on the others. So the caller's weights must start the backward pass,
         # and every replica must then count in the chain.
-        loss_weights, own = own.get("batch_weight"), {name: x for name, x in own.items() if name not in _WEIGHTS}
+        loss_weights = own.get("batch_weight")
+        own = {name: x for name, x in own.items() if name not in _WEIGHT_KEYWORDS}
         sets_weight = "batch_weight" not in shared
     params = with_whole_vectors(state.params, training.param_specs, execution.mesh.shape)
     results = replica_gradients(
         execution,
         stored_model(dataclasses.replace(state, params=params)),
-        given.microbatches,
+        for_replicas.microbatches,
         context,
-        loss_scale=given.loss_scale,
-        participating=given.participating,
+        loss_scale=for_replicas.loss_scale,
+        participating=for_replicas.participating,
         specs=training.grad_specs,
         sets_weight=sets_weight,
         weights=loss_weights,
     )
     # Divided by the weight that the chain gets, the replicas' losses average as their gradients do.
     loss_weight = results.weight if sets_weight else results.totals.weight
-    found = {REPLICA_LOSS: safe_divide(results.totals.sums["loss"], loss_weight)}
+    computed = {REPLICA_LOSS: safe_divide(results.totals.sums["loss"], loss_weight)}
     workers_for_each = execution.mesh.shape[DATA] // execution.batch_layout.replicas
-    if sets_weight and (execution.constant_weight is None or own is not given.keywords):
-        found["batch_weight"] = results.weight / workers_for_each
+    if sets_weight and (execution.constant_weight is None or own is not for_replicas.keywords):
+        computed["batch_weight"] = results.weight / workers_for_each
     elif sets_weight:  # A constant spares the chain a collective.
         shared = shared | {"batch_weight": (execution.constant_weight or 0) / workers_for_each}
     is_reduced = execution.batch_layout.replicas == 1
-    shared, own = (shared | row(found, 0), own) if is_reduced else (shared, own | found)
+    if is_reduced:
+        shared = shared | row(computed, 0)
+    else:
+        own = own | computed
 
-    totals, updated = outcome_of(results) if outcome_of else (results.totals, {})
+    totals, updated = outcome_of(Outcome(results.totals, results.variables)) if outcome_of else (results.totals, {})
     updated = own_variables(state, updated, totals.weight)
-    travelling = {} if execution.is_reduced else for_a_round(state, updated, execution.merges)
+    to_average = {} if execution.is_reduced else for_a_round(state, updated, execution.merges)
     new, averaged = apply_chain(
         training.tx,
         execution.mesh,
@@ -245,7 +275,7 @@ def _update(
         results.grads,
         shared,
         own,
-        travelling,
+        to_average,
         is_reduced=is_reduced,
         has_constraints=training.chain_has_constraints,
     )
@@ -254,9 +284,9 @@ def _update(
 
 def evaluate(execution: Execution, state: TrainState, inputs: Inputs) -> tuple[Metrics, Totals]:
     state = with_one_model(state)
-    given, around = microbatches_of(execution, state, inputs)
-    totals = replica_totals(execution, stored_model(state), *given)
-    totals = (around.outcome(totals).totals if around else totals).summed()
+    pass_inputs, split_pass = microbatches_of(execution, state, inputs)
+    totals = replica_totals(execution, stored_model(state), *pass_inputs)
+    totals = (split_pass.outcome(totals).totals if split_pass else totals).summed()
     return totals.metrics(), totals
 
 
@@ -270,8 +300,8 @@ def run_as_written(execution: Execution, state: TrainState, inputs: Inputs) -> N
     def run(group: Microbatch) -> Any:
         def loss(weights: list[jax.Array]) -> jax.Array:
             params = with_floats(state.params, weights)
-            given = LossInputs(params, state.frozen, state.variables, group.meta, group.batch, inputs.context)
-            return execution.trace.fn(given).results["loss"]
+            loss_inputs = LossInputs(params, state.frozen, state.variables, group.meta, group.batch, inputs.context)
+            return execution.trace.fn(loss_inputs).results["loss"]
 
         return (jax.grad(loss) if execution.is_differentiated else loss)(floats(state.params))
 
@@ -290,12 +320,12 @@ def microbatches_of(
     *,
     keeps_counts: bool = False,
 ) -> tuple[PassInputs, SplitPass | None]:
-    """The microbatches with their context, and for a loss that is split, what happens around them."""
+    """The microbatches with their context, and the `SplitPass` that combines their results if the loss is split."""
     groups = execution.batch_layout.grouped(inputs.batch, jax.random.fold_in(state.key, state.step))
     if execution.split is None:
         return PassInputs(execution.batch_layout.microbatches(groups), inputs.context), None
-    around = SplitPass(execution.split, stored_model(unpadded(state)), groups, inputs.context)
-    return around.microbatches(participating, keeps_counts=keeps_counts), around
+    split_pass = SplitPass(execution.split, stored_model(unpadded(state)), groups, inputs.context)
+    return split_pass.microbatches(participating, keeps_counts=keeps_counts), split_pass
 
 
 def stored_model(state: TrainState) -> StoredModel:
@@ -315,7 +345,7 @@ def _with_chain_metrics(metrics: Metrics, opt_state: optax.OptState) -> Metrics:
 
 
 def as_loss(fn: Callable[..., PyTree]) -> LossFn:
-    """A loss of zeros that carries what `fn` returns, so that it is read and cut as any loss is."""
+    """A loss of zeros that carries what `fn` returns, so that it is analysed and split as any loss is."""
     if isinstance(fn, StagedLoss):
         return dataclasses.replace(fn, last=as_loss(fn.last))
     if isinstance(fn, functools.partial):  # A keyword that it has bound must stay bound.
@@ -330,19 +360,19 @@ def as_loss(fn: Callable[..., PyTree]) -> LossFn:
 
 
 def predict(execution: Execution, moved: dict[str, jax.P], state: TrainState, inputs: Inputs) -> PyTree:
-    """A row for each row of the batch. The leaves that `moved` names get those specs first."""
+    """The predictions, with a row for each of the batch's. The leaves named in `moved` are first given those specs."""
     state = with_one_model(state)
     leaves = (lax.with_sharding_constraint(x, moved[name]) if name in moved else x for name, x in named_leaves(state))
     state = with_leaves(state, leaves)
-    given, _ = microbatches_of(execution, state, inputs)
-    rows = execution.batch_layout.in_order(replica_predictions(execution, stored_model(state), *given))
+    pass_inputs, _ = microbatches_of(execution, state, inputs)
+    rows = execution.batch_layout.in_order(replica_predictions(execution, stored_model(state), *pass_inputs))
     return execution.split.predictions(rows) if execution.split else rows
 
 
 def specs_without_a_pipeline(execution: Execution, state: TrainState, layers: LayerNames | None) -> dict[str, jax.P]:
-    """New specs for the stacked `layers`, if they lie on their stages but the function runs on all.
+    """New specs for the stacked `layers`, if they are sharded by stage but the function is not pipelined.
 
-    A scan over them would gather every layer at once. Split along another dim, they are gathered one at a time.
+    A scan over them would gather every layer at once. Sharded along another dim, they are gathered one at a time.
     """
     if execution.runner.runs_stages or layers is None:
         return {}

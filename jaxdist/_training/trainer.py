@@ -30,7 +30,7 @@ from jaxdist._training.step import Metrics
 
 @dataclasses.dataclass(frozen=True)
 class Trainer(TrainerSettings):
-    """A loss, a chain and a plan, as pure functions of a `TrainState`. Make one with `distribute`."""
+    """A loss, an optax chain and a plan, as pure functions of a `TrainState`. Make one with `distribute`."""
 
     def init(
         self,
@@ -42,16 +42,17 @@ class Trainer(TrainerSettings):
         batch: PyTree = None,
         tx_args: Mapping[str, Any] | None = None,
     ) -> TrainState:
-        """The first state. The caller's arrays stay valid.
+        """Builds the initial state. The caller's arrays stay valid.
 
         Args:
-            params: A pytree, `Pretrained` weights, or a function of no arguments that builds a pytree, which is then
-                born sharded. From `ShapeDtypeStruct`s comes a state of shapes, for `lower` and `report`.
+            params: A pytree, `Pretrained` weights, or a function of no arguments that builds a pytree, whose arrays
+                are then created already sharded. `ShapeDtypeStruct`s give a state of shapes, for `lower` and `report`.
             key: The root of the keys that the loss gets; `jax.random.key(0)` by default.
             variables: What the model updates itself, such as batch statistics. Given like `params`.
             frozen: Weights that are sharded but do not train. Given like `params`.
-            batch: An example; shapes will do. Without it, a placement that needs the loss is settled by the first step.
-            tx_args: An example of the step's `tx_args`, likewise.
+            batch: An example batch; shapes will do. Without it, any sharding that depends on the loss is decided in
+                the first step.
+            tx_args: An example of the step's `tx_args`; shapes will do.
 
         Returns:
             The state at step 0, sharded as the plan says.
@@ -78,7 +79,8 @@ class Trainer(TrainerSettings):
             state: What `init` or the last step returned.
             batch: A pytree of arrays with one row per example, the same in every process, or what `feed` yields. It
                 may be changed as soon as the call returns.
-            context: For the loss, not split. Numbers and arrays in it are traced; anything else is a constant.
+            context: Passed to the loss, the same for all microbatches. Numbers and arrays in it are traced; anything
+                else is a constant.
             tx_args: Keywords for `tx.update` that all replicas share.
             per_replica: Keywords for `tx.update` with one entry per replica, such as `compute_time`.
 
@@ -113,13 +115,13 @@ class Trainer(TrainerSettings):
         Args:
             fn: `fn(params, batch)` returns a pytree with one row per example. It may declare the loss's keywords, and
                 what it does to `variables` is dropped. Each new function is compiled. Under stages it is pipelined if
-                it passes through the layers once, and otherwise, as in generation, the layers come to it one by one.
+                it passes through the layers once, and otherwise, as in generation, the layers are gathered one by one.
             state, batch, context: As for `step`. The batch may have any size.
 
         Returns:
             What `fn` gives, without padding and in the batch's order. For a batch from `feed`, each process gets the
             rows that it gave, as NumPy arrays. Otherwise they are JAX arrays with all rows, which every process can
-            read unless the batch was already split between the processes.
+            read unless the batch was already sharded over the processes.
 
         Example:
             >>> trainer = jd.distribute(lambda w, x: w * x, optax.chain(jd.all_reduce(), optax.sgd(1.0)))
@@ -247,22 +249,22 @@ def distribute(
 
     Args:
         loss_fn: `loss_fn(params, batch)` returns the loss, one loss per example, or a `Loss`. It also gets
-            whichever of `key`, `variables`, `frozen` and `context` it declares by name. Under stages, it is cut at its
-            repeated layers.
+            whichever of `key`, `variables`, `frozen` and `context` it declares by name. Under stages, its repeated
+            layers are partitioned over them.
         tx: An optax chain. With several replicas, it must say how they agree, as `all_reduce` does.
-        plan: Where the arrays live; `data_parallel()` by default.
+        plan: How the arrays are sharded over the devices; `data_parallel()` by default.
         eval_fn: The loss in evaluation mode; `loss_fn` by default.
-        accumulate: Cuts each batch into this many microbatches, which run one after another in the step. By
-            default it is cut only if memory asks for it.
-        precision: `"bfloat16"` or `"float16"` for matrix products and convolutions. Float16 brings loss scaling.
+        accumulate: Splits each batch into this many microbatches, which run one after another in the step. By
+            default it is split only if the step would not fit `memory_limit`.
+        precision: `"bfloat16"` or `"float16"` for matmuls and convolutions. Float16 brings loss scaling.
         independent_microbatches: Makes each microbatch of each replica a batch of its own to the loss, and averages
             their results by weight, as in ghost batch norm or PyTorch's DDP. The results then depend on the plan.
-        fuse: Keeps the model's own attention scores and logits from being held whole: by the library's kernel where
-            that is proved to compute the same, and otherwise in blocks.
+        fuse: Avoids materializing the model's own attention scores and logits: with the library's fused kernel where
+            that is proved to compute the same, and otherwise by computing them in blocks.
         memory_limit: Bytes per device. A step that needs more gathers its weights again, recomputes or accumulates, at
             the least cost that fits. By default 95% of a device's memory, and no limit on host devices.
         offload: Keeps the optimizer's state in the host's memory, from where each step fetches it.
-        skip_passes: Optional rewrites to go without: `"fuse"`, `"split"`, `"recompute"` or `"constrain"`. They only
+        skip_passes: Optional rewrites to leave out: `"fuse"`, `"split"`, `"recompute"` or `"constrain"`. They only
             save time or memory, so this is for when `verify` or a warning has found one at fault.
 
     Returns:

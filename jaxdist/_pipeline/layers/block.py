@@ -1,17 +1,20 @@
-"""Rolls the layers into one block.
+"""Rolls the layers into one block: a program that can run as any one of them, like the body of a scan.
 
-Each value in the block stands for a column: in layer `i`, it is entry `i` of that column in the original trace. There
-are five ways to get one, and each keeps that true by construction. A column that fits none is refused, so a mistaken
-guess at the layers cannot give wrong numbers.
+A *column* is a tuple of values of the original trace, one for each layer. Each value in the block stands for a column:
+when the block runs as layer `i`, the value equals entry `i`. There are five ways to get such a value, and each keeps
+that true by construction. A column that fits none is refused, so a mistaken guess at the layers cannot give wrong
+numbers.
 
 1. It is a weight of the layers.
 2. It is the same value in all layers, and none of them affects it.
-3. Its entries come from operations with the same fingerprint, whose operands are columns again.
-4. It is carried: each layer hands on the entry of the next.
+3. Its entries come from equations that compute the same function, and whose operands are columns again.
+4. It is carried: each layer passes on the entry of the next.
 5. No layer affects its entries, so they are stacked, and each layer takes its own.
 
-A layer's first operations, such as the statistics of its norm, come before its first weight, and could run at the end
+A layer's first equations, such as the statistics of its norm, come before its first weight, and could run at the end
 of the layer before. The boundary between two layers goes where the fewest bytes cross it.
+
+The *level* of a value is the index of the latest layer whose weights it depends on, or -1 if there is none.
 """
 
 import collections
@@ -30,19 +33,20 @@ from jaxdist._passes.rewrite import copy_of
 from jaxdist._pipeline.layers.alignment import Alignment, Column, operand_columns, producers_of, result_columns
 from jaxdist._pipeline.layers.graph import Eqn, Graph, NoPartitionError, Value, new_like, stack, take_row
 
-_LONGEST_ENDING = 64  # operations in a row that the last layer may lack, such as those of an activation function
+# The last layer may lack this many equations in a row that the others end with, such as an activation function.
+_MOST_MISSING_EQUATIONS = 64
 
 
 class Carries:
     """Which columns a layer gets from the one before it.
 
     Attributes:
-        recomputed: The columns from lower levels that a layer computes itself, from what it is handed.
+        recomputed: The columns from lower levels that a layer computes itself, from what it receives.
     """
 
     def __init__(self, graph: Graph, alignment: Alignment) -> None:
         self._graph, self._alignment = graph, alignment
-        # Columns by all but their last entry.
+        # Each known column, keyed by its entries for all but the last layer.
         self._by_start = {column[:-1]: column for column in alignment.columns.values()}
         self.recomputed = self._narrowest_boundary()
 
@@ -50,49 +54,55 @@ class Carries:
         levels = list(map(self._alignment.level, column))
         return max(levels) >= 0 and all(level < layer for layer, level in enumerate(levels))
 
-    def note(self, nodes: tuple[Eqn, ...]) -> None:
-        """Remembers that each layer computes this, so that it can hand the results on."""
-        for column in result_columns(nodes):
+    def note(self, eqns: tuple[Eqn, ...]) -> None:
+        """Records that each layer computes these equations, so that their results can be passed on."""
+        for column in result_columns(eqns):
             self._by_start.setdefault(column[:-1], column)
 
-    def handed_on(self, column: Column) -> Column:
-        """What each layer must hand on for the next to get `column`. The last may have to compute its own in vain."""
-        return self._completed(column[1:], _LONGEST_ENDING)
+    def passed_on(self, column: Column) -> Column:
+        """The column that the layers must pass on so that the next ones receive `column`.
+
+        The last layer may have to compute an entry that nothing uses.
+        """
+        return self._completed(column[1:], _MOST_MISSING_EQUATIONS)
 
     def chained(self, column: Column) -> Column | None:
-        """The same for values that no weights affect, if each comes from the last, as in `key, _ = split(key)`."""
-        nodes = producers_of(self._graph, column[1:])
-        if column[1:] in self._by_start or (
-            nodes and any(x in self._by_start for x in operand_columns(self._graph, nodes))
-        ):
+        """As `passed_on`, for values that no weight affects but that follow from each other, as split keys do."""
+        eqns = producers_of(self._graph, column[1:])
+        operands = operand_columns(self._graph, eqns) if eqns else []
+        if column[1:] in self._by_start or any(operand in self._by_start for operand in operands):
             with contextlib.suppress(NoPartitionError):
                 return self._completed(column[1:], 1)
         return None
 
     def _completed(self, start: Column, reach: int) -> Column:
-        """A column for all layers, from its entries for all but the last. Any last entry is right if it can be run."""
+        """Completes a column from its entries for all but the last layer, adding at most `reach` equations in a row.
+
+        No layer receives the last entry, so any value that the last layer can compute will do.
+        """
         alignment = self._alignment
         if start in self._by_start:
             return self._by_start[start]
         if start[-1] in alignment.columns and alignment.level(start[-1]) < len(start) - 1:  # It skips a layer.
             return *start, alignment.columns[start[-1]][alignment.level(start[-1]) + 1]
-        nodes = producers_of(self._graph, start)
-        if nodes is None or reach == 0:
+        eqns = producers_of(self._graph, start)
+        if eqns is None or reach == 0:
             raise self._unlike(start)
 
         def last_of(operand: Column) -> Value:
             is_outside = all(alignment.level(value) < 0 for value in operand) and operand not in self._by_start
             return operand[-1] if is_outside else self._completed(operand, reach - 1)[-1]
 
-        operands = list(map(last_of, operand_columns(self._graph, nodes)))
-        for position, (given, source) in enumerate(zip(nodes[-1].invars, self._graph.operands(nodes[-1]), strict=True)):
+        operands = list(map(last_of, operand_columns(self._graph, eqns)))
+        # `Graph.operands` looks through `stop_gradient`, so put back any that was there.
+        for position, (given, source) in enumerate(zip(eqns[-1].invars, self._graph.operands(eqns[-1]), strict=True)):
             if given is not source:
                 stop = self._graph.maker(given)
                 (operands[position],) = self._graph.add(copy_of(stop, [operands[position]], stop))
-        node = _copy(self._graph, nodes[-1], operands)
-        self._graph.add(node)
-        alignment.admit(node)
-        self.note((*nodes, node))
+        eqn = _copy(self._graph, eqns[-1], operands)
+        self._graph.add(eqn)
+        alignment.assign_level(eqn)
+        self.note((*eqns, eqn))
         return self._by_start[start]
 
     def _unlike(self, values: Column) -> NoPartitionError:
@@ -106,50 +116,49 @@ class Carries:
         return NoPartitionError(f"its layers are not alike: {first}, but {second}, which is not the same")
 
     def _narrowest_boundary(self) -> set[Column]:
-        """Moves the boundary back one operation at a time, and keeps the best place."""
+        """Moves the boundary back one equation at a time, and returns the columns moved at its narrowest place."""
         alignment = self._alignment
-        taken = (column for nodes in set(alignment.peers.values()) for column in operand_columns(self._graph, nodes))
+        taken = (column for eqns in set(alignment.peers.values()) for column in operand_columns(self._graph, eqns))
         crossing = set(filter(self.is_from_earlier_layers, taken))
-        passed: list[Column] = []
+        moved: list[Column] = []
 
         def cost() -> int:
             return sum(nbytes(column[0].aval) for column in crossing)
 
-        def can_pass(column: Column) -> bool:
-            nodes = producers_of(self._graph, column)
-            return nodes is not None and not any(x in alignment.weight_names for x in self._graph.operands(nodes[-1]))
+        def can_move(column: Column) -> bool:
+            eqns = producers_of(self._graph, column)
+            return eqns is not None and not any(x in alignment.weight_names for x in self._graph.operands(eqns[-1]))
 
         def position(column: Column) -> list[tuple[tuple[int, ...], int]]:
-            """No two columns have the same, so all processes come to the same program."""
+            """A sort key that differs for all columns, so that all processes come to the same program."""
             makers = ((self._graph.maker(x), x) for x in reversed(column))
             return [(self._graph.position(maker), maker.outvars.index(x)) for maker, x in makers if maker]
 
-        least, best = cost(), 0
-        while passable := list(filter(can_pass, crossing)):
-            column = max(passable, key=position)
-            passed.append(column)
+        least_cost, best_count = cost(), 0
+        while movable := list(filter(can_move, crossing)):
+            column = max(movable, key=position)
+            moved.append(column)
             crossing.remove(column)
-            crossing.update(
-                filter(
-                    self.is_from_earlier_layers, operand_columns(self._graph, producers_of(self._graph, column) or ())
-                )
-            )
-            if cost() <= least:
-                least, best = cost(), len(passed)
-        return set(passed[:best])
+            operands = operand_columns(self._graph, producers_of(self._graph, column) or ())
+            crossing.update(filter(self.is_from_earlier_layers, operands))
+            if cost() <= least_cost:
+                least_cost, best_count = cost(), len(moved)
+        return set(moved[:best_count])
 
 
 class Carry(NamedTuple):
+    """What each layer takes from the one before it, and what it passes on in its place."""
+
     taken: Column
-    handed_on: Column
+    passed_on: Column
 
 
 class Block:
-    """One layer that can stand for each. It grows by what is asked of it.
+    """A program that can run as any of the layers. It grows as equations are included.
 
     Attributes:
-        index: The number of the layer that it is to be.
-        carried: What a layer takes from the one before, and hands on in turn.
+        index: The variable that holds the index of the layer to run.
+        carried: What a layer takes from the one before, and passes on in turn.
         shared: The values of the original trace that it uses as they are.
     """
 
@@ -164,32 +173,32 @@ class Block:
         self._gradient_stops: dict[tuple[Eqn, ...], list[Eqn]] = collections.defaultdict(list)
         self._operations: dict[tuple[Eqn, ...], Eqn] = {}
         self._without_operands: list[tuple[Eqn, ...]] = []
-        self._to_hand_on: list[Column] = []
+        self._to_pass_on: list[Column] = []
 
     @property
     def eqns(self) -> list[Eqn]:
-        """In the order in which the first layer has them."""
+        """The block's equations, in the order in which the first layer has them."""
         in_order = sorted(self._operations, key=lambda peers: self._graph.position(peers[0]))
         return self._lookups + [
             x for peers in in_order for x in (*self._gradient_stops[peers], self._operations[peers])
         ]
 
-    def include(self, nodes: tuple[Eqn, ...]) -> None:
-        """Adds an operation that all layers have, and all that it needs."""
-        self._operation(nodes)
-        # Queues take the place of recursion, since a layer may have thousands of operations in a row.
-        while self._without_operands or self._to_hand_on:
+    def include(self, eqns: tuple[Eqn, ...]) -> None:
+        """Adds an equation that all layers have, given as its match in each, and all that it needs."""
+        self._operation(eqns)
+        # Queues take the place of recursion, since a layer may have thousands of equations in a row.
+        while self._without_operands or self._to_pass_on:
             if self._without_operands:
                 peers = self._without_operands.pop()
                 self._operations[peers] = self._operations[peers].replace(invars=self._operands(peers))
             else:
-                self.value(self._to_hand_on.pop())
+                self.value(self._to_pass_on.pop())
 
-    def computes(self, nodes: tuple[Eqn, ...]) -> bool:
-        return nodes in self._operations
+    def computes(self, eqns: tuple[Eqn, ...]) -> bool:
+        return eqns in self._operations
 
     def by_layer(self, table: np.ndarray) -> Value:
-        """The entry of `table` for the layer at hand."""
+        """A value that holds the running layer's entry of `table`."""
         return self._row(self._graph.value_of(table), self.index)
 
     def value(self, column: Column) -> Value:
@@ -199,19 +208,19 @@ class Block:
         return self._values[column]
 
     def _operands(self, peers: tuple[Eqn, ...]) -> list[Value]:
-        """The operands of an operation. They get no gradient from it in the layers where the loss takes none.
+        """The operands of an equation, with their gradient stopped in the layers where the loss takes none.
 
-        The last layer may run an ending that only the others have. Its cotangent is then zero, but zero times an
-        infinite derivative would be NaN.
+        The last layer may run final equations that only the others need. Their cotangent is then zero, but zero times
+        an infinite derivative would be NaN.
         """
         graph, columns = self._graph, operand_columns(self._graph, peers)
-        has_gradient = np.array([any(x in self._differentiated for x in node.outvars) for node in peers])
-        is_trained = np.array([any("params" in graph.fields[x] for x in node.invars) for node in peers])
+        has_gradient = np.array([any(x in self._differentiated for x in eqn.outvars) for eqn in peers])
+        is_trained = np.array([any("params" in graph.fields[x] for x in eqn.invars) for eqn in peers])
         is_idle = is_trained & ~has_gradient & has_gradient.any()
 
         def operand(position: int, column: Column) -> Value:
             x = self.value(column)
-            is_stopped = is_idle | [node.invars[position] is not own for node, own in zip(peers, column, strict=True)]
+            is_stopped = is_idle | [eqn.invars[position] is not own for eqn, own in zip(peers, column, strict=True)]
             if not is_stopped.any() or x in graph.constants or not jnp.issubdtype(x.aval.dtype, jnp.inexact):
                 return x
             if is_stopped.all():
@@ -225,35 +234,36 @@ class Block:
         return [operand(*pair) for pair in enumerate(columns)]
 
     def _new_value(self, column: Column) -> Value:
-        levels, nodes = list(map(self._alignment.level, column)), producers_of(self._graph, column)
+        """Makes the value for a column that is not a weight, in one of the ways that the file's opening lists."""
+        levels, eqns = list(map(self._alignment.level, column)), producers_of(self._graph, column)
         if max(levels) < 0:
             if len(set(column)) == 1:
                 self.shared.append(column[0])
                 return column[0]
-            if handed_on := self._carries.chained(column):
-                return self._carry(column, handed_on)
-            return self._computed(column, nodes) if nodes else self._stacked(column)
+            if passed_on := self._carries.chained(column):
+                return self._carry(column, passed_on)
+            return self._computed(column, eqns) if eqns else self._stacked(column)
         if self._carries.is_from_earlier_layers(column) and column not in self._carries.recomputed:
-            return self._carry(column, self._carries.handed_on(column))
-        is_in_time = all(level <= layer for layer, level in enumerate(levels))
+            return self._carry(column, self._carries.passed_on(column))
+        needs_no_later_layer = all(level <= layer for layer, level in enumerate(levels))
         has_weights = any(value in self._alignment.weight_names for value in column)
-        if nodes and is_in_time and not has_weights:
-            return self._computed(column, nodes)
+        if eqns and needs_no_later_layer and not has_weights:
+            return self._computed(column, eqns)
         raise self._unlike(column)
 
-    def _computed(self, column: Column, nodes: tuple[Eqn, ...]) -> Value:
-        return self._operation(nodes).outvars[result_columns(nodes).index(column)]
+    def _computed(self, column: Column, eqns: tuple[Eqn, ...]) -> Value:
+        return self._operation(eqns).outvars[result_columns(eqns).index(column)]
 
-    def _operation(self, nodes: tuple[Eqn, ...]) -> Eqn:
-        if nodes not in self._operations:
-            self._operations[nodes] = _copy(self._graph, nodes[0], operands=[])
-            self._carries.note(nodes)
-            self._without_operands.append(nodes)
-        return self._operations[nodes]
+    def _operation(self, eqns: tuple[Eqn, ...]) -> Eqn:
+        if eqns not in self._operations:
+            self._operations[eqns] = _copy(self._graph, eqns[0], operands=[])
+            self._carries.note(eqns)
+            self._without_operands.append(eqns)
+        return self._operations[eqns]
 
-    def _carry(self, column: Column, handed_on: Column) -> Value:
-        self.carried.append(Carry(column, handed_on))
-        self._to_hand_on.append(handed_on)
+    def _carry(self, column: Column, passed_on: Column) -> Value:
+        self.carried.append(Carry(column, passed_on))
+        self._to_pass_on.append(passed_on)
         return new_like(column[0])
 
     def _stacked(self, column: Column) -> Value:
@@ -276,12 +286,12 @@ class Block:
             value = column[layer]
             what = alignment.weight_names.get(value) or self._graph.origin(value)
             level = alignment.level(value)
-            return what + f" from {alignment.names[level]}" * (level not in (-1, layer))
+            return what if level in (-1, layer) else f"{what} from {alignment.names[level]}"
 
-        def look(layer: int) -> tuple[int, bool]:
+        def signature(layer: int) -> tuple[int, bool]:
             return alignment.level(column[layer]) - layer, producers_of(self._graph, [column[0], column[layer]]) is None
 
-        other = next((layer for layer in range(len(column)) if look(layer) != look(0)), len(column) - 1)
+        other = next((layer for layer in range(len(column)) if signature(layer) != signature(0)), len(column) - 1)
         return NoPartitionError(
             f"its layers are not alike: where {alignment.names[0]} takes {origin(0)}, "
             f"{alignment.names[other]} takes {origin(other)}"
@@ -289,7 +299,7 @@ class Block:
 
 
 def _copy(graph: Graph, eqn: Eqn, operands: list[Value]) -> Eqn:
-    """The same operation on other operands, under the same calls of `jax.checkpoint`."""
+    """The same equation on other operands, under the same calls of `jax.checkpoint`."""
     new = copy_of(eqn, operands, eqn)
     graph.remats |= dict.fromkeys(new.outvars, graph.remats_around(eqn))
     return new

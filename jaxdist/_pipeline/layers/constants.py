@@ -1,4 +1,4 @@
-"""Takes the numbers out of branches and loops, so that layers which differ only in those are seen to be alike."""
+"""Hoists the constants out of branches and scans, so that layers which differ only in them are seen to be alike."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,31 +14,31 @@ from jaxdist._analysis.primitives import Kind, describe
 from jaxdist._passes.scans import Body, scan_with_body
 
 
-def with_numbers_outside(eqn: Any) -> Jaxpr | None:
-    """A jaxpr that computes what a branch or a scan does, and has the numbers of its bodies as constants of its own.
+def with_constants_hoisted(eqn: Any) -> Jaxpr | None:
+    """A jaxpr that computes what a `cond` or a `scan` does, but passes its bodies' literals in as operands.
 
-    Returns None for any other equation, and for one that holds no numbers.
+    Returns None for any other equation, and for one whose bodies hold no literals or constants.
     """
     kind = describe(eqn).kind
     if kind not in (Kind.COND, Kind.SCAN) or eqn.params.get("branches_platforms"):
         return None
     bodies = list(map(_without_literals, eqn.params["branches"] if kind is Kind.COND else [eqn.params["jaxpr"]]))
-    numbers = {var: number for body in bodies for var, number in body.constants.items()}
+    constants = {var: constant for body in bodies for var, constant in body.constants.items()}
 
-    def run(given: list[jax.Array], operands: list[jax.Array]) -> Sequence[jax.Array]:
+    def run(hoisted: list[jax.Array], operands: list[jax.Array]) -> Sequence[jax.Array]:
         def function_of(body: Flat) -> Body:
-            function = as_function(new_jaxpr([*numbers, *body.arguments], body.eqns, body.results))
-            return lambda arguments: function(*given, *arguments)
+            function = as_function(new_jaxpr([*constants, *body.arguments], body.eqns, body.results))
+            return lambda arguments: function(*hoisted, *arguments)
 
         if kind is Kind.COND:
             return lax.switch(operands[0], list(map(function_of, bodies)), operands[1:])
         return scan_with_body(eqn, function_of(bodies[0]), scan_operands(eqn, operands), eqn.params["length"])
 
-    if not numbers:
+    if not constants:
         return None
-    traced = Flat.of(jax.make_jaxpr(run)([var.aval for var in numbers], [var.aval for var in eqn.invars]))
-    traced.constants |= zip(traced.arguments, numbers.values(), strict=False)
-    traced.arguments = traced.arguments[len(numbers) :]
+    traced = Flat.of(jax.make_jaxpr(run)([var.aval for var in constants], [var.aval for var in eqn.invars]))
+    traced.constants |= zip(traced.arguments, constants.values(), strict=False)
+    traced.arguments = traced.arguments[len(constants) :]
     return traced.closed()
 
 
@@ -46,12 +46,13 @@ def _without_literals(body: Jaxpr) -> Flat:
     """The body with a constant in the place of each literal."""
     flat = Flat.of(body)
     flat.inline_calls(lambda eqn: eqn.primitive.name == "jit" and not called_kernel(eqn))
-    flat.inline({eqn: inner for eqn in flat.eqns if (inner := with_numbers_outside(eqn))})
+    flat.inline({eqn: inner for eqn in flat.eqns if (inner := with_constants_hoisted(eqn))})
 
     def as_variable(atom: Any) -> core.Var:
         if isinstance(atom, core.Var):
             return atom
-        flat.constants[var := core.Var(atom.aval)] = atom.val
+        var = core.Var(atom.aval)
+        flat.constants[var] = atom.val
         return var
 
     flat.eqns = [eqn.replace(invars=list(map(as_variable, eqn.invars))) for eqn in flat.eqns]

@@ -28,7 +28,7 @@ from jaxdist._analysis.jaxprs import (
 from jaxdist._analysis.kernel_calls import called_kernel
 from jaxdist._analysis.primitives import Kind, describe
 from jaxdist._passes.scans import unrolled
-from jaxdist._pipeline.layers.constants import with_numbers_outside
+from jaxdist._pipeline.layers.constants import with_constants_hoisted
 from jaxdist._pipeline.layers.graph import WEIGHT_FIELDS, Eqn, Graph, NoPartitionError, Value, is_primitive, stack
 from jaxdist._pipeline.layers.rows import RowSlicer, Weight
 
@@ -40,28 +40,30 @@ class FlatTrace(NamedTuple):
     weights: dict[Weight, Value]  # the arguments that are weights, and the rows that are taken of them
 
 
-def flatten(jaxpr: Jaxpr, arguments: Sequence[tuple[str, str]], *, opens_all: bool) -> FlatTrace:
-    """`arguments` has the field and the path of each argument of `jaxpr`, such as `("params", "blocks/w")`.
+def flatten(jaxpr: Jaxpr, arguments: Sequence[tuple[str, str]], *, inlines_all: bool) -> FlatTrace:
+    """Flattens the trace of a loss, and finds its weights.
 
-    With `opens_all`, every `jit` is inlined, and the numbers within branches and scans become their operands.
+    Args:
+        arguments: The field and the path of each argument of `jaxpr`, such as `("params", "blocks/w")`.
+        inlines_all: Whether to inline every `jit`, and hoist the constants out of branches and scans.
     """
     flat, fingerprints = Flat.of(jaxpr), Fingerprints()
     labels = dict(zip(flat.arguments, arguments, strict=True))
-    while bodies := _bodies_to_inline(flat, labels, opens_all):
+    while bodies := _bodies_to_inline(flat, labels, inlines_all):
         flat.inline(bodies)
-    if opens_all:
-        flat.inline({eqn: body for eqn in flat.eqns if (body := with_numbers_outside(eqn))})
+    if inlines_all:
+        flat.inline({eqn: body for eqn in flat.eqns if (body := with_constants_hoisted(eqn))})
 
-    writer = _Writer(flat, Graph(labels, fingerprints), stacks=set())
+    builder = _GraphBuilder(flat, Graph(labels, fingerprints), stacks=set())
     # Only now is it known which weights are stacks, and so which sums run over the layers.
-    stacks = {(weight.argument, weight.dim) for weight in writer.rows.of_weights}
-    if any(writer.sums_over(eqn, stacks) for eqn in writer.graph.eqns):
-        writer = _Writer(flat, Graph(labels, fingerprints), stacks)
+    stacks = {(weight.argument, weight.dim) for weight in builder.rows.of_weights}
+    if any(builder.sums_over(eqn, stacks) for eqn in builder.graph.eqns):
+        builder = _GraphBuilder(flat, Graph(labels, fingerprints), stacks)
     whole = {Weight(position): var for position, var in enumerate(flat.arguments) if labels[var][0] in WEIGHT_FIELDS}
-    return FlatTrace(writer.graph, whole | writer.rows.of_weights)
+    return FlatTrace(builder.graph, whole | builder.rows.of_weights)
 
 
-def _bodies_to_inline(flat: Flat, labels: Mapping[Value, tuple[str, str]], opens_all: bool) -> dict[Eqn, Jaxpr]:
+def _bodies_to_inline(flat: Flat, labels: Mapping[Value, tuple[str, str]], inlines_all: bool) -> dict[Eqn, Jaxpr]:
     fields = collections.defaultdict(frozenset, {var: frozenset([field]) for var, (field, _) in labels.items()})
     bodies = {}
     for eqn in flat.eqns:
@@ -71,7 +73,7 @@ def _bodies_to_inline(flat: Flat, labels: Mapping[Value, tuple[str, str]], opens
         fields.update(dict.fromkeys(eqn.outvars, frozenset().union(*of_operands)))
         takes_weights = any("batch" not in own and not own.isdisjoint(WEIGHT_FIELDS) for own in of_operands)
         is_users_jit = is_primitive(eqn, "jit") and not called_kernel(eqn)
-        if is_remat(eqn) or (is_users_jit and (takes_weights or opens_all)):
+        if is_remat(eqn) or (is_users_jit and (takes_weights or inlines_all)):
             bodies[eqn] = body_of(eqn)
         elif describe(eqn).kind is Kind.SCAN and _loops_over_weights(eqn, fields):
             bodies[eqn] = unrolled(eqn)
@@ -90,8 +92,8 @@ def _loops_over_weights(scan: Eqn, fields: _Fields) -> bool:
     return not weights.isdisjoint(scanned) or any(shape_of(eqn.invars[0]) in stacks for eqn in slices)
 
 
-class _Writer:
-    """Copies a program into a graph. On the way, it works out loop counters, and takes each `w[i]` as a row."""
+class _GraphBuilder:
+    """Copies a program into a graph. It folds loop counters to constants, and turns each `w[i]` into a row of `w`."""
 
     def __init__(self, flat: Flat, graph: Graph, stacks: set[tuple[int, int]]) -> None:
         self.graph, self.rows, self._stacks = graph, RowSlicer(graph), stacks
@@ -103,14 +105,14 @@ class _Writer:
         graph.results = list(map(self._value, flat.results))
 
     def sums_over(self, eqn: Eqn, stacks: set[tuple[int, int]]) -> bool:
-        """Whether it adds up all of an array whose rows come from one of these stacks."""
+        """Whether `eqn` sums all of an array whose rows come from one of the `stacks`, each an argument and a dim."""
         is_total = is_primitive(eqn, "reduce_sum") and shape_of(eqn.invars[0]) and not shape_of(eqn.outvars[0])
         return bool(is_total) and self.rows.come_from(eqn.invars[0], 0, stacks)
 
     def _value(self, atom: Any) -> Value:
-        return (
-            self.graph.value_of(atom.val, atom.aval) if isinstance(atom, core.Literal) else self._values.get(atom, atom)
-        )
+        if isinstance(atom, core.Literal):
+            return self.graph.value_of(atom.val, atom.aval)
+        return self._values.get(atom, atom)
 
     def _write(self, eqn: Eqn) -> Sequence[Value]:
         graph = self.graph
@@ -125,7 +127,7 @@ class _Writer:
         return graph.add(eqn)
 
     def _sum_by_layer(self, terms: Value) -> Value:
-        """A sum over a whole stack, such as a penalty on the weights, as that of the layers' own sums."""
+        """Rewrites a sum over a whole stack, such as a penalty on the weights, as the sum of each layer's own sum."""
         graph, dtype = self.graph, terms.aval.dtype
         rows = (self.rows.take(terms, 0, row) for row in range(shape_of(terms)[0]))
         sums = [graph.add_call(jnp.sum, [row], None, dtype) for row in rows]

@@ -1,4 +1,8 @@
-"""A `Flat` program with what is needed to compare its layers: where each value comes from, and each equation does."""
+"""A flat jaxpr that can grow, with what is needed to compare its layers.
+
+It knows which inputs of the loss each value depends on, and gives each equation a fingerprint, which is equal for
+equations that compute the same function.
+"""
 
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -36,12 +40,13 @@ class Graph(Flat):
         super().__init__(list(arguments), {}, [], [])
         self.names = {var: f"{field}/{path}".rstrip("/") for var, (field, path) in arguments.items()}
         self.fields = {var: frozenset([field]) for var, (field, _) in arguments.items()}
-        self._fingerprints, self.fingerprint = fingerprints, functools.cache(self._fingerprint)
+        self._fingerprints = fingerprints
+        self.fingerprint = functools.cache(self._fingerprint)
         self._constant_vars: dict[Hashable, Value] = {}
         self._traced: dict[Hashable, Eqn] = {}
 
     def value_of(self, constant: Any, aval: Any = None) -> Value:
-        """Equal constants are one value, so a mask that each layer builds in NumPy is seen to be shared."""
+        """The variable for a constant. Equal constants get the same one, so a mask that each layer builds is shared."""
         aval = jax.typeof(constant) if aval is None else aval
         key = self._fingerprints.of_constant(constant, aval.dtype)
         if key not in self._constant_vars:
@@ -67,7 +72,7 @@ class Graph(Flat):
         return self.add(self.call(fn, operands, *settings))[0]
 
     def operands(self, eqn: Eqn) -> list[Value]:
-        """Its operands from before any `stop_gradient`, so that layers which differ only in one are still alike."""
+        """The operands of `eqn`, looking through `stop_gradient`, so that layers which differ only in that match."""
         return list(map(self._before_stop, eqn.invars))
 
     def _before_stop(self, value: Value) -> Value:
@@ -76,15 +81,15 @@ class Graph(Flat):
         return value
 
     def _fingerprint(self, eqn: Eqn) -> int:
-        """Equal for equations that compute the same function of their operands, derivatives included."""
+        """A number that is equal for equations that compute the same function, derivatives included."""
         return self._fingerprints.short((self._fingerprints.of_equation(eqn), *map(type_of, eqn.invars)))
 
     def is_of_weights(self, value: Value) -> bool:
-        """Whether it is computed from the model's weights alone."""
+        """Whether `value` is computed from the model's weights alone."""
         return bool(self.fields[value]) and self.fields[value] <= WEIGHT_FIELDS
 
     def is_on_host(self, value: Value) -> bool:
-        """Whether it is a constant whose numbers can be read without asking a device."""
+        """Whether `value` is a constant that can be read without asking a device."""
         return value in self.constants and not isinstance(self.constants[value], jax.Array)
 
     def origin(self, value: Value) -> str:

@@ -1,4 +1,9 @@
-"""Puts the first part before the block and the last part after it, and finds what must travel between them."""
+"""Builds the three programs of a partition, and finds the arrays that must travel between them.
+
+The *first part* is what the loss computes before its layers, the *block* runs as any one layer, and the *last part* is
+the rest. A *column* holds the corresponding value of each layer. The *level* of a value is the index of the latest
+layer whose weights it depends on, or -1.
+"""
 
 import contextlib
 import dataclasses
@@ -29,10 +34,10 @@ def _may_repeat(eqn: Eqn) -> bool:
 
 
 def _what_must_travel(graph: Graph, shared: Sequence[Value]) -> list[Value]:
-    """The values from which each layer can compute `shared`, with few bytes and little work.
+    """The values to send through the stages, so that each layer can compute `shared` with few bytes and little work.
 
-    For a mask of all pairs of tokens, those are the segment ids that it is made from. A layer has the key, the context
-    and the weights that do not train. Those that do must travel like the batch, so that their gradients find the way
+    For a mask of all pairs of tokens, those are the segment ids that it is made from. Every stage already has the key,
+    the context and the frozen weights. Trained weights must travel like the batch, so that their gradients find the way
     back.
     """
     sources: dict[Value, list[Value]] = {}
@@ -50,47 +55,47 @@ def _what_must_travel(graph: Graph, shared: Sequence[Value]) -> list[Value]:
 
 
 def _too_costly_to_repeat(
-    graph: Graph, first: Sequence[Eqn], wanted: Sequence[Value], given: set[Value]
+    graph: Graph, first: Sequence[Eqn], wanted: Sequence[Value], available: set[Value]
 ) -> list[Value]:
-    """What the last part needs of the first and should be sent, such as an encoder's output. It repeats the rest."""
+    """The values of the first part to send to the last, such as an encoder's output. It recomputes the cheap ones."""
     costly: set[Value] = set()
     for eqn in first:
         if not _may_repeat(eqn) or not costly.isdisjoint(eqn.invars):
             costly.update(eqn.outvars)
-    used = [*wanted, *operands_of(graph.equations_for(wanted, given | costly))]
-    return [value for value in dict.fromkeys(used) if value in costly and value not in given]
+    used = [*wanted, *operands_of(graph.equations_for(wanted, available | costly))]
+    return [value for value in dict.fromkeys(used) if value in costly and value not in available]
 
 
 def _differentiated(graph: Graph, loss: Value) -> set[Value]:
     """The values that may lie on a path of gradients from `loss` to the parameters.
 
     A pipeline gives every float that travels a cotangent. For a metric it would be zero, and zero times an infinite
-    derivative is NaN, where the uncut loss takes no derivative at all.
+    derivative is NaN, where the unpartitioned loss takes no derivative at all.
     """
     trained = variables_with_gradient(graph.closed(), ["params" in graph.fields[x] for x in graph.arguments])
     return graph.needed_for([loss], given=graph.fields.keys() - trained) & trained
 
 
 class Activation(NamedTuple):
-    """An array that travels through the stages, as each part knows it."""
+    """An array that travels through the stages, with its variable in each of the three programs."""
 
     from_first: Value
     into_block: Value
     from_block: Value
     into_last: Value
-    stands_for: Sequence[Value]  # in the original trace
-    is_carried: bool = False  # whether each layer computes it from the last one's
+    stands_for: Sequence[Value]  # the values of the original trace that it holds on its way
+    is_carried: bool = False  # whether each layer computes it from the previous layer's
 
 
-class Written:
-    """Gets the values that are `taken` from the layers to the last part.
+class _LayerOutputs:
+    """Makes the activations that carry the values in `taken` from the layers to the last part.
 
-    Usually that is just what the last layer hands on. What is needed of several layers, such as an auxiliary loss of
+    Usually that is just what the last layer passes on. What is needed of several layers, such as an auxiliary loss of
     each, travels in an array with a row for each of them.
 
     Attributes:
-        packing: The operations that end a block, and fill the activations.
-        unpacking: Those that start the last part, and give it what it takes.
+        packing: The equations that end the block, and fill the activations.
+        unpacking: The equations that start the last part, and read the values out again.
     """
 
     def __init__(self, graph: Graph, alignment: Alignment, block: Block, taken: Sequence[Value]) -> None:
@@ -98,23 +103,23 @@ class Written:
         self.packing: list[Eqn] = []
         self.unpacking: list[Eqn] = []
 
-        handed_to_last = {carry.handed_on[-1] for carry in block.carried}
+        passed_to_last = {carry.passed_on[-1] for carry in block.carried}
         self._unplaced: dict[Column, list[Value]] = {}
         for value in taken:
-            if value not in handed_to_last:
+            if value not in passed_to_last:
                 self._unplaced.setdefault(alignment.columns[value], []).append(value)
-        self.activations = [self._carried(carry, is_taken=carry.handed_on[-1] in taken) for carry in block.carried]
+        self.activations = [self._carried(carry, is_taken=carry.passed_on[-1] in taken) for carry in block.carried]
         self.activations += [self._collected(column, rows) for column, rows in self._unplaced.items()]
 
     def _carried(self, carry: Carry, is_taken: bool) -> Activation:
         block, depth = self._block, self._alignment.depth
-        result, final = block.value(carry.handed_on), carry.handed_on[-1]
+        result, final = block.value(carry.passed_on), carry.passed_on[-1]
 
         def fits(column: Column) -> bool:
             is_only_the_last = self._unplaced[column] == [column[-1]] and not self._graph.is_of_weights(column[-1])
             return is_only_the_last and type_of(column[-1]) == type_of(final)
 
-        # If the last layer ends otherwise than the rest, its result takes the place that it would leave unused.
+        # If the last layer ends differently from the rest, nothing needs its carry, so its result travels there.
         if not is_taken and (ending := next(filter(fits, self._unplaced), None)):
             operands = [block.by_layer(np.arange(depth) == depth - 1), block.value(ending), result]
             self.packing.append(self._graph.call(lax.select, operands))
@@ -123,6 +128,7 @@ class Written:
         return Activation(start, block.value(carry.taken), result, final, (*carry.taken, final), is_carried=True)
 
     def _collected(self, column: Column, rows: list[Value]) -> Activation:
+        """An activation with a row for each of `rows`, which the layer that computes it fills in."""
         graph, (shape, dtype) = self._graph, type_of(rows[0])
         if graph.is_of_weights(rows[0]) and math.prod(shape) > 1:
             raise NoPartitionError(
@@ -145,7 +151,7 @@ def _with_row(rows: jax.Array, place: Any, row: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Partition:
-    """A loss in three programs. All may use the loss's arguments, but a block has no batch.
+    """A loss as three programs. All may read the loss's arguments, except that the block cannot read the batch.
 
     Attributes:
         index, weights: What a block is given besides the activations: its layer's number, and its weights.
@@ -167,7 +173,7 @@ class Partition:
 
 
 def find_partition(trace: FlatTrace, loss: Value) -> Partition:
-    """The cut at the likeliest layers that prove to be alike. If none do, the error is that of the likeliest."""
+    """The partition at the likeliest layers that prove to be alike. If none do, raises the error of the likeliest."""
     errors: list[NoPartitionError] = []
     for layers, with_other_towers in proposals(trace):
         if with_other_towers:
@@ -181,7 +187,7 @@ def find_partition(trace: FlatTrace, loss: Value) -> Partition:
 
 
 def partition_at(trace: FlatTrace, layers: Layers, loss: Value) -> Partition:
-    """The cut whose layers have these weights. `loss` is the result that is differentiated."""
+    """The partition whose layers have these weights. `loss` is the result that is differentiated."""
     graph, alignment = trace.graph, Alignment(trace, layers)
     with_gradient = _differentiated(graph, loss)
     block = Block(graph, alignment, with_gradient)
@@ -193,26 +199,27 @@ def partition_at(trace: FlatTrace, layers: Layers, loss: Value) -> Partition:
     effects = [eqn for eqn in effects if eqn not in alignment.peers]
     wanted = [*graph.results, *(operand for eqn in effects for operand in graph.operands(eqn))]
 
-    # The first search makes the block compute whatever it must. The second then stops at the latest that it has.
+    # The first search makes the block compute whatever it must. The second then stops at the latest values that the
+    # block computes.
     _taken_from_layers(wanted, alignment, block)
     taken = _taken_from_layers(wanted, alignment, block)
     if not any(alignment.level(carry.taken[-1]) >= 0 for carry in block.carried):
         raise NoPartitionError(f"{alignment.names[1]} does not build on {alignment.names[0]}, as a layer would")
 
-    written = Written(graph, alignment, block, taken)
+    outputs = _LayerOutputs(graph, alignment, block, taken)
     travelling = _what_must_travel(graph, block.shared)
-    in_first = graph.equations_for([*(activation.from_first for activation in written.activations), *travelling])
+    in_first = graph.equations_for([*(activation.from_first for activation in outputs.activations), *travelling])
     travelling += _too_costly_to_repeat(graph, in_first, wanted, {*taken, *travelling})
-    activations = written.activations + [Activation(value, value, value, value, [value]) for value in travelling]
+    activations = outputs.activations + [Activation(value, value, value, value, [value]) for value in travelling]
 
     from_first, from_block = [x.from_first for x in activations], [x.from_block for x in activations]
-    first, late_effects = graph.equations_for(from_first), set(effects)
-    late_effects.difference_update(first)
+    first = graph.equations_for(from_first)
+    late_effects = set(effects).difference(first)
     last = graph.equations_for([*wanted, *operands_of(late_effects)], {*taken, *travelling})
     programs = (
         graph.program(first, from_first),
-        graph.program(graph.equations_for(block.shared, set(travelling)) + block.eqns + written.packing, from_block),
-        graph.program(written.unpacking + graph.in_order({*last, *late_effects}), graph.results),
+        graph.program(graph.equations_for(block.shared, set(travelling)) + block.eqns + outputs.packing, from_block),
+        graph.program(outputs.unpacking + graph.in_order({*last, *late_effects}), graph.results),
     )
     _refuse_whole_stacks(graph, layers, programs)
     weights = [block.value(column) for column in alignment.weights]
@@ -220,7 +227,7 @@ def partition_at(trace: FlatTrace, layers: Layers, loss: Value) -> Partition:
 
 
 def _taken_from_layers(wanted: Sequence[Value], alignment: Alignment, block: Block) -> list[Value]:
-    """The values that the last part takes from the layers to compute `wanted`. The block then has them."""
+    """The values that the last part takes from the layers to compute `wanted`. They are added to the block."""
     taken, seen = [], set()
     pending: list[tuple[Value, Eqn | None]] = [(value, None) for value in wanted]
     while pending:
@@ -243,7 +250,7 @@ def _taken_from_layers(wanted: Sequence[Value], alignment: Alignment, block: Blo
 
 
 def _refuse_whole_stacks(graph: Graph, layers: Layers, programs: Sequence[Piece]) -> None:
-    """No stage has all the layers' weights, which is the point of a pipeline."""
+    """Raises if a program reads a whole stack of the layers' weights, since no stage has all of them."""
     in_layers = {graph.arguments[weight.argument] for layer in layers for weight in layer}
     for program in programs:
         if stack := next((value for value in program.takes if value in in_layers), None):

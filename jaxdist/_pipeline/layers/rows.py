@@ -33,12 +33,13 @@ class RowSlicer:
     """
 
     def __init__(self, graph: Graph) -> None:
-        self._graph, self._positions = graph, {value: position for position, value in enumerate(graph.arguments)}
+        self._graph = graph
+        self._positions = {value: position for position, value in enumerate(graph.arguments)}
         self.of_weights: dict[Weight, Value] = {}
         self.take, self._slab = functools.cache(self._take), functools.cache(self._new_slab)
 
     def come_from(self, value: Value, dim: int, arguments: Container[tuple[int, int]]) -> bool:
-        """Whether the rows of `value` are made of those of one of `arguments`, which are positions with a dim."""
+        """Whether the rows of `value` along `dim` come from rows of one of `arguments`, each a position and a dim."""
         if (maker := self._graph.maker(value)) is None:
             return (self._positions.get(value), dim) in arguments
         pairs = zip(maker.invars, self._operand_dims(value, dim) or (), strict=False)
@@ -60,7 +61,7 @@ class RowSlicer:
         return taken
 
     def _new_slab(self, value: Value, dim: int, row: int) -> Value:
-        """The row with `dim` kept at length 1. In that shape, an equation for the whole stack serves for a row."""
+        """A row with `dim` kept at length 1. In that shape, the equation for the whole stack also works on a row."""
         if (dims := self._operand_dims(value, dim)) is None:
             return self._graph.add_call(lax.expand_dims, [self.take(value, dim, row)], (dim,))
         eqn, shape = self._graph.maker(value), (*shape_of(value)[:dim], 1, *shape_of(value)[dim + 1 :])
@@ -69,7 +70,10 @@ class RowSlicer:
         return self._graph.add(eqn.replace(operands, [core.Var(value.aval.update(shape=shape))], params=params))[0]
 
     def _operand_dims(self, value: Value, dim: int) -> list[int | None] | None:
-        """If each row of `value` comes from the same rows of its operands: their dims, and None for any without."""
+        """For each operand of the equation that makes `value`, the dim that becomes `dim`, or None if it is broadcast.
+
+        Returns None unless each row of `value` is computed from the same row of its operands.
+        """
         eqn = self._graph.maker(value)
         if eqn is None or not self._graph.is_of_weights(value):
             return None

@@ -1,8 +1,9 @@
 """Proposes which weights make up each layer.
 
-The weights are listed in the order in which they meet the batch, each with its shape and the operation that it meets.
-The layers are a stretch of that list that repeats itself. Names are never needed. Where they do tell a layer's weights
-apart, they come first: only they can part two towers of one shape, or a head from the layers that it resembles.
+The weights are listed in the order in which they first meet the batch. Each has a *signature*: its shape, its dtype and
+the operation in which it meets the batch. The layers are a *run*, a stretch of that list whose signatures repeat. That
+needs no names. But where names do tell a layer's weights apart, they are tried first: only they can separate two towers
+of one shape, or an output head from the layers that it resembles.
 """
 
 import collections
@@ -24,7 +25,7 @@ _NUMBER = re.compile(r"\d+")
 
 
 class _Run(NamedTuple):
-    """Weights in the order of their use, of which every `period` look like the first."""
+    """Weights in the order of their use, whose signatures repeat after every `period` weights."""
 
     weights: list[Weight]
     period: int
@@ -35,7 +36,7 @@ class _Run(NamedTuple):
         return len(self.weights) // self.period
 
     def layers(self, first: int, depth: int, size: int) -> Layers:
-        """So many layers of `size` repeats, from the `first` on."""
+        """`depth` layers of `size` repeats each, starting at repeat `first`."""
         starts = range(first * self.period, len(self.weights), size * self.period)[:depth]
         return [self.weights[start : start + size * self.period] for start in starts]
 
@@ -59,7 +60,7 @@ def pattern_of(trace: FlatTrace, weight: Weight) -> str:
 
 
 def layer_names(trace: FlatTrace, layers: Layers) -> list[str]:
-    """Such as `params/Block_3` or `params/blocks[3]`: the path of the largest weight, as far as it tells the layer."""
+    """A name for each layer, such as `params/Block_3` or `params/blocks[3]`, from the path of its largest weight."""
     columns = list(zip(*layers, strict=True))
     largest = max(columns, key=lambda column: bytes_of(trace, column[0]))
     paths = [_path_of(trace, weight).split("/") for weight in largest]
@@ -78,33 +79,34 @@ def _common_start(paths: Sequence[Sequence[str]]) -> list[str]:
 def proposals(trace: FlatTrace) -> Iterator[tuple[Layers, Layers | None]]:
     """Ways to group the weights into layers, the likeliest first.
 
-    A teacher or a second tower of the same depth may be able to go through the stages side by side with the model.
-    If there is one, each way comes a second time with its weights too.
+    Each is a pair. The second entry is None, or the same layers joined with those of a teacher or a second tower of the
+    same depth, which may be able to go through the stages together with the model.
     """
-    looks = _in_order_of_use(trace)
-    numbered = _repeated({weight: pattern_of(trace, weight) for weight in looks})
-    by_name = _runs(trace, {weight: _named_look(trace, weight) for weight in numbered})
-    by_use = _runs(trace, _repeated(looks))
+    signatures = _in_order_of_use(trace)
+    numbered = _repeated({weight: pattern_of(trace, weight) for weight in signatures})
+    by_name = _runs(trace, {weight: _named_signature(trace, weight) for weight in numbered})
+    by_use = _runs(trace, _repeated(signatures))
     patterns = [pattern_of(trace, weight) for run in by_name[:1] for weight in run.weights[: run.period]]
-    do_names_tell = (
-        patterns and len(set(patterns)) == len(patterns) and 2 * by_name[0].nbytes >= sum(x.nbytes for x in by_use[:1])
-    )
-    # Two of the largest weights may be the tables at the ends.
-    inner_bytes = sum(sorted(bytes_of(trace, weight) for weight in looks)[:-2])
+    names_cover_enough = bool(by_name) and 2 * by_name[0].nbytes >= sum(run.nbytes for run in by_use[:1])
+    names_are_distinct = len(set(patterns)) == len(patterns)
+    # The two largest weights may be the embedding table and the output head.
+    inner_bytes = sum(sorted(bytes_of(trace, weight) for weight in signatures)[:-2])
     candidates = []
-    by_number = _by_number(trace, list(looks))
+    by_number = _by_number(trace, list(signatures))
     if by_number and by_number.nbytes > max([inner_bytes / 2, *(run.nbytes for run in by_name + by_use)]):
         candidates.append([by_number])
-    elif do_names_tell:
-        # Most of a ResNet's blocks would be left to the first part or the last.
-        if sum(pattern_of(trace, weight) in patterns for weight in looks) > 2 * len(by_name[0].weights):
-            raise NoPartitionError(_why_nothing_repeats(trace, list(looks)))
+    elif names_cover_enough and names_are_distinct:
+        # Refuse if the run has less than half of the weights with such names, as in a ResNet, whose blocks change
+        # width. Most blocks would be left to the first stage or the last.
+        if sum(pattern_of(trace, weight) in patterns for weight in signatures) > 2 * len(by_name[0].weights):
+            raise NoPartitionError(_why_nothing_repeats(trace, list(signatures)))
         candidates.append(by_name)
     if by_use and 4 * by_use[0].nbytes >= inner_bytes:
-        candidates += [by_use, _runs(trace, _repeated(looks), starts_late=True)]
-    candidates += [by_name] if by_name and 2 * by_name[0].nbytes >= sum(x.nbytes for x in by_use[:1]) else []
+        candidates += [by_use, _runs(trace, _repeated(signatures), starts_late=True)]
+    if names_cover_enough:
+        candidates.append(by_name)
     if not candidates:
-        raise NoPartitionError(_why_nothing_repeats(trace, list(looks)))
+        raise NoPartitionError(_why_nothing_repeats(trace, list(signatures)))
     for runs in (runs for i, runs in enumerate(candidates) if runs not in candidates[:i]):
         is_irregular = {x: _is_irregular(trace, runs[0].layers(*x)) for x in _groupings(runs[0].repeats)}
         for grouping in sorted(is_irregular, key=is_irregular.__getitem__):
@@ -114,20 +116,20 @@ def proposals(trace: FlatTrace) -> Iterator[tuple[Layers, Layers | None]]:
 
 
 def _is_irregular(trace: FlatTrace, layers: Layers) -> bool:
-    """Whether names differ by more than the number of the layer, as if `Dense_0` and `Dense_1` were two."""
+    """Whether the names in these layers differ in more than one number, as `Block_0/Dense_1` and `Block_1/Dense_0`."""
     numbers = ([_NUMBER.findall(name_of(trace, weight)) for weight in column] for column in zip(*layers, strict=True))
     return any(sum(len(set(place)) > 1 for place in zip(*found, strict=False)) > 1 for found in numbers)
 
 
 def other_layers(trace: FlatTrace, layers: Layers) -> list[Layers]:
-    """The stretches of like weights that are not among `layers`, such as an encoder's beside a decoder's."""
+    """The runs of repeated weights that are not among `layers`, such as an encoder's beside a decoder's."""
     inside = {weight for layer in layers for weight in layer}
-    others = {weight: look for weight, look in _in_order_of_use(trace).items() if weight not in inside}
+    others = {weight: signature for weight, signature in _in_order_of_use(trace).items() if weight not in inside}
     return [run.layers(0, run.repeats, 1) for run in _runs(trace, _repeated(others))]
 
 
 def _groupings(count: int) -> list[tuple[int, int, int]]:
-    """Ways to make layers of `count` repeats: the first that is used, the number of layers, and the repeats in each.
+    """Ways to make layers of `count` repeats, as the arguments of `_Run.layers`.
 
     Kinds of layers may take turns, as local and global attention do, and the outermost layers may be special.
     """
@@ -140,8 +142,8 @@ def _groupings(count: int) -> list[tuple[int, int, int]]:
 
 
 def _in_order_of_use(trace: FlatTrace) -> dict[Weight, Hashable]:
-    """The weights that meet the batch, each with what its match in any other layer must share with it."""
-    weights, looks, seen = {value: weight for weight, value in trace.weights.items()}, {}, set()
+    """The weights in the order in which they meet the batch, each with its signature."""
+    weights, signatures, seen = {value: weight for weight, value in trace.weights.items()}, {}, set()
     graph = trace.graph
     for eqn in graph.eqns:
         pending = eqn.invars[::-1] if any("batch" in graph.fields[x] for x in eqn.invars) else []
@@ -151,27 +153,30 @@ def _in_order_of_use(trace: FlatTrace) -> dict[Weight, Hashable]:
             seen.add(value)
             if weight := weights.get(value):
                 stack = None if weight.row is None else weight[:2]
-                looks[weight] = stack, graph.fields[value], type_of(value), name_of_operation(eqn)
+                signatures[weight] = stack, graph.fields[value], type_of(value), name_of_operation(eqn)
             elif maker := graph.maker(value):
                 pending += maker.invars[::-1]
-    stacks = {Weight(weight.argument) for weight in looks if weight.row is not None}
-    return {weight: look for weight, look in looks.items() if weight not in stacks}
+    stacks = {Weight(weight.argument) for weight in signatures if weight.row is not None}
+    return {weight: signature for weight, signature in signatures.items() if weight not in stacks}
 
 
-def _named_look(trace: FlatTrace, weight: Weight) -> Hashable:
+def _named_signature(trace: FlatTrace, weight: Weight) -> Hashable:
     return pattern_of(trace, weight), type_of(trace.weights[weight])
 
 
-def _repeated(looks: Mapping[Weight, Hashable]) -> dict[Weight, Hashable]:
-    """A weight that all layers share is first used within the first of them, and would break the pattern there."""
-    occurrences = collections.Counter(looks.values())
-    return {weight: look for weight, look in looks.items() if occurrences[look] > 1}
+def _repeated(signatures: Mapping[Weight, Hashable]) -> dict[Weight, Hashable]:
+    """Only the weights whose signature occurs more than once.
+
+    A weight that all layers share is first used within the first of them, and would break the pattern there.
+    """
+    occurrences = collections.Counter(signatures.values())
+    return {weight: signature for weight, signature in signatures.items() if occurrences[signature] > 1}
 
 
-def _runs(trace: FlatTrace, looks: Mapping[Weight, Hashable], *, starts_late: bool = False) -> list[_Run]:
-    """The stretches that repeat themselves, without overlaps, and the one with the most bytes first."""
-    weights, numbers = list(looks), {look: number for number, look in enumerate(looks.values())}
-    kinds = np.array([numbers[looks[weight]] for weight in weights])
+def _runs(trace: FlatTrace, signatures: Mapping[Weight, Hashable], *, starts_late: bool = False) -> list[_Run]:
+    """The stretches whose signatures repeat, without overlaps, the one with the most bytes first."""
+    weights, numbers = list(signatures), {signature: number for number, signature in enumerate(signatures.values())}
+    kinds = np.array([numbers[signatures[weight]] for weight in weights])
     sizes = np.cumsum([0, *(bytes_of(trace, weight) for weight in weights)]).tolist()
     labels = [tuple(_NUMBER.findall(name_of(trace, weight))[:1]) for weight in weights]
 
@@ -181,7 +186,8 @@ def _runs(trace: FlatTrace, looks: Mapping[Weight, Hashable], *, starts_late: bo
         stretches = np.flatnonzero(np.diff(repeats)).reshape(-1, 2)
         for start, stop in stretches[stretches[:, 1] - stretches[:, 0] >= period].tolist():
             repeats_after_first, slack = divmod(stop - start, period)
-            # With weights to spare, the layers can start at several places. One may keep a layer's number together.
+            # With weights to spare, the run can start at several places. Prefer one where all the names in a layer have
+            # the same number.
             starts = range(start, start + slack + 1)[:: -1 if starts_late else 1]
             start = min(starts, key=lambda start: len(set(labels[start : start + period])) > 1)
             stop = start + period * (1 + repeats_after_first)
@@ -197,27 +203,27 @@ def _runs(trace: FlatTrace, looks: Mapping[Weight, Hashable], *, starts_late: bo
 
 
 def _by_number(trace: FlatTrace, weights: Sequence[Weight]) -> _Run | None:
-    """The largest set of like layers that a number tells apart, as in `Block_0` and `Block_1`, or as rows of stacks.
+    """The largest set of matching layers that a number tells apart, as in `Block_0` and `Block_1`, or rows of stacks.
 
-    Other weights may first meet the batch in the middle of the first layer, and so break the pattern of use. Those
-    that embed a diffusion model's random timestep do.
+    This finds layers whose order of use is broken by other weights that first meet the batch in the middle of the first
+    layer, as do the weights that embed a diffusion model's timestep.
     """
     families: dict[Hashable, dict[Hashable, dict[Hashable, Weight]]] = collections.defaultdict(dict)
     for weight in weights:
         name, value = name_of(trace, weight), trace.weights[weight]
-        # Each way to read the name: as a family of layers, the layer's number, and the weight's part in the layer.
+        # Each way to read the name: as a family of layers, the layer's number, and the weight's role in the layer.
         readings: list[tuple[Hashable, Hashable, Hashable]]
         if weight.row is None:
             readings = [(name[: found.start()], found[0], name[found.end() :]) for found in _NUMBER.finditer(name)]
         else:
             readings = [(type_of(trace.graph.arguments[weight.argument])[0][weight.dim], weight.row, weight[:2])]
-        for family, number, part in readings:
-            families[family].setdefault(number, {})[part, type_of(value)] = weight
+        for family, number, role in readings:
+            families[family].setdefault(number, {})[role, type_of(value)] = weight
 
     runs = []
     for first, *others in (family.values() for family in families.values()):
         if others and all(layer.keys() == first.keys() for layer in others):
-            members = [layer[part] for layer in (first, *others) for part in first]
+            members = [layer[role] for layer in (first, *others) for role in first]
             runs.append(_Run(members, len(first), sum(bytes_of(trace, weight) for weight in members)))
     return max(runs, key=lambda run: run.nbytes, default=None)
 
@@ -230,7 +236,7 @@ def _why_nothing_repeats(trace: FlatTrace, weights: Sequence[Weight]) -> str:
     seen: dict[str, Weight] = {}
     for weight in weights:
         earlier = seen.setdefault(pattern_of(trace, weight), weight)
-        if _named_look(trace, earlier) != _named_look(trace, weight):
+        if _named_signature(trace, earlier) != _named_signature(trace, weight):
             return f"its layers are not alike: {described(earlier)}, but {described(weight)}"
     return (
         f"no repeated layers are seen in its use of {[name_of(trace, weight) for weight in weights[:8]]}. Layers are "
