@@ -89,8 +89,8 @@ class BatchLayout:
     def group_rows(self) -> int:
         return self.examples if self.is_compact else self.parts // self.groups * self.rows
 
-    def describe(self, *, with_fsdp: bool = True) -> str:
-        sizes = {DATA: self.replicas, " x ".join(self.axes): self.pipelines * (self.devices if with_fsdp else 1)}
+    def describe(self) -> str:
+        sizes = {DATA: self.replicas, " x ".join(self.axes): self.pipelines * self.devices}
         return describe_sizes(sizes | {"accumulate": self.accumulate, "microbatches": self.pipelined})
 
     def whole(self, devices: int) -> "BatchLayout":

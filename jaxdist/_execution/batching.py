@@ -186,7 +186,7 @@ def _batching_for(
     if ref := _first_ref(trace):
         obstacle = f"it uses a jax.Ref from outside at {users_line(ref)}"
         if forcing:
-            raise _refusal(obstacle, forcing, layout, requirements)
+            raise _refusal(obstacle, forcing, layout)
         return whole_batch(obstacle)
 
     split = _split(trace, requirements, must=bool(forcing))
@@ -197,12 +197,12 @@ def _batching_for(
             closure = (
                 f"the custom derivative at {users_line(rule)} closes over an array, and must take it as an argument"
             )
-            raise _refusal(closure, forcing, layout, requirements)
+            raise _refusal(closure, forcing, layout)
         if not split.is_late or (requirements.weighted_by and not requirements.is_local):
-            raise _refusal(obstacle, forcing, layout, requirements)
+            raise _refusal(obstacle, forcing, layout)
     # If replicas can be dropped, the end of the loss runs twice: for the counts, and for the means.
     if is_reweighted and (effect := next(filter(_must_happen_once, equations(split.after.jaxpr)), None)):
-        raise _refusal(f"it has an effect at {users_line(effect)}", forcing, layout, requirements)
+        raise _refusal(f"it has an effect at {users_line(effect)}", forcing, layout)
     saves_memory = not requirements.is_differentiated and layout.per_replica > 1
     is_fast = (split.adds_up or not requirements.is_differentiated) and not split.has_rows_at_border
     if not forcing and not (split.is_late and (is_fast or saves_memory)):
@@ -338,9 +338,7 @@ def _reason_for_groups(layout: BatchLayout, requirements: Requirements) -> str:
     return f"each of {layout.groups} replicas on its own, as {cause}"
 
 
-def _refusal(
-    obstacle: str, forcing: Sequence[str], layout: BatchLayout, requirements: Requirements
-) -> CannotSplitError:
+def _refusal(obstacle: str, forcing: Sequence[str], layout: BatchLayout) -> CannotSplitError:
     settings = " and ".join(forcing)
     remedies = [f"Do without {settings}, and the loss gets the whole batch"]
     if layout.per_replica > 1:
