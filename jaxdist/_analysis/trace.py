@@ -19,6 +19,7 @@ from jax.sharding import AbstractMesh
 from jaxdist._analysis import kernel_calls
 from jaxdist._analysis.derivatives import rule_with_closure
 from jaxdist._analysis.divergence import depends_on, depends_on_collective, draws_apart_from, find_divergence
+from jaxdist._analysis.flat import Flat
 from jaxdist._analysis.jaxprs import (
     Jaxpr,
     classic_rules,
@@ -236,7 +237,7 @@ class Trace:
 
         rows, replicas = self.inputs.rows, self.setting.replicas
         counts_draws = variable in flax_support.held_in("RngState", self.inputs.variables)
-        if replicas is None or counts_draws or variable in self.uses_collectives:
+        if replicas is None or counts_draws or variable in self.uses_collectives or self._counts_steps(variable):
             return False
         own = update(rows, replicas)
         try:
@@ -247,6 +248,13 @@ class Trace:
                 f"whether that counts the {rows} examples or the steps, but the loss fails on that. Let it take "
                 "its sizes from the batch. To count steps, pass state.step as context= in place of the variable."
             ) from error
+
+    def _counts_steps(self, variable: str) -> bool:
+        """Whether its update adds 1, which cannot be the length of a batch of several rows."""
+        flat = Flat.of(self.jaxpr)
+        update = flat.maker(self.outputs.by_name(flat.results).changes[variable])
+        is_addition = update is not None and describe(update).kind is Kind.ADD
+        return is_addition and self.inputs.rows > 1 and any(np.all(flat.constant(x) == 1) for x in update.invars)
 
     @functools.cached_property
     def lost_updates(self) -> list[str]:

@@ -14,7 +14,6 @@ from jax.extend import core
 from jax.sharding import Mesh
 
 from jaxdist._analysis.derivatives import rule_with_closure
-from jaxdist._analysis.examples import RowAnalysis
 from jaxdist._analysis.jaxprs import (
     equations,
     has_effects,
@@ -25,6 +24,7 @@ from jaxdist._analysis.jaxprs import (
     variables_in,
 )
 from jaxdist._analysis.precision import Precision
+from jaxdist._analysis.row_analysis import RowAnalysis
 from jaxdist._analysis.row_rules import ROWS, SHARED
 from jaxdist._analysis.trace import LossInputs, Trace, TraceContext, traced
 from jaxdist._common.flax_support import LogicalRules

@@ -14,10 +14,10 @@ from jax import lax
 
 from jaxdist._analysis import kernel_calls
 from jaxdist._analysis.dim_rules import DimGroups, Dims
-from jaxdist._analysis.examples import RowAnalysis
 from jaxdist._analysis.follow_dims import Follower
 from jaxdist._analysis.jaxprs import Jaxpr, users_line
 from jaxdist._analysis.primitives import describe
+from jaxdist._analysis.row_analysis import RowAnalysis
 from jaxdist._analysis.row_rules import ROWS, SHARED, RowFact, RowRole
 from jaxdist._analysis.trace import LossInputs, LossOutputs, traced
 from jaxdist._analysis.variables import Merge, merges_of

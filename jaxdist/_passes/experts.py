@@ -15,12 +15,12 @@ from jax.extend import core
 from jax.typing import ArrayLike
 
 from jaxdist._analysis import kernel_calls
-from jaxdist._analysis.examples import RowAnalysis
 from jaxdist._analysis.fingerprints import are_alike
 from jaxdist._analysis.flat import Flat, new_jaxpr
 from jaxdist._analysis.jaxprs import Jaxpr, shape_of, users_line, variables_in, with_inner
 from jaxdist._analysis.precision import Precision
 from jaxdist._analysis.primitives import Kind, Primitive, describe
+from jaxdist._analysis.row_analysis import RowAnalysis
 from jaxdist._analysis.row_rules import ROWS, SHARED
 from jaxdist._common.signatures import hide_statics, show_statics
 from jaxdist._common.trees import PyTree, is_inexact, named_leaves, with_leaves

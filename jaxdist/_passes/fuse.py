@@ -95,7 +95,7 @@ def _by_kernel(flat: Flat, region: Region, results: Sequence[core.Var], scope: S
         return str(error)
     found, eqns = to_attention.with_heads_apart(found, flat, region.core)
     call = functools.partial(to_attention.attend, found, to_attention.examples_of(found, scope), precision, eqns[-1])
-    flat.replace(eqns, call_for(call, to_attention.operands_of(found), eqns[-1].outvars, region.core[-1]))
+    flat.replace(eqns, call_for(call, to_attention.kernel_operands(found), eqns[-1].outvars, region.core[-1]))
     return ""
 
 

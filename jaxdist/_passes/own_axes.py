@@ -12,8 +12,8 @@ from jax import lax
 from jax.sharding import AbstractMesh, AxisType
 
 from jaxdist._analysis import kernel_calls
-from jaxdist._analysis.examples import RowAnalysis, RowEquation
 from jaxdist._analysis.jaxprs import named_axes, users_line, with_axes
+from jaxdist._analysis.row_analysis import RowAnalysis, RowEquation
 from jaxdist._analysis.row_rules import SHARED
 from jaxdist._analysis.trace import LossInputs, LossOutputs, MicrobatchLoss, traced
 from jaxdist._collectives.axes import is_bound

@@ -2,7 +2,7 @@
 
 The user's function is not called again, so its constants, such as the size of the batch, keep their values. Only the
 shapes change, and what depends on a row's position in the batch: iotas, random draws and sums. The `RowJaxpr` from
-`_analysis/examples.py` says where each array has its rows. Placeholders for the library's fused kernels are replaced by
+`_analysis/row_analysis.py` says where each array has its rows. Placeholders for the library's fused kernels are replaced by
 the kernels, for the shapes and the mesh at hand.
 """
 
@@ -17,10 +17,10 @@ import numpy as np
 from jax import lax
 from jax.extend import core, source_info_util
 
-from jaxdist._analysis.examples import RowEquation, RowJaxpr, axes_at, scans_rows
 from jaxdist._analysis.jaxprs import Jaxpr, bind_primitive, scan_operands, without_constants
 from jaxdist._analysis.kernel_calls import is_placeholder
 from jaxdist._analysis.primitives import Kind, describe
+from jaxdist._analysis.row_analysis import RowEquation, RowJaxpr, axes_at, scans_rows
 from jaxdist._analysis.row_rules import SHARED, RowFact, RowRole
 from jaxdist._collectives.mean import scaled
 from jaxdist._common.trees import dtype_of, is_inexact, is_key, is_threefry, lowest

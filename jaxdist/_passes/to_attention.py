@@ -21,7 +21,7 @@ from jaxdist._kernels import attention
 from jaxdist._kernels.operands import AttentionOperands, AttentionOptions, fully_masked_queries
 
 
-def operands_of(found: Attention) -> list[core.Var]:
+def kernel_operands(found: Attention) -> list[core.Var]:
     """The variables that `attend` takes: the query, the key, the value, and the arrays of the masks."""
     masks = [x.ids if isinstance(x, SameSegment) else x.source for x in found.conditions if not isinstance(x, Band)]
     return [source.var for source in (found.query, found.key, found.value, *masks)]
@@ -73,7 +73,7 @@ def examples_of(found: Attention, scope: Scope) -> list[Label]:
 def attend(
     found: Attention, examples: list[Label], precision: Any, last_eqn: Any, *arrays: jax.Array
 ) -> list[jax.Array]:
-    """The result of `last_eqn`, from the arrays of `operands_of(found)`."""
+    """The result of `last_eqn`, from the arrays of `kernel_operands(found)`."""
     key_heads = [label for label in found.batch if label not in examples]
     heads, queries, keys = key_heads + found.groups, [found.queries], [found.keys]
     query = _arranged(arrays[0], found.query.layout, [examples, queries, heads, found.features])

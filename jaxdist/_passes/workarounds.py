@@ -5,7 +5,6 @@ Each has a test in `tests/execution/test_workarounds.py` that fails once JAX no 
 """
 
 import functools
-import math
 from collections.abc import Callable, Container
 from typing import Any
 
@@ -15,26 +14,27 @@ from jax import lax
 from jax.extend import core
 from jax.sharding import Mesh
 
-from jaxdist._analysis import dim_rules
 from jaxdist._analysis.jaxprs import Jaxpr, as_function, equations, has_effects, shape_of, source_of
 from jaxdist._analysis.primitives import Kind, describe
 from jaxdist._common.checks import warn
-from jaxdist._common.trees import PyTree, is_inexact, upcast, with_leaves
+from jaxdist._common.trees import PyTree, is_inexact, with_leaves
+from jaxdist._passes import old_workarounds
 from jaxdist._passes.rewrite import Bind, Rule, Wrapper, equation_for, once_per_jaxpr, with_inner_jaxprs
-from jaxdist._plans.mesh import DATA, SEQUENCE, devices_on, shard_axes, shards_of_a_replica
+from jaxdist._plans.mesh import DATA
 from jaxdist._plans.specs import without_data
 
+_IS_OLD_JAX = jax.__version_info__ < (0, 11)
 _FEW_MAXIMA = 8
 
 
 def workarounds(jaxpr: Jaxpr, mesh: Mesh, replicas: int) -> list[Rule]:
     """The rules for a jaxpr that the compiler partitions, and that `vmap` maps if there are several `replicas`."""
-    rules: list[Rule] = []
+    rules = old_workarounds.workarounds(mesh, replicas) if _IS_OLD_JAX else []
     if replicas > 1:
         rules += [branch_within_replicas, batch_ragged_matmuls, inline_custom_partitioning]
-    by_replicas = convolve_within_replicas, keep_pallas_whole, constrain_within_replicas, pad_lookups
+    by_replicas = convolve_within_replicas, keep_pallas_whole, constrain_within_replicas
     rules += [functools.partial(rule, mesh, replicas) for rule in by_replicas]
-    by_mesh = pool_whole, clamp_updates, transform_whole, scatter_at_int32, top_by_maxima
+    by_mesh = pool_whole, clamp_updates, transform_whole, top_by_maxima
     rules += [functools.partial(rule, mesh) for rule in by_mesh]
     if mesh.size > replicas:
         rules.append(functools.partial(keep_nan_in_extremes, _shifted(jaxpr)))
@@ -48,32 +48,8 @@ def convolve_within_replicas(mesh: Mesh, replicas: int, eqn: core.JaxprEqn) -> W
         return _in_shard_map({DATA}, functools.partial(bind, **params | {"out_sharding": None}))(*operands)
 
     is_mapped = eqn.primitive.name == "conv_general_dilated" and replicas > 1
-    return sum_batch_groups_by_hand(mesh, replicas, eqn) or (wrapper if is_mapped else None)
-
-
-def sum_batch_groups_by_hand(mesh: Mesh, replicas: int, eqn: core.JaxprEqn) -> Wrapper | None:
-    """Under jax 0.10, XLA gives a grouped convolution a wrong gradient if only some devices shard the examples.
-
-    That gradient is a convolution with batch groups, whose features are the examples. Here each device convolves its
-    own examples, and the results are added up.
-    """
-    has_batch_groups = eqn.primitive.name == "conv_general_dilated" and eqn.params["batch_group_count"] > 1
-    if not has_batch_groups or mesh.size == replicas or jax.__version_info__ >= (0, 11):
-        return None
-    numbers = eqn.params["dimension_numbers"]
-    example_dims = numbers.lhs_spec[1], numbers.rhs_spec[1]
-    axes = (*([DATA] if replicas == 1 else []), *shard_axes(mesh.shape))
-    axes = axes if shape_of(eqn.invars[0])[example_dims[0]] % devices_on(axes, mesh.shape) == 0 else ()
-
-    def wrapper(bind: Bind, *operands: jax.Array, **params: Any) -> jax.Array:
-        def on_device(*shards: jax.Array) -> jax.Array:
-            term = bind(*shards, **params | {"out_sharding": None})
-            return lax.psum(upcast(term), axes).astype(term.dtype)
-
-        in_specs = tuple(jax.P(*[None] * dim, axes or None) for dim in example_dims)
-        return jax.shard_map(on_device, in_specs=in_specs, out_specs=jax.P(), check_vma=False)(*operands)
-
-    return wrapper
+    is_summed_by_hand = old_workarounds.has_batch_groups(mesh, replicas, eqn) and _IS_OLD_JAX
+    return wrapper if is_mapped and not is_summed_by_hand else None
 
 
 def branch_within_replicas(eqn: core.JaxprEqn) -> Wrapper | None:
@@ -202,9 +178,10 @@ def clamp_updates(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:
 
 
 def transform_whole(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:
-    """On a CPU, XLA gives a Fourier transform along a sharded dim a layout that it then refuses to run.
+    """Gathers the dims of a Fourier transform, for the versions in which XLA fails on one that is sharded.
 
-    That is so in jax 0.12.0 and 0.12.1. Earlier versions run the sharded transform, and refuse the gathered one.
+    Under jax 0.12.0 and 0.12.1 on a CPU, it chooses a layout that it then refuses to run. Under jax 0.10, it aborts
+    on a complex transform unless the length divides by the square of the devices.
     """
 
     def wrapper(bind: Bind, x: jax.Array, **params: Any) -> jax.Array:
@@ -212,23 +189,12 @@ def transform_whole(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:
         spec = jax.P(*[jax.P.UNCONSTRAINED] * (x.ndim - transformed), *[None] * transformed)
         return lax.with_sharding_constraint(bind(lax.with_sharding_constraint(x, spec), **params), spec)
 
-    may_be_split = eqn.primitive.name == "fft" and mesh.size > 1 and mesh.devices.flat[0].platform == "cpu"
-    return wrapper if may_be_split and (0, 12) <= jax.__version_info__ < (0, 12, 2) else None
-
-
-def scatter_at_int32(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:
-    """Under jax 0.10, XLA aborts if it has to pad indices of another type, as for tokens that do not divide."""
-
-    def wrapper(bind: Bind, target: jax.Array, indices: jax.Array, updates: jax.Array, **params: Any) -> jax.Array:
-        own, wanted = jnp.iinfo(indices.dtype), jnp.iinfo(jnp.int32)
-        indices = jnp.clip(indices, max(own.min, wanted.min), min(own.max, wanted.max)).astype(jnp.int32)
-        return bind(target, indices, updates, **params)
-
-    if mesh.size == 1 or describe(eqn).dim_rule is not dim_rules.scatter or jax.__version_info__ >= (0, 11):
+    if eqn.primitive.name != "fft" or mesh.size == 1:
         return None
-    target, indices, _ = eqn.invars
-    is_int32 = getattr(indices.aval, "dtype", None) == jnp.int32
-    return None if is_int32 or max(shape_of(target), default=0) >= 2**31 else wrapper
+    if _IS_OLD_JAX:
+        is_complex = eqn.params["fft_type"] in (lax.FftType.FFT, lax.FftType.IFFT)
+        return wrapper if is_complex and eqn.params["fft_lengths"][-1] % mesh.size**2 else None
+    return wrapper if mesh.devices.flat[0].platform == "cpu" and (0, 12) <= jax.__version_info__ < (0, 12, 2) else None
 
 
 def top_by_maxima(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:
@@ -248,32 +214,6 @@ def top_by_maxima(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:
         return None
     is_float = jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.floating)  # type: ignore[attr-defined]
     return wrapper if is_float and 0 < eqn.params["k"] <= _FEW_MAXIMA and len(shape_of(eqn.invars[0])) > 1 else None
-
-
-def pad_lookups(mesh: Mesh, replicas: int, eqn: Any) -> Wrapper | None:
-    """Under jax 0.10, XLA pads indices that do not divide with 0, and adds what pads the updates to a table's row 0."""
-    if eqn.primitive.name != "scatter-add" or jax.__version_info__ >= (0, 11):
-        return None
-    numbers, (_, indices, updates) = eqn.params["dimension_numbers"], map(shape_of, eqn.invars)
-    tokens = mesh.shape.get(SEQUENCE, 1)
-    rows = mesh.shape[DATA] * shards_of_a_replica(mesh.shape) // replicas
-
-    def missing(dim: int, size: int) -> int:
-        if size == 1 or dim in numbers.scatter_indices_batching_dims:
-            return 0
-        if dim > 0:
-            return -size % tokens
-        return -size % math.lcm(tokens, rows) if len(indices) == 2 or size % rows else 0
-
-    widths = [(0, missing(dim, size)) for dim, size in enumerate(indices[:-1])]
-
-    def wrapper(bind: Bind, target: jax.Array, at: jax.Array, added: jax.Array, **params: Any) -> jax.Array:
-        supply = iter(widths)
-        own = [(0, 0) if dim in numbers.update_window_dims else next(supply) for dim in range(len(updates))]
-        promises = {"unique_indices": False, "indices_are_sorted": False}
-        return bind(target, jnp.pad(at, [*widths, (0, 0)]), jnp.pad(added, own), **params | promises)
-
-    return wrapper if any(after for _, after in widths) else None
 
 
 def options_for_checkpoints(mesh: Mesh) -> dict[str, str] | None:

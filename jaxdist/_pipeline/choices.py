@@ -18,7 +18,7 @@ from jaxdist._passes.options import PassOptions, Recompute
 from jaxdist._passes.shard_maps import vmap_can_split
 from jaxdist._pipeline.ends import Ends, find_end_weights
 from jaxdist._pipeline.layers.graph import NoPartitionError
-from jaxdist._pipeline.layers.parts import Activation, Partition
+from jaxdist._pipeline.layers.partition import Activation, Partition
 from jaxdist._pipeline.layers.rows import Weight
 from jaxdist._pipeline.layers.weights import Layers, bytes_of, layer_names, other_layers
 from jaxdist._pipeline.partitioned_loss import PartitionedLoss

@@ -22,7 +22,7 @@ from jaxdist._passes.options import PassOptions
 from jaxdist._passes.order import apply_passes
 from jaxdist._pipeline.layers.flatten import FlatTrace, flatten
 from jaxdist._pipeline.layers.graph import WEIGHT_FIELDS, NoPartitionError, Value
-from jaxdist._pipeline.layers.parts import Partition, find_partition, partition_at
+from jaxdist._pipeline.layers.partition import Partition, find_partition, partition_at
 from jaxdist._pipeline.layers.rows import Weight
 from jaxdist._pipeline.layers.weights import Layers
 from jaxdist._pipeline.staged import StagedLoss

@@ -22,8 +22,8 @@ from jaxdist._report.report import Report
 from jaxdist._search.costs import estimate, measure, rates_for
 from jaxdist._search.search import Candidate, describe, every_plan, known_limit, ranked, ranking, search
 from jaxdist._training.feed import FedBatch
-from jaxdist._training.fitting import ROOM
 from jaxdist._training.inputs import checked_call
+from jaxdist._training.memory_limit import ROOM
 from jaxdist._training.programs import compile_and_report
 from jaxdist._training.trainer import distribute
 

@@ -21,9 +21,9 @@ from jaxdist._plans.batches import to_devices
 from jaxdist._report.display import Fit, in_bytes
 from jaxdist._report.memory import read_memory, read_out_of_memory, state_memory
 from jaxdist._runtime.exchange import exchange
-from jaxdist._training.fitting import DoesNotFitError, Limit, Memory, fit_of, refusal, search
 from jaxdist._training.inputs import CheckedCall, MemorySettings, TrainerSettings
 from jaxdist._training.layout import StateLayout
+from jaxdist._training.memory_limit import DoesNotFitError, Limit, Memory, fit_of, refusal, search
 from jaxdist._training.memory_options import MemoryOption, options_for
 from jaxdist._training.state import TrainState
 

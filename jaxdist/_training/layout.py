@@ -43,8 +43,8 @@ from jaxdist._pretrained.pretrained import read_to_devices, with_shapes
 from jaxdist._report.display import in_bytes
 from jaxdist._report.memory import state_memory
 from jaxdist._training.chain import REPLICA_LOSS, ChainFacts, analyze_chain, chain_for
-from jaxdist._training.fitting import DoesNotFitError, Limit, refusal
 from jaxdist._training.inputs import Inputs, TrainerSettings
+from jaxdist._training.memory_limit import DoesNotFitError, Limit, refusal
 from jaxdist._training.planning import Planner
 from jaxdist._training.state import (
     TrainState,

@@ -18,10 +18,13 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
 from jaxdist._analysis import kernel_calls
+from jaxdist._analysis.jaxprs import bind_primitive
 from tests.execution.kernels import partitioned_square
 
 # Those that this version of JAX has.
 PRIMITIVES = {x.name: x for x in gc.get_objects() if issubclass(type(x), core.Primitive)}
+if jax.__version_info__ < (0, 11):  # There it is inlined as it is traced, so no jaxpr has it.
+    del PRIMITIVES["eval_jaxpr"]
 _rng = np.random.default_rng(0)
 
 
@@ -270,9 +273,7 @@ def _with_rule(kind):
 
 
 def _evaluated(name):
-    return lambda x: PRIMITIVES[name].bind(
-        x, **PRIMITIVES[name].get_bind_params({"call_jaxpr": jax.make_jaxpr(jnp.sin)(x)})
-    )
+    return lambda x: bind_primitive(PRIMITIVES[name], x, call_jaxpr=jax.make_jaxpr(jnp.sin)(x))
 
 
 def _kernel(x):

@@ -13,10 +13,10 @@ from jax.extend import core
 from jaxdist._analysis import dim_rules
 from jaxdist._analysis.derivatives import linear_operands
 from jaxdist._analysis.dim_rules import Dims
-from jaxdist._analysis.examples import RowAnalysis, narrowed
 from jaxdist._analysis.follow_dims import follow_dims
 from jaxdist._analysis.jaxprs import as_function, bind_primitive, equations, shape_of
 from jaxdist._analysis.primitives import _TABLE, CollectiveKind, Kind, describe
+from jaxdist._analysis.row_analysis import RowAnalysis, narrowed
 from jaxdist._analysis.row_rules import SHARED, RowFact, RowRole
 from jaxdist._common.trees import is_key
 from jaxdist._passes.replay import Part, Replay

@@ -94,13 +94,15 @@ def test_jaxs_coming_defaults_are_fused_and_staged(request):
         request.addfinalizer(lambda name=name, old=jax.config.values[name]: jax.config.update(name, old))
         jax.config.update(name, True)
 
-    @jax.checkpoint
     def layer(h, w):
         heads = jax.nn.relu(h @ w).reshape(len(h), -1, 2, 3)
         return h + jax.nn.dot_product_attention(heads, heads, heads).reshape(h.shape), None
 
     layers = np.stack([W, W.T]) / 4
-    trainer = jd.distribute(lambda w, x: lax.scan(layer, x, w)[0].var(-1).mean(), TX, plan_of(stage=2, microbatches=2))
+    # Under jax 0.10, the setting counts when a function is wrapped. Later it counts when the function is called.
+    wrapped = jax.checkpoint(layer) if jax.__version_info__ >= (0, 11) else lambda *args: jax.checkpoint(layer)(*args)
+    plan = plan_of(stage=2, microbatches=2)
+    trainer = jd.distribute(lambda w, x: lax.scan(wrapped, x, w)[0].var(-1).mean(), TX, plan)
     assert [fusion.how for fusion in trainer.report(trainer.init(layers), X).fusions] == ["kernel"]
     assert_exact(trainer, layers, X)
     assert jax.config.jax_remat3

@@ -12,7 +12,7 @@ from jax import P, lax
 
 import jaxdist as jd
 from jaxdist._collectives import mean
-from jaxdist._passes import constrain, workarounds
+from jaxdist._passes import constrain, old_workarounds, workarounds
 from jaxdist._training import chain
 from tests.execution.kernels import PARAMS, batch_of, pallas_square, partitioned_square, with_derivative
 from tests.models import assert_matches_one_device, one_device, plan_of, random_like, synced
@@ -26,7 +26,10 @@ until_jax_0_12_1 = pytest.mark.skipif(jax.__version_info__ >= (0, 12, 2), reason
 
 @pytest.fixture
 def without(monkeypatch):
-    return lambda rule: monkeypatch.setattr(workarounds, rule, lambda *_: None)
+    def switch_off(rule):
+        monkeypatch.setattr(workarounds if hasattr(workarounds, rule) else old_workarounds, rule, lambda *_: None)
+
+    return switch_off
 
 
 def trainer_and_state(loss_fn, params, batch, **options):
@@ -117,7 +120,7 @@ def test_tokens_of_16_bits_that_do_not_divide():
 def test_xla_aborts_if_it_pads_such_tokens_itself():
     code = (
         "import jaxdist as jd; jd.simulate_devices(2); from tests.execution import test_workarounds as tests; "
-        "tests.workarounds.scatter_at_int32 = tests.workarounds.pad_lookups = lambda *_: None; "
+        "tests.old_workarounds.scatter_at_int32 = tests.old_workarounds.pad_lookups = lambda *_: None; "
         "tests.train_on_short_tokens()"
     )
     done = subprocess.run(
@@ -385,6 +388,8 @@ REWRITTEN = {
     "top of features": lambda h: lax.top_k(h, 2)[0],
     "top of rows": lambda h: lax.top_k(h.T, 1)[0],
     "update": lambda h: lax.dynamic_update_slice(h, h[:1, :1, :2] ** 2, (99, 1, 5)),
+    "one row added to": lambda h: h.at[-1].add(h[0]).at[0, :, 5].multiply(2.0, unique_indices=True),
+    "one token set": lambda h: h.at[:, jnp.array(99)].set(1.0, mode="clip") + h[:, jnp.array([1])],
     "slice": lambda h: lax.dynamic_slice(h, (99, -99, 5), (1, 1, 2)),
     "extremes": lambda h: h.max(0) * h.min(1)[:1] + h.max(),
     "ragged matmul": by_expert,
@@ -404,6 +409,29 @@ def test_a_rewritten_operation_at_the_edges(name, sizes, rows, tokens):
     weights, x = random_like(((np.empty((6, 8)), np.empty((8, 6))), np.empty((rows, tokens, 6))), 0.5)
     plan = plan_of(**sizes, token_dim=1 if "sequence" in sizes else None)
     assert_matches_one_device(jd.distribute(loss_fn, synced(SGD), plan), SGD, weights, [x], tolerance=1e-4)
+
+
+@on_jax_0_10
+@pytest.mark.filterwarnings("ignore:The sequence is gathered")
+def test_a_window_that_is_sharded_and_replicated_gives_a_wrong_gradient(without):
+    case = "convolution", {"fsdp": 2, "sequence": 3}, 1, 4
+    test_a_rewritten_operation_at_the_edges(*case)
+    without("gather_windows")
+    with pytest.raises(AssertionError, match="Not equal to tolerance"):
+        test_a_rewritten_operation_at_the_edges(*case)
+
+
+@on_jax_0_10
+@pytest.mark.cpu_only
+def test_a_scatter_at_one_index_changes_other_rows(without):
+    def error():
+        trainer = jd.distribute(lambda w, x: w * weighed(x.at[3].add(100.0)), synced(SGD), plan_of(fsdp=4))
+        return abs(trainer.step(trainer.init(1.0), x)[1]["loss"] - weighed(jnp.asarray(x).at[3].add(100.0)))
+
+    x = random_like(np.empty((6, 2)))
+    assert error() < 1e-4
+    without("scatter_at_two_indices")
+    assert error() > 1e-2
 
 
 FROM_OTHER_LINES = """

@@ -165,3 +165,20 @@ def test_statistics_that_the_loss_drops_are_named(make):
 def test_statistics_that_are_only_read_raise_no_alarm(recwarn):
     lower(*norm_loss(jax.jit, train=False))
     assert [str(warning.message) for warning in recwarn if warning.category is UserWarning] == []
+
+
+def test_a_loss_for_one_size_may_count_steps_but_is_refused_where_that_leaves_a_doubt():
+    def trainer_for(added, metrics=None):
+        def loss_fn(w, x, variables):
+            return jd.Loss(w * x.reshape(2, 2).mean(), metrics=metrics, variables=variables + added)
+
+        return jd.distribute(loss_fn, optax.chain(jd.no_sync(), optax.sgd(1.0)), plan_of(data=2))
+
+    def count_after_a_step(trainer):
+        return trainer.variables(trainer.step(trainer.init(1.0, variables=0), np.arange(8.0))[0])
+
+    assert count_after_a_step(trainer_for(1)) == 1
+    with pytest.raises(ValueError, match="whether that counts the 4 examples or the steps"):
+        count_after_a_step(trainer_for(4))
+    with pytest.raises(ValueError, match="'ones' is as long as the batch, 4"):
+        count_after_a_step(trainer_for(1, {"ones": jd.Sum(np.ones(4))}))
