@@ -100,14 +100,15 @@ class _Updates(Interpreter[Update]):
     def join(self, first: Update, second: Update) -> Update:
         if first.variable == second.variable and len({first.merge, second.merge} - {None}) < 2:
             return first if first.merge else second
-        return Update(first.variable or second.variable, Merge.MEAN)
+        return Update(second.variable if first.variable is None else first.variable, Merge.MEAN)
 
     def apply(self, eqn: core.JaxprEqn, operands: list[Update]) -> list[Update]:
         kind = describe(eqn).kind
-        first, *others = [x for x in operands if x.variable] or [Update(None, None)]
+        of_variables = [x for x in operands if x.variable is not None]  # A lone array has the name "".
+        first, *others = of_variables or [Update(None, None)]
         merge = {Kind.ADD: Merge.SUM, Kind.SCATTER_ADD: Merge.SUM, Kind.MAX: Merge.MAX, Kind.MIN: Merge.MIN}.get(kind)
         # The other operands may stem from other variables, as the inputs that a running mean has normalised do.
-        own = next((x for x in operands if x.variable and x.merge in (None, merge)), None)
+        own = next((x for x in of_variables if x.merge in (None, merge)), None)
         is_mean = kind is Kind.DIVIDE or (eqn.primitive.name != "reduce_sum" and Update(None, Merge.MEAN) in operands)
         if first.variable is None:  # The old value plus a mean is no count, so means are followed too.
             return [Update(None, Merge.MEAN if is_mean else None)] * len(eqn.outvars)

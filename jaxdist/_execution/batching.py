@@ -216,7 +216,9 @@ def _batching_for(
     reason = f"{layout.parts // layout.groups} parts of the examples in {how}"
     if layout.groups > 1:
         reason += f", within {_reason_for_groups(layout, requirements)}"
-    split_loss = SplitLoss(trace, split, layout, requirements.is_differentiated, by_count, is_reweighted)
+    split_loss = SplitLoss(
+        trace, split, requirements.mesh, layout, requirements.is_differentiated, by_count, is_reweighted
+    )
     return Batching(layout, trace, split_loss, reason)
 
 

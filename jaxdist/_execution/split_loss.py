@@ -25,6 +25,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
+from jax.sharding import Mesh
 
 from jaxdist._analysis.row_rules import RowFact, RowRole
 from jaxdist._analysis.trace import LossInputs, LossOutputs, Trace
@@ -36,6 +37,7 @@ from jaxdist._execution.group_loss import Group, neutral_if_empty
 from jaxdist._execution.runner import StoredModel, Totals
 from jaxdist._passes.replay import Arrays, Part, Replay, flipped, masked
 from jaxdist._passes.split import PartProgram, Split
+from jaxdist._passes.workarounds import call_with_workarounds
 from jaxdist._plans.mesh import DATA
 
 Values = dict[core.Var, Any]
@@ -103,6 +105,7 @@ class SplitLoss:
 
     trace: Trace
     split: Split
+    mesh: Mesh
     batch_layout: BatchLayout
     is_differentiated: bool
     shares_by_count: bool
@@ -373,12 +376,15 @@ class SplitPass(NamedTuple):
             inputs = LossInputs(params, frozen, variables, group.meta, group.batch, self.context)
             return fn(self.loss.values(inputs), *others)
 
-        if self.loss.batch_layout.groups == 1:
-            results = of_a_group(self.model.arrays, *row((self.groups, *stacks), 0))
-            return jax.tree.map(lambda x: jnp.asarray(x)[None], results)
-        in_axes = jax.tree.map(lambda flag: 0 if flag else None, self.model.is_per_replica)
-        mapped = jax.vmap(of_a_group, (in_axes, 0, *[0] * len(stacks)), axis_name=DATA)
-        return mapped(self.model.arrays, self.groups, *stacks)
+        def of_all_groups() -> Any:
+            if self.loss.batch_layout.groups == 1:
+                results = of_a_group(self.model.arrays, *row((self.groups, *stacks), 0))
+                return jax.tree.map(lambda x: jnp.asarray(x)[None], results)
+            in_axes = jax.tree.map(lambda flag: 0 if flag else None, self.model.is_per_replica)
+            mapped = jax.vmap(of_a_group, (in_axes, 0, *[0] * len(stacks)), axis_name=DATA)
+            return mapped(self.model.arrays, self.groups, *stacks)
+
+        return call_with_workarounds(of_all_groups, self.loss.mesh)
 
 
 def _run(program: PartProgram, values: Values, part: Part) -> Arrays:

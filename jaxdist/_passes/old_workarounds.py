@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -96,13 +97,20 @@ def pad_lookups(mesh: Mesh, replicas: int, eqn: Any) -> Wrapper | None:
 def gather_windows(mesh: Mesh, replicas: int, eqn: core.JaxprEqn) -> Wrapper | None:
     """XLA gives a convolution a wrong result if its window is sharded along one axis and replicated along another.
 
-    That happens in the gradient of a filter, whose window is a whole example, when `sequence` shards the tokens.
+    That happens in the gradient of a filter, whose window is a whole example, when `sequence` shards the tokens. It
+    also goes wrong if a window is longer than a shard of the input, so such a dim of the input is gathered too.
     """
 
+    def gathered(x: jax.Array, dims: Collection[int]) -> jax.Array:
+        return lax.with_sharding_constraint(
+            x, jax.P(*(None if i in dims else jax.P.UNCONSTRAINED for i in range(x.ndim)))
+        )
+
     def wrapper(bind: Bind, x: jax.Array, window: jax.Array, **params: Any) -> jax.Array:
-        _, _, *spatial_dims = params["dimension_numbers"].rhs_spec
-        spec = jax.P(*(None if dim in spatial_dims else jax.P.UNCONSTRAINED for dim in range(window.ndim)))
-        return bind(x, lax.with_sharding_constraint(window, spec), **params)
+        numbers = params["dimension_numbers"]
+        spatial = zip(numbers.lhs_spec[2:], numbers.rhs_spec[2:], params["rhs_dilation"], strict=True)
+        short = [dim for dim, own, dilation in spatial if window.shape[own] * dilation * mesh.size > x.shape[dim]]
+        return bind(gathered(x, short), gathered(window, numbers.rhs_spec[2:]), **params)
 
     is_at_risk = eqn.primitive.name == "conv_general_dilated" and mesh.size > replicas
     return wrapper if is_at_risk and not has_batch_groups(mesh, replicas, eqn) else None

@@ -2,8 +2,8 @@
 
 The user's function is not called again, so its constants, such as the size of the batch, keep their values. Only the
 shapes change, and what depends on a row's position in the batch: iotas, random draws and sums. The `RowJaxpr` from
-`_analysis/row_analysis.py` says where each array has its rows. Placeholders for the library's fused kernels are replaced by
-the kernels, for the shapes and the mesh at hand.
+`_analysis/row_analysis.py` says where each array has its rows. Placeholders for the library's fused kernels are
+replaced by the kernels, for the shapes and the mesh at hand.
 """
 
 import functools

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.extend import core
 from jax.sharding import Mesh
 
@@ -19,7 +20,7 @@ from jaxdist._analysis.primitives import Kind, describe
 from jaxdist._common.checks import warn
 from jaxdist._common.trees import PyTree, is_inexact, with_leaves
 from jaxdist._passes import old_workarounds
-from jaxdist._passes.rewrite import Bind, Rule, Wrapper, equation_for, once_per_jaxpr, with_inner_jaxprs
+from jaxdist._passes.rewrite import Bind, Rule, Wrapper, equation_for, once_per_jaxpr, rewrite, with_inner_jaxprs
 from jaxdist._plans.mesh import DATA
 from jaxdist._plans.specs import without_data
 
@@ -39,6 +40,14 @@ def workarounds(jaxpr: Jaxpr, mesh: Mesh, replicas: int) -> list[Rule]:
     if mesh.size > replicas:
         rules.append(functools.partial(keep_nan_in_extremes, _shifted(jaxpr)))
     return rules
+
+
+def call_with_workarounds(fn: Callable[[], PyTree], mesh: Mesh) -> PyTree:
+    """`fn()`, for operations of the user's that run outside the replicas, on arrays that the compiler shards."""
+    if mesh.size == 1:
+        return fn()
+    jaxpr, results = jax.make_jaxpr(fn, return_shape=True)()
+    return with_leaves(results, as_function(rewrite(jaxpr, workarounds(jaxpr, mesh, replicas=1)))())
 
 
 def convolve_within_replicas(mesh: Mesh, replicas: int, eqn: core.JaxprEqn) -> Wrapper | None:
@@ -78,6 +87,9 @@ def keep_nan_in_extremes(shifted: Container[int], eqn: Any) -> Wrapper | None:
     """
 
     def wrapper(bind: Bind, x: jax.Array, **params: Any) -> jax.Array:
+        if jnp.iscomplexobj(x):  # No all-reduce can order complex numbers.
+            spec = jax.P(*(None if dim in params["axes"] else jax.P.UNCONSTRAINED for dim in range(x.ndim)))
+            return bind(lax.with_sharding_constraint(x, spec), **params)
         return jnp.where(jnp.isnan(x).any(params["axes"]), jnp.nan, bind(x, **params))
 
     if eqn.primitive.name not in ("reduce_max", "reduce_min") or not is_inexact(eqn.invars[0].aval):
@@ -178,23 +190,26 @@ def clamp_updates(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:
 
 
 def transform_whole(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:
-    """Gathers the dims of a Fourier transform, for the versions in which XLA fails on one that is sharded.
+    """Gathers the dims of a Fourier transform, and fixes its layout.
 
-    Under jax 0.12.0 and 0.12.1 on a CPU, it chooses a layout that it then refuses to run. Under jax 0.10, it aborts
-    on a complex transform unless the length divides by the square of the devices.
+    Up to jax 0.12.1, the CPU's compiler gives a sharded transform a layout that it then refuses to run. Under jax 0.10,
+    the partitioner also aborts on a complex transform whose length does not divide by the square of the devices.
     """
-
-    def wrapper(bind: Bind, x: jax.Array, **params: Any) -> jax.Array:
-        transformed = len(params["fft_lengths"])
-        spec = jax.P(*[jax.P.UNCONSTRAINED] * (x.ndim - transformed), *[None] * transformed)
-        return lax.with_sharding_constraint(bind(lax.with_sharding_constraint(x, spec), **params), spec)
-
     if eqn.primitive.name != "fft" or mesh.size == 1:
         return None
-    if _IS_OLD_JAX:
-        is_complex = eqn.params["fft_type"] in (lax.FftType.FFT, lax.FftType.IFFT)
-        return wrapper if is_complex and eqn.params["fft_lengths"][-1] % mesh.size**2 else None
-    return wrapper if mesh.devices.flat[0].platform == "cpu" and (0, 12) <= jax.__version_info__ < (0, 12, 2) else None
+    lengths, is_complex = eqn.params["fft_lengths"], eqn.params["fft_type"] in (lax.FftType.FFT, lax.FftType.IFFT)
+    needs_layout = mesh.devices.flat[0].platform == "cpu" and jax.__version_info__ < (0, 12, 2)
+    may_abort = _IS_OLD_JAX and is_complex and lengths[-1] % mesh.size**2
+
+    def row_major(x: jax.Array) -> jax.Array:
+        return with_layout_constraint(x, Layout(tuple(range(x.ndim)))) if needs_layout else x
+
+    def wrapper(bind: Bind, x: jax.Array, **params: Any) -> jax.Array:
+        spec = jax.P(*[jax.P.UNCONSTRAINED] * (x.ndim - len(lengths)), *[None] * len(lengths))
+        gathered = row_major(lax.with_sharding_constraint(x, spec))
+        return lax.with_sharding_constraint(row_major(bind(gathered, **params)), spec)
+
+    return wrapper if needs_layout or may_abort else None
 
 
 def top_by_maxima(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:

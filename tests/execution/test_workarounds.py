@@ -425,8 +425,14 @@ def test_a_window_that_is_sharded_and_replicated_gives_a_wrong_gradient(without)
 @pytest.mark.cpu_only
 def test_a_scatter_at_one_index_changes_other_rows(without):
     def error():
-        trainer = jd.distribute(lambda w, x: w * weighed(x.at[3].add(100.0)), synced(SGD), plan_of(fsdp=4))
+        trainer = jd.distribute(loss_fn, synced(SGD), plan_of(fsdp=4))
         return abs(trainer.step(trainer.init(1.0), x)[1]["loss"] - weighed(jnp.asarray(x).at[3].add(100.0)))
+
+    def loss_fn(w, x):
+        def sharded(x):
+            return lax.with_sharding_constraint(x, P(None, "fsdp"))
+
+        return w * weighed(lax.with_sharding_constraint(sharded(sharded(x.T).at[:, 3].add(100.0)) * w, P()).T)
 
     x = random_like(np.empty((6, 2)))
     assert error() < 1e-4

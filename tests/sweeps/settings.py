@@ -15,7 +15,6 @@ import pytest
 import jaxdist as jd
 from tests.losses import KEY
 from tests.models import plan_of
-from tests.seed import SEED
 
 AXES = "data", "fsdp", "model", "sequence", "accumulate"
 FITS = "one row each", "fewer rows than devices", "uneven rows"
@@ -24,6 +23,8 @@ ROWS = dict(zip(FITS, (4, 3, 6), strict=True))  # for the four devices that shar
 
 # How many settings each program gets. With 15 it gets them all, which takes hours.
 SETTINGS_EACH = int(os.environ.get("JAXDIST_SETTINGS", 1))
+# Draws those settings. Unlike the seed that samples the cases, it stays, so a commit is judged on known ground.
+SETTINGS_SEED = int(os.environ.get("JAXDIST_SETTINGS_SEED", 1))
 
 # Gives the state the gradient itself, where a step would round it into the weights.
 KEEP_GRADIENT = optax.chain(
@@ -56,7 +57,7 @@ class Setting(NamedTuple):
 
 def settings_for(name, axes=AXES):
     """Drawn by the seed. Each axis comes once before any comes again."""
-    rng = random.Random(f"{SEED} {name}")
+    rng = random.Random(f"{SETTINGS_SEED} {name}")
     axes, fits = rng.sample(axes, len(axes)), rng.sample(FITS, len(FITS))
     turns = itertools.product(range(len(FITS)), enumerate(axes))
     return [Setting(axis, fits[(turn + i) % len(FITS)]) for turn, (i, axis) in turns][:SETTINGS_EACH]

@@ -66,7 +66,9 @@ def term_of(harness, others):
 
 def with_gradient_if_any(term, scale, x):
     try:
-        jax.eval_shape(jax.grad(term), scale, x)
+        traced = jax.jit(jax.grad(term)).trace(scale, x)
+        if jnp.iscomplexobj(x):  # Some gradients of complex numbers fail only as they are lowered.
+            traced.lower()
     except (NotImplementedError, TypeError, ValueError, AssertionError):
         return lambda scale, x: term(lax.stop_gradient(scale), x)
     return term

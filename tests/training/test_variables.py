@@ -1,5 +1,7 @@
 """State that the loss carries beside its parameters: merged as its kind needs, or named."""
 
+import dataclasses
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -178,6 +180,10 @@ def test_a_loss_for_one_size_may_count_steps_but_is_refused_where_that_leaves_a_
         return trainer.variables(trainer.step(trainer.init(1.0, variables=0), np.arange(8.0))[0])
 
     assert count_after_a_step(trainer_for(1)) == 1
+    odd = dataclasses.replace(
+        trainer_for(1), loss_fn=lambda w, x, variables: jd.Loss(w * x, variables=variables + (x % 2 > 0).sum())
+    )
+    assert count_after_a_step(odd) == 4  # Variables that are one array have no name, but are counts all the same.
     with pytest.raises(ValueError, match="whether that counts the 4 examples or the steps"):
         count_after_a_step(trainer_for(4))
     with pytest.raises(ValueError, match="'ones' is as long as the batch, 4"):
