@@ -110,7 +110,9 @@ def gather_windows(mesh: Mesh, replicas: int, eqn: core.JaxprEqn) -> Wrapper | N
         numbers = params["dimension_numbers"]
         spatial = zip(numbers.lhs_spec[2:], numbers.rhs_spec[2:], params["rhs_dilation"], strict=True)
         short = [dim for dim, own, dilation in spatial if window.shape[own] * dilation * mesh.size > x.shape[dim]]
-        return bind(gathered(x, short), gathered(window, numbers.rhs_spec[2:]), **params)
+        result = bind(gathered(x, short), gathered(window, numbers.rhs_spec[2:]), **params)
+        pairs = zip(numbers.lhs_spec[2:], numbers.out_spec[2:], strict=True)
+        return gathered(result, [result_dim for dim, result_dim in pairs if dim in short])
 
     is_at_risk = eqn.primitive.name == "conv_general_dilated" and mesh.size > replicas
     return wrapper if is_at_risk and not has_batch_groups(mesh, replicas, eqn) else None
