@@ -10,14 +10,13 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import jax
 from jax.extend import core
 
 from jaxdist._analysis.derivatives import (
-    Derived,
     Perturbed,
     differentiable,
     function_of,
@@ -37,46 +36,17 @@ from jaxdist._analysis.jaxprs import (
     without_constants,
 )
 from jaxdist._analysis.primitives import CollectiveKind, Kind, describe
+from jaxdist._analysis.row_jaxpr import (
+    Facts,
+    RowEquation,
+    RowJaxpr,
+    are_shared_or_rows,
+    axes_at,
+    facts_of,
+    narrowed,
+    shifted,
+)
 from jaxdist._analysis.row_rules import ROWS, SHARED, SUM, RowFact, RowRole, rows_through
-
-Facts = tuple[RowFact, ...]
-
-
-class RowEquation(NamedTuple):
-    """One equation, with the facts that it needs of its operands and those that it gives its results.
-
-    Attributes:
-        bodies: Its inner jaxprs, analysed. For a custom derivative, the function and then its rules.
-        cause: If the equation needs the whole batch, the operation that has mixed the examples.
-        derived: For a custom derivative, the operands and results that its rules differentiate.
-    """
-
-    eqn: Any
-    operands: Facts
-    results: Facts
-    bodies: tuple["RowJaxpr", ...] = ()
-    cause: core.JaxprEqn | None = None
-    derived: Derived | None = None
-
-    @property
-    def reduces_rows(self) -> bool:
-        """Whether the equation itself takes a sum or an extreme over the rows."""
-        has_rows = any(fact.role is RowRole.ROWS for fact in self.operands)
-        return not self.bodies and has_rows and not _are_shared_or_rows(self.results)
-
-
-class RowJaxpr(NamedTuple):
-    """A jaxpr with the facts about its arguments, equations and results, for a batch with this many `rows`.
-
-    `cause` is the first operation that mixes the examples, if any does.
-    """
-
-    jaxpr: Jaxpr
-    rows: int
-    arguments: Facts
-    row_eqns: Sequence[RowEquation]
-    results: Facts
-    cause: core.JaxprEqn | None
 
 
 class _MixedError(Exception):
@@ -177,7 +147,7 @@ class RowAnalysis:
             return self._across_shards(eqn, operands)
         if eqn.primitive.name.startswith("unvmap_") and roles == {RowRole.ROWS} and self.trusts_unvmap:
             return RowEquation(eqn, operands, (SHARED,))
-        if not eqn.outvars and _are_shared_or_rows(operands):  # such as a print, which then shows a part's rows
+        if not eqn.outvars and are_shared_or_rows(operands):  # such as a print, which then shows a part's rows
             return RowEquation(eqn, operands, ())
         if RowRole.ROWS in roles:
             return self._on_rows(eqn, operands)
@@ -281,7 +251,7 @@ class RowAnalysis:
             vector = joined
         bodies = [body._replace(results=vector + body.results[len(vector) :]) for body in bodies]
         results = max((body.results for body in bodies), key=len)  # A solver may return more than its solution.
-        if not _are_shared_or_rows(results):
+        if not are_shared_or_rows(results):
             raise _MixedError(eqn)
         return RowEquation(eqn, operands[: -len(vector)] + vector, results, tuple(bodies))
 
@@ -299,7 +269,7 @@ class RowAnalysis:
         rows.
         """
         formula = self._read_unmixed(eqn.params["formula"], operands, eqn)
-        if not _are_shared_or_rows(operands + formula.results):
+        if not are_shared_or_rows(operands + formula.results):
             raise _MixedError(eqn)
         formula = narrowed(formula, formula.results, [True] * len(operands))
         # A kernel counts positions from 0, so only the formula can run on a part whose rows are its queries.
@@ -317,7 +287,7 @@ class RowAnalysis:
         if not (self.is_differentiated and derived.inputs and derived.outputs):
             return RowEquation(eqn, operands, body.results, (body,))
         rules, results = rules_of(eqn, derived), body.results
-        if rules is None or not _are_shared_or_rows(operands + results):
+        if rules is None or not are_shared_or_rows(operands + results):
             raise _MixedError(eqn)
         inputs, outputs = tuple(operands[i] for i in derived.inputs), tuple(results[i] for i in derived.outputs)
 
@@ -339,7 +309,7 @@ class RowAnalysis:
         shared = {SHARED, SUM, SUM._replace(is_local=True)}
         pairs = zip(inputs, backward.results, strict=True)
         wanted = tuple(found if fact.role is RowRole.SHARED and found in shared else fact for fact, found in pairs)
-        if not _are_shared_or_rows(residuals):
+        if not are_shared_or_rows(residuals):
             raise _MixedError(eqn)
         return RowEquation(eqn, operands, results, (body, forward, with_results(backward, wanted)), derived=derived)
 
@@ -376,10 +346,6 @@ class RowAnalysis:
         return RowEquation(eqn, operands, body.results, (body,))
 
 
-def _are_shared_or_rows(facts: Facts) -> bool:
-    return all(fact.role in (RowRole.SHARED, RowRole.ROWS) for fact in facts)
-
-
 def _numbers_rows(row_jaxpr: RowJaxpr) -> bool:
     """Whether a jaxpr from `narrowed` computes the positions of its rows with an `iota`."""
     iotas = (
@@ -407,21 +373,6 @@ def mixed(eqn: core.JaxprEqn, cause: core.JaxprEqn) -> RowEquation:
     return RowEquation(eqn, (fact,) * len(eqn.invars), (fact,) * len(eqn.outvars), cause=cause)
 
 
-def facts_of(atoms: Sequence[Any], known: Mapping[core.Var, RowFact]) -> Facts:
-    """The fact about each of the `atoms`. Literals and captured arrays are shared."""
-    return tuple(known.get(atom, SHARED) if isinstance(atom, core.Var) else SHARED for atom in atoms)
-
-
-def shifted(facts: Sequence[RowFact], dims: int) -> Facts:
-    """The `facts` for arrays that gain this many leading `dims`, or lose them if the number is negative."""
-    return tuple(fact._replace(dim=fact.dim + dims) if fact.role is RowRole.ROWS else fact for fact in facts)
-
-
-def axes_at(spec: jax.P, dim: int, sizes: Mapping[str, int]) -> tuple[str, ...]:
-    """The axes of more than one device over which `spec` shards `dim`."""
-    return tuple(axis for axis in jax.tree.leaves(tuple(spec)[dim : dim + 1]) if sizes[axis] > 1)
-
-
 def _on_sums(eqn: Any, operands: Facts) -> RowEquation:
     """An affine function of sums is again one that the parts can add up."""
     sums = {i for i, fact in enumerate(operands) if fact.role is RowRole.SUM}
@@ -443,72 +394,3 @@ def _joined(eqn: Any, these: Facts, those: Facts) -> Facts:
         return next(iter(others), SHARED)
 
     return tuple(map(join, these, those))
-
-
-def narrowed(row_jaxpr: RowJaxpr, results: Facts, may_narrow: Sequence[bool]) -> RowJaxpr:
-    """`row_jaxpr`, changed so that shared arrays that are only used row by row are made for a part's rows alone.
-
-    Examples are zeros, positions and dropout masks. Other shared arrays are made in full, and the part takes its rows.
-
-    Args:
-        results: The facts that are wanted of the results.
-        may_narrow: For each argument, whether the caller can give it for a part's rows.
-    """
-    body, _ = without_constants(row_jaxpr.jaxpr)
-    wanted: dict[core.Var, set[RowFact]] = {}
-
-    def note(atoms: Sequence[Any], facts: Facts) -> None:
-        for atom, fact in zip(atoms, facts, strict=True):
-            if isinstance(atom, core.Var):
-                wanted.setdefault(atom, set()).add(fact if fact.role is RowRole.ROWS else SHARED)
-
-    def narrowest(var: core.Var, fact: RowFact) -> RowFact:
-        first, *others = wanted.get(var, [fact])
-        return first if fact == SHARED and not others else fact
-
-    note(body.outvars, results)
-    row_eqns = []
-    for row_eqn in reversed(row_jaxpr.row_eqns):
-        row_eqns.append(
-            _narrowed_equation(row_eqn, tuple(map(narrowest, row_eqn.eqn.outvars, row_eqn.results)), row_jaxpr.rows)
-        )
-        note(row_eqn.eqn.invars, row_eqns[-1].operands)
-    given = zip(body.invars, row_jaxpr.arguments, may_narrow, strict=True)
-    arguments = tuple(narrowest(var, fact) if is_free else fact for var, fact, is_free in given)
-    return row_jaxpr._replace(arguments=arguments, row_eqns=row_eqns[::-1], results=results)
-
-
-def _narrowed_equation(row_eqn: RowEquation, results: Facts, rows: int) -> RowEquation:
-    eqn, name = row_eqn.eqn, row_eqn.eqn.primitive.name
-    if describe(eqn).is_plain_call:
-        body = narrowed(row_eqn.bodies[0], results, [True] * len(row_eqn.operands))
-        return RowEquation(eqn, body.arguments, results, (body,))
-    if name == "scan" and not scans_rows(row_eqn):
-        constants, carry, scanned = scan_operands(eqn, list(row_eqn.operands))
-        may_narrow = [True] * len(constants) + [False] * len(carry) + [True] * len(scanned)
-        body = narrowed(row_eqn.bodies[0], row_eqn.bodies[0].results, may_narrow)
-        unscanned = len(constants) + len(carry)
-        return row_eqn._replace(
-            operands=body.arguments[:unscanned] + shifted(body.arguments[unscanned:], 1), bodies=(body,)
-        )
-    if name == "shard_map":  # Rows that are made in a checked body would vary over other axes than its types say.
-        return row_eqn
-    if row_eqn.bodies:
-        return row_eqn._replace(
-            bodies=tuple(narrowed(x, x.results, [False] * len(x.arguments)) for x in row_eqn.bodies)
-        )
-    if results == row_eqn.results or len(results) > 1 or describe(eqn).kind is Kind.CALL:
-        return row_eqn
-    facts = rows_through(eqn, len(eqn.invars), results[0], rows)
-    makes_rows = name in ("broadcast_in_dim", "iota", "random_bits", "tile")
-    if facts is None or not (makes_rows or any(fact.role is RowRole.ROWS for fact in facts[:-1])):
-        return row_eqn
-    return RowEquation(eqn, tuple(facts[:-1]), results)
-
-
-def scans_rows(row_eqn: RowEquation) -> bool:
-    """Whether a scan takes one example in each iteration."""
-    return any(
-        fact.role is RowRole.ROWS and fact.dim == 0
-        for fact in scan_operands(row_eqn.eqn, list(row_eqn.operands)).scanned
-    )

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxdist._analysis.row_analysis import RowJaxpr
+from jaxdist._analysis.row_jaxpr import RowJaxpr
 from jaxdist._analysis.row_rules import RowFact, RowRole
 from jaxdist._common.trees import is_inexact, upcast
 from jaxdist._passes.replay import Arrays, Part, Replay

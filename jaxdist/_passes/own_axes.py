@@ -13,7 +13,8 @@ from jax.sharding import AbstractMesh, AxisType
 
 from jaxdist._analysis import kernel_calls
 from jaxdist._analysis.jaxprs import named_axes, users_line, with_axes
-from jaxdist._analysis.row_analysis import RowAnalysis, RowEquation
+from jaxdist._analysis.row_analysis import RowAnalysis
+from jaxdist._analysis.row_jaxpr import RowEquation
 from jaxdist._analysis.row_rules import SHARED
 from jaxdist._analysis.trace import LossInputs, LossOutputs, MicrobatchLoss, traced
 from jaxdist._collectives.axes import is_bound

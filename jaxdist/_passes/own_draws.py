@@ -13,7 +13,8 @@ from jaxdist._analysis.divergence import draws_apart_from
 from jaxdist._analysis.follow_dims import follow_dims
 from jaxdist._analysis.jaxprs import Jaxpr, equations, users_line, with_inner
 from jaxdist._analysis.primitives import Kind, describe
-from jaxdist._analysis.row_analysis import RowAnalysis, RowEquation
+from jaxdist._analysis.row_analysis import RowAnalysis
+from jaxdist._analysis.row_jaxpr import RowEquation
 from jaxdist._analysis.row_rules import SHARED
 from jaxdist._analysis.trace import LossInputs
 from jaxdist._passes.replay import Arrays, Replay, bind

@@ -20,7 +20,7 @@ from jax.extend import core, source_info_util
 from jaxdist._analysis.jaxprs import Jaxpr, bind_primitive, scan_operands, without_constants
 from jaxdist._analysis.kernel_calls import is_placeholder
 from jaxdist._analysis.primitives import Kind, describe
-from jaxdist._analysis.row_analysis import RowEquation, RowJaxpr, axes_at, scans_rows
+from jaxdist._analysis.row_jaxpr import RowEquation, RowJaxpr, axes_at, scans_rows
 from jaxdist._analysis.row_rules import SHARED, RowFact, RowRole
 from jaxdist._collectives.mean import scaled
 from jaxdist._common.trees import dtype_of, is_inexact, is_key, is_threefry, lowest

@@ -17,7 +17,8 @@ from jaxdist._analysis.flat import Flat
 from jaxdist._analysis.jaxprs import has_effects, results_of, shape_of, variables_in
 from jaxdist._analysis.kernel_calls import has_table, table_side
 from jaxdist._analysis.regions import multiplies_matrices
-from jaxdist._analysis.row_analysis import RowAnalysis, RowJaxpr, facts_of, narrowed
+from jaxdist._analysis.row_analysis import RowAnalysis
+from jaxdist._analysis.row_jaxpr import RowJaxpr, facts_of, narrowed
 from jaxdist._analysis.row_rules import RowFact, RowRole
 from jaxdist._passes.random_bits import draws_whole
 from jaxdist._passes.replay import Part, Replay

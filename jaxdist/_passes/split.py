@@ -23,15 +23,8 @@ from jaxdist._analysis.divergence import depends_on, results_that_depend
 from jaxdist._analysis.flat import Flat, Piece
 from jaxdist._analysis.jaxprs import Jaxpr, body_of, results_of, shape_of, variables_in
 from jaxdist._analysis.primitives import describe
-from jaxdist._analysis.row_analysis import (
-    RowAnalysis,
-    RowEquation,
-    RowJaxpr,
-    facts_of,
-    mixed,
-    narrowed,
-    scans_rows,
-)
+from jaxdist._analysis.row_analysis import RowAnalysis, mixed
+from jaxdist._analysis.row_jaxpr import RowEquation, RowJaxpr, facts_of, narrowed, scans_rows
 from jaxdist._analysis.row_rules import ROWS, SHARED, SUM, RowFact, RowRole
 from jaxdist._common.trees import is_inexact
 from jaxdist._passes.gathers import gather_by_row

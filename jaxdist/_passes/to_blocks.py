@@ -32,7 +32,8 @@ from jaxdist._analysis.kernel_calls import has_table, is_sharded_by_features
 from jaxdist._analysis.masks import Scope
 from jaxdist._analysis.precision import Precision
 from jaxdist._analysis.regions import Region, candidates, multiplies_matrices
-from jaxdist._analysis.row_analysis import RowAnalysis, RowJaxpr, facts_of, narrowed
+from jaxdist._analysis.row_analysis import RowAnalysis
+from jaxdist._analysis.row_jaxpr import RowJaxpr, facts_of, narrowed
 from jaxdist._analysis.row_rules import SHARED, RowFact, RowRole
 from jaxdist._collectives.axes import compiler_axes
 from jaxdist._common.trees import is_inexact

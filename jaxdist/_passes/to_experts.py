@@ -11,7 +11,8 @@ from jax.extend import core
 
 from jaxdist._analysis.flat import Flat, jaxpr_of
 from jaxdist._analysis.jaxprs import equations, shape_of, variables_in
-from jaxdist._analysis.row_analysis import RowAnalysis, narrowed
+from jaxdist._analysis.row_analysis import RowAnalysis
+from jaxdist._analysis.row_jaxpr import narrowed
 from jaxdist._analysis.row_rules import ROWS, SHARED, RowRole
 from jaxdist._collectives.axes import compiler_axes
 from jaxdist._common.trees import is_inexact

@@ -16,7 +16,8 @@ from jaxdist._analysis.dim_rules import Dims
 from jaxdist._analysis.follow_dims import follow_dims
 from jaxdist._analysis.jaxprs import as_function, bind_primitive, equations, shape_of
 from jaxdist._analysis.primitives import _TABLE, CollectiveKind, Kind, describe
-from jaxdist._analysis.row_analysis import RowAnalysis, narrowed
+from jaxdist._analysis.row_analysis import RowAnalysis
+from jaxdist._analysis.row_jaxpr import narrowed
 from jaxdist._analysis.row_rules import SHARED, RowFact, RowRole
 from jaxdist._common.trees import is_key
 from jaxdist._passes.replay import Part, Replay
@@ -125,6 +126,14 @@ def linear_claims(eqn, operands, whole, run):
         yield f"linear in {list(positions)}", [x + y for x, y in zip(first, second, strict=True)], whole
 
 
+def shape_claims(eqn, operands, whole, run):
+    """An elementwise operation commutes with reordering all its arrays alike, and a move only copies entries."""
+    if describe(eqn).is_elementwise:
+        yield "elementwise", run(*map(jnp.flip, operands)), list(map(jnp.flip, whole))
+    if describe(eqn).is_move:
+        yield "a move", run(jnp.sin(operands[0])), [jnp.sin(whole[0])]
+
+
 def held(claims, *operands):
     """Runs all the claims in one program, and gives their names."""
     names = []
@@ -161,6 +170,7 @@ def test_rows_dims_and_linearity(name):
                 yield from row_claims(program, arrays, whole)
                 yield from dim_claims(program, arrays, whole, run)
                 yield from linear_claims(program.eqns[-1], arrays, whole, run)
+                yield from shape_claims(program.eqns[-1], arrays, whole, run)
 
             checked += held(claims, *operands)
     claims_nothing = _TABLE[name].dim_rule in (dim_rules.unknown, dim_rules.unrelated)

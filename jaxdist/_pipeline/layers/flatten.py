@@ -24,6 +24,7 @@ from jaxdist._analysis.jaxprs import (
     shape_of,
     source_of,
     variables_in,
+    without_constants,
 )
 from jaxdist._analysis.kernel_calls import called_kernel
 from jaxdist._analysis.primitives import Kind, describe
@@ -47,7 +48,10 @@ def flatten(jaxpr: Jaxpr, arguments: Sequence[tuple[str, str]], *, inlines_all: 
         arguments: The field and the path of each argument of `jaxpr`, such as `("params", "blocks/w")`.
         inlines_all: Whether to inline every `jit`, and hoist the constants out of branches and scans.
     """
-    flat, fingerprints = Flat.of(jaxpr), Fingerprints()
+    # Unused equations stay, since a layer that lacked them would not be like the others.
+    body, constants = without_constants(jaxpr)
+    flat = Flat(body.invars, dict(zip(body.constvars, constants, strict=True)), body.eqns, body.outvars)
+    fingerprints = Fingerprints()
     labels = dict(zip(flat.arguments, arguments, strict=True))
     while bodies := _bodies_to_inline(flat, labels, inlines_all):
         flat.inline(bodies)
