@@ -80,7 +80,7 @@ class StagedLoss:
             )
         return y
 
-    def split(self, tree: PyTree) -> SharedAndLayers:
+    def split(self, tree: PyTree, field: str = "params") -> SharedAndLayers:
         """`tree` without its layers, and the layers stacked on a first dim."""
         shared, layers = pop_layers(tree, self.blocks)
         if not (each := as_list_of_layers(layers)):

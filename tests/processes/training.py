@@ -127,11 +127,11 @@ def sequence(directory):
 
 def fitted(directory):
     """Two processes with experts and offloading, of which only the second lacks memory."""
-    from jaxdist._training import fitting
+    from jaxdist._training import memory_limit
     from tests import mixture
 
     def trainer_with(memory):
-        fitting.memory_of_a_device = lambda devices: memory
+        memory_limit.memory_of_a_device = lambda devices: memory
         tx, plan = optax.chain(jd.all_reduce(), OPTIMIZER), jd.hybrid_parallel(expert=2)
         return jd.distribute(mixture.loss_with(balance=1.0), tx, plan, offload=True)
 
