@@ -217,12 +217,13 @@ def weighted_mean(
         messages = [scaled(leaves[i], share) * workers for i in lossy]
         received, state = _compressed_mean(messages, weight != 0, axes, compress, state)
         means.update(zip(lossy, received, strict=True))
-    means.update(zip(exact, _exact_mean([leaves[i] for i in exact], weight, share, axes), strict=True))
+    means.update(zip(exact, exact_mean([leaves[i] for i in exact], weight, share, axes), strict=True))
     results = [means[i].astype(dtype_of(x)) if i in means else _passed_through(x) for i, x in enumerate(leaves)]
     return jax.tree.unflatten(treedef, results), state
 
 
-def _exact_mean(leaves: Leaves, weight: Any, share: Any, axes: Axes) -> Leaves:
+def exact_mean(leaves: Leaves, weight: Any, share: Any, axes: Axes) -> Leaves:
+    """The mean in at least float32, for a worker with this `weight`, which is this `share` of all the weights."""
     # Scaling by the share before summing keeps every partial sum within the range of the inputs. But with equal
     # weights, a leaf of 32 bits or more is summed first: scaling it afterwards fuses into the optimizer.
     are_equal = not isinstance(weight, jax.core.Tracer) and weight > 0

@@ -1,7 +1,7 @@
 """Runs all replicas over their microbatches, to get their totals, their predictions or their gradients.
 
-Nothing here averages gradients over the replicas, which is left to the optax chain. Replicas are *coupled* if the loss
-has a collective over `data`, so that one replica's loss depends on the examples of the others.
+Averaging the gradients over the replicas is left to the optax chain, unless the step `can_average_early`. Replicas are
+*coupled* if the loss has a collective over `data`, so that one replica's loss depends on the examples of the others.
 """
 
 import dataclasses
@@ -14,10 +14,12 @@ import numpy as np
 from chex import ArrayTree
 from jax import lax
 
-from jaxdist._collectives.axes import compiler_axes
-from jaxdist._collectives.mean import SMALL_LEAF, buckets, safe_divide, scaled
+from jaxdist._collectives.axes import compiler_axes, psum
+from jaxdist._collectives.mean import SMALL_LEAF, buckets, exact_mean, safe_divide, scaled, worker_weight
+from jaxdist._common.flax_support import is_overwritten
 from jaxdist._common.trees import PyTree, cast_like, floats, named_leaves, row, with_leaves
 from jaxdist._execution.batch_layout import Microbatch
+from jaxdist._execution.early_mean import Mean, scans_large_weights
 from jaxdist._execution.mapping import Execution, map_over_plan
 from jaxdist._execution.replicas import PER_REPLICA, for_each_replica, rows_of_pipelines, sum_of_pipelines
 from jaxdist._execution.runner import (
@@ -66,6 +68,17 @@ def replica_predictions(execution: Execution, model: StoredModel, microbatches: 
     return map_over_plan(execution, replica, model, microbatches, out_specs=PER_REPLICA)
 
 
+def can_average_early(execution: Execution) -> bool:
+    """Whether the step gains by averaging the gradients during the backward pass, and can do so exactly."""
+    layout, trace = execution.batch_layout, execution.trace
+    # With several microbatches, the gradients would travel once for each.
+    is_one_pass = layout.per_replica == 1 < layout.replicas and not execution.runner.runs_stages
+    if not is_one_pass or execution.is_coupled or not execution.tunes_collectives:
+        return False
+    has_statistics = any(is_overwritten(name) for name, _ in named_leaves(trace.inputs.params))
+    return not has_statistics and scans_large_weights(trace)
+
+
 def replica_gradients(
     execution: Execution,
     model: StoredModel,
@@ -77,6 +90,7 @@ def replica_gradients(
     specs: list[jax.P],
     sets_weight: bool,
     weights: jax.Array | None,
+    averages: bool,
 ) -> ReplicaResults:
     """Each replica's gradient of `loss_scale * loss`.
 
@@ -85,6 +99,7 @@ def replica_gradients(
         specs: How one replica's gradients are sharded.
         sets_weight: Whether the chain will get the `weight` of the results, and not one that the caller gives.
         weights: For coupled replicas, the caller's `batch_weight`, which replaces the loss's own weight.
+        averages: Whether each replica gets the weighted mean of all their gradients, in place of its own.
     """
     runner, layout = execution.runner, execution.batch_layout
     is_coupled = execution.is_coupled
@@ -101,7 +116,22 @@ def replica_gradients(
         unit: Any,
         own_weight: Any,
     ) -> ReplicaResults:
-        backward = Backward(scale, layout.parts, is_coupled, unit)
+        # For a single microbatch, the gradient's factor is the weight, so a constant one cancels.
+        is_lone = layout.per_replica == 1 and not runner.runs_stages
+        factor_cancels = scale is None and not is_coupled and is_lone and execution.constant_weight
+
+        def of_the_mean_loss(grads: PyTree, factor: jax.Array, weight: jax.Array) -> PyTree:
+            ratio = jnp.where(weight != 0, safe_divide(factor, weight), 0)
+            return grads if factor_cancels else jax.tree.map(lambda g: scaled(g, ratio), grads)
+
+        def averaging(factor: jax.Array, weight: jax.Array) -> Mean:
+            counted = worker_weight(weight if execution.constant_weight is None else execution.constant_weight)
+            share = safe_divide(counted, psum(counted, (DATA,)))
+            return lambda grads: cast_like(
+                exact_mean(of_the_mean_loss(grads, factor, weight), counted, share, (DATA,)), grads
+            )
+
+        backward = Backward(scale, layout.parts, is_coupled, unit, averaging=averaging if averages else None)
         if is_coupled and shares_params:
             backward = dataclasses.replace(
                 backward, is_present=is_present, weight=None if own_weight is None else own_weight / layout.per_replica
@@ -115,11 +145,8 @@ def replica_gradients(
         if is_coupled and shares_params and sets_weight:
             # A part of the others' gradients arises on this replica, and must count even if its own weight is 0.
             weight = lax.pmean(jnp.where(is_present, weight if own_weight is None else own_weight, 0), DATA)
-        # Divide by the weight. For a single microbatch `factor` is the weight, so a constant one cancels.
-        is_lone = layout.per_replica == 1 and not runner.runs_stages
-        if scale is not None or is_coupled or not (is_lone and execution.constant_weight):
-            ratio = jnp.where(weight != 0, safe_divide(factor, weight), 0)
-            grads = jax.tree.map(lambda g: scaled(g, ratio), grads)
+        if not averages:
+            grads = of_the_mean_loss(grads, factor, weight)
         if (statistics := totals.sums.pop(STATISTICS, None)) is not None:
             largest = lax.pmax(statistics.value, DATA) if shares_params and layout.replicas > 1 else statistics.value
             grads = grads._replace(shared=[largest.get(i, g) for i, g in enumerate(grads.shared)])

@@ -88,6 +88,11 @@ class Execution:
             return None
         return weight * layout.groups / layout.replicas
 
+    @property
+    def tunes_collectives(self) -> bool:
+        """Whether to arrange collectives for a back end that overlaps them with matmuls and has a reduce-scatter."""
+        return CONSTRAIN not in self.skipped and self.mesh.devices.flat[0].platform != "cpu"
+
     @functools.cached_property
     def manual_axes(self) -> set[str]:
         """The axes of the `shard_map` around the model. If empty, `vmap` maps it and the compiler shards it."""

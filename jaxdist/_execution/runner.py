@@ -35,6 +35,7 @@ from jaxdist._common.trees import (
     with_leaves,
 )
 from jaxdist._execution.batch_layout import Microbatch
+from jaxdist._execution.early_mean import Mean, mean_of_gradients
 from jaxdist._passes.options import PassOptions
 from jaxdist._passes.order import apply_passes
 from jaxdist._plans.mesh import DATA
@@ -131,6 +132,8 @@ class Backward:
         is_coupled: Whether one replica's loss depends on the others' through a collective.
         unit: The mean weight of the microbatches, if they are the parts of a split loss and their shares differ.
         is_present, weight: For a coupled replica, the caller's `participating` and `batch_weight`.
+        averaging: If given, the runner returns the mean gradient of all replicas. It takes the factor from `start` and
+            the loss's weight, and gives the function that averages a list of this replica's gradients.
     """
 
     scale: jax.Array | None
@@ -139,6 +142,7 @@ class Backward:
     unit: jax.Array | None = None
     is_present: jax.Array | bool = True
     weight: jax.Array | None = None
+    averaging: Callable[[jax.Array, jax.Array], Mean] | None = None
 
     def start(self, loss: jax.Array, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The cotangent of `loss`, and the factor for the gradient that comes back.
@@ -313,7 +317,10 @@ class SingleStageRunner(NamedTuple):
 
         loss, pullback, (totals, changes) = jax.vjp(forward, floats(params), has_aux=True)
         cotangent, factor = backward.start(loss, totals.weight)
-        (grads,) = pullback(cotangent)
+        if backward.averaging:
+            grads = mean_of_gradients(lambda: pullback(cotangent)[0], backward.averaging(factor, totals.weight))
+        else:
+            (grads,) = pullback(cotangent)
         names = [name for name, x in named_leaves(params) if is_inexact(x)]
         if statistics := {i: grads[i] for i, name in enumerate(names) if is_overwritten(name)}:
             totals = totals._replace(sums=totals.sums | {STATISTICS: Max(statistics)})

@@ -7,6 +7,7 @@ the metrics in its state.
 import collections
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -21,7 +22,7 @@ from jax.tree_util import DictKey, GetAttrKey, KeyPath
 
 from jaxdist._analysis.derivatives import nonlinear_before_sum
 from jaxdist._analysis.divergence import find_divergence
-from jaxdist._analysis.jaxprs import equations, source_of
+from jaxdist._analysis.jaxprs import Jaxpr, equations, source_of, variables_in
 from jaxdist._analysis.precision import PRECISIONS
 from jaxdist._common.signatures import Signature, has_statics, is_array, only_arrays
 from jaxdist._common.traits import declared_loss_scale, replicas_may_differ, swap_variables, traits_of, walk
@@ -46,12 +47,13 @@ from jaxdist._training.inputs import UpdateKeywords
 from jaxdist._training.state import TrainState, mean_of_replicas, replica_shapes, replica_specs
 from jaxdist._transforms.equal_weights import at_equal_weights, syncs_gradients
 from jaxdist._transforms.loss_scaling import loss_scaled
-from jaxdist._transforms.sync import EXACT_MEAN
+from jaxdist._transforms.sync import EXACT_MEAN, FIRST_MEAN
 from jaxdist._transforms.wrapping import (
     KEYWORD_ERRORS,
     StepContext,
     call_update,
     in_step_context,
+    mean_operands,
     step_context,
     with_loss_as_value,
     with_measurements,
@@ -168,11 +170,14 @@ class ChainFacts(NamedTuple):
         per_replica: The names of the state's leaves that can come to differ between replicas.
         before_sync: An operation that is not linear in a replica's own gradient and comes before an exact sync, if any.
         has_constraints: Whether the chain has sharding constraints, for which the step must leave axes automatic.
+        starts_with_mean: Whether nothing but an exact mean reads a replica's own gradient. The step may then take that
+            mean itself.
     """
 
     per_replica: frozenset[str]
-    before_sync: core.JaxprEqn | None
-    has_constraints: bool
+    before_sync: core.JaxprEqn | None = None
+    has_constraints: bool = False
+    starts_with_mean: bool = False
 
 
 def analyze_chain(
@@ -193,7 +198,7 @@ def analyze_chain(
             over them.
     """
     if replicas == 1:  # Nothing can differ or deadlock, and the chain runs under `vmap`, where constraints work.
-        return ChainFacts(state.per_replica, None, has_constraints=False)
+        return ChainFacts(state.per_replica)
     model = replica_shapes(state)
     trained = {"params": model.params, "opt_state": model.opt_state}
     keywords = Signature.of((shared, own))
@@ -229,7 +234,15 @@ def analyze_chain(
         _refuse_undeclared_drift(model.opt_state, drifting[0], replicas)
         per_replica |= {name for name, _ in named_leaves({"variables": model.variables})}
     is_gradient = [False] * len(names) + [True] * len(grads) + [False] * len(keyword_differs)
-    return ChainFacts(per_replica, nonlinear_before_sum(jaxpr, is_gradient, DATA, EXACT_MEAN), bool(constraints))
+    before_sync = nonlinear_before_sum(jaxpr, is_gradient, DATA, EXACT_MEAN)
+    return ChainFacts(per_replica, before_sync, bool(constraints), _starts_with_mean(jaxpr, is_gradient))
+
+
+def _starts_with_mean(jaxpr: Jaxpr, is_gradient: list[bool]) -> bool:
+    grads = set(itertools.compress(jaxpr.jaxpr.invars, is_gradient))
+    readers = [eqn for eqn in jaxpr.eqns if not grads.isdisjoint(variables_in(eqn.invars))]
+    is_kept = not grads.isdisjoint(variables_in(jaxpr.jaxpr.outvars))
+    return bool(readers) and not is_kept and all(FIRST_MEAN in str(eqn.source_info.name_stack) for eqn in readers)
 
 
 def _apply_update(
@@ -344,8 +357,9 @@ def _roots(opt_state: optax.OptState) -> dict[str, int | jax.Array | None]:
     return roots
 
 
-# The keyword by which a step hands over each replica's loss. The user's chain never sees it.
-REPLICA_LOSS = "jaxdist_replica_loss"
+# The keywords by which a step hands over each replica's loss, and says that it has averaged the gradients. The user's
+# chain never sees them.
+REPLICA_LOSS, IS_AVERAGED = "jaxdist_replica_loss", "jaxdist_is_averaged"
 
 _ONE_GRADIENT = "but the trainer differentiates the loss once, before the chain runs"
 _LINE_SEARCH = (
@@ -391,11 +405,14 @@ def _with_trainers_keywords(tx: Chain) -> Chain:
         return with_measurements(tx.update, state, params)
 
     def update(grads: ArrayTree, state: optax.OptState, params: ArrayTree = None, **extra: Any) -> Any:
-        loss = extra.pop(REPLICA_LOSS, None)
+        loss, is_averaged = extra.pop(REPLICA_LOSS, None), extra.pop(IS_AVERAGED, False)
+        given = mean_operands(grads, extra)
         (grads, loss), extra = at_equal_weights((grads, loss), state, extra, DATA)
         if (context := step_context()) is None:  # There is one already if `verify` has wrapped this chain in another.
             differ, syncs = replicas_may_differ(state), syncs_gradients(state)
-            context = StepContext((DATA,), loss, differ, syncs, user_gave_value="value" in extra)
+            context = StepContext(
+                (DATA,), loss, differ, syncs, user_gave_value="value" in extra, given=given, is_averaged=is_averaged
+            )
             extra = with_loss_as_value(context, extra)
         try:
             with in_step_context(context):

@@ -74,7 +74,7 @@ class StateLayout(NamedTuple):
         params: For each parameter, its spec and the reason for it.
         frozen: The same for each frozen weight.
         grad_specs: The spec of each gradient, which is that of its parameter's optimizer state.
-        chain_has_constraints: Whether the step must leave axes automatic for the chain's sharding constraints.
+        chain: What the step needs to know about the chain.
         may_split_further: Whether the weights may be sharded further once the loss can be traced.
     """
 
@@ -82,7 +82,7 @@ class StateLayout(NamedTuple):
     params: list[Placement]
     frozen: list[Placement]
     grad_specs: list[jax.P]
-    chain_has_constraints: bool
+    chain: ChainFacts
     may_split_further: bool
 
 
@@ -111,7 +111,7 @@ class StateLayouts:
             *(leaf.spec for leaf in frozen),
             jax.P(),
         ]
-        chain = ChainFacts(state.per_replica, None, has_constraints=False)
+        chain = ChainFacts(state.per_replica)
         # At `init`, the chain may lack a keyword that only the step has.
         with contextlib.suppress(TypeError, KeyError) if at_init else contextlib.nullcontext():
             chain = self._read_chain(state, model, inputs)
@@ -124,7 +124,7 @@ class StateLayouts:
         # Only the loss's trace tells how to shard along the axes other than `fsdp`.
         needs_trace = any(self._rules.sizes.get(axis, 1) > 1 for axis in WEIGHT_AXES if axis != FSDP)
         may_split_further = needs_trace and not self._can_trace(inputs, at_init)
-        return StateLayout(shardings, params, frozen, grad_specs, chain.has_constraints, may_split_further)
+        return StateLayout(shardings, params, frozen, grad_specs, chain, may_split_further)
 
     def _can_trace(self, inputs: Inputs, at_init: bool) -> bool:
         return not at_init or (inputs.batch is not None and not _needs_context(self._settings.loss_fn))

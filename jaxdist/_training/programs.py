@@ -146,7 +146,7 @@ class Programs:
         param_specs = [sharding.spec for sharding in jax.tree.leaves(layout.shardings.params)]
 
         def step(execution: Execution, state: TrainState, inputs: Inputs) -> tuple[TrainState, Metrics]:
-            training = pure.Training(execution, tx, param_specs, layout.grad_specs, layout.chain_has_constraints)
+            training = pure.Training(execution, tx, param_specs, layout.grad_specs, layout.chain)
             return pure.step(training, state, inputs)
 
         state = jax.tree.map(lambda x, sharding: x.update(sharding=sharding), shapes, layout.shardings)

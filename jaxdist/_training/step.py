@@ -26,6 +26,7 @@ from jaxdist._common.traits import cleared, declared_loss_scale, holds_rounds, t
 from jaxdist._common.trees import PyTree, cast_like, floats, is_key, named_leaves, row, upcast, with_floats, with_leaves
 from jaxdist._execution.batch_layout import BatchLayout, Microbatch
 from jaxdist._execution.gradients import (
+    can_average_early,
     replica_gradients,
     replica_predictions,
     replica_totals,
@@ -39,7 +40,7 @@ from jaxdist._pipeline.staged import StagedLoss
 from jaxdist._plans.layers import LayerNames
 from jaxdist._plans.mesh import DATA, STAGE
 from jaxdist._plans.specs import without_stage_on_layers
-from jaxdist._training.chain import REPLICA_LOSS, Chain, apply_chain, with_state_metrics
+from jaxdist._training.chain import IS_AVERAGED, REPLICA_LOSS, Chain, ChainFacts, apply_chain, with_state_metrics
 from jaxdist._training.inputs import Inputs, UpdateKeywords
 from jaxdist._training.state import (
     TrainState,
@@ -125,7 +126,7 @@ class Training(NamedTuple):
     tx: Chain
     param_specs: list[jax.P]
     grad_specs: list[jax.P]
-    chain_has_constraints: bool
+    chain: ChainFacts
 
 
 class _ForReplicas(NamedTuple):
@@ -167,7 +168,7 @@ def step(training: Training, state: TrainState, inputs: Inputs) -> tuple[TrainSt
     update: Callable[..., Any] = functools.partial(
         _update, training, context, inputs.tx_args, outcome_of if is_outcome_per_replica else None
     )
-    if not (split_pass and is_outcome_per_replica) and not training.chain_has_constraints:
+    if not (split_pass and is_outcome_per_replica) and not training.chain.has_constraints:
         specs = replica_specs(state)
         in_specs, out_specs = (specs, PER_REPLICA), (specs.params, specs.opt_state, PER_REPLICA)
         update = in_one_shard_map(update, execution.mesh, execution.manual_axes, in_specs, out_specs)
@@ -239,6 +240,10 @@ def _update(
         loss_weights = own.get("batch_weight")
         own = {name: x for name, x in own.items() if name not in _WEIGHT_KEYWORDS}
         sets_weight = "batch_weight" not in shared
+    uses_own_weights = (shared | own).keys().isdisjoint(_WEIGHT_KEYWORDS)
+    averages = training.chain.starts_with_mean and uses_own_weights and can_average_early(execution)
+    if averages:
+        shared = shared | {IS_AVERAGED: True}
     params = with_whole_vectors(state.params, training.param_specs, execution.mesh.shape)
     results = replica_gradients(
         execution,
@@ -250,6 +255,7 @@ def _update(
         specs=training.grad_specs,
         sets_weight=sets_weight,
         weights=loss_weights,
+        averages=averages,
     )
     # Divided by the weight that the chain gets, the replicas' losses average as their gradients do.
     loss_weight = results.weight if sets_weight else results.totals.weight
@@ -277,7 +283,7 @@ def _update(
         own,
         to_average,
         is_reduced=is_reduced,
-        has_constraints=training.chain_has_constraints,
+        has_constraints=training.chain.has_constraints,
     )
     return new.params, new.opt_state, Outcome(totals, updated | averaged)
 

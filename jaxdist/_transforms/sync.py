@@ -29,6 +29,7 @@ from jaxdist._transforms.unsafe_wrappers import refuse_unsafe_wrapper
 from jaxdist._transforms.wrapping import step_context, with_worker_keywords
 
 EXACT_MEAN = "exact_mean"  # the named scope by which the trainer finds the sync in a chain
+FIRST_MEAN = f"first_{EXACT_MEAN}"  # the same, for a sync of the trainer's own gradients and weights
 
 
 def value_and_grad(
@@ -108,9 +109,13 @@ def all_reduce(
         weight = worker_weight(extra.get("batch_weight"), extra.get("participating"))
         refuse_unsafe_wrapper("all_reduce", axes, is_weighted=isinstance(weight, jax.core.Tracer))
         refuse_reduced(updates, axes)
+        context = step_context()
+        is_first = not compress and context and context.axes == axes and context.has_given(updates, extra)
+        if context and is_first and context.is_averaged:
+            return updates, state
         # The trainer's lone replica needs no collective for each leaf. Elsewhere, even a sum of one changes a type.
-        is_lone_replica = step_context() is not None and worker_count(axes) == 1
-        with jax.named_scope("compressed_mean" if compress else EXACT_MEAN):
+        is_lone_replica = context is not None and worker_count(axes) == 1
+        with jax.named_scope("compressed_mean" if compress else FIRST_MEAN if is_first else EXACT_MEAN):
             return weighted_mean(updates, weight, () if is_lone_replica else axes, compress, state)
 
     return optax.GradientTransformationExtraArgs(lambda params: init_mean(params, compress), update)

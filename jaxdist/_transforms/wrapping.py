@@ -11,7 +11,7 @@ library's links also find the keywords in a context variable, whatever lies betw
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -41,6 +41,8 @@ class StepContext:
         syncs_gradients: Whether the chain has `all_reduce` or `reduce_to_root`.
         keywords: This worker's `WORKER_KEYWORDS` and `value`.
         user_gave_value: Whether `value` is the user's keyword, and not the loss.
+        given: The `mean_operands` with which the trainer has called the chain.
+        is_averaged: Whether those gradients are the replicas' mean already.
     """
 
     axes: Axes
@@ -49,6 +51,17 @@ class StepContext:
     syncs_gradients: bool = True
     keywords: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     user_gave_value: bool = False
+    given: Sequence[Any] = ()
+    is_averaged: bool = False
+
+    def has_given(self, grads: ArrayTree, keywords: Mapping[str, Any]) -> bool:
+        """Whether these are the trainer's own gradients and weights, which no link has changed."""
+        return list(map(id, mean_operands(grads, keywords))) == list(map(id, self.given))
+
+
+def mean_operands(grads: ArrayTree, keywords: Mapping[str, Any]) -> list[Any]:
+    """All that the mean of the gradients depends on."""
+    return [*jax.tree.leaves(grads), keywords.get("batch_weight"), keywords.get("participating")]
 
 
 _CONTEXT: contextvars.ContextVar[StepContext | None] = contextvars.ContextVar("context", default=None)
