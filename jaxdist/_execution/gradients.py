@@ -33,7 +33,7 @@ from jaxdist._execution.runner import (
     add_scaled,
     zero_grads,
 )
-from jaxdist._plans.mesh import DATA, shard_axes, shards_of_a_replica
+from jaxdist._plans.mesh import DATA, FSDP, shard_axes, shards_of_a_replica
 from jaxdist._plans.specs import spec_of
 
 
@@ -73,7 +73,7 @@ def can_average_early(execution: Execution) -> bool:
     layout, trace = execution.batch_layout, execution.trace
     # With several microbatches, the gradients would travel once for each.
     is_one_pass = layout.per_replica == 1 < layout.replicas and not execution.runner.runs_stages
-    if not is_one_pass or execution.is_coupled or not execution.tunes_collectives:
+    if not is_one_pass or execution.is_coupled or not execution.is_for_accelerator:
         return False
     has_statistics = any(is_overwritten(name) for name, _ in named_leaves(trace.inputs.params))
     return not has_statistics and scans_large_weights(trace)
@@ -108,6 +108,9 @@ def replica_gradients(
     if loss_scale is None and layout.parts > 1 and execution.trace.sees_cotangents:
         loss_scale = jnp.ones(participating.shape)  # With a scale, cotangents are as large as on one device.
 
+    # Pipelines side by side each hold a whole gradient along `fsdp`, until they add them up.
+    own_specs = [_without_fsdp(spec) for spec in specs] if layout.pipelines > 1 else specs
+
     def replica(
         model: Model,
         microbatches: Microbatch,
@@ -137,7 +140,7 @@ def replica_gradients(
                 backward, is_present=is_present, weight=None if own_weight is None else own_weight / layout.per_replica
             )
         model = runner.gather(model)
-        grads, factor, totals, variables = _accumulate(execution, model, microbatches, context, backward, specs)
+        grads, factor, totals, variables = _accumulate(execution, model, microbatches, context, backward, own_specs)
         grads = sum_of_pipelines(runner.reduce(grads), layout)
         totals = sum_of_pipelines(totals, layout)
 
@@ -150,7 +153,7 @@ def replica_gradients(
         if (statistics := totals.sums.pop(STATISTICS, None)) is not None:
             largest = lax.pmax(statistics.value, DATA) if shares_params and layout.replicas > 1 else statistics.value
             grads = grads._replace(shared=[largest.get(i, g) for i, g in enumerate(grads.shared)])
-        grads = runner.constrain(grads, specs)
+        grads = runner.constrain(grads, specs) if layout.pipelines == 1 else grads
 
         changed = {
             name: x for name, x in named_leaves(variables.shared) if name in execution.merges and not execution.split
@@ -170,6 +173,10 @@ def replica_gradients(
             grads, [jax.P(DATA if layout.replicas > 1 else None, *spec) for spec in specs]
         )
     return results._replace(grads=grads)
+
+
+def _without_fsdp(spec: jax.P) -> jax.P:
+    return spec_of([tuple(axis for axis in jax.tree.leaves(axes) if axis != FSDP) for axes in spec])
 
 
 def _accumulate(

@@ -5,7 +5,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -31,15 +31,15 @@ from jaxdist._execution.replicas import (
     on_a_stack_of_one,
     over_replicas,
 )
-from jaxdist._execution.runner import Model, Runner, SharedAndLayers, StoredModel
+from jaxdist._execution.runner import Model, Runner, SharedAndLayers, SingleStageRunner, StoredModel
 from jaxdist._execution.split_loss import SplitLoss
 from jaxdist._passes.call_kernels import call_kernels
 from jaxdist._passes.constrain import Constraints
 from jaxdist._passes.optional import CONSTRAIN, Skipped
-from jaxdist._passes.options import PassOptions
+from jaxdist._passes.options import PassOptions, TensorParallel
 from jaxdist._passes.precision import RemainingMatmuls, in_precision
 from jaxdist._passes.shard_maps import vmap_can_split
-from jaxdist._plans.mesh import DATA, FSDP, STAGE
+from jaxdist._plans.mesh import DATA, FSDP, MODEL, SEQUENCE, STAGE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,9 +89,21 @@ class Execution:
         return weight * layout.groups / layout.replicas
 
     @property
-    def tunes_collectives(self) -> bool:
-        """Whether to arrange collectives for a back end that overlaps them with matmuls and has a reduce-scatter."""
+    def is_for_accelerator(self) -> bool:
+        """Whether to tune for a back end that has a reduce-scatter, and overlaps collectives with matmuls."""
         return CONSTRAIN not in self.skipped and self.mesh.devices.flat[0].platform != "cpu"
+
+    def for_weights(self, specs: Sequence[jax.P]) -> "Execution":
+        """The execution for parameters and frozen weights with these specs, whose tensor splits the tokens follow."""
+        runner, sizes = self.runner, self.mesh.shape
+        if not isinstance(runner, SingleStageRunner) or runner.passes is None or not self.is_for_accelerator:
+            return self
+        if sizes[MODEL] == 1 or SEQUENCE in sizes:
+            return self
+        dims = [next((dim for dim, axes in enumerate(spec) if MODEL in jax.tree.leaves(axes)), None) for spec in specs]
+        batch = [position for position, is_batch in enumerate(runner.trace.are("batch")) if is_batch]
+        passes = runner.passes._replace(tensor_parallel=TensorParallel(dims, batch))
+        return dataclasses.replace(self, runner=runner._replace(passes=passes))
 
     @functools.cached_property
     def manual_axes(self) -> set[str]:
@@ -182,6 +194,7 @@ def _rewritten(execution: Execution, fn: Callable[..., Any], in_specs: PyTree, a
         trace.shard_maps,
         remaining_matmuls,
         CONSTRAIN not in execution.skipped,
+        execution.is_for_accelerator,
     )
     _, microbatches, *_ = with_leaves(args, range(len(jaxpr.in_avals)))
     run = as_function(constraints.apply(jaxpr, jax.tree.leaves(microbatches.batch), ROWS_DIM, axis_env))

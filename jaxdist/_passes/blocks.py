@@ -19,6 +19,7 @@ from jaxdist._analysis.row_jaxpr import RowJaxpr
 from jaxdist._analysis.row_rules import RowFact, RowRole
 from jaxdist._common.trees import is_inexact, upcast
 from jaxdist._passes.replay import Arrays, Part, Replay
+from jaxdist._passes.wide_results import with_wide_results
 
 # A block's result from its part, its own rows of the operands that have rows, and the other operands.
 Run = Callable[[Part, Arrays, Arrays], Arrays]
@@ -128,9 +129,12 @@ def with_gradient_at_once(blocks: Blocks, loss: int, *operands: jax.Array) -> Ar
                 )
                 return results[loss], results
 
-            (by_row, terms), results = jax.grad(result, (0, 1), has_aux=True)(
-                _selected(own[1], wants_rows), _selected(shared, wants_shared)
-            )
+            def gradients() -> tuple[Arrays, Any]:
+                wanted = _selected(own[1], wants_rows), _selected(shared, wants_shared)
+                (by_row, terms), results = jax.grad(result, (0, 1), has_aux=True)(*wanted)
+                return terms, (by_row, results)
+
+            terms, (by_row, results) = with_wide_results(gradients)
             return [total + upcast(x) for total, x in zip(totals, terms, strict=True)], (by_row, results)
 
         zeros = [jnp.zeros_like(upcast(x)) for x in _selected(shared, wants_shared)]

@@ -13,9 +13,11 @@ from jaxdist._analysis.jaxprs import Jaxpr
 from jaxdist._analysis.kernel_calls import is_sharded_by_features
 from jaxdist._analysis.token_dims import Tokens
 from jaxdist._passes.activation_sharding import lookups_by_features, shard_by_examples, shard_by_tokens
+from jaxdist._passes.dense_scatters import dense_scatters
 from jaxdist._passes.precision import RemainingMatmuls
 from jaxdist._passes.rewrite import Rule, rewrite
 from jaxdist._passes.shard_maps import shard_map_rule
+from jaxdist._passes.wide_results import MANY_DEVICES, wide_sums_over_examples
 from jaxdist._passes.workarounds import workarounds
 from jaxdist._plans.mesh import MODEL, SEQUENCE, devices_on
 
@@ -31,6 +33,7 @@ class Constraints(NamedTuple):
         shard_maps: The `shard_map` equations in the loss as it was written.
         half: The rule for mixed precision, if the trainer has one.
         gives_hints: Whether to say how the activations are sharded. The compiler may otherwise choose a slower way.
+        is_for_accelerator: Whether to add the rewrites that gain only on an accelerator.
     """
 
     mesh: Mesh
@@ -42,12 +45,19 @@ class Constraints(NamedTuple):
     shard_maps: Sequence[core.JaxprEqn]
     half: RemainingMatmuls | None
     gives_hints: bool
+    is_for_accelerator: bool
 
     def apply(self, jaxpr: Jaxpr, batch: Sequence[int], rows_dim: int, axis_env: Sequence[tuple[str, int]]) -> Jaxpr:
         """`batch` has the indices of the batch's leaves among the arguments, and `rows_dim` is their dim of rows."""
         rules = self._hints(jaxpr, batch, rows_dim) if self.gives_hints else []
+        if self.is_for_accelerator:
+            rules.append(dense_scatters(jaxpr))
         if self.half:
             rules.append(self.half)
+        summing = devices_on((*self.row_axes, SEQUENCE), self.mesh.shape)
+        # A CPU's collectives add in float32 anyway.
+        if summing >= MANY_DEVICES and not self.is_manual and self.mesh.devices.flat[0].platform != "cpu":
+            rules.append(wide_sums_over_examples(jaxpr, batch, rows_dim, summing))
         if not self.is_manual:
             rules += [
                 shard_map_rule(jaxpr, self.shard_maps, self.mesh.shape, self.replicas),

@@ -1,7 +1,7 @@
 """The settings that the trainer gives to the passes."""
 
 import enum
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from jaxdist._analysis.precision import Precision
@@ -22,6 +22,18 @@ class Recompute(NamedTuple):
     matmuls: float = 0.0
 
 
+class TensorParallel(NamedTuple):
+    """How `model` shards the arguments of a jaxpr.
+
+    Attributes:
+        dims: For each weight, the dim that it shards, if any. The weights are the first arguments.
+        batch: The positions of the batch's leaves.
+    """
+
+    dims: Sequence[int | None]
+    batch: Sequence[int]
+
+
 class PassOptions(NamedTuple):
     """The settings of the passes for one jaxpr.
 
@@ -32,6 +44,7 @@ class PassOptions(NamedTuple):
         recompute: What the memory limit asks for. With None, what the backward pass saves is left as it is.
         differentiated: The positions of the results whose gradient will be taken. In evaluation there are none.
         in_loop: Whether the residuals wait in a pipeline's buffer, so that even in float32 few should be saved.
+        tensor_parallel: Given if the tokens are to be sharded over `model` too.
     """
 
     precision: Precision | None = None
@@ -40,3 +53,4 @@ class PassOptions(NamedTuple):
     recompute: Recompute | None = Recompute()
     differentiated: Collection[int] = ()
     in_loop: bool = False
+    tensor_parallel: TensorParallel | None = None

@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from jaxdist._analysis.jaxprs import Jaxpr
 from jaxdist._passes.call_kernels import call_kernels
-from jaxdist._passes.optional import FUSE, RECOMPUTE
+from jaxdist._passes.optional import CONSTRAIN, FUSE, RECOMPUTE
 from jaxdist._passes.options import PassOptions
 from jaxdist._passes.precision import round_matmuls
 from jaxdist._passes.recompute_cheap import recompute_cheap_operations
 from jaxdist._passes.recompute_to_fit import recompute_to_fit
 from jaxdist._passes.retype import for_present_mesh
+from jaxdist._passes.sequence_parallel import shard_tokens_between_matmuls
 from jaxdist._passes.to_blocks import to_blocks
 
 
@@ -31,6 +32,7 @@ class Pass(NamedTuple):
 
 PASSES = [
     Pass(for_present_mesh),
+    Pass(shard_tokens_between_matmuls, CONSTRAIN),
     Pass(to_blocks, FUSE),
     Pass(call_kernels),
     # Without this, the matmuls are still rounded after differentiation, but the backward pass saves more.

@@ -59,10 +59,11 @@ def pipeline_for(loss: PartitionedLoss, plan: Plan, layout: BatchLayout, passes:
 def side_by_side(batching: Batching, plan: Plan, memory: float) -> Batching:
     """`batching` with a pipeline of its own for each device along `fsdp`, if a stage's gathered weights fit `memory`.
 
-    The weights are then gathered once in a step, and not for every microbatch.
+    The weights are then gathered, and their gradients reduced, once in a step and not for every microbatch. Without
+    stages, each such pipeline is one device that accumulates its own gradients.
     """
     layout, trace = batching.batch_layout, batching.trace
-    if batching.split is None or layout.devices == 1 or layout.rows % layout.devices or layout.pipelined == 1:
+    if batching.split is None or layout.devices == 1 or layout.rows % layout.devices or layout.per_replica == 1:
         return batching
     if EXPERT in plan.mesh.shape:  # The tokens of one microbatch must reach all the experts.
         return batching

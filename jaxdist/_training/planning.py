@@ -187,7 +187,11 @@ class Planner:
                     )
                 if training:
                     raise error if by_hand else refusal(error, self._stages) from None
-        return batching_for(fn, pipelined=False), None
+        batching = batching_for(fn, pipelined=False)
+        # Where the weights are replicated anyway, a whole gradient may be too, unless the memory limit has chosen this.
+        if training and self._stages == 1 and settings.plan.zero_stage < 3 and accumulate == settings.accumulate:
+            batching = side_by_side(batching, settings.plan, _rounded_memory(settings))
+        return batching, None
 
     def _partitioned(self, trace: Trace, by_hand: StagedLoss | None) -> PartitionedLoss:
         if names := [name for name, _ in named_leaves(trace.inputs.params) if is_overwritten(name)]:

@@ -146,6 +146,7 @@ class Programs:
         param_specs = [sharding.spec for sharding in jax.tree.leaves(layout.shardings.params)]
 
         def step(execution: Execution, state: TrainState, inputs: Inputs) -> tuple[TrainState, Metrics]:
+            execution = execution.for_weights([weight.spec for weight in layout.params + layout.frozen])
             training = pure.Training(execution, tx, param_specs, layout.grad_specs, layout.chain)
             return pure.step(training, state, inputs)
 

@@ -197,6 +197,9 @@ def test_the_loss_is_traced_once_for_each_shape():
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_jaxs_own_attention_in_a_half_type(dtype):
+    if dtype == "float16" and jax.__version_info__ < (0, 11):
+        pytest.skip("plain jit cannot run it on a CPU")
+
     def loss_fn(w, x):
         heads = (x @ w).astype(dtype).reshape(len(x), -1, 2, 3)
         return (jax.nn.dot_product_attention(heads, heads, heads).astype("float32") ** 2).mean()
