@@ -141,8 +141,7 @@ def replica_gradients(
             )
         model = runner.gather(model)
         grads, factor, totals, variables = _accumulate(execution, model, microbatches, context, backward, own_specs)
-        grads = sum_of_pipelines(runner.reduce(grads), layout)
-        totals = sum_of_pipelines(totals, layout)
+        grads, totals = runner.reduce(grads), sum_of_pipelines(totals, layout)
 
         weight = totals.weight
         if is_coupled and shares_params and sets_weight:
@@ -150,6 +149,7 @@ def replica_gradients(
             weight = lax.pmean(jnp.where(is_present, weight if own_weight is None else own_weight, 0), DATA)
         if not averages:
             grads = of_the_mean_loss(grads, factor, weight)
+        grads = sum_of_pipelines(grads, layout)  # With no arithmetic after it, XLA makes this a reduce-scatter.
         if (statistics := totals.sums.pop(STATISTICS, None)) is not None:
             largest = lax.pmax(statistics.value, DATA) if shares_params and layout.replicas > 1 else statistics.value
             grads = grads._replace(shared=[largest.get(i, g) for i, g in enumerate(grads.shared)])
