@@ -108,6 +108,7 @@ def replica_gradients(
     if loss_scale is None and layout.parts > 1 and execution.trace.sees_cotangents:
         loss_scale = jnp.ones(participating.shape)  # With a scale, cotangents are as large as on one device.
 
+    has_one_factor = execution.split is not None or execution.constant_weight is not None
     # Pipelines side by side each hold a whole gradient along `fsdp`, until they add them up.
     own_specs = [_without_fsdp(spec) for spec in specs] if layout.pipelines > 1 else specs
 
@@ -134,13 +135,16 @@ def replica_gradients(
                 exact_mean(of_the_mean_loss(grads, factor, weight), counted, share, (DATA,)), grads
             )
 
-        backward = Backward(scale, layout.parts, is_coupled, unit, averaging=averaging if averages else None)
+        backward = Backward(
+            scale, layout.parts, is_coupled, unit, has_one_factor, averaging=averaging if averages else None
+        )
         if is_coupled and shares_params:
             backward = dataclasses.replace(
                 backward, is_present=is_present, weight=None if own_weight is None else own_weight / layout.per_replica
             )
-        model = runner.gather(model)
-        grads, factor, totals, variables = _accumulate(execution, model, microbatches, context, backward, own_specs)
+        grads, factor, totals, variables = _accumulate(
+            execution, runner.gather(model), microbatches, context, backward, own_specs
+        )
         grads, totals = runner.reduce(grads), sum_of_pipelines(totals, layout)
 
         weight = totals.weight

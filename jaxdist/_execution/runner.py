@@ -131,6 +131,7 @@ class Backward:
         parts: The number of microbatches in the global batch.
         is_coupled: Whether one replica's loss depends on the others' through a collective.
         unit: The mean weight of the microbatches, if they are the parts of a split loss and their shares differ.
+        has_one_factor: Whether `start` gives all microbatches of a replica the same factor.
         is_present, weight: For a coupled replica, the caller's `participating` and `batch_weight`.
         averaging: If given, the runner returns the mean gradient of all replicas. It takes the factor from `start` and
             the loss's weight, and gives the function that averages a list of this replica's gradients.
@@ -140,6 +141,7 @@ class Backward:
     parts: int
     is_coupled: bool
     unit: jax.Array | None = None
+    has_one_factor: bool = False
     is_present: jax.Array | bool = True
     weight: jax.Array | None = None
     averaging: Callable[[jax.Array, jax.Array], Mean] | None = None
@@ -166,9 +168,9 @@ class Backward:
         return cotangent.astype(loss.dtype), parts * unit
 
 
-def add_scaled(total: ArrayTree, grads: ArrayTree, factor: jax.Array) -> PyTree:
-    """`total + factor * grads`, in at least float32."""
-    return jax.tree.map(lambda x, g: x + scaled(g, factor), total, grads)
+def add_scaled(total: ArrayTree, grads: ArrayTree, factor: jax.Array | None) -> PyTree:
+    """`total + factor * grads`, in at least float32. Without a factor, XLA can fuse the sum into what makes `grads`."""
+    return jax.tree.map(lambda x, g: x + (upcast(g) if factor is None else scaled(g, factor)), total, grads)
 
 
 class SharedAndLayers(NamedTuple):

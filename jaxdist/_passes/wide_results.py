@@ -53,7 +53,7 @@ def _summed_in_float32(bind: Bind, *operands: jax.Array, **params: Any) -> jax.A
     return bind(*operands, **params | {"preferred_element_type": _FLOAT32}).astype(dtype)
 
 
-def with_wide_results(fn: Callable[[], tuple[list[jax.Array], PyTree]]) -> tuple[list[jax.Array], PyTree]:
+def with_wide_results(fn: Callable[[], tuple[PyTree, PyTree]]) -> tuple[PyTree, PyTree]:
     """`fn()`, which returns gradients and other results. A gradient that a matmul makes may come back in float32."""
     if platform() == "cpu":  # It would have to widen the operands too.
         return fn()
@@ -61,7 +61,9 @@ def with_wide_results(fn: Callable[[], tuple[list[jax.Array], PyTree]]) -> tuple
     flat = Flat.of(jaxpr)
     flat.inline_calls(lambda eqn: describe(eqn).is_plain_call and not is_remat(eqn))
     returned = collections.Counter(variables_in(flat.results))
-    widened = {eqn for var in flat.results[: len(shapes[0])] for eqn in _from_matmul(flat, var, returned)}
+    widened = {
+        eqn for var in flat.results[: len(jax.tree.leaves(shapes[0]))] for eqn in _from_matmul(flat, var, returned)
+    }
     flat.inline({eqn: _in_float32(eqn) for eqn in widened})
     return with_leaves(shapes, as_function(flat.closed())())
 

@@ -14,6 +14,7 @@ from jaxdist._common.trees import nbytes
 from jaxdist._execution.batch_layout import BatchLayout
 from jaxdist._execution.batching import Batching
 from jaxdist._execution.mapping import Execution
+from jaxdist._execution.replicas import manual_axes_for_model
 from jaxdist._passes.options import PassOptions, Recompute
 from jaxdist._passes.shard_maps import vmap_can_split
 from jaxdist._pipeline.ends import Ends, find_end_weights
@@ -22,18 +23,21 @@ from jaxdist._pipeline.layers.partition import Activation, Partition
 from jaxdist._pipeline.layers.rows import Weight
 from jaxdist._pipeline.layers.weights import Layers, bytes_of, layer_names, other_layers
 from jaxdist._pipeline.partitioned_loss import PartitionedLoss
-from jaxdist._pipeline.run import LayerPlacement, Pipeline
+from jaxdist._pipeline.placement import LayerPlacement
+from jaxdist._pipeline.run import Pipeline
 from jaxdist._pipeline.stages import Stages
 from jaxdist._plans.mesh import EXPERT, MODEL, SEQUENCE, STAGE, WEIGHT_AXES, devices_on
 from jaxdist._plans.plan import Plan
-from jaxdist._plans.schedule import Schedule
+from jaxdist._plans.schedule import DEFAULT_SCHEDULE, Schedule, splits_backward
 
 # The fraction of a device's memory that a stage's gathered weights and gradients may take. Adam's state stays sharded,
 # and takes less.
 _ROOM_FOR_GATHERED_STAGES = 1 / 3
 
 
-def pipeline_for(loss: PartitionedLoss, plan: Plan, layout: BatchLayout, passes: PassOptions) -> Pipeline:
+def pipeline_for(
+    loss: PartitionedLoss, plan: Plan, layout: BatchLayout, passes: PassOptions, *, is_differentiated: bool
+) -> Pipeline:
     """The runner that takes microbatches of this layout through the stages of `loss`."""
     trace = loss.trace
     for eqn in trace.equations:
@@ -44,15 +48,21 @@ def pipeline_for(loss: PartitionedLoss, plan: Plan, layout: BatchLayout, passes:
             )
     names_axis = all(vmap_can_split(eqn, STAGE) for eqn in trace.shard_maps)
     stages = Stages(plan.mesh.shape[STAGE], names_axis, layout.pipelines)
-    schedule = Schedule(plan.schedule, stages.total, layout.pipelined, plan.chunks)
     ends = Ends(find_end_weights(loss), stages, plan.mesh, trace.head_table_shapes)
+    schedule = Schedule(plan.schedule, stages.total, layout.pipelined, plan.chunks)
     microbatches = layout.accumulate * layout.pipelined
-    shards_vocabulary = ends.sharding_sends_less(microbatches) and _suits_vmap(trace)
-    placement = LayerPlacement(loss, stages.total, plan.chunks, plan.pad_layers)
+    shards_vocabulary = ends.sharding_sends_less(microbatches) and _suits_vmap(trace) and not splits_backward(schedule)
+    needs_compiler = shards_vocabulary or trace.places_arrays(differentiated=is_differentiated)
+    runs_own_stage = bool(manual_axes_for_model(plan.mesh, needs_compiler, layout.pipelines))
+    if splits_backward(schedule) and not runs_own_stage:
+        schedule = Schedule(DEFAULT_SCHEDULE, stages.total, layout.pipelined)
     # A pipeline recomputes either whole layers or none of their matmuls.
     asked = passes.recompute or Recompute()
     recomputes_layers = bool(plan.recompute or asked.matmuls)
     passes = passes._replace(recompute=Recompute(asked.repeats))
+    placement = LayerPlacement(loss, stages.total, plan.chunks, plan.pad_layers)
+    if runs_own_stage and plan.chunks == 1 and not asked.repeats:  # Otherwise it gains nothing, or memory is short.
+        placement = placement.balanced(microbatches)
     return Pipeline(placement, ends, schedule, stages, recomputes_layers, passes, needs_compiler=shards_vocabulary)
 
 
@@ -87,8 +97,19 @@ def warnings_of(execution: Execution, plan: Plan) -> dict[str, str | None]:
     costs = () if pipeline.loss.is_by_hand else costs_of(pipeline.loss.partition)
     return {message: message for message in costs} | {
         "idle stages": _idle_stages(execution.batch_layout, plan),
+        "other schedule": _other_schedule(pipeline.schedule, plan),
         "moving layers": pipeline.placement.warning(execution.trace.inputs, devices_on(axes, plan.mesh.shape)),
     }
+
+
+def _other_schedule(schedule: Schedule, plan: Plan) -> str | None:
+    if schedule.name == plan.schedule:
+        return None
+    return (
+        f"schedule={plan.schedule!r} has stages run different passes at once, but here the compiler shards one program "
+        f"over all the stages. So the step runs as {schedule.name!r}, with the same results. For that schedule, use "
+        "only data, stage and fsdp, and a loss without sharding constraints of its own."
+    )
 
 
 def _idle_stages(layout: BatchLayout, plan: Plan) -> str | None:

@@ -1,114 +1,30 @@
 """Runs one microbatch forward or backward through one chunk of layers on one stage.
 
 A *chunk* is a run of consecutive layers. A stage has one, or several under an interleaved schedule. What a layer's
-backward pass needs waits in a ring buffer, the `ring`: the layer's input (`Recomputing`), or its residuals (`Keeping`).
+backward pass needs waits in a ring buffer, the `ring`.
 """
 
-import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import core
 
-from jaxdist._analysis.divergence import results_that_depend
-from jaxdist._analysis.flat import Flat
-from jaxdist._analysis.jaxprs import Jaxpr, as_function
 from jaxdist._collectives.mean import scaled
-from jaxdist._common.trees import PyTree, floats, nbytes, row, with_floats, with_leaves
+from jaxdist._common.trees import PyTree, nbytes, row, upcast
+from jaxdist._execution.runner import add_scaled
 from jaxdist._kernels.operands import platform
+from jaxdist._passes.wide_results import with_wide_results
+from jaxdist._pipeline.layer_passes import Layer, LayerPasses
 from jaxdist._pipeline.partitioned_loss import BoundLoss
 from jaxdist._pipeline.stages import Stages, entry, with_entry
 
 Arrays = list[jax.Array]
 
 
-class Layer(NamedTuple):
-    """What a layer is given apart from the microbatch."""
-
-    arrays: tuple[PyTree, ...]  # this layer's slice of the parameters, the variables and the frozen weights
-    position: jax.Array  # its index in the model
-
-
-class Recomputing:
-    """Keeps a layer's input, and runs the layer again in the backward pass."""
-
-    _buffers_residuals = False
-
-    def __init__(self, loss: BoundLoss) -> None:
-        self._loss = loss
-
-    def forward(self, layer: Layer, meta: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
-        """The layer's output, and what to keep for the backward pass."""
-        return self._loss.block(*layer, x, meta), x
-
-    def backward(self, layer: Layer, meta: PyTree, kept: PyTree, cotangents: Arrays) -> tuple[Arrays, Arrays]:
-        """The gradients of the layer's parameters, and the cotangents of its input."""
-        _, pullback = self._linearize(layer, meta, kept)
-        return pullback(cotangents)
-
-    def _linearize(self, layer: Layer, meta: PyTree, x: PyTree) -> tuple[PyTree, Callable[[Arrays], Any]]:
-        (params, *untrained), loss = layer.arrays, self._loss.for_gradient(in_loop=self._buffers_residuals)
-
-        def block(weights: Arrays, activations: Arrays) -> tuple[Arrays, PyTree]:
-            own = with_floats(params, weights), *untrained
-            y = loss.block(own, layer.position, with_floats(x, activations), meta)
-            return floats(y), y
-
-        _, pullback, y = jax.vjp(block, floats(params), floats(x), has_aux=True)
-        return y, pullback
-
-
-class _LinearizedLayer(NamedTuple):
-    jaxpr: Jaxpr  # from the layer, the microbatch's meta and the input to the output and the residuals
-    results: tuple[PyTree, PyTree]  # the shapes of the output, and of the pullback, whose leaves are the residuals
-    is_kept: list[bool]  # for each residual
-    from_weights: Jaxpr  # from the same arguments to the other residuals, which follow from the layer alone
-
-
-class Keeping(Recomputing):
-    """Keeps a layer's residuals, so that it runs only once.
-
-    Among the residuals are the weights, and casts or transposes of them. These are the same for every microbatch, so
-    they are left out, and the backward pass recomputes them.
-    """
-
-    _buffers_residuals = True
-    # All passes share one trace, so that the residuals of one fit the pullback of another.
-    _trace: _LinearizedLayer | None = None
-
-    def forward(self, layer: Layer, meta: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
-        self._trace = self._trace or self._new_trace(layer, meta, x)
-        jaxpr, results, is_kept, _ = self._trace
-        y, pullback = with_leaves(results, as_function(jaxpr)(*jax.tree.leaves((layer, meta, x))))
-        return y, list(itertools.compress(jax.tree.leaves(pullback), is_kept))
-
-    def backward(self, layer: Layer, meta: PyTree, kept: PyTree, cotangents: Arrays) -> tuple[Arrays, Arrays]:
-        assert self._trace is not None
-        _, (_, pullback), is_kept, from_weights = self._trace
-        weights = jax.tree.leaves(layer)
-        unread = [jnp.zeros(x.shape, x.dtype) for x in from_weights.in_avals[len(weights) :]]
-        saved, recomputed = iter(kept), iter(as_function(from_weights)(*weights, *unread))
-        return with_leaves(pullback, [next(saved if flag else recomputed) for flag in is_kept])(cotangents)
-
-    def _new_trace(self, layer: Layer, meta: PyTree, x: PyTree) -> _LinearizedLayer:
-        jaxpr, (y, pullback) = jax.make_jaxpr(self._linearize, return_shape=True)(layer, meta, x)
-        flat = Flat.of(jaxpr)
-        weight_count, output_count = len(jax.tree.leaves(layer)), len(jax.tree.leaves(y))
-        of_microbatch = set(flat.arguments[weight_count:])
-        for eqn in flat.eqns:
-            marked = [isinstance(var, core.Var) and var in of_microbatch for var in eqn.invars]
-            of_microbatch.update(itertools.compress(eqn.outvars, results_that_depend(eqn, marked)))
-        is_kept = [isinstance(var, core.Var) and var in of_microbatch for var in flat.results[output_count:]]
-        flat.results = [var for var, flag in zip(flat.results[output_count:], is_kept, strict=True) if not flag]
-        flat.eqns = flat.equations_for(flat.results)
-        return _LinearizedLayer(jaxpr, (y, pullback), is_kept, Flat.of(flat.closed()).closed())
-
-
 # A stage unrolls at most this many layers, and only if each has this many bytes of weights.
-_FEW_LAYERS = 4
+_FEW_LAYERS = {"cpu": 4, "gpu": 10}
 _LARGE_LAYER = 2**20
 
 
@@ -116,7 +32,7 @@ class InFlight(NamedTuple):
     """What travels backward from stage to stage."""
 
     cotangents: Arrays
-    factor: jax.Array  # for the gradients that these give; see `Backward.start`
+    factor: jax.Array | None  # for the gradients that these give, if it differs by microbatch; see `Backward.start`
 
 
 class Chunk(NamedTuple):
@@ -139,6 +55,10 @@ class Chunk(NamedTuple):
     def length(self) -> int:
         return self.positions.shape[-1]
 
+    @property
+    def is_unrolled(self) -> bool:
+        return isinstance(self.layers, list)
+
     def on_stage(self, index: jax.Array) -> jax.Array:
         """The index among the stage's layers, of the chunk's layer `index`."""
         return index if self.start is None else self.start + index
@@ -147,12 +67,12 @@ class Chunk(NamedTuple):
         return entry(self.positions, index) >= 0
 
     def layer(self, index: Any) -> Layer:
-        arrays = self.layers[index] if isinstance(self.layers, list) else entry(self.layers, self.on_stage(index))
+        arrays = self.layers[index] if self.is_unrolled else entry(self.layers, self.on_stage(index))
         return Layer(arrays, entry(self.positions, index))
 
     def scan(self, fn: Callable[[Any, Any], tuple[Any, None]], carry: Any, reverse: bool = False) -> Any:
         """The last carry of `fn(carry, index)` over the chunk's layers."""
-        if not isinstance(self.layers, list):
+        if not self.is_unrolled:
             return lax.scan(fn, carry, jnp.arange(self.length), reverse=reverse)[0]
         for index in reversed(range(self.length)) if reverse else range(self.length):
             carry, _ = fn(carry, index)
@@ -162,15 +82,33 @@ class Chunk(NamedTuple):
 def unrolled_if_faster(layers: tuple[PyTree, ...], stages: Stages) -> tuple[PyTree, ...] | list[tuple[PyTree, ...]]:
     """A stage's stacked layers as a list, if that runs faster, and otherwise as they are.
 
-    On a CPU, a matmul cannot read a row of a stack in place, so a scan copies each layer's weights in every pass. A
-    list copies them once in a step, but the program then grows with its length.
+    A matmul cannot read or add to a row of a stack in place, so a scan copies each layer's weights and gradients in
+    every pass. A list copies them once in a step, but the program then grows with its length.
     """
-    if not stages.is_manual or platform() != "cpu":
+    if not stages.is_manual:
         return layers
     leaves = jax.tree.leaves(layers)
     length = len(leaves[0])
-    is_faster = 1 < length <= _FEW_LAYERS and sum(map(nbytes, leaves)) >= length * _LARGE_LAYER
+    is_faster = 1 < length <= _FEW_LAYERS.get(platform(), 0) and sum(map(nbytes, leaves)) >= length * _LARGE_LAYER
     return [row(layers, index) for index in range(length)] if is_faster else layers
+
+
+def empty_ring(stages: Stages, shapes: PyTree, rows: int) -> PyTree:
+    """A ring buffer of zeros, with this many `rows` in these `shapes` for each stage."""
+    return stages.zeros(jax.tree.map(lambda x: x.update(shape=(rows, *_stored_shape(stages, x))), shapes))
+
+
+def _stored_shape(stages: Stages, x: Any) -> tuple[int, ...]:
+    """A GPU's compiler may give a ring another layout in each pass, and transpose all of it. A flat row has only one."""
+    return (x.size,) if stages.is_manual and platform() == "gpu" else x.shape
+
+
+def _put(stages: Stages, ring: PyTree, index: jax.Array, new: PyTree) -> PyTree:
+    return with_entry(ring, index, jax.tree.map(lambda x: x.reshape(_stored_shape(stages, x)), new))
+
+
+def _take(ring: PyTree, index: jax.Array, shapes: PyTree) -> PyTree:
+    return jax.tree.map(lambda x, like: x.reshape(like.shape), entry(ring, index), shapes)
 
 
 def evaluate(stages: Stages, loss: BoundLoss, chunk: Chunk, x: PyTree) -> PyTree:
@@ -186,7 +124,7 @@ def evaluate(stages: Stages, loss: BoundLoss, chunk: Chunk, x: PyTree) -> PyTree
 
 
 def forward(
-    stages: Stages, passes: Recomputing, saved_at: jax.Array, chunk: Chunk, x: PyTree, ring: PyTree
+    stages: Stages, passes: LayerPasses, saved_at: jax.Array, chunk: Chunk, x: PyTree, ring: PyTree
 ) -> tuple[PyTree, PyTree]:
     """The chunk's output, and `ring` with what its layers keep. The ring has a row for each layer of each pass."""
 
@@ -194,44 +132,102 @@ def forward(
         x, ring = carry
 
         def run() -> tuple[PyTree, PyTree]:
-            y, kept = passes.forward(chunk.layer(index), chunk.meta, x)
-            return y, with_entry(ring, saved_at * chunk.length + index, kept)
+            y, kept = passes.layer.forward(chunk.layer(index), chunk.meta, x)
+            return y, _put(stages, ring, saved_at * chunk.length + index, kept)
 
         return stages.when(chunk.is_busy(index), run, x, ring), None
 
     return chunk.scan(layer, (x, ring))
 
 
+class Sums(NamedTuple):
+    """What a stage's backward passes add to."""
+
+    grads: PyTree  # of its layers: a stack for each weight, or a list of weights for each layer if they are unrolled
+    put_off: PyTree  # a ring of what the passes for the weights' gradients will need, if the schedule has such
+
+
 def backward(
     stages: Stages,
-    passes: Recomputing,
+    passes: LayerPasses,
     saved_at: jax.Array,
+    put_off_at: jax.Array,
     chunk: Chunk,
     ring: PyTree,
     in_flight: InFlight,
-    total: Arrays,
-) -> tuple[Arrays, Arrays]:
-    """The cotangents of the chunk's input, and the stage's `total` with the gradients of the chunk's layers added."""
+    sums: Sums,
+) -> tuple[Arrays, Sums]:
+    """The cotangents of the chunk's input, and the stage's `sums` with the chunk's layers added."""
 
-    def layer(carry: tuple[Arrays, Arrays], index: jax.Array) -> tuple[Any, None]:
-        cotangents, total = carry
-        is_busy, on_stage = chunk.is_busy(index), chunk.on_stage(index)
+    def layer(carry: tuple[Arrays, Sums], index: jax.Array) -> tuple[Any, None]:
+        cotangents, (total, put_off) = carry
+        is_busy, own = chunk.is_busy(index), _LayerSum(stages, chunk, total, index)
+        # A factor of 0 leaves out whatever an idle slot has made of its zeros, even NaN. A manual stage skips those.
+        factor = in_flight.factor if stages.is_manual else jnp.where(is_busy, in_flight.factor, 0)
 
-        def run() -> tuple[Arrays, Arrays]:
-            kept = entry(ring, saved_at * chunk.length + index)
-            grads, earlier = passes.backward(chunk.layer(index), chunk.meta, kept, cotangents)
-            # A factor of 0 leaves out whatever an idle slot has made of its zeros, even NaN.
-            factor = jnp.where(is_busy, in_flight.factor, 0)
-            return earlier, _added_at(total, on_stage, [scaled(grad, factor) for grad in grads], stages)
+        def run() -> tuple[Arrays, tuple[Arrays, PyTree]]:
+            kept = _take(ring, saved_at * chunk.length + index, passes.kept)
+            arguments = chunk.layer(index), chunk.meta, kept, cotangents
+            if passes.split is None:
+                buffers, earlier = own.plus(lambda: passes.layer.backward(*arguments), factor)
+                return earlier, (buffers, put_off)
+            grads, earlier, operands = passes.split.first(*arguments)
+            buffers, _ = own.plus(lambda: (grads, None), factor)
+            return earlier, (buffers, _put(stages, put_off, put_off_at * chunk.length + index, (operands, factor)))
 
-        return stages.when(is_busy, run, cotangents, total), None
+        earlier, (buffers, new_put_off) = stages.when(is_busy, run, cotangents, (own.buffers, put_off))
+        return (earlier, Sums(own.total_with(buffers), new_put_off)), None
 
-    return chunk.scan(layer, (in_flight.cotangents, total), reverse=True)
+    return chunk.scan(layer, (in_flight.cotangents, sums), reverse=True)
 
 
-def _added_at(total: Arrays, index: jax.Array, grads: Arrays, stages: Stages) -> Arrays:
-    # On a CPU, a slice and an update would copy the row out first, which takes twice as long.
-    if stages.is_manual and platform() == "cpu":
-        options: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
-        return [x.at[index].add(grad, **options) for x, grad in zip(total, grads, strict=True)]
-    return with_entry(total, index, jax.tree.map(jnp.add, entry(total, index), grads))
+def weights(stages: Stages, passes: LayerPasses, put_off_at: jax.Array, chunk: Chunk, sums: Sums) -> Sums:
+    """The stage's `sums` with the gradients added that one backward pass through the chunk has put off."""
+    split = passes.split
+    assert split is not None
+
+    def layer(total: PyTree, index: jax.Array) -> tuple[PyTree, None]:
+        own = _LayerSum(stages, chunk, total, index)
+
+        def run() -> tuple[None, Arrays]:
+            operands, factor = _take(sums.put_off, put_off_at * chunk.length + index, passes.put_off)
+            return None, own.plus(lambda: (split.second(operands), None), factor)[0]
+
+        return own.total_with(stages.when(chunk.is_busy(index), run, None, own.buffers)[1]), None
+
+    return sums._replace(grads=chunk.scan(layer, sums.grads))
+
+
+class _LayerSum(NamedTuple):
+    """The place of the chunk's layer `position` in a stage's `total` of gradients."""
+
+    stages: Stages
+    chunk: Chunk
+    total: PyTree
+    position: Any
+
+    @property
+    def buffers(self) -> Arrays:
+        """The arrays that hold it: the layer's own, or the stacks of all the layers."""
+        return self.total[self.position] if self.chunk.is_unrolled else self.total
+
+    def total_with(self, buffers: Arrays) -> PyTree:
+        if not self.chunk.is_unrolled:
+            return buffers
+        return [buffers if position == self.position else own for position, own in enumerate(self.total)]
+
+    def plus(self, fn: Callable[[], tuple[Any, PyTree]], factor: jax.Array | None) -> tuple[Arrays, PyTree]:
+        """The `buffers` with `factor` times the gradients added that `fn` returns, and what else it returns."""
+        grads, others = with_wide_results(fn) if self.chunk.is_unrolled and factor is None else fn()
+        pairs = zip(self.buffers, grads, strict=True)
+        return [x if grad is None else self._added(x, grad, factor) for x, grad in pairs], others
+
+    def _added(self, buffer: jax.Array, grad: jax.Array, factor: jax.Array | None) -> jax.Array:
+        if self.chunk.is_unrolled:
+            return add_scaled(buffer, grad, factor)
+        index = self.chunk.on_stage(self.position)
+        # On a CPU, a slice and an update would copy the row out first, which takes twice as long.
+        if self.stages.is_manual and platform() == "cpu":
+            term = upcast(grad) if factor is None else scaled(grad, factor)
+            return buffer.at[index].add(term, mode="promise_in_bounds", wrap_negative_indices=False)
+        return with_entry(buffer, index, add_scaled(entry(buffer, index), grad, factor))

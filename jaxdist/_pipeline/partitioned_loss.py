@@ -12,8 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdist._analysis.flat import Piece
-from jaxdist._analysis.jaxprs import shape_of
+from jaxdist._analysis.flat import Flat, Piece
+from jaxdist._analysis.jaxprs import shape_of, variables_in
+from jaxdist._analysis.precision import Precision
+from jaxdist._analysis.primitives import describe
 from jaxdist._analysis.trace import LossInputs, Trace
 from jaxdist._common.signatures import is_array
 from jaxdist._common.trees import PyTree, is_key, shapes_of, with_leaves
@@ -87,6 +89,24 @@ class PartitionedLoss:
         pairs = zip(self.partition.weights, self._columns, strict=True)
         return [value for value, column in pairs if self.trace.arguments[column[0].argument][0] == field]
 
+    def rounded(self, layers: PyTree, field: str, precision: Precision | None) -> PyTree:
+        """The stacked `layers`, with those weights in the half type that a layer would only round for one matmul."""
+        if precision is None or layers is None:
+            return layers
+        block = self.partition.block
+        flat = Flat.of(block.jaxpr)
+        flat.inline_calls(lambda eqn: describe(eqn).is_plain_call)
+        arguments = dict(zip(block.takes, flat.arguments, strict=True))
+
+        def is_only_rounded(var: Any) -> bool:
+            user, *others = flat.users(var) or [None]
+            if user is None or others or var in variables_in(flat.results):
+                return False
+            return is_only_rounded(user.outvars[0]) if describe(user).is_move else precision.takes(user)
+
+        flags = [value in arguments and is_only_rounded(arguments[value]) for value in self.in_a_layer(field)]
+        return [x.astype(precision.dtype) if flag else x for x, flag in zip(layers, flags, strict=True)]
+
     def _positions(self, field: str) -> list[int]:
         return [position for position, (own, _) in enumerate(self.trace.arguments) if own == field]
 
@@ -121,7 +141,9 @@ class BoundLoss(NamedTuple):
         )
         values[partition.index] = jnp.asarray(index, jnp.int32)
         for field, arrays in zip(Model._fields, layer, strict=True):
-            values |= zip(self.loss.in_a_layer(field), arrays or (), strict=True)
+            # A weight that has been `rounded` gets its type back, and XLA cancels that against the matmul's cast.
+            pairs = zip(self.loss.in_a_layer(field), arrays or (), strict=True)
+            values |= {value: x if x.dtype == value.aval.dtype else x.astype(value.aval.dtype) for value, x in pairs}
         return self._send(partition.block, values)
 
     def last(self, x: PyTree, batch: PyTree, meta: PyTree) -> dict[str, Any]:

@@ -1,14 +1,14 @@
 """The runner for a pipeline. It places the layers on their stages, and runs a whole schedule as one JAX program.
 
 The schedule is a scan over *ticks*. In each, every stage has a time slot for one forward pass and one for a backward
-pass, which `slots.py` runs. A *chunk* is a run of consecutive layers on one stage.
+pass, which `slots.py` runs. Some schedules add a third, for the weights' gradients. A *chunk* is a run of consecutive layers on one stage.
 """
 
+import collections
 import dataclasses
 import functools
 import itertools
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -17,105 +17,19 @@ import optax
 from chex import ArrayTree
 from jax import lax
 
-from jaxdist._analysis.trace import LossInputs
-from jaxdist._collectives.mean import SMALL_LEAF
-from jaxdist._common.trees import PyTree, cast_like, floats, is_inexact, nbytes, row, with_floats
+from jaxdist._common.trees import PyTree, cast_like, floats, row, with_floats
 from jaxdist._execution.batch_layout import Microbatch
 from jaxdist._execution.runner import Backward, Gradients, Model, SharedAndLayers, Totals, zero_grads
 from jaxdist._passes.options import PassOptions
-from jaxdist._pipeline.chunks import InFlight, Keeping, Recomputing
+from jaxdist._pipeline.chunks import InFlight
 from jaxdist._pipeline.ends import Ends
+from jaxdist._pipeline.layer_passes import Keeping, Recomputing
 from jaxdist._pipeline.partitioned_loss import BoundLoss, PartitionedLoss
+from jaxdist._pipeline.placement import LayerPlacement
 from jaxdist._pipeline.slots import BackwardCarry, Slots, SlotWork
-from jaxdist._pipeline.stages import FIRST, LAST, Stages, entry, first_dim, on_stages, with_entry
-from jaxdist._plans.layers import resized, slots_for
+from jaxdist._pipeline.stages import FIRST, LAST, Stages, entry, with_entry
 from jaxdist._plans.mesh import DATA, STAGE
-from jaxdist._plans.schedule import DEFAULT_SCHEDULE, Schedule, holds_outputs
-
-# Users silence the warning by these words, so they must not change.
-WEIGHTS_MOVE = "The layers' weights move in every step"
-
-
-@dataclasses.dataclass(frozen=True)
-class LayerPlacement:
-    """The layers of a loss, in `chunks` chunks on each of `stages` stages.
-
-    A stage stores its own layers only if they are one contiguous block of a stack's first dim. Otherwise it stores a
-    slice of every layer, and the layers move to their stages in each step.
-    """
-
-    loss: PartitionedLoss
-    stages: int
-    chunks: int
-    pad_layers: bool
-
-    @property
-    def depth(self) -> int:
-        return self.loss.depth
-
-    @property
-    def is_even(self) -> bool:
-        """Whether a stack is stored in equal blocks, one for each stage."""
-        return self.pad_layers or self.depth % self.stages == 0
-
-    def arrange(self, tree: PyTree, field: str) -> SharedAndLayers:
-        """`tree`, with its layers stacked by stage and then in the order in which the stage runs them."""
-        shared, layers = self.loss.split(tree, field)
-        stored = set(map(id, jax.tree.leaves(tree)))
-        return SharedAndLayers(shared, on_stages(jax.tree.map(lambda x: self._by_stage(x, id(x) in stored), layers)))
-
-    def warning(self, inputs: LossInputs, devices: int) -> str | None:
-        """A warning if layers move between stages in every step. They are stored sharded over `devices`."""
-        moving, has_lists = 0, False
-        for field in "params", "frozen":
-            for stack, is_stacked in self._stacks(getattr(inputs, field), field):
-                has_lists |= not is_stacked
-                if not self._stays(is_stacked):
-                    has_gradient = field == "params" and is_inexact(stack)
-                    moving += nbytes(stack) * (2 if has_gradient else 1)
-        if not moving:
-            return None
-
-        obstacles = []
-        if has_lists:
-            obstacles.append(("the layers are not stacked", "stack them on a first dim (nn.scan, nnx.vmap)"))
-        if self.chunks > 1:
-            obstacles.append(("an interleaved stage's layers are not neighbours", f'use schedule="{DEFAULT_SCHEDULE}"'))
-        if not self.is_even:
-            obstacles.append((f"{self.stages} stages do not divide {self.depth} layers", "set pad_layers=True"))
-        causes, remedies = (" and ".join(column) for column in zip(*obstacles, strict=True))
-        held = moving * self._padded_depth / self.depth / devices
-        return (
-            f"{WEIGHTS_MOVE}, since {causes}. For them and their gradients, each device sends about "
-            f"{held * (self.stages - 1) / self.stages:,.0f} bytes. The results are right. To keep each layer on the "
-            f"stage that runs it, {remedies}."
-        )
-
-    @property
-    def _padded_depth(self) -> int:
-        return slots_for(self.depth, self.stages * self.chunks)
-
-    def _stays(self, is_stacked: bool) -> bool:
-        """Whether each stage already stores the layers that it runs."""
-        return is_stacked and self.is_even and self.chunks == 1
-
-    def _by_stage(self, x: jax.Array, is_stacked: bool) -> jax.Array:
-        """A stack as `[stages, layers of a stage, ...]`. If the state holds it (`is_stacked`), it may be padded."""
-        layer, length = x.shape[1:], self._padded_depth // (self.chunks * self.stages)
-        by_chunk = resized(x, self._padded_depth).reshape(self.chunks, self.stages, length, *layer)
-        x = by_chunk.swapaxes(0, 1).reshape(self._padded_depth, *layer)
-        if not self._stays(is_stacked):
-            # Each stage reorders its slices before the all-to-all, or XLA may all-gather all the layers. XLA has no
-            # all-to-all for a dim that two axes shard, as a vector's may be, so small weights are all-gathered.
-            is_small = len(layer) < 2 and math.prod(layer) < SMALL_LEAF
-            x = on_stages(lax.with_sharding_constraint(x, jax.P() if is_small else first_dim(None, x)))
-        return x.reshape(self.stages, self.chunks * length, *layer)
-
-    def _stacks(self, tree: PyTree, field: str) -> list[tuple[jax.ShapeDtypeStruct, bool]]:
-        """The shape of each stack of layers, and whether it is a leaf of `tree` as it is."""
-        jaxpr = jax.make_jaxpr(lambda tree: self.loss.split(tree, field).layers)(tree).jaxpr
-        return [(var.aval, var in jaxpr.invars) for var in jaxpr.outvars]  # type: ignore[misc]
-
+from jaxdist._plans.schedule import BACKWARD, FORWARD, WEIGHTS, Schedule, bookings_of, holds_outputs, slots_of
 
 T = TypeVar("T")
 
@@ -160,7 +74,8 @@ class Pipeline:
     def gather(self, model: Model) -> Model:
         def gathered(parts: SharedAndLayers, field: str) -> SharedAndLayers:
             layers = row(parts.layers, 0) if self.stages.is_manual else parts.layers
-            return SharedAndLayers(self.ends.gather(parts.shared, field), layers)
+            rounded = self.loss.rounded(layers, field, self.passes.precision)  # here, and not in every pass
+            return SharedAndLayers(self.ends.gather(parts.shared, field), rounded)
 
         return Model(*map(gathered, model, Model._fields))
 
@@ -196,7 +111,7 @@ class Pipeline:
             return with_entry(stacked, self.stages.at(LAST, work.microbatch), slots.predictions(x, work))
 
         x = self.stages.at(FIRST, slots.no_activations)
-        shapes = jax.eval_shape(lambda: slots.predictions(x, slots.work(0, "forward")))
+        shapes = jax.eval_shape(lambda: slots.predictions(x, slots.work(0, FORWARD)))
         zeros = jax.tree.map(lambda x: jnp.zeros((self.schedule.microbatches, *x.shape), x.dtype), shapes)
         # Only the last stage has filled them in.
         return cast_like(self.stages.sum(self._forward_only(slots, put, zeros)), zeros)
@@ -207,8 +122,8 @@ class Pipeline:
 
         def tick(carry: tuple[PyTree, T], tick: jax.Array) -> tuple[tuple[PyTree, T], None]:
             previous, so_far = carry
-            work = slots.work(tick, "forward")
-            outputs = slots.evaluate(previous, work)
+            work = slots.work(tick, FORWARD)
+            outputs = slots.evaluate(slots.shift(previous, 1), work)
             so_far = lax.cond(slots.runs_head(work), lambda x: collect(x, last(outputs), work), lambda x: x, so_far)
             return (outputs, so_far), None
 
@@ -220,42 +135,83 @@ class Pipeline:
 
     def differentiate(self, model: Model, microbatches: Microbatch, context: PyTree, backward: Backward) -> Gradients:
         slots, schedule = self._slots(model, microbatches, context), self.schedule
-        passes = Recomputing(slots.loss) if self.recompute else Keeping(slots.loss)
+        outputs, no_weight = slots.no_activations, slots.no_totals.weight
+        # A factor that all microbatches share is applied once, to their sum.
+        has_one_factor = backward.has_one_factor and self.stages.is_manual
+        in_flight = InFlight(floats(outputs), None if has_one_factor else self.stages.zeros(no_weight))
+        passes = slots.layer_passes(Recomputing(slots.loss) if self.recompute else Keeping(slots.loss), in_flight)
         head_waits = holds_outputs(schedule)
 
-        def tick(
-            has_forward: bool, has_backward: bool, carry: _ScheduleCarry, tick: jax.Array
-        ) -> tuple[_ScheduleCarry, None]:
-            outputs, earlier_outputs, ring, sums = carry
-            saved_at = tick % schedule.saved_inputs
-            if has_backward:
-                sums = sums._replace(in_flight=slots.shift(sums.in_flight, -1))
-            if has_forward:
-                outputs, ring = slots.forward(outputs, slots.work(tick, "forward"), passes, ring, saved_at)
-                earlier_outputs = with_entry(earlier_outputs, saved_at, outputs) if head_waits else None
-            if has_backward:
-                work = slots.work(tick, "backward")
-                for_head = entry(earlier_outputs, self.stages.at(LAST, work.saved_at)) if head_waits else outputs
-                sums = slots.backward(sums, work, backward, passes, ring, for_head)
-            return _ScheduleCarry(outputs, earlier_outputs, ring, sums), None
+        def tick(phase: _Phase, carry: _ScheduleCarry, tick: jax.Array) -> tuple[_ScheduleCarry, None]:
+            def forward_pass(carry: _ScheduleCarry) -> _ScheduleCarry:
+                saved_at = tick % schedule.saved_inputs
+                outputs, ring = slots.forward(carry.outputs, slots.work(tick, FORWARD), passes, carry.ring, saved_at)
+                earlier_outputs = with_entry(carry.earlier_outputs, saved_at, outputs) if head_waits else None
+                return _ScheduleCarry(outputs, earlier_outputs, ring, carry.backward)
 
-        def phase(tick: int) -> tuple[bool, bool]:
-            return tick in schedule.forward_ticks, tick in schedule.backward_ticks
+            def backward_pass(carry: _ScheduleCarry) -> _ScheduleCarry:
+                work, for_head = slots.work(tick, BACKWARD), None
+                if phase.runs_head:
+                    saved_at = self.stages.at(LAST, work.saved_at)
+                    for_head = entry(carry.earlier_outputs, saved_at) if head_waits else carry.outputs
+                sums = slots.backward(carry.backward, work, backward, passes, carry.ring, for_head)
+                return carry._replace(backward=sums)
 
-        outputs = slots.no_activations
-        in_flight = InFlight(floats(outputs), self.stages.zeros(slots.no_totals.weight))
+            def weights_pass(work: SlotWork, carry: _ScheduleCarry) -> _ScheduleCarry:
+                return carry._replace(backward=slots.weights(carry.backward, work, passes))
+
+            if BACKWARD in phase.slots:
+                arrived = slots.shift(carry.backward.in_flight, -1)
+                carry = carry._replace(backward=carry.backward._replace(in_flight=arrived))
+            if FORWARD in phase.slots:
+                carry = carry._replace(outputs=slots.shift(carry.outputs, 1))
+            for slot in phase.slots:
+                if slot == WEIGHTS:
+                    carry = weights_pass(slots.work(tick, slot), carry)
+                    continue
+                own_pass = forward_pass if slot == FORWARD else backward_pass
+                if slot in phase.lent_slots:
+                    work = slots.work(tick, slot, WEIGHTS)
+                    carry = lax.cond(work.is_busy, functools.partial(weights_pass, work), own_pass, carry)
+                else:
+                    carry = own_pass(carry)
+            return carry, None
+
         carry = _ScheduleCarry(
             outputs,
             jax.tree.map(lambda x: lax.broadcast(x, [schedule.saved_inputs]), outputs) if head_waits else None,
             slots.empty_ring(passes),
-            BackwardCarry(in_flight, zero_grads(model), slots.no_totals),
+            BackwardCarry(in_flight, zero_grads(model).shared, slots.no_sums(passes), slots.no_totals),
         )
-        # Warm-up, steady state and drain are a scan each, so that none has a slot that is always idle.
-        for has_passes, group in itertools.groupby(range(schedule.backward_ticks.stop), phase):
-            ticks = list(group)
-            carry, _ = lax.scan(functools.partial(tick, *has_passes), carry, jnp.arange(ticks[0], ticks[-1] + 1))
-        _, grads, totals = carry.backward
-        return Gradients(grads, 1.0, self._over_stages(totals), model.variables)
+        for phase in _phases_of(schedule):
+            carry, _ = lax.scan(functools.partial(tick, phase), carry, jnp.arange(phase.ticks.start, phase.ticks.stop))
+        _, shared_grads, sums, totals = carry.backward
+        totals = self._over_stages(totals)
+        factor = backward.start(no_weight, totals.weight / schedule.microbatches)[1] if has_one_factor else 1.0
+        return Gradients(SharedAndLayers(shared_grads, slots.stacked(sums)), factor, totals, model.variables)
 
     def _slots(self, model: Model, microbatches: Microbatch, context: PyTree) -> Slots:
-        return Slots(BoundLoss(self.loss, model, context, self.passes), microbatches, self.schedule, self.ends)
+        loss = BoundLoss(self.loss, model, context, self.passes)
+        return Slots(loss, microbatches, self.schedule, self.ends, self.placement.table)
+
+
+class _Phase(NamedTuple):
+    """Ticks that have the same `slots`. In the `lent_slots`, a stage may run a pass for the weights instead."""
+
+    ticks: range
+    slots: list[str]
+    lent_slots: set[str]
+    runs_head: bool
+
+
+def _phases_of(schedule: Schedule) -> Iterator[_Phase]:
+    """Warm-up, steady state and drain. Each becomes a scan, so that none has a slot that is always idle."""
+    kinds = collections.defaultdict(list)
+    for tick, kind in slots_of(schedule):
+        kinds[tick].append(kind)
+    last = schedule.chunks - 1, schedule.stages - 1
+    for slots, (start, *others) in itertools.groupby(kinds, kinds.__getitem__):
+        ticks = range(start, start + 1 + len(others))
+        bookings = [booking for booking in bookings_of(schedule) if booking.tick in ticks]
+        runs_head = any(x.kind == BACKWARD and (x.task.chunk, x.task.stage) == last for x in bookings)
+        yield _Phase(ticks, slots, {x.slot for x in bookings if x.kind != x.slot}, runs_head)

@@ -1,4 +1,4 @@
-"""One time slot of a pipeline: what each stage works on, and its forward or backward pass.
+"""One time slot of a pipeline: what each stage works on, and its pass.
 
 Nothing is differentiated through the schedule. The backward pass takes the `jax.vjp` of one layer at a time, from what
 the forward pass has kept in a ring buffer. Transfers between stages stay outside every branch.
@@ -9,7 +9,7 @@ A *chunk* is a run of consecutive layers on one stage. The *ends* are what the l
 
 import functools
 import itertools
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,16 +17,17 @@ import numpy as np
 from jax import lax
 
 from jaxdist._common.loss import PREDICTIONS
-from jaxdist._common.trees import PyTree, floats, with_floats
+from jaxdist._common.trees import PyTree, floats, shapes_of, upcast, with_floats
 from jaxdist._execution.batch_layout import Microbatch
 from jaxdist._execution.runner import Backward, SharedAndLayers, Totals, add_scaled
 from jaxdist._pipeline import chunks
-from jaxdist._pipeline.chunks import Arrays, Chunk, InFlight, Recomputing
+from jaxdist._pipeline.chunks import Arrays, Chunk, InFlight, Sums
 from jaxdist._pipeline.ends import Ends
+from jaxdist._pipeline.layer_passes import LayerPasses, Recomputing
 from jaxdist._pipeline.partitioned_loss import BoundLoss
-from jaxdist._pipeline.stages import FIRST, LAST, assign_layers, entry
+from jaxdist._pipeline.stages import FIRST, LAST, entry
 from jaxdist._plans.mesh import shard_axes
-from jaxdist._plans.schedule import Schedule
+from jaxdist._plans.schedule import FORWARD, Schedule, bookings_of, most_waiting, splits_backward
 
 
 class SlotWork(NamedTuple):
@@ -42,7 +43,8 @@ class SlotWork(NamedTuple):
 
 class BackwardCarry(NamedTuple):
     in_flight: InFlight
-    grads: SharedAndLayers
+    shared_grads: Arrays
+    layers: Sums
     totals: Totals
 
 
@@ -54,21 +56,25 @@ class Slots:
         no_totals: The totals of no examples.
     """
 
-    def __init__(self, loss: BoundLoss, microbatches: Microbatch, schedule: Schedule, ends: Ends) -> None:
+    def __init__(
+        self, loss: BoundLoss, microbatches: Microbatch, schedule: Schedule, ends: Ends, table: np.ndarray
+    ) -> None:
+        """`table` says which layers each stage runs."""
         self.loss, self.microbatches, self.schedule = loss, microbatches, schedule
-        self.ends, self.stages = ends, ends.stages
-        layers = loss.model.layers
-        self._layers = layers if schedule.chunks > 1 else chunks.unrolled_if_faster(layers, self.stages)
+        self.ends, self.stages, self._table = ends, ends.stages, table
+        layers, saves_memory = loss.model.layers, loss.passes.recompute and loss.passes.recompute.repeats
+        self._layers = layers if schedule.chunks > 1 or saves_memory else chunks.unrolled_if_faster(layers, self.stages)
         self.no_totals = jax.eval_shape(Totals.of, loss.loss.trace.outputs.results).of_nothing()
         self.no_activations = self.stages.zeros(loss.loss.activation_shapes)
 
-    def work(self, tick: Any, direction: Literal["forward", "backward"]) -> SlotWork:
-        """Looks up each stage's forward or backward task at this tick of the schedule."""
+    def work(self, tick: Any, slot: str, kind: str | None = None) -> SlotWork:
+        """Looks up each stage's task in a slot of this tick. It is of the slot's own kind, unless `kind` is given."""
         schedule = self.schedule
         table = np.zeros((schedule.backward_ticks.stop, schedule.stages, 4), np.int32)
-        for task in schedule.tasks:
-            in_ring = task.forward % schedule.saved_inputs
-            table[getattr(task, direction), task.stage] = task.microbatch, task.chunk, in_ring, True
+        for task, booked_kind, booked_tick, booked_slot in bookings_of(schedule):
+            if (booked_slot, booked_kind) == (slot, kind or slot):
+                in_ring = task.forward % schedule.saved_inputs
+                table[booked_tick, task.stage] = task.microbatch, task.chunk, in_ring, True
         microbatch, chunk, saved_at, is_busy = jnp.asarray(table)[tick][self.stages.ids].T
         in_model = jnp.where(is_busy, chunk * schedule.stages + self.stages.ids, -1)  # among all the model's chunks
         last = schedule.chunks * schedule.stages - 1
@@ -88,33 +94,59 @@ class Slots:
         microbatch = self._microbatch(LAST, work)
         return jax.tree.map(jnp.asarray, self.loss.last(x, *microbatch)[PREDICTIONS].value)
 
-    def evaluate(self, previous: PyTree, work: SlotWork) -> PyTree:
-        """Sends each stage's `previous` output to the next stage, and returns their new outputs."""
+    def evaluate(self, received: PyTree, work: SlotWork) -> PyTree:
+        """Each stage's output, from what it has `received` of the stage before."""
         run = functools.partial(chunks.evaluate, self.stages, self.loss)
-        return self.stages.each(run, self._chunks(work), self._inputs(previous, work))
+        return self.stages.each(run, self._chunks(work), self._inputs(received, work))
 
     def forward(
-        self, previous: PyTree, work: SlotWork, passes: Recomputing, ring: PyTree, saved_at: jax.Array
+        self, received: PyTree, work: SlotWork, passes: LayerPasses, ring: PyTree, saved_at: jax.Array
     ) -> tuple[PyTree, PyTree]:
         """As `evaluate`, and also gives `ring` with what the layers keep. All stages write at the same place."""
         run = functools.partial(chunks.forward, self.stages, passes, saved_at)
-        return self.stages.each(run, self._chunks(work), self._inputs(previous, work), ring)
+        return self.stages.each(run, self._chunks(work), self._inputs(received, work), ring)
 
-    def empty_ring(self, passes: Recomputing) -> PyTree:
-        """A ring buffer of zeros, with a row for each layer of a chunk in each forward pass that can be in flight."""
+    def layer_passes(self, layer: Recomputing, in_flight: InFlight) -> LayerPasses:
+        """Traces a layer's passes, which all slots then share."""
+        found = []
 
-        def of_a_stage(chunk: Chunk, x: PyTree) -> PyTree:
-            _, kept = passes.forward(chunk.layer(0), chunk.meta, x)
-            return jax.tree.map(lambda x: lax.broadcast(x, [self.schedule.saved_inputs * chunk.length]), kept)
+        def of_a_stage(chunk: Chunk, x: PyTree, factor: jax.Array | None) -> None:
+            shapes = shapes_of((chunk.layer(0), chunk.meta, x, factor))
+            found.append(LayerPasses(layer, *shapes, is_split=splits_backward(self.schedule)))
 
-        chunk = self._chunks(self.work(0, "forward"))
-        shapes = jax.eval_shape(lambda: self.stages.each(of_a_stage, chunk, self.no_activations))
-        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+        chunk = self._chunks(self.work(0, FORWARD))
+        jax.eval_shape(lambda: self.stages.each(of_a_stage, chunk, self.no_activations, in_flight.factor))
+        return found[-1]
+
+    def empty_ring(self, passes: LayerPasses) -> PyTree:
+        """A ring buffer with a row for each layer of a chunk in each forward pass that can be in flight."""
+        return chunks.empty_ring(self.stages, passes.kept, self.schedule.saved_inputs * self._table.shape[-1])
+
+    def no_sums(self, passes: LayerPasses) -> Sums:
+        def zeros(layers: tuple[PyTree, ...]) -> Arrays:
+            return [jnp.zeros_like(upcast(x)) for x in floats(layers[0])]
+
+        grads = list(map(zeros, self._layers)) if isinstance(self._layers, list) else zeros(self._layers)
+        rows = most_waiting(self.schedule) * self._table.shape[-1]
+        return Sums(grads, chunks.empty_ring(self.stages, passes.put_off, rows))
+
+    def stacked(self, sums: Sums) -> Arrays:
+        """The gradients of the stage's layers, stacked as their weights are."""
+        is_unrolled = isinstance(self._layers, list)
+        return [jnp.stack(column) for column in zip(*sums.grads, strict=True)] if is_unrolled else sums.grads
+
+    def weights(self, carry: BackwardCarry, work: SlotWork, passes: LayerPasses) -> BackwardCarry:
+        """The pass for the gradients that a backward pass has put off."""
+        sums = chunks.weights(self.stages, passes, self._put_off_at(work), self._chunks(work), carry.layers)
+        return carry._replace(layers=sums)
 
     def backward(
-        self, carry: BackwardCarry, work: SlotWork, start: Backward, passes: Recomputing, ring: PyTree, outputs: PyTree
+        self, carry: BackwardCarry, work: SlotWork, start: Backward, passes: LayerPasses, ring: PyTree, outputs: PyTree
     ) -> BackwardCarry:
-        """The backward pass, from the `ring` that `forward` has filled and the `outputs` that it gave."""
+        """The backward pass, from the `ring` that `forward` has filled and the `outputs` that it gave.
+
+        `outputs` is None in a slot that never runs the head.
+        """
 
         def through_head(in_flight: InFlight, total: Arrays, totals: Totals) -> tuple[InFlight, Arrays, Totals]:
             def head(weights: Arrays, x: Arrays) -> tuple[jax.Array, Totals]:
@@ -122,8 +154,9 @@ class Slots:
 
             output = self.stages.at(LAST, outputs)
             loss, pullback, new = jax.vjp(head, last.weights, floats(output), has_aux=True)
-            cotangent, factor = start.start(loss, new.weight)
+            cotangent, own_factor = start.start(loss, new.weight)
             grads, cotangents = pullback(cotangent)
+            factor = None if in_flight.factor is None else own_factor
             in_flight = self.stages.set(LAST, in_flight, InFlight(cotangents, factor))
             return in_flight, add_scaled(total, grads, factor), totals.add(new)
 
@@ -135,20 +168,21 @@ class Slots:
 
         first = _End(self.loss, [use.in_first for use in self.ends.trained])
         last = _End(self.loss, [use.in_last for use in self.ends.trained])
-        shared_grads = carry.grads.shared
+        in_flight, shared_grads, layers, totals = carry
 
-        before = carry.in_flight, last.own(shared_grads), carry.totals
-        in_flight, own_grads, totals = lax.cond(self.runs_head(work), through_head, lambda *same: same, *before)
-        shared_grads = last.with_own(shared_grads, own_grads)
+        if outputs is not None:
+            before = in_flight, last.own(shared_grads), totals
+            in_flight, own_grads, totals = lax.cond(self.runs_head(work), through_head, lambda *same: same, *before)
+            shared_grads = last.with_own(shared_grads, own_grads)
 
         run = functools.partial(chunks.backward, self.stages, passes)
-        operands = work.saved_at, self._chunks(work), ring, in_flight, carry.grads.layers
-        cotangents, layer_grads = self.stages.each(run, *operands)
+        operands = work.saved_at, self._put_off_at(work), self._chunks(work), ring, in_flight, layers
+        cotangents, layers = self.stages.each(run, *operands)
         in_flight = in_flight._replace(cotangents=cotangents)
 
         own_grads = lax.cond(self._runs_embedding(work), through_embedding, lambda same: same, first.own(shared_grads))
         shared_grads = self.ends.constrain(first.with_own(shared_grads, own_grads))
-        return BackwardCarry(in_flight, SharedAndLayers(shared_grads, layer_grads), totals)
+        return BackwardCarry(in_flight, shared_grads, layers, totals)
 
     def shift(self, tree: PyTree, by: int) -> PyTree:
         """Sends `tree` to the next or the previous stage. It wraps around only if a stage has several chunks."""
@@ -160,11 +194,14 @@ class Slots:
     def _runs_embedding(self, work: SlotWork) -> jax.Array:
         return self.stages.at(FIRST, work.is_first)
 
-    def _inputs(self, previous: PyTree, work: SlotWork) -> PyTree:
+    def _put_off_at(self, work: SlotWork) -> jax.Array:
+        return work.microbatch % max(1, most_waiting(self.schedule))
+
+    def _inputs(self, received: PyTree, work: SlotWork) -> PyTree:
         def with_embedding(x: PyTree) -> PyTree:
             return self.stages.set(FIRST, x, self.embed(self.loss, work))
 
-        return lax.cond(self._runs_embedding(work), with_embedding, lambda x: x, self.shift(previous, 1))
+        return lax.cond(self._runs_embedding(work), with_embedding, lambda x: x, received)
 
     def _microbatch(self, end: int, work: SlotWork) -> Microbatch:
         microbatch = entry(self.microbatches, self.stages.at(end, work.microbatch))
@@ -174,7 +211,7 @@ class Slots:
 
     def _chunks(self, work: SlotWork) -> Chunk:
         """The chunk that each stage runs in this slot."""
-        table = assign_layers(self.loss.loss.depth, self.schedule.stages, self.schedule.chunks)
+        table = self._table
         start = work.chunk * table.shape[-1] if self.schedule.chunks > 1 else None
         positions = jnp.where(work.is_busy[..., None], jnp.asarray(table)[self.stages.ids, work.chunk], -1)
         return Chunk(self._layers, start, positions, jax.tree.map(lambda x: x[work.microbatch], self.microbatches.meta))

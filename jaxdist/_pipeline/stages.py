@@ -133,14 +133,15 @@ def with_entry(tree: PyTree, index: jax.Array, new: PyTree) -> PyTree:
     )
 
 
-def assign_layers(depth: int, stages: int, chunks: int) -> np.ndarray:
+def assign_layers(depth: int, stages: int, chunks: int, extra: int = 0, lead: int = 0) -> np.ndarray:
     """`[stages, chunks, length]`: the index of the layer at each place, or -1 where the place is empty.
 
     Stages in lockstep wait for the fullest, so it costs no time to fill the early ones first. That matches the order of
-    a padded stack, and leaves room for the output head on the last stage.
+    a padded stack, and leaves room for the output head on the last stage. Each chunk has `extra` more places than it
+    needs, and the first `lead` places stay empty.
     """
     if depth < stages * chunks:
         parts = f"stage={stages}" + (f" x chunks={chunks}" if chunks > 1 else "")
         raise ValueError(f"{parts} needs at least {stages * chunks} layers, but the model has {depth}. Use fewer.")
-    slots = np.arange(slots_for(depth, stages * chunks))
-    return np.where(slots < depth, slots, -1).reshape(chunks, stages, -1).swapaxes(0, 1)
+    layers = np.arange(slots_for(depth, stages * chunks) + extra * stages * chunks) - lead
+    return np.where((layers >= 0) & (layers < depth), layers, -1).reshape(chunks, stages, -1).swapaxes(0, 1)

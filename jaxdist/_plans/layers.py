@@ -137,13 +137,17 @@ def slots_for(layers: int, stages: int) -> int:
     return -(-layers // stages) * stages
 
 
-def resized(x: Any, length: int, dim: int = 0) -> Any:
-    """An array or a `ShapeDtypeStruct` with `dim` truncated, or padded with zeros, to `length`."""
+def resized(x: Any, length: int, dim: int = 0, lead: int = 0) -> Any:
+    """An array or a `ShapeDtypeStruct` with `dim` truncated, or padded with zeros, to `length`.
+
+    Its entries then start at `lead`.
+    """
     missing = length - x.shape[dim]
     if isinstance(x, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct((*x.shape[:dim], length, *x.shape[dim + 1 :]), x.dtype) if missing else x
-    if missing <= 0:
+    if missing <= 0 and not lead:
         return x[(slice(None),) * dim + (slice(length),)] if missing else x
     if is_key(x):
-        return jax.random.wrap_key_data(resized(jax.random.key_data(x), length, dim), impl=jax.random.key_impl(x))
-    return lax.pad(x, jnp.zeros((), x.dtype), [(0, missing * (d == dim), 0) for d in range(x.ndim)])
+        return jax.random.wrap_key_data(resized(jax.random.key_data(x), length, dim, lead), impl=jax.random.key_impl(x))
+    widths = [(lead, missing - lead, 0) if d == dim else (0, 0, 0) for d in range(x.ndim)]
+    return lax.pad(x, jnp.zeros((), x.dtype), widths)

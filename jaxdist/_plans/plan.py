@@ -211,7 +211,7 @@ def hybrid_parallel(
         shard: What `fsdp` shards besides the batch: `"all"` (ZeRO-3), `"optimizer"` (ZeRO-1) or `"none"`. Under all
             three, the loss sees a replica's whole batch, as it does under plain `jit`.
         microbatches: Into how many a pipeline splits a replica's batch. By default, up to four per stage.
-        schedule: `"1f1b"`, `"gpipe"` or `"interleaved"`.
+        schedule: `"1f1b"`, `"gpipe"`, `"interleaved"` or `"zero-bubble"`.
         chunks: Chunks of layers on each stage of an interleaved schedule; two by default.
         recompute: Whether a pipeline runs each layer again in the backward pass, and so keeps only its input. By
             default it does so only if the step would not fit otherwise.

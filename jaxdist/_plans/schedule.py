@@ -1,5 +1,6 @@
 """A pipeline's schedule as plain data. No other module knows a schedule by its name."""
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -15,13 +16,21 @@ class _Order(NamedTuple):
         chunks: The chunks of layers on each stage by default. If that is 1, there can be no more.
         ends_forward_first: Whether the backward passes start only once all microbatches are through. Otherwise they
             start as soon as the first one is.
+        splits_backward: Whether a backward pass gives only the cotangents that the stage before waits for. The
+            weights' gradients then come in a pass of their own, in a slot that would otherwise be idle.
     """
 
     chunks: int = 1
     ends_forward_first: bool = False
+    splits_backward: bool = False
 
 
-SCHEDULES = {"1f1b": _Order(), "gpipe": _Order(ends_forward_first=True), "interleaved": _Order(chunks=2)}
+SCHEDULES = {
+    "1f1b": _Order(),
+    "gpipe": _Order(ends_forward_first=True),
+    "interleaved": _Order(chunks=2),
+    "zero-bubble": _Order(splits_backward=True),
+}
 DEFAULT_SCHEDULE = "1f1b"
 
 
@@ -47,15 +56,28 @@ class Task(NamedTuple):
     backward: int
 
 
+FORWARD, BACKWARD, WEIGHTS = "F", "B", "W"  # the kinds of passes, and of the slots that a tick has for them
+
+
+class Booking(NamedTuple):
+    """A pass of this `kind`, in its slot. Only a pass for the weights' gradients can have a slot of another kind."""
+
+    task: Task
+    kind: str
+    tick: int
+    slot: str
+
+
 @dataclasses.dataclass(frozen=True, init=False)
 class Schedule:
     """Which stage works on which microbatch at each tick. It needs no devices.
 
     Stages move in lockstep. In one tick, each runs at most one forward pass and then one backward pass. Chunk `c` of
-    stage `s` is part `c * stages + s` of the model.
+    stage `s` is part `c * stages + s` of the model. Under `"zero-bubble"`, the weights' gradients have passes of their
+    own, marked W, which fill idle slots (Qi et al., 2023, arxiv.org/abs/2401.10241).
 
     Args:
-        name: `"1f1b"`, `"gpipe"` or `"interleaved"`.
+        name: `"1f1b"`, `"gpipe"`, `"interleaved"` or `"zero-bubble"`.
         stages: The number of stages.
         microbatches: How many pass through them together.
         chunks: The chunks of layers on each stage of an interleaved schedule; two by default.
@@ -108,7 +130,7 @@ class Schedule:
     @property
     def idle_fraction(self) -> float:
         """The share of all slots in which a stage waits: `(S - 1) / (M + S - 1)` with one chunk on each stage."""
-        return 1 - 2 * len(self.tasks) / (self.stages * (len(self.forward_ticks) + len(self.backward_ticks)))
+        return 1 - len(bookings_of(self)) / (self.stages * len(slots_of(self)))
 
     @functools.cached_property
     def saved_inputs(self) -> int:
@@ -116,21 +138,65 @@ class Schedule:
         return min(max(task.backward - task.forward for task in self.tasks) + 1, len(self.forward_ticks))
 
     def __str__(self) -> str:
-        labels = {}
-        for task in self.tasks:
-            label = f"{task.microbatch}{chr(ord('a') + task.chunk) if self.chunks > 1 else ''}"
-            labels[task.stage, "F", task.forward], labels[task.stage, "B", task.backward] = f"F{label}", f"B{label}"
-        width, slots = max(map(len, labels.values())), {"F": self.forward_ticks, "B": self.backward_ticks}
+        labels = {(x.task.stage, x.tick, x.slot): label_of(self, x) for x in bookings_of(self)}
+        width = max(map(len, labels.values()))
 
-        def cell(stage: int, tick: int) -> str:
-            return " ".join(labels.get((stage, k, tick), "." * width).ljust(width) for k in slots if tick in slots[k])
+        def row(stage: int) -> str:
+            ticks = itertools.groupby(slots_of(self), lambda slot: slot[0])
+            cells = (" ".join(labels.get((stage, *x), "." * width).ljust(width) for x in slots) for _, slots in ticks)
+            return " | ".join([f"stage {stage:<{len(str(self.stages - 1))}}", *cells])
 
-        return "\n".join(
-            " | ".join(
-                [f"stage {stage:<{len(str(self.stages - 1))}}", *(cell(stage, t) for t in range(slots["B"].stop))]
-            )
-            for stage in range(self.stages)
-        )
+        return "\n".join(map(row, range(self.stages)))
+
+
+def label_of(schedule: Schedule, booking: Booking) -> str:
+    chunk = chr(ord("a") + booking.task.chunk) if schedule.chunks > 1 else ""
+    return f"{booking.kind}{booking.task.microbatch}{chunk}"
+
+
+def splits_backward(schedule: Schedule) -> bool:
+    return SCHEDULES[schedule.name].splits_backward
+
+
+def slots_of(schedule: Schedule) -> list[tuple[int, str]]:
+    """The tick and the kind of each slot that any stage uses, in order."""
+    used = {(booking.tick, booking.slot) for booking in bookings_of(schedule)}
+    ranges = {FORWARD: schedule.forward_ticks, BACKWARD: schedule.backward_ticks, WEIGHTS: range(0)}
+    slots = itertools.product(range(schedule.backward_ticks.stop), ranges)
+    return [(tick, kind) for tick, kind in slots if tick in ranges[kind] or (tick, kind) in used]
+
+
+@functools.lru_cache(maxsize=16)
+def bookings_of(schedule: Schedule) -> tuple[Booking, ...]:
+    """Every pass of the schedule."""
+    bookings = [Booking(task, FORWARD, task.forward, FORWARD) for task in schedule.tasks]
+    bookings += [Booking(task, BACKWARD, task.backward, BACKWARD) for task in schedule.tasks]
+    if not splits_backward(schedule):
+        return tuple(bookings)
+    # The last ticks get a third slot, and as few of them as leave room for every pass.
+    ticks = schedule.backward_ticks
+    attempts = (_weight_passes(schedule, bookings, range(first, ticks.stop)) for first in reversed(ticks))
+    return *bookings, *next(passes for passes in attempts if len(passes) == len(schedule.tasks))
+
+
+def _weight_passes(schedule: Schedule, bookings: list[Booking], extra_ticks: range) -> list[Booking]:
+    """The passes for the weights' gradients that fit, if each takes the first free slot after its backward pass."""
+    taken = {(booking.task.stage, booking.tick, booking.slot): booking for booking in bookings}
+    ranges = {FORWARD: schedule.forward_ticks, BACKWARD: schedule.backward_ticks, WEIGHTS: extra_ticks}
+    passes = []
+    for stage in range(schedule.stages):
+        waiting = collections.deque[Task]()
+        for tick, slot in itertools.product(schedule.backward_ticks, ranges):
+            if (booking := taken.get((stage, tick, slot))) and slot == BACKWARD:
+                waiting.append(booking.task)
+            elif waiting and not booking and tick in ranges[slot]:
+                passes.append(Booking(waiting.popleft(), WEIGHTS, tick, slot))
+    return passes
+
+
+def most_waiting(schedule: Schedule) -> int:
+    """For how many microbatches at most a stage has done the backward pass, but not yet that for the weights."""
+    return max((x.tick - x.task.backward + 1 for x in bookings_of(schedule) if x.kind == WEIGHTS), default=0)
 
 
 def holds_outputs(schedule: Schedule) -> bool:

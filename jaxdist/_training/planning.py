@@ -219,7 +219,9 @@ def _runner_for(
                 f"The custom derivative at {users_line(closure)} closes over an array, but a pipeline traces the "
                 "loss before it differentiates it, as jax.checkpoint does. Pass that array as an argument."
             )
-        return pipeline_for(planned.partitioned, plan, batching.batch_layout, passes), planned.skipped
+        return pipeline_for(
+            planned.partitioned, plan, batching.batch_layout, passes, is_differentiated=training
+        ), planned.skipped
     if closure:  # Only the function as it was written can be differentiated, so no pass runs.
         reason = f"the custom derivative at {users_line(closure)} closes over an array of the loss's"
         is_wanted = {FUSE: bool(trace.fusions), RECOMPUTE: bool(passes.precision or memory_settings.recompute.repeats)}

@@ -22,7 +22,6 @@ from jaxdist._passes.optional import Skipped, without_failing_passes
 from jaxdist._passes.workarounds import drop_source_lines, options_for_checkpoints
 from jaxdist._pipeline.choices import PartitionSummary, summarize
 from jaxdist._pipeline.run import Pipeline
-from jaxdist._pipeline.stages import assign_layers
 from jaxdist._plans.batches import to_devices
 from jaxdist._report.report import Report, read_report
 from jaxdist._runtime.ending import sigterm
@@ -268,4 +267,4 @@ def compile_and_report(programs: Programs, state: TrainState, call: CheckedCall)
 def _partition_of(runner: Runner) -> PartitionSummary | None:
     if not isinstance(runner, Pipeline) or runner.loss.is_by_hand:
         return None
-    return summarize(runner.loss.partition, assign_layers(runner.depth, runner.schedule.stages, runner.schedule.chunks))
+    return summarize(runner.loss.partition, runner.placement.table)
