@@ -2,9 +2,9 @@
 
     python benchmarks/ring_rounding.py
 
-A small transformer first learns from Python's standard library for a while. Then each emulated device takes the gradient
-of its own rows under `precision="bfloat16"`. A ring adds these one after another, and rounds after each. An error is
-the distance from the float32 gradient of the layers' matrices, relative to its norm.
+A small transformer first learns from Python's standard library for a while. Then each emulated device takes the
+gradient of its own rows under `precision="bfloat16"`. A ring adds these one after another, and rounds after each. An
+error is the distance from the float32 gradient of the layers' matrices, relative to its norm.
 """
 
 import itertools

@@ -99,7 +99,7 @@ def empty_ring(stages: Stages, shapes: PyTree, rows: int) -> PyTree:
 
 
 def _stored_shape(stages: Stages, x: Any) -> tuple[int, ...]:
-    """A GPU's compiler may give a ring another layout in each pass, and transpose all of it. A flat row has only one."""
+    """Flat on a GPU, whose compiler may otherwise give a ring another layout in each pass, and transpose it all."""
     return (x.size,) if stages.is_manual and platform() == "gpu" else x.shape
 
 
@@ -166,12 +166,11 @@ def backward(
         factor = in_flight.factor if stages.is_manual else jnp.where(is_busy, in_flight.factor, 0)
 
         def run() -> tuple[Arrays, tuple[Arrays, PyTree]]:
-            kept = _take(ring, saved_at * chunk.length + index, passes.kept)
-            arguments = chunk.layer(index), chunk.meta, kept, cotangents
+            saved = chunk.layer(index), chunk.meta, _take(ring, saved_at * chunk.length + index, passes.kept)
             if passes.split is None:
-                buffers, earlier = own.plus(lambda: passes.layer.backward(*arguments), factor)
+                buffers, earlier = own.plus(lambda: passes.layer.backward(*saved, cotangents), factor)
                 return earlier, (buffers, put_off)
-            grads, earlier, operands = passes.split.first(*arguments)
+            grads, earlier, operands = passes.split.first(saved, cotangents)
             buffers, _ = own.plus(lambda: (grads, None), factor)
             return earlier, (buffers, _put(stages, put_off, put_off_at * chunk.length + index, (operands, factor)))
 
@@ -181,7 +180,15 @@ def backward(
     return chunk.scan(layer, (in_flight.cotangents, sums), reverse=True)
 
 
-def weights(stages: Stages, passes: LayerPasses, put_off_at: jax.Array, chunk: Chunk, sums: Sums) -> Sums:
+def weights(
+    stages: Stages,
+    passes: LayerPasses,
+    saved_at: jax.Array,
+    put_off_at: jax.Array,
+    chunk: Chunk,
+    ring: PyTree,
+    sums: Sums,
+) -> Sums:
     """The stage's `sums` with the gradients added that one backward pass through the chunk has put off."""
     split = passes.split
     assert split is not None
@@ -191,7 +198,8 @@ def weights(stages: Stages, passes: LayerPasses, put_off_at: jax.Array, chunk: C
 
         def run() -> tuple[None, Arrays]:
             operands, factor = _take(sums.put_off, put_off_at * chunk.length + index, passes.put_off)
-            return None, own.plus(lambda: (split.second(operands), None), factor)[0]
+            saved = chunk.layer(index), chunk.meta, _take(ring, saved_at * chunk.length + index, passes.kept)
+            return None, own.plus(lambda: (split.second(saved, operands), None), factor)[0]
 
         return own.total_with(stages.when(chunk.is_busy(index), run, None, own.buffers)[1]), None
 

@@ -118,6 +118,6 @@ class LayerPasses:
         """The other arguments are the shapes of what one stage has."""
         self.layer, example = layer, (weights, meta)
         self.kept = shapes_of(jax.eval_shape(layer.forward, *example, x)[1])
-        arguments = *example, self.kept, floats(x)
+        arguments = (*example, self.kept), floats(x)
         self.split = SplitBackward(layer.backward, *arguments) if is_split else None
         self.put_off = self.split and shapes_of((jax.eval_shape(self.split.first, *arguments)[2], factor))

@@ -1,7 +1,8 @@
 """The runner for a pipeline. It places the layers on their stages, and runs a whole schedule as one JAX program.
 
 The schedule is a scan over *ticks*. In each, every stage has a time slot for one forward pass and one for a backward
-pass, which `slots.py` runs. Some schedules add a third, for the weights' gradients. A *chunk* is a run of consecutive layers on one stage.
+pass, which `slots.py` runs. Some schedules add a third, for the weights' gradients. A *chunk* is a run of
+consecutive layers on one stage.
 """
 
 import collections
@@ -158,7 +159,7 @@ class Pipeline:
                 return carry._replace(backward=sums)
 
             def weights_pass(work: SlotWork, carry: _ScheduleCarry) -> _ScheduleCarry:
-                return carry._replace(backward=slots.weights(carry.backward, work, passes))
+                return carry._replace(backward=slots.weights(carry.backward, work, passes, carry.ring))
 
             if BACKWARD in phase.slots:
                 arrived = slots.shift(carry.backward.in_flight, -1)

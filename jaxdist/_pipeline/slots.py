@@ -135,10 +135,10 @@ class Slots:
         is_unrolled = isinstance(self._layers, list)
         return [jnp.stack(column) for column in zip(*sums.grads, strict=True)] if is_unrolled else sums.grads
 
-    def weights(self, carry: BackwardCarry, work: SlotWork, passes: LayerPasses) -> BackwardCarry:
+    def weights(self, carry: BackwardCarry, work: SlotWork, passes: LayerPasses, ring: PyTree) -> BackwardCarry:
         """The pass for the gradients that a backward pass has put off."""
-        sums = chunks.weights(self.stages, passes, self._put_off_at(work), self._chunks(work), carry.layers)
-        return carry._replace(layers=sums)
+        operands = work.saved_at, self._put_off_at(work), self._chunks(work), ring, carry.layers
+        return carry._replace(layers=chunks.weights(self.stages, passes, *operands))
 
     def backward(
         self, carry: BackwardCarry, work: SlotWork, start: Backward, passes: LayerPasses, ring: PyTree, outputs: PyTree

@@ -135,7 +135,7 @@ class Schedule:
     @functools.cached_property
     def saved_inputs(self) -> int:
         """For how many passes through a chunk a stage keeps inputs. Every forward slot counts, idle or not."""
-        return min(max(task.backward - task.forward for task in self.tasks) + 1, len(self.forward_ticks))
+        return min(max(x.tick - x.task.forward for x in bookings_of(self)) + 1, len(self.forward_ticks))
 
     def __str__(self) -> str:
         labels = {(x.task.stage, x.tick, x.slot): label_of(self, x) for x in bookings_of(self)}
