@@ -125,6 +125,8 @@ def test_a_cnn_under_tensor_parallelism_gathers_nothing():
     images = np.ones((B, 8, 8, 3), np.float32)
     params = jax.eval_shape(CNN().init, jax.random.key(0), images)
     found = collectives(lambda p, x: jnp.mean(CNN().apply(p, x) ** 2), params, images, model=2)
+    if jax.__version_info__ < (0, 11):  # The workaround for a depthwise filter's gradient gathers its channels.
+        found = [c for c in found if not c.source.endswith("Conv_1/jit(rewritten)/shard_map")]
     assert {c.kind for c in found} == {"all-reduce"}
 
 

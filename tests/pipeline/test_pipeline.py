@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 import jaxdist as jd
-from jaxdist._pipeline import chunks
+from jaxdist._pipeline import chunks, placement
 from jaxdist._training.inputs import checked_call
 from tests.models import (
     assert_close,
@@ -70,6 +70,9 @@ def stack(layers):
         (7, 16, 1, {"stage": 2, "fsdp": 2, "schedule": "interleaved", "chunks": 3}),
         (5, 13, 1, {"stage": 2, "data": 2, "model": 2, "microbatches": 4, "pad_layers": True}),
         exhaustive(4, 16, 2, {"stage": 2, "fsdp": 4, "shard": "optimizer", "schedule": "gpipe"}),
+        optimized(7, 32, 1, {"stage": 4, "data": 2, "microbatches": 16, "schedule": "zero-bubble"}),
+        (4, 13, 2, {"stage": 2, "fsdp": 2, "microbatches": 2, "schedule": "zero-bubble", "recompute": True}),
+        exhaustive(4, 16, 1, {"stage": 4, "microbatches": 1, "schedule": "zero-bubble"}),
     ],
     ids=str,
 )
@@ -92,8 +95,9 @@ def test_matches_one_device(layers, size, accumulate, options):
         ({"stage": 4, "data": 2, "recompute": False}, SGD),
         exhaustive({"stage": 2, "fsdp": 2, "model": 2, "schedule": "interleaved"}, SGD),
         exhaustive({"stage": 2, "data": 2, "model": 2, "schedule": "gpipe"}, optax.adamw(1e-2)),
+        ({"stage": 2, "data": 2, "schedule": "zero-bubble"}, SGD),
     ],
-    ids=["1f1b", "interleaved", "gpipe"],
+    ids=["1f1b", "interleaved", "gpipe", "zero-bubble"],
 )
 def test_a_transformer_with_a_tied_head_and_microbatches_without_tokens(options, optimizer):
     trainer = jd.distribute(staged_transformer, synced(optimizer), plan_of(**options))
@@ -113,7 +117,11 @@ def test_local_sgd_between_pipelines(options):
     assert_close(*(train(trainer, stack(3), mlp_batches())[0].params for trainer in trainers))
 
 
-@pytest.mark.parametrize("options", [{"fsdp": 2}, exhaustive({"model": 2, "recompute": False})], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{"fsdp": 2}, exhaustive({"model": 2, "recompute": False}), exhaustive({"schedule": "zero-bubble"})],
+    ids=str,
+)
 def test_pytree_activations_frozen_layers_context_and_dropout(options):
     def first(params, batch, key):
         h = batch["x"] * jax.random.uniform(key, (8,))
@@ -151,6 +159,51 @@ def test_a_few_large_layers_are_written_out_and_give_the_same_numbers(recompute,
     assert loops(8) < loops(20) == scanned
     trainer = jd.distribute(STAGED, SGD, plan_of(stage=2, microbatches=2, pad_layers=True, recompute=recompute))
     assert_matches_one_device(trainer, SGD, stack(3), mlp_batches(2), loss_fn=unrolled)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("is_unrolled", [False, True])
+@pytest.mark.parametrize(
+    "options", [{"precision": "bfloat16"}, {"precision": "float16"}, {"independent_microbatches": True}], ids=str
+)
+def test_zero_bubble_gives_what_accumulation_gives(options, is_unrolled, monkeypatch):
+    monkeypatch.setattr(chunks, "_LARGE_LAYER", 1 if is_unrolled else 2**30)
+    trainers = (
+        jd.distribute(transformer, synced(SGD), plan_of(stage=2, microbatches=4, schedule="zero-bubble"), **options),
+        jd.distribute(transformer, synced(SGD), plan_of(data=1), accumulate=4, **options),
+    )
+    params = (train(trainer, transformer_params(4), token_batches(1))[0].params for trainer in trainers)
+    assert_close(*params, tolerance=1e-3 if "precision" in options else 1e-5)
+
+
+def test_zero_bubble_says_that_it_is_1f1b_where_the_compiler_shards_the_stages():
+    trainer = jd.distribute(STAGED, SGD, plan_of(stage=2, model=2, microbatches=2, schedule="zero-bubble"))
+    with pytest.warns(UserWarning, match="the step runs as '1f1b'"):
+        state = assert_matches_one_device(trainer, SGD, stack(2), mlp_batches(1), loss_fn=unrolled)
+    assert trainer.report(state, mlp_batches(1)[0]).schedule.name == "1f1b"
+
+
+@pytest.mark.sweep(every=2)
+@pytest.mark.parametrize(
+    ("before", "after", "layers", "options", "expected"),
+    [
+        (0, 3, 8, {"stage": 2}, (5, 3)),
+        (2, 4, 10, {"stage": 4, "pad_layers": True, "schedule": "zero-bubble"}, (2, 4, 4, 0)),
+    ],
+    ids=str,
+)
+def test_the_stages_that_run_the_ends_get_fewer_layers(before, after, layers, options, expected, monkeypatch):
+    def loss(params, batch):
+        """Its ends each cost as much as so many layers."""
+        h = jnp.tanh(batch["x"] @ params["in"]).reshape(-1, before, 8).sum(1) if before else batch["x"]
+        h, _ = jax.lax.scan(lambda h, w: (normalize({"w": w}, h), None), h, params["blocks"])
+        return ((h @ params["out"] - 1) ** 2).mean(-1)
+
+    monkeypatch.setattr(placement, "FLOPS_PER_BYTE", 0)
+    ends = random_like({"in": np.empty((8, 8 * max(before, 1))), "out": np.empty((8, 8 * after))}, 0.3)
+    trainer, batches = jd.distribute(loss, SGD, plan_of(microbatches=4, **options)), mlp_batches(2)
+    state = assert_matches_one_device(trainer, SGD, ends | {"blocks": stack(layers)["blocks"]["w"]}, batches)
+    assert tuple(map(len, trainer.report(state, batches[0]).cut.stages)) == expected
 
 
 def test_each_layer_draws_its_own_key():

@@ -1,4 +1,5 @@
 import itertools
+import re
 
 import pytest
 
@@ -7,7 +8,9 @@ import jaxdist as jd
 SHAPES = list(itertools.product([1, 2, 3, 4], [1, 2, 3, 8, 9]))
 
 
-@pytest.mark.parametrize(("name", "chunks"), [("gpipe", 1), ("1f1b", 1), ("interleaved", 2), ("interleaved", 3)])
+@pytest.mark.parametrize(
+    ("name", "chunks"), [("gpipe", 1), ("1f1b", 1), ("interleaved", 2), ("interleaved", 3), ("zero-bubble", 1)]
+)
 def test_each_microbatch_passes_each_part_once_each_way_in_order(name, chunks):
     for stages, microbatches in SHAPES:
         tasks = jd.Schedule(name, stages, microbatches, chunks).tasks
@@ -21,7 +24,8 @@ def test_each_microbatch_passes_each_part_once_each_way_in_order(name, chunks):
 
 
 @pytest.mark.parametrize(
-    ("name", "idle", "saved"), [("gpipe", 3 / 11, 11), ("1f1b", 3 / 11, 7), ("interleaved", 3 / 19, 15)]
+    ("name", "idle", "saved"),
+    [("gpipe", 3 / 11, 11), ("1f1b", 3 / 11, 7), ("interleaved", 3 / 19, 15), ("zero-bubble", 3 / 27, 9)],
 )
 def test_idle_fraction_and_saved_inputs(name, idle, saved):
     schedule = jd.Schedule(name, stages=4, microbatches=8)
@@ -33,3 +37,19 @@ def test_drawing():
         "stage 0 | F0 | F1 | .. | .. | B0 | B1",
         "stage 1 | .. | F0 | F1 | B0 | B1 | ..",
     ]
+
+
+def test_zero_bubble_gives_each_weights_pass_a_free_slot_after_its_backward_pass():
+    for stages, microbatches in SHAPES:
+        for row in str(jd.Schedule("zero-bubble", stages, microbatches)).splitlines():
+            passes = re.findall(r"[FBW]\d+", row)
+            assert len(passes) == len(set(passes)) == 3 * microbatches
+            assert all(
+                passes.index(f"F{m}") < passes.index(f"B{m}") < passes.index(f"W{m}") for m in range(microbatches)
+            )
+
+
+def test_zero_bubble_waits_a_third_as_long_as_1f1b():
+    # A backward slot of 1F1B is as long as two of the others, so it waits for 3 * (1 + 2) of them.
+    rows = str(jd.Schedule("zero-bubble", stages=4, microbatches=16)).splitlines()
+    assert [row.count("...") for row in rows] == [3, 3, 3, 3]

@@ -13,6 +13,7 @@ import optax
 import pytest
 
 import jaxdist as jd
+from tests.accelerated import as_on_accelerators
 from tests.losses import KEY
 from tests.models import plan_of
 
@@ -82,8 +83,8 @@ def under_jit(loss_fn, params, batch, variables=None):
 
 
 def under(trainer, params, batch, variables=None):
-    """The same from one step, or None if a forced cut is refused with its line."""
-    with warnings.catch_warnings():
+    """The same from one step, or None if a forced cut is refused with its line. It has all the rewrites."""
+    with warnings.catch_warnings(), as_on_accelerators():
         warnings.filterwarnings("ignore", "The sequence is gathered")
         try:
             state, metrics = trainer.step(trainer.init(params, variables=variables, batch=batch), batch)

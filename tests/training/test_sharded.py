@@ -207,3 +207,14 @@ def test_a_constraint_in_the_chain_that_names_the_replicas_is_refused():
     trainer = jd.distribute(lambda w, x: (w * x).sum(-1), tx, plan_of(data=2, fsdp=2))
     with pytest.raises(ValueError, match=r"names the axis 'data'.*Name 'fsdp' in its place"):
         trainer.init(np.zeros(4))
+
+
+@pytest.mark.sweep(every=2)
+@pytest.mark.parametrize(
+    "sizes", [{"fsdp": 4, "shard": "optimizer"}, {"data": 2, "fsdp": 2, "model": 2, "shard": "none"}], ids=str
+)
+def test_replicated_weights_have_their_accumulated_gradient_reduced_once(sizes):
+    optimizer, batches = optax.sgd(0.1, 0.9), token_batches(2)
+    trainer = jd.distribute(transformer, synced(optimizer), plan_of(**sizes), accumulate=2)
+    state = assert_matches_one_device(trainer, optimizer, transformer_params(), batches)
+    assert {x.trips for x in trainer.report(state, batches[0]).collectives if "fsdp" in x.axes} == {1}
