@@ -80,6 +80,7 @@ class DimGroups:
     Attributes:
         devices: How many devices a group would be sharded over.
         operations: Every operation, with the dims of its operands and results.
+        enclosing: For each of the operations, the calls, loops and branches that it is in, innermost first.
         matmuls: The matmuls that use weights.
         lookups: The lookups in embedding tables.
         summed: Dims that an operation sums along. If such a dim is sharded, the sum needs an all-reduce.
@@ -94,6 +95,7 @@ class DimGroups:
 
     devices: int
     operations: list[Operation] = dataclasses.field(default_factory=list)
+    enclosing: list[tuple[core.JaxprEqn, ...]] = dataclasses.field(default_factory=list)
     matmuls: list[WeightUse] = dataclasses.field(default_factory=list)
     lookups: list[WeightUse] = dataclasses.field(default_factory=list)
     summed: list[Dim] = dataclasses.field(default_factory=list)

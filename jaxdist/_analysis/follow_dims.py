@@ -28,6 +28,13 @@ def with_weights(jaxpr: Jaxpr, weights: int) -> list[Dims]:
 class Follower(Interpreter[Dims]):
     def __init__(self, groups: DimGroups) -> None:
         self.groups = groups
+        self._within: tuple[core.JaxprEqn, ...] = ()  # the present equation, and then those around it
+
+    def equation(self, eqn: core.JaxprEqn, operands: list[Dims]) -> list[Dims]:
+        self._within = eqn, *self._within
+        results = super().equation(eqn, operands)
+        self._within = self._within[1:]
+        return results
 
     def constant(self, aval: Any, value: Any) -> Dims:
         return Dims.of(aval)
@@ -36,6 +43,7 @@ class Follower(Interpreter[Dims]):
         operation = Operation(eqn, operands, [_result(eqn, operands, var.aval) for var in eqn.outvars])
         describe(eqn).dim_rule(self.groups, operation)
         self.groups.operations.append(operation)
+        self.groups.enclosing.append(self._within[1:])
         return operation.results
 
     def join(self, first: Dims, second: Dims) -> Dims:

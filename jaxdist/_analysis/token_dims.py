@@ -4,10 +4,12 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from jax.extend import core
+
 from jaxdist._analysis import kernel_calls
 from jaxdist._analysis.dim_rules import Dim, DimGroups, Dims, Operation, groups_of
 from jaxdist._analysis.follow_dims import follow_dims, with_weights
-from jaxdist._analysis.jaxprs import Jaxpr, source_of
+from jaxdist._analysis.jaxprs import Jaxpr, source_of, users_frame, users_line
 from jaxdist._analysis.primitives import Kind, describe
 
 # Prefixes of the primitives that need all of a dim on one device. Slices and convolutions only exchange halos.
@@ -127,37 +129,80 @@ def _kept_by_layers(groups: DimGroups) -> Iterator[Sequence[Dim]]:
 
 
 def _gathers(groups: DimGroups, tokens: Collection[Dim]) -> Iterator[Gather]:
-    for op in groups.operations:
+    for op, enclosing in zip(groups.operations, groups.enclosing, strict=True):
         if (
             op.operands
             and op.results
             and kernel_calls.kernel_of(op.eqn) is None
             and (reason := _why_gathered(op, tokens))
         ):
-            yield Gather(source_of(op.eqn) or "an unknown line", reason)
+            yield Gather(_line_of(op.eqn, *enclosing), reason)
     for scan in groups.scans:
         if any(0 in _token_dims(x, tokens) and len(x.dims) > 1 and not x.weights for x in scan.operands):
-            yield Gather(source_of(scan.eqn) or "an unknown line", "a scan over the tokens")
+            yield Gather(_line_of(scan.eqn), "a scan over the tokens")
+
+
+def _line_of(*nested: core.JaxprEqn) -> str:
+    """The user's line for the first equation, which lies within the others.
+
+    JAX traces functions such as `jnp.fft.fft` under a `jit` of their own, so only the call knows the user's line.
+    """
+    lines = (users_line(eqn) for eqn in nested if users_frame(eqn))
+    return next(lines, None) or next(filter(None, map(source_of, nested)), "an unknown line")
 
 
 def _why_gathered(op: Operation, tokens: Collection[Dim]) -> str | None:
     primitive, name, x, result = describe(op.eqn), op.eqn.primitive.name, op.operands[0], op.results[0]
     if primitive.is_matmul and len(_token_dims(result, tokens)) > 1:
         return "a product of tokens with tokens, as in attention that no kernel takes"
-    # One number for each token, such as a position or a loss, costs nothing to gather.
-    is_wide = sum(dim.size > 1 for dim in x.dims[1:]) > 1
-    if not (x.is_activation and is_wide and _token_dims(x, tokens)):
+    if name == "dot_general" and _mixes_tokens(op, tokens):
+        return "a matmul that mixes the tokens, as in resizing"
+    if not (_is_wide_activation(x) and _token_dims(x, tokens)):
         return None
     if primitive.kind is Kind.UNKNOWN:
         return f"{name}, which the compiler may not split"
+    if _is_convolution(op) and _upsamples_unsharded(op, tokens):
+        return "the filter's gradient of a transposed convolution with groups or a second stride"
     if name == "reshape" and not _token_dims(result, tokens):
         return "a reshape that merges the tokens into an earlier dim"
 
     along = {dim % len(x.dims) for dim in primitive.along(op.eqn)}
     # Each device picks out those of a few tokens that it has, and the results are summed.
-    picks_few = name == "gather" and 2 * math.prod(d.size for d in result.dims) < math.prod(d.size for d in x.dims)
+    picks_few = name == "gather" and 2 * _size(result) < _size(x)
     is_whole = name.startswith(_NEED_ALL) and not picks_few and along.intersection(_token_dims(x, tokens))
     return f"{name} along the tokens" if is_whole else None
+
+
+def _is_wide_activation(x: Dims) -> bool:
+    """Whether `x` is worth keeping sharded. One number for each token, such as a loss, costs nothing to gather."""
+    return x.is_activation and sum(dim.size > 1 for dim in x.dims[1:]) > 1
+
+
+def _mixes_tokens(op: Operation, tokens: Collection[Dim]) -> bool:
+    """Whether a matmul sums an activation over its tokens, into a result of a like size that no device has a share of.
+
+    Each device then computes a term of the whole result, and the terms are all-reduced.
+    """
+    (result,), (contracted, _) = op.results, op.eqn.params["dimension_numbers"]
+    if all(x.is_activation for x in op.operands):  # For attention, the matmul of the scores is reported.
+        return False
+    return any(
+        _is_wide_activation(x) and set(dims).intersection(_token_dims(x, tokens)) and 4 * _size(result) >= _size(x)
+        for x, dims in zip(op.operands, contracted, strict=True)
+    )
+
+
+def _upsamples_unsharded(op: Operation, tokens: Collection[Dim]) -> bool:
+    """Whether a convolution upsamples the tokens in a way that `_passes/transposed_convolutions.py` cannot shard."""
+    params, (x, filters) = op.eqn.params, op.operands
+    strides = dict(zip(params["dimension_numbers"].lhs_spec[2:], params["lhs_dilation"], strict=True))
+    is_transposed = any(strides.get(dim, 1) > 1 for dim in _token_dims(x, tokens))
+    has_other_form = params["feature_group_count"] == 1 and max(params["window_strides"], default=1) == 1
+    return is_transposed and not has_other_form and bool(filters.weights or filters.is_activation)
+
+
+def _size(x: Dims) -> int:
+    return math.prod(dim.size for dim in x.dims)
 
 
 def _token_dims(x: Dims, tokens: Collection[Dim]) -> list[int]:

@@ -17,6 +17,7 @@ from jaxdist._passes.dense_scatters import dense_scatters
 from jaxdist._passes.precision import RemainingMatmuls
 from jaxdist._passes.rewrite import Rule, rewrite
 from jaxdist._passes.shard_maps import shard_map_rule
+from jaxdist._passes.transposed_convolutions import crop_afterwards, swap_filter_gradients
 from jaxdist._passes.wide_results import MANY_DEVICES, wide_sums_over_examples
 from jaxdist._passes.workarounds import workarounds
 from jaxdist._plans.mesh import MODEL, SEQUENCE, devices_on
@@ -69,6 +70,7 @@ class Constraints(NamedTuple):
         sizes, rules = self.mesh.shape, list[Rule]()
         by_features = [shape for shape in self.head_table_shapes if is_sharded_by_features(shape, sizes[MODEL])]
         if self.tokens.length:
+            rules += [swap_filter_gradients, crop_afterwards]
             rules.append(shard_by_tokens(jaxpr, batch, rows_dim, self.tokens.dims, sizes[SEQUENCE]))
         if (devices := devices_on(self.row_axes, sizes)) > 1:
             rules.append(shard_by_examples(jaxpr, batch, rows_dim, self.row_axes, devices, by_features))

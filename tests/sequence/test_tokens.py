@@ -42,6 +42,11 @@ def tokens_in(loss_fn, *shapes, named=None):
     return find_tokens(jaxpr, 1, range(1, 1 + len(batch)), "sequence", named)
 
 
+def upsampled(x, groups):
+    filters, layout = jnp.broadcast_to(x.mean(), (3, 8 // groups, 8)), ("NWC", "WIO", "NWC")
+    return jax.lax.conv_general_dilated(x, filters, (1,), [(1, 2)], (2,), None, layout, groups)
+
+
 def attend(x):
     heads = x.reshape(*x.shape[:-1], 2, 4)
     return jd.attention(heads, heads, heads)
@@ -72,6 +77,13 @@ def test_the_trace_finds_the_tokens(loss_fn, shapes, dims, length):
         (lambda x: jnp.sort(x, 1), "sort along the tokens"),
         (lambda x: jnp.fft.fft(x.swapaxes(1, 2)), "fft along the tokens"),
         (lambda x: x[:, np.arange(20) * 7 % 20] + x[:, np.array([3])], "gather along the tokens"),
+        (lambda x: jax.image.resize(x, (2, 40, 8), "nearest"), "gather along the tokens"),
+        (lambda x: jax.image.resize(x, (2, 40, 8), "linear"), "a matmul that mixes the tokens, as in resizing"),
+        (lambda x: jnp.einsum("btd,t->bd", x, np.ones(20)) + upsampled(x, groups=1).sum(), None),
+        (
+            lambda x: upsampled(x, groups=2),
+            "the filter's gradient of a transposed convolution with groups or a second stride",
+        ),
         (lambda x: x.reshape(-1, 8), "a reshape that merges the tokens into an earlier dim"),
         (
             lambda x: jnp.cumsum(x, 2) + jnp.cumsum(x[..., 0], 1)[..., None] + jnp.roll(x, 1, 1) + x.max(1)[:, None],
@@ -82,6 +94,7 @@ def test_the_trace_finds_the_tokens(loss_fn, shapes, dims, length):
 def test_it_finds_where_all_the_tokens_are_needed(mix, reason):
     gathers = tokens_in(lambda w, x: mix(x @ w), (2, 20, 8)).gathers
     assert [gather.reason for gather in gathers] == [reason] * bool(reason)
+    assert all(gather.source.startswith(f"{__file__}:") for gather in gathers)
 
 
 def lower(shape, **options):
