@@ -1,4 +1,4 @@
-"""H200s that are not there. Programs can be compiled for them, from shapes, but not run. It needs `jax[cuda12]`."""
+"""GPUs that are not there. Programs can be compiled for them, from shapes, but not run. It needs `jax[cuda12]`."""
 
 import functools
 import mmap
@@ -11,21 +11,35 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
+XLA_FLAGS = "--xla_gpu_mock_custom_calls --xla_gpu_autotune_level=0"
+
 
 @functools.cache
 def h200s() -> Sequence[Any]:
-    """Eight of them. Call it before JAX starts. The card's description is a text within JAX's CUDA plugin."""
+    """Eight of them. Call it before JAX starts."""
     jax.config.update("jax_platforms", "cpu")
-    os.environ["XLA_FLAGS"] = "--xla_gpu_mock_custom_calls --xla_gpu_autotune_level=0"
+    os.environ["XLA_FLAGS"] = XLA_FLAGS
+    description = description_of("NVIDIA H200")
+    _leave_cudnn_opaque()
+    _pretend_host_memory()
+    return absent_gpus(description, 8)
+
+
+def absent_gpus(description: str, count: int) -> Sequence[Any]:
+    """The GPUs of one node, each as `description` says."""
+    return topologies.get_topology_desc(platform="cuda", target_config=description, topology=f"1x1x{count}").devices
+
+
+@functools.cache
+def description_of(card: str) -> str:
+    """XLA's description of the card whose name begins with `card`. It is a text within JAX's CUDA plugin."""
     plugin = next(Path(sysconfig.get_path("purelib")).glob("jax_plugins/*/xla_cuda_plugin.so"), None)
     if plugin is None:
         raise SystemExit('This needs the compiler in JAX\'s CUDA plugin. Run pip install "jax[cuda12]".')
     with plugin.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
-        name = contents.find(b'device_description_str: "NVIDIA H200')
-        text = contents[contents.rfind(b"gpu_device_info {", 0, name) : contents.find(b"\0", name)].decode()
-    _leave_cudnn_opaque()
-    _pretend_host_memory()
-    return topologies.get_topology_desc(platform="cuda", target_config=text, topology="1x1x8").devices
+        if (name := contents.find(f'device_description_str: "{card}'.encode())) < 0:
+            raise ValueError(f"JAX's CUDA plugin describes no card whose name begins with {card!r}.")
+        return contents[contents.rfind(b"gpu_device_info {", 0, name) : contents.find(b"\0", name)].decode()
 
 
 def _pretend_host_memory() -> None:

@@ -17,7 +17,8 @@ import pytest
 
 from tests.seed import SEED
 
-collect_ignore = ["clusters", "gpu", "tpu", "zoo"]  # Those need programs or libraries of their own. .ci/run has them.
+# These folders need programs or libraries of their own. .ci/run has them.
+collect_ignore = ["clusters", "cudnn", "gpu", "tpu", "zoo"]
 
 FULL_SET = 8
 PLATFORMS = (os.environ.setdefault("JAX_PLATFORMS", "cpu") or "cpu").split(",")

@@ -19,6 +19,7 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from jaxdist._common.compiler import CompilerOptions, options_of_program
 from jaxdist._kernels import blockwise, tiles
 from jaxdist._kernels.operands import (
     MASKED_SCORE,
@@ -42,6 +43,10 @@ class Kernel(Protocol):
     PLATFORM: str  # as the compiler calls it
 
     def unsupported(self, x: AttentionOperands, options: AttentionOptions) -> str | None: ...
+
+    def refusal(
+        self, x: AttentionOperands, options: AttentionOptions, compiler_options: CompilerOptions, *, is_backward: bool
+    ) -> str | None: ...
 
     def attend_partly(self, x: AttentionOperands, options: AttentionOptions) -> PartialAttention: ...
 
@@ -95,6 +100,7 @@ class _AttentionCall:
     structure: Any
     options: AttentionOptions
     has_all_keys: bool  # or only some, as in a ring
+    compiler_options: CompilerOptions = dataclasses.field(default_factory=lambda: options_of_program.value)
 
     def unflatten(self, arrays: Sequence[Any]) -> tuple[AttentionOperands, Sequence[Any]]:
         """Divides a primitive's operands into the `AttentionOperands` and the rest."""
@@ -225,19 +231,31 @@ def _primitive(
 
     def lower(context: Any, *arrays: Any, call: _AttentionCall) -> Any:
         run = functools.partial(_run, functools.partial(by_back_end, tiles) if by_back_end else by_jax, call)
-        if call.kernel and by_back_end and not _why_no_kernel(context, call.kernel, call):
+        if call.kernel is None:
+            return mlir.lower_fun(run, multiple_results=True)(context, *arrays)
+        if by_back_end is None:
+            run = in_blocks_for(call.kernel, "a forward derivative")(run)
+        elif reason := _why_no_kernel(context, call.kernel, call):
+            run = in_blocks_for(call.kernel, reason)(run)
+        elif refusal := _refusal_of(call.kernel, call, context.avals_in, is_backward=name == "backward"):
+            run = named(f"in blocks, as {refusal}")(run)
+        else:
             on_device = functools.partial(_run, functools.partial(by_back_end, call.kernel), call)
             run = named(f"with {call.kernel.NAME}")(_with_all_axes_manual(on_device))
-        elif call.kernel:
-            reason = _why_no_kernel(context, call.kernel, call) if by_back_end else None
-            run = in_blocks_for(call.kernel, reason or "a forward derivative")(run)
         return mlir.lower_fun(run, multiple_results=True)(context, *arrays)
 
     def batching_rule(arrays: Sequence[Any], dims: Sequence[int | None], *, call: _AttentionCall) -> Any:
         size = next(x.shape[dim] for x, dim in zip(arrays, dims, strict=True) if dim is not None)
         stacks = [x[None] if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(arrays, dims, strict=True)]
-        broadcast = (jnp.broadcast_to(x, (size, stacks[0].shape[1], *x.shape[2:])) for x in stacks)
-        results = primitive.bind(*(lax.collapse(x, 0, 2) for x in broadcast), call=call)
+        x, others = call.unflatten(stacks)
+
+        def folded(stack: jax.Array) -> jax.Array:
+            return lax.collapse(jnp.broadcast_to(stack, (size, x.query.shape[1], *stack.shape[2:])), 0, 2)
+
+        operands = jax.tree.map(folded, x)
+        if x.mask is not None and x.mask.shape[:2] == (1, 1):  # A mask that all examples share stays one mask.
+            operands = operands._replace(mask=x.mask[0])
+        results = primitive.bind(*jax.tree.leaves(operands), *map(folded, others), call=call)
         return [x.reshape(size, -1, *x.shape[1:]) for x in results], [0] * len(results)
 
     primitive.def_abstract_eval(lambda *types, call: result_types(call.unflatten(types)[0]))
@@ -276,6 +294,12 @@ def _why_no_kernel(context: Any, kernel: Kernel, call: _AttentionCall) -> str | 
     if may_be_sharded:
         return "arrays that the compiler splits"
     return kernel.unsupported(call.unflatten(context.avals_in)[0], call.options)
+
+
+def _refusal_of(kernel: Kernel, call: _AttentionCall, types: Sequence[Any], *, is_backward: bool) -> str | None:
+    """The kernel's own reason not to build a pass that it should support, or None."""
+    x, _ = call.unflatten([jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in types])
+    return kernel.refusal(x, call.options._replace(fill=None), call.compiler_options, is_backward=is_backward)
 
 
 def _result_types(x: Any) -> list[Any]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from jaxdist._common.compiler import CompilerOptions
 from jaxdist._kernels import residuals
 from jaxdist._kernels.operands import AttentionOperands, AttentionOptions, PartialAttention, pad_to, round_up
 
@@ -29,6 +30,13 @@ def unsupported(x: AttentionOperands, options: AttentionOptions) -> str | None:
         return "a window or is_causal between unequal lengths"
     if (features := max(x.query.shape[-1], x.value.shape[-1])) > 256:
         return f"heads of size {features}"
+    return None
+
+
+def refusal(
+    x: AttentionOperands, options: AttentionOptions, compiler_options: CompilerOptions, *, is_backward: bool
+) -> str | None:
+    """None, since this kernel is part of JAX, and needs no library that could refuse a supported call."""
     return None
 
 

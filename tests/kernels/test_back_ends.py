@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import jaxdist as jd
-from jaxdist._kernels import attention, splash
+from jaxdist._kernels import attention, cudnn, splash
 from tests.kernels.cases import assert_like_unfused, operands, random_mask, segments, unfused
 from tests.kernels.real_wrapper import cudnn_here
 from tests.models import assert_close, plan_of, random_like, synced
@@ -53,8 +53,9 @@ def test_what_cudnn_is_given(cudnn_calls, lengths, keywords):
         (halves(operands(32)), {"bias": random_like(np.empty((32, 32)))}, "a bias"),
         (halves(operands(32)), {"dropout_rate": 0.1, "dropout_rng": np.zeros(2, np.uint32)}, "dropout"),
         (halves(operands(32)), {"soft_cap": 30}, "a soft cap"),
+        ([jax.ShapeDtypeStruct((1, 16, 2**16, 8), "bfloat16")] * 3, {}, "more than 65,535 heads"),
         (operands(32), {"precision": "highest"}, "a precision of its own"),
-        (halves(operands(2**14)), {"local_window_size": 3}, "a mask, segments or a window of this size"),
+        (halves(operands(2**15)), {"local_window_size": 3}, "a mask, segments or a window of this size"),
     ],
 )
 def test_what_cudnn_lacks_runs_in_blocks_and_says_why(cudnn_calls, arrays, keywords, reason):
@@ -125,9 +126,55 @@ def test_cudnn_under_any_transformation(cudnn_calls, transform):
 
 
 def test_the_limit_on_a_mask_holds_under_vmap(cudnn_calls):
-    x, ids = jax.ShapeDtypeStruct((16, 4096, 16, 64), "bfloat16"), jax.ShapeDtypeStruct((16, 4096), "int32")
+    x, ids = jax.ShapeDtypeStruct((64, 4096, 16, 64), "bfloat16"), jax.ShapeDtypeStruct((64, 4096), "int32")
     (words,) = back_ends(jax.vmap(lambda x, ids: jd.attention(x, x, x, segment_ids=ids)), x, ids)
     assert words.endswith("a mask, segments or a window of this size")
+    shared = jax.vmap(lambda x, mask: jd.attention(x, x, x, mask=mask), (0, None))
+    assert back_ends(shared, x, jax.ShapeDtypeStruct((4096, 4096), bool)) == ("with cuDNN",)
+
+
+@pytest.mark.sweep(every=2)
+@pytest.mark.parametrize(
+    ("lengths", "keywords"),
+    [
+        ((20, 64), {}),
+        ((63, 63), {}),
+        ((20, 192), {"mask": random_mask(2, 1, 1, 192)}),
+        ((64, 64), {"is_causal": True, "segment_ids": segments(64)}),
+    ],
+)
+def test_keys_that_fill_half_a_tile_under_very_low_scores(cudnn_calls, lengths, keywords):
+    query, key, value = map(np.array, operands(*lengths))
+    query[..., 0], key[..., 0] = 16, -20  # Every score is about -320 / sqrt(8), which is -113.
+
+    def gradients(attend, *arrays):
+        return jax.jit(jax.grad(summed(lambda *x: attend(*x, **keywords).astype(float)), (0, 1, 2)))(*arrays)
+
+    arrays = halves([query, key, value])
+    found, expected = gradients(jd.attention, *arrays), gradients(unfused, *(x.astype(float) for x in arrays))
+    assert all(np.isfinite(x.astype(float)).all() for x in found)
+    # The first feature's gradient is 20 times a sum that cancels, so it is mostly rounding.
+    assert_close([x[..., 1:].astype(float) for x in found], [x[..., 1:] for x in expected], 2**-4)
+
+
+@pytest.mark.sweep(every=2)
+@pytest.mark.parametrize("mask", [random_mask(1, 1, 16, 16), random_mask(5, 1, 1, 16)], ids=["shared", "by example"])
+def test_more_examples_than_one_call_takes(cudnn_calls, monkeypatch, mask):
+    monkeypatch.setattr(cudnn, "_MOST_EXAMPLES", 2)
+    assert_like_unfused(jd.attention, halves(operands(16, examples=5)), {"mask": mask}, tolerance=2**-4)
+    assert {shape[0] for shape in cudnn_calls} == {2, 1} or jax.default_backend() == "gpu"
+
+
+@pytest.mark.sweep(every=2)
+@pytest.mark.parametrize("refused", ["forward", "backward"])
+def test_one_pass_in_blocks_goes_with_the_other_in_cudnn(cudnn_calls, monkeypatch, refused):
+    monkeypatch.setattr(
+        cudnn, "refusal", lambda *_, is_backward: "no" if is_backward == (refused == "backward") else None
+    )
+    arrays, keywords = halves(operands(33)), {"mask": random_mask(2, 1, 33, 33), "is_causal": True}
+    gradient = jax.grad(summed(of_halves(jd.attention, **keywords)))
+    assert back_ends(gradient, *arrays) == ("in blocks, as no", "with cuDNN")
+    assert_like_unfused(jd.attention, arrays, keywords, tolerance=2**-4)
 
 
 @pytest.mark.parametrize(
