@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxdist._analysis.jaxprs import Jaxpr, with_inner
 from jaxdist._analysis.primitives import describe
 
 DEFAULT_PRECISION = lax.Precision.DEFAULT, lax.Precision.DEFAULT
@@ -68,3 +69,8 @@ PRECISIONS = {
 
 def precision_named(name: str | None) -> Precision | None:
     return None if name is None else PRECISIONS[name]
+
+
+def has_bfloat16_matmuls(jaxpr: Jaxpr) -> bool:
+    """Whether any matmul or convolution of `jaxpr`, at any depth, has bfloat16 operands."""
+    return any(PRECISIONS["bfloat16"].is_met_by(inner) for eqn in jaxpr.eqns for inner in with_inner(eqn))

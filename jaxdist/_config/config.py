@@ -62,7 +62,7 @@ class DistributedTrainingConfig(Settings):
         backend: "auto", "threaded" (host devices in one process), "gloo", "mpi", "nccl" or "tpu".
         mixed_precision: False, "bfloat16" (or True) or "float16".
         gradient_accumulation_steps: microbatches in each step. At 1, memory may ask for more.
-        independent_microbatches, fuse, offload: as for `distribute`.
+        independent_microbatches, fuse, offload, compiler_options: as for `distribute`.
         memory_limit: bytes per device, as a number or as text such as "40 GiB".
         gradient_strategy: how replicas agree on gradients, unless they average their parameters.
         averaging: one of `jaxdist.averaging`: the strategy, its name, or a table of its name and options.

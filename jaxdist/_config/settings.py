@@ -13,6 +13,7 @@ import optax
 from jax.sharding import PartitionSpec
 
 from jaxdist import averaging, compression
+from jaxdist._common.compiler import require_known_options
 from jaxdist._common.trees import PyTree
 from jaxdist._config.values import DistributedStrategy, GradientStrategy, LearningRateScaling, make
 from jaxdist._plans.mesh import BATCH_AXES, DATA, EXPERT, FSDP, MODEL, SEQUENCE, STAGE, devices_on
@@ -41,6 +42,7 @@ class Settings:
     fuse: bool = True
     memory_limit: float | str | None = None
     offload: bool = False
+    compiler_options: Mapping[str, bool | int | float | str] | None = None
     gradient_strategy: GradientStrategy | str = GradientStrategy.ALL_REDUCE
     averaging: Strategy | str | Mapping[str, Any] | None = None
     lr_scaling: LearningRateScaling | str | float = LearningRateScaling.NONE
@@ -159,6 +161,7 @@ def build(
     batch: PyTree,
 ) -> Trainer:
     devices = _devices(config.num_workers)
+    require_known_options(config.compiler_options or {}, devices)  # before the search for a plan, which is slow
     precision = "bfloat16" if config.mixed_precision is True else config.mixed_precision or None
     accumulate = None if config.gradient_accumulation_steps == 1 else config.gradient_accumulation_steps
     step: dict[str, Any] = {"accumulate": accumulate, "precision": precision}
@@ -178,6 +181,7 @@ def build(
     sizes = plan.mesh.shape
     check_replicas(config, sizes[DATA])
     step |= {"independent_microbatches": config.independent_microbatches, "fuse": config.fuse}
+    step |= {"compiler_options": config.compiler_options}
     return distribute(loss_fn, _chain(config, optimizer, devices_on(BATCH_AXES, sizes)), plan, eval_fn=eval_fn, **step)
 
 

@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec
 
 from jaxdist import averaging, compression
 from jaxdist._analysis.precision import PRECISIONS
+from jaxdist._common.compiler import checked_options
 from jaxdist._plans.mesh import AXES
 from jaxdist._plans.plan import ZERO_STAGES
 from jaxdist._plans.schedule import SCHEDULES
@@ -199,6 +200,17 @@ def _mesh(value: Any) -> FrozenTable | None:
     )
 
 
+def _compiler_options(value: Any) -> FrozenTable | None:
+    """The names are XLA's, so they are kept as they are spelled. So are "" and "none", which some options take."""
+    if not isinstance(value, Mapping):
+        raise _expected("a table of XLA's options, such as {'xla_gpu_deterministic_ops': True}", value)
+    try:
+        options = checked_options(value)
+    except TypeError as error:
+        raise ValueError(str(error)) from None
+    return FrozenTable({name: x if literal(x) is None else literal(x) for name, x in options.items()}) or None
+
+
 def _rules(value: Any) -> tuple[tuple[str, PartitionSpec], ...] | None:
     def axes(dim: Any) -> Any:
         if isinstance(dim, list | tuple):
@@ -266,6 +278,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "fuse": _flag,
     "memory_limit": _bytes,
     "offload": _flag,
+    "compiler_options": _compiler_options,
     "token_dim": _whole_number,
     "compression": lambda value: _factory_call(
         value, compression, compression.Compressor, _COMPRESSION, {"bf16": "bfloat16"}

@@ -14,7 +14,8 @@ import jax
 from jax.sharding import NamedSharding
 from jax.stages import Compiled
 
-from jaxdist._common.trees import nbytes
+from jaxdist._common.checks import warn
+from jaxdist._common.trees import PyTree, nbytes
 from jaxdist._execution.mapping import Execution
 from jaxdist._passes.effects import Effects
 from jaxdist._plans.batches import to_devices
@@ -23,7 +24,16 @@ from jaxdist._report.memory import read_memory, read_out_of_memory, state_memory
 from jaxdist._runtime.exchange import exchange
 from jaxdist._training.inputs import CheckedCall, MemorySettings, TrainerSettings
 from jaxdist._training.layout import StateLayout
-from jaxdist._training.memory_limit import DoesNotFitError, Limit, Memory, fit_of, refusal, search
+from jaxdist._training.memory_limit import (
+    DoesNotFitError,
+    Limit,
+    Memory,
+    crowding_warning,
+    fit_of,
+    refusal,
+    require_pinned_memory,
+    search,
+)
 from jaxdist._training.memory_options import MemoryOption, options_for
 from jaxdist._training.state import TrainState
 
@@ -76,6 +86,7 @@ class Fitted:
     Args:
         step_with: Builds the step for given memory settings.
         pinned: Memory settings to use whatever the limit is.
+        arguments: The step's state and batch. Whatever else the devices hold lowers the default limit.
         tells_progress: Whether to print a line for each option that is compiled.
     """
 
@@ -84,10 +95,11 @@ class Fitted:
         settings: TrainerSettings,
         step_with: Callable[[MemorySettings], Step],
         pinned: MemorySettings | None,
+        arguments: PyTree,
         *,
         tells_progress: bool,
     ) -> None:
-        self._settings, self._limit = settings, Limit.of(settings)
+        self._settings, self._limit = settings, Limit.of(settings, arguments)
         self._step_with = functools.cache(step_with)
         self._plain = self.step = self._step_with(pinned or MemorySettings(settings.accumulate))
         self._tells_progress = tells_progress and jax.process_index() == 0
@@ -95,11 +107,9 @@ class Fitted:
         self._is_limited = pinned is None and math.isfinite(self._limit.aim)
         self._is_settled = pinned is not None
         self._measure = functools.cache(self._memory_with)
-        if self._is_limited and (plain := self._needed(self._plain.memory_settings)) > self._limit.aim:
-            index = search(self._options, self._try, self._measure(self._plain.memory_settings), self._limit.aim)
-            # If no option gets under the aim and the plain step still fits the device, keep the plain step.
-            if plain > self._limit.most or self._needed(self._options[index].memory_settings) <= self._limit.aim:
-                self._take(index)
+        self._try = functools.cache(self._measure_and_tell)
+        if self._is_limited:
+            self._choose()
 
     @property
     def fit(self) -> Fit | None:
@@ -108,12 +118,18 @@ class Fitted:
             return None
         return fit_of(self._options[self._index], self._limit.aim, self._settings.accumulate)
 
-    def settled(self) -> Step:
-        """The step to run. All processes take the most saving option that any of them needs, or all raise."""
+    def settled(self, arguments: PyTree = None) -> Step:
+        """The step to run on `arguments`. All processes take the most saving option that any needs, or all raise."""
         if self._is_settled:
             return self.step
+        require_pinned_memory(self._settings, self.step.state)
+        # The choice may have been made for a report, when the devices held other arrays than now.
+        if self._is_limited and arguments is not None and (limit := Limit.of(self._settings, arguments)) != self._limit:
+            self._limit = limit
+            self._choose()
+        needed = self._needed(self.step.memory_settings) if self._is_limited else 0
         # If the compiler refuses without giving a size, as for a kernel's on-chip memory, its own error is shown.
-        is_too_large = self._is_limited and self._limit.most < self._needed(self.step.memory_settings) < math.inf
+        is_too_large = self._limit.most < needed < math.inf
         own = 0 if self._index is None else self._index + 1
         with jax.core.eval_context():  # The user may have called the step under a `jit` of their own.
             answers = exchange(self._settings.plan.mesh, [own, is_too_large])
@@ -123,10 +139,23 @@ class Fitted:
             raise DoesNotFitError(f"The step does not fit on the devices of process {lacking[0]}, which says why.")
         if (strongest := max(index for index, _ in answers.values())) > own:
             self._take(strongest - 1)
+        elif self._limit.free < needed < math.inf:
+            warn(crowding_warning(needed, self._limit))
         self._is_settled = True
         return self.step
 
-    def _try(self, option: MemoryOption) -> Memory:
+    def _choose(self) -> None:
+        """Takes the plain step if it is under the aim, and otherwise the cheapest option that is found to be."""
+        self._index, self.step, limit = None, self._plain, self._limit
+        if (plain := self._needed(self._plain.memory_settings)) <= limit.aim:
+            return
+        index = search(self._options, self._try, self._measure(self._plain.memory_settings), limit.aim)
+        needed = self._needed(self._options[index].memory_settings)
+        # An option that misses the aim is worth its cost only if the plain step would not fit.
+        if needed <= limit.aim or plain > limit.most or (plain > limit.free and needed < plain):
+            self._take(index)
+
+    def _measure_and_tell(self, option: MemoryOption) -> Memory:
         memory = self._measure(option.memory_settings)
         if self._tells_progress:
             needs = f"needs {in_bytes(needed)}" if math.isfinite(needed := sum(memory.values())) else "is too large"

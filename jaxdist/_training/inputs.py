@@ -9,6 +9,7 @@ import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding
 
+from jaxdist._common.compiler import OptionValue
 from jaxdist._common.loss import LossFn
 from jaxdist._common.signatures import Signature, Static, is_array
 from jaxdist._common.trees import PyTree, named_leaves
@@ -37,6 +38,7 @@ class TrainerSettings:
     offload: bool = False
     may_accumulate: bool = False  # whether the user has left `accumulate` to the memory limit
     skip_passes: tuple[str, ...] = ()
+    compiler_options: Mapping[str, OptionValue] = dataclasses.field(default_factory=dict, hash=False)
 
     @property
     def skipped(self) -> Skipped:

@@ -44,7 +44,7 @@ from jaxdist._report.display import in_bytes
 from jaxdist._report.memory import state_memory
 from jaxdist._training.chain import REPLICA_LOSS, ChainFacts, analyze_chain, chain_for
 from jaxdist._training.inputs import Inputs, TrainerSettings
-from jaxdist._training.memory_limit import DoesNotFitError, Limit, refusal
+from jaxdist._training.memory_limit import DoesNotFitError, Limit, larger_pool_advice, refusal, require_pinned_memory
 from jaxdist._training.planning import Planner
 from jaxdist._training.state import (
     TrainState,
@@ -292,6 +292,7 @@ def _require_memory(settings: TrainerSettings, state: TrainState, layout: StateL
 
     If the first step may shard it further, it need only fit the devices for now, and that step checks the limit.
     """
+    require_pinned_memory(settings, state)
     memory = state_memory(state)
     needed, limit = sum(memory.values()), Limit.of(settings).most
     if not layout.may_split_further:
@@ -302,6 +303,7 @@ def _require_memory(settings: TrainerSettings, state: TrainState, layout: StateL
             f"The state needs {in_bytes(needed)} on each device, but a device has {in_bytes(capacity)}. Under "
             f"{settings.plan}, it takes a trace of the loss to split the weights. Call trainer.init(params, "
             "batch=batch), and give the loss's context a default if it has one."
+            + larger_pool_advice(settings, capacity)
         )
 
 

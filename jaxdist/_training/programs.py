@@ -12,6 +12,9 @@ from jax.sharding import Mesh, NamedSharding
 from jax.stages import Compiled
 
 from jaxdist._analysis.jaxprs import classic_rules
+from jaxdist._analysis.precision import has_bfloat16_matmuls
+from jaxdist._common.checks import warn
+from jaxdist._common.compiler import options_of_program
 from jaxdist._common.loss import LossFn
 from jaxdist._common.signatures import Signature, hide_statics
 from jaxdist._common.trees import PyTree, on_device, shapes_of
@@ -23,6 +26,7 @@ from jaxdist._passes.workarounds import drop_source_lines, options_for_checkpoin
 from jaxdist._pipeline.choices import PartitionSummary, summarize
 from jaxdist._pipeline.run import Pipeline
 from jaxdist._plans.batches import to_devices
+from jaxdist._plans.gpus import lacks_bfloat16
 from jaxdist._report.report import Report, read_report
 from jaxdist._runtime.ending import sigterm
 from jaxdist._runtime.progress import throttle
@@ -56,6 +60,8 @@ class Programs:
         self._evaluations: dict[Hashable, Program] = {}
         self._predictions: dict[Hashable, Program] = {}
         self._latest: _Latest | None = None
+        # With a precision, the model's own dtypes do not matter, and `distribute` has warned if need be.
+        self._may_warn_of_bfloat16 = settings.precision is None and lacks_bfloat16(settings.plan.mesh.devices.flat[0])
         # A copy outlives the donation of the state.
         self._copy: Callable[[TrainState], TrainState] = jax.jit(
             lambda state: jax.tree.map(jnp.copy, with_one_model(state))
@@ -72,7 +78,7 @@ class Programs:
             new, metrics = _run(program, state, call)
         else:
             state = hide_statics(state)  # The user may have put a whole module into it.
-            step = self.fitted(state, call).settled()
+            step = self.fitted(state, call).settled((state, call.arrays))
             # If training had to split the batch to fit, evaluation splits it too.
             self._forward_settings = MemorySettings(step.memory_settings.accumulate)
             program, resharded = step.program, self._resharded(state, step.layout.shardings)
@@ -133,7 +139,7 @@ class Programs:
                 without_arrays = CheckedCall.of(call.signature.fill(call.signature.shapes()))
                 step_with = functools.partial(self._step_with, layout, shapes, without_arrays)
                 self._steps[stored_key] = Fitted(
-                    self.settings, step_with, self.pinned, tells_progress=self.tells_progress
+                    self.settings, step_with, self.pinned, (state, call.arrays), tells_progress=self.tells_progress
                 )
             self._steps[key] = self._steps[stored_key]
         return self._steps[key]
@@ -174,6 +180,8 @@ class Programs:
         inputs, placed = call.shardings(mesh), NamedSharding(mesh, results)
         outputs, donated = (placed, ()) if shardings is None else ((shardings, placed), (0,))
         execution_without = functools.partial(self._planner.execution, state, call.inputs, memory_settings, forward)
+        users_options = tuple(self.settings.compiler_options.items())
+        own_options = options_for_checkpoints(mesh) if memory_settings.recompute.repeats else None
 
         def traced(skipped: Skipped) -> Program:
             execution = execution_without(skipped)
@@ -181,7 +189,11 @@ class Programs:
             run = effects.on_all_devices(functools.partial(fn, execution))
 
             def program(state: TrainState, arrays: list[jax.Array]) -> Any:
-                with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), classic_rules():
+                with (
+                    jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
+                    classic_rules(),
+                    options_of_program(users_options),
+                ):
                     return run(state, signature.fill(arrays))
 
             jitted = jax.jit(
@@ -189,12 +201,16 @@ class Programs:
                 in_shardings=(shardings, inputs),
                 out_shardings=outputs,
                 donate_argnums=donated,
-                compiler_options=options_for_checkpoints(mesh) if memory_settings.recompute.repeats else None,
+                compiler_options={**(own_options or {}), **self.settings.compiler_options},
             )
             jitted.trace(state, _input_shapes(call, mesh))
             return Program(jitted, inputs, execution, effects)
 
-        return without_failing_passes(traced, execution_without(None).skipped)
+        execution = execution_without(None)
+        if self._may_warn_of_bfloat16 and has_bfloat16_matmuls(execution.trace.jaxpr):
+            self._may_warn_of_bfloat16 = False
+            warn_of_bfloat16(mesh, "The model has")
+        return without_failing_passes(traced, execution.skipped)
 
     def _resharded(self, state: TrainState, shardings: TrainState) -> TrainState:
         """Reshards `state` if needed. That happens when `init` had no batch, or the user edited the state."""
@@ -207,6 +223,16 @@ class Programs:
         if isinstance(leaves[0], jax.core.Tracer) or [getattr(x, "sharding", None) for x in leaves] == wanted:
             return state
         return jax.tree.map(to_devices, state, shardings)
+
+
+def warn_of_bfloat16(mesh: Mesh, subject: str) -> None:
+    """Warns if the mesh's devices have no bfloat16 matmuls. `subject` begins the sentence."""
+    if lacks_bfloat16(device := mesh.devices.flat[0]):
+        warn(
+            f"{subject} bfloat16 matmuls, but a {device.device_kind} has none, so XLA runs them in float32, several "
+            'times more slowly. Use precision="float16" on this GPU, or mixed_precision="float16" in a config. The '
+            "trainer then scales the loss for you."
+        )
 
 
 def _run(program: Program, state: TrainState, call: CheckedCall) -> Any:

@@ -11,6 +11,7 @@ import optax
 
 from jaxdist._analysis.precision import PRECISIONS
 from jaxdist._common.checks import check_choice, check_count, check_instance, check_memory_limit
+from jaxdist._common.compiler import checked_options, require_known_options
 from jaxdist._common.loss import LossFn
 from jaxdist._common.signatures import hide_statics, show_statics
 from jaxdist._common.trees import PyTree
@@ -23,7 +24,7 @@ from jaxdist._runtime.progress import note_call
 from jaxdist._training.feed import FedBatch, feed, own_rows_of
 from jaxdist._training.inputs import CheckedCall, RepeatedCalls, SameBatchCheck, TrainerSettings, checked_call
 from jaxdist._training.layout import first_state
-from jaxdist._training.programs import Programs, compile_and_report
+from jaxdist._training.programs import Programs, compile_and_report, warn_of_bfloat16
 from jaxdist._training.state import TrainState, one_model_on_host
 from jaxdist._training.step import Metrics
 
@@ -244,6 +245,7 @@ def distribute(
     memory_limit: float | None = None,
     offload: bool = False,
     skip_passes: Sequence[str] = (),
+    compiler_options: Mapping[str, bool | int | float | str] | None = None,
 ) -> Trainer:
     """A trainer that runs your one-device loss on all the devices of a plan.
 
@@ -256,19 +258,22 @@ def distribute(
         eval_fn: The loss in evaluation mode; `loss_fn` by default.
         accumulate: Splits each batch into this many microbatches, which run one after another in the step. By
             default it is split only if the step would not fit `memory_limit`.
-        precision: `"bfloat16"` or `"float16"` for matmuls and convolutions. Float16 brings loss scaling.
+        precision: `"bfloat16"` or `"float16"` for matmuls and convolutions. Float16 brings loss scaling, and is
+            the one for GPUs before Ampere, such as a T4.
         independent_microbatches: Makes each microbatch of each replica a batch of its own to the loss, and averages
             their results by weight, as in ghost batch norm or PyTorch's DDP. The results then depend on the plan.
         fuse: Avoids materializing the model's own attention scores and logits: with the library's fused kernel where
             that is proved to compute the same, and otherwise by computing them in blocks.
         memory_limit: Bytes per device. A step that needs more gathers its weights again, recomputes or accumulates, at
-            the least cost that fits. By default 95% of a device's memory, and no limit on host devices.
+            the least cost that fits. By default 95% of a device's free memory, and no limit on host devices.
         offload: Keeps the optimizer's state in the host's memory, from where each step fetches it.
         skip_passes: Optional rewrites to leave out: `"fuse"`, `"split"`, `"recompute"` or `"constrain"`. They only
             save time or memory, so this is for when `verify` or a warning has found one at fault.
+        compiler_options: Options for XLA, as for `jax.jit`. They apply to the step, to `evaluate` and to `predict`,
+            and so to `lower`, `report` and the search under `memory_limit`. An unknown one is refused here.
 
     Returns:
-        A `Trainer`. Nothing is traced or compiled until it is used.
+        A `Trainer`. The loss is not traced or compiled until the trainer is used.
 
     Example:
         >>> trainer = jd.distribute(lambda w, x: (w * x).mean(), optax.chain(jd.all_reduce(), optax.sgd(1.0)))
@@ -297,6 +302,10 @@ def distribute(
     check_instance("skip_passes", skip_passes, Sequence, '("fuse",)')
     for name in skip_passes:
         check_choice("skip_passes", name, OPTIONAL_PASSES)
+    compiler_options = checked_options(compiler_options)
+    require_known_options(compiler_options, list(plan.mesh.devices.flat))
+    if precision == "bfloat16":
+        warn_of_bfloat16(plan.mesh, 'precision="bfloat16" asks for')
     return Trainer(
         loss_fn,
         tx,
@@ -310,4 +319,5 @@ def distribute(
         offload,
         may_accumulate=accumulate is None,
         skip_passes=tuple(skip_passes),
+        compiler_options=compiler_options,
     )
