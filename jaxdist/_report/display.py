@@ -1,4 +1,4 @@
-"""The figures of a report, and how they are shown as text and as HTML, with pictures of the mesh and the schedule."""
+"""The figures of a report, and how they are shown as text and as HTML, with pictures of the mesh and the step."""
 
 import collections
 import dataclasses
@@ -21,6 +21,18 @@ from jaxdist._pipeline.choices import PartitionSummary
 from jaxdist._plans.mesh import DATA, EXPERT, FSDP, MODEL, SEQUENCE, STAGE, describe_sizes
 from jaxdist._plans.plan import Plan
 from jaxdist._plans.schedule import Schedule
+from jaxdist._report.rates import Rates
+from jaxdist._report.timeline import (
+    ATTENTION,
+    BETWEEN_NODES,
+    DEVICE,
+    MATMULS,
+    OTHER_OPERATIONS,
+    TO_HOST,
+    WITHIN_NODES,
+    Activity,
+    Timeline,
+)
 from jaxdist._report.traffic import Collective, sent_by_busiest_device
 
 _BLUE, _ORANGE = "#3b82f6", "#f97316"
@@ -109,6 +121,57 @@ def tokens_html(tokens: int, devices: int, attention: Collection[str]) -> str:
             shapes.append(_cell(x, row, width, _PROCESS_COLOURS[device % len(_PROCESS_COLOURS)], 0.35))
             shapes.append(f'<text x="{x + width // 2}" y="{row * _ROW + 15}" text-anchor="middle">{device}</text>')
     return _figure(_svg(shapes, _LABELS + 2 * devices * _SLOT, len(rows)), caption)
+
+
+_TIMELINE_COLOURS = {MATMULS: _BLUE, ATTENTION: "#a855f7", OTHER_OPERATIONS: "#94a3b8"}
+_WAITING_COLOUR, _SENDING_COLOUR = "#ef4444", "#22c55e"
+_TIMELINE_COLUMNS, _TIMELINE_LABELS = 640, 90  # pixels
+
+
+def timeline_html(timeline: Timeline) -> str:
+    """A row for the device and one for each kind of link. Each column of pixels is shared out by what happens in it."""
+    moments, column_seconds = np.linspace(0, timeline.seconds, _TIMELINE_COLUMNS + 1, retstep=True)
+    shares = {activity: np.diff(total) / column_seconds for activity, total in timeline.totals_until(moments).items()}
+    rows = [row for row in (DEVICE, WITHIN_NODES, BETWEEN_NODES, TO_HOST) if any(x.row == row for x in shares)]
+
+    def colour_of(activity: Activity) -> str:
+        return _WAITING_COLOUR if activity.is_wait else _TIMELINE_COLOURS.get(activity.name, _SENDING_COLOUR)
+
+    shapes = []
+    for index, row in enumerate(rows):
+        shapes.append(f'<text x="0" y="{index * _ROW + 15}">{row}</text>')
+        shapes.append(_cell(_TIMELINE_LABELS, index, _TIMELINE_COLUMNS + 1, "#888", 0.12))
+        floor = np.full(_TIMELINE_COLUMNS, (index + 1) * _ROW - 2.0)
+        for activity in sorted((x for x in shares if x.row == row), key=lambda x: (x.is_wait, x.name)):
+            ceiling = floor - shares[activity] * (_ROW - 2)
+            title = html.escape(f"{_activity_name(activity)}: {in_seconds(timeline.totals[activity])}")
+            outline = _columns_between(floor, ceiling)
+            shapes.append(f'<path d="{outline}" fill="{colour_of(activity)}"><title>{title}</title></path>')
+            floor = ceiling
+    for quarter, anchor in enumerate(("start", "middle", "middle", "middle", "end")):
+        place = f'x="{_TIMELINE_LABELS + quarter * _TIMELINE_COLUMNS // 4}" y="{len(rows) * _ROW + 11}"'
+        shapes.append(f'<text {place} text-anchor="{anchor}">{in_seconds(quarter * timeline.seconds / 4)}</text>')
+
+    names = _TIMELINE_COLOURS | {"waiting": _WAITING_COLOUR, "sending": _SENDING_COLOUR}
+    used = set(map(colour_of, shares))
+    legend = [f'<span style="color:{colour}">&#9632;</span> {name}' for name, colour in names.items() if colour in used]
+    picture = _svg(shapes, _TIMELINE_LABELS + _TIMELINE_COLUMNS, len(rows) + 1)
+    return _figure(picture, f"The estimated course of a step on one device and its links: {' '.join(legend)}")
+
+
+def _columns_between(floor: np.ndarray, ceiling: np.ndarray) -> str:
+    """An SVG path that fills each column of a timeline between two heights. Equal neighbours become one rectangle."""
+    boxes, x = [], _TIMELINE_LABELS
+    for (bottom, top), alike in itertools.groupby(zip(floor.round(1), ceiling.round(1), strict=True)):
+        width = len(list(alike))
+        if bottom != top:
+            boxes.append(f"M{x} {bottom:g}h{width}V{top:g}h-{width}z")
+        x += width
+    return "".join(boxes)
+
+
+def _activity_name(activity: Activity) -> str:
+    return f"waiting for {activity.name}" if activity.is_wait else activity.name
 
 
 def _svg(shapes: list[str], width: int, rows: int) -> str:
@@ -214,7 +277,7 @@ def in_bytes(count: float) -> str:
 
 def in_seconds(seconds: float) -> str:
     if seconds >= 0.9995:
-        return f"{seconds:.1f} s"
+        return f"{seconds:.2f} s"
     return f"{seconds * 1e3:.3g} ms"
 
 
@@ -279,6 +342,9 @@ class Figures:
             Recomputation does not count.
         attention: How each kind of call of `jaxdist.attention` runs, such as `"with cuDNN"` or `"in blocks"`.
         unfused_attention: The `source` line and the shape of the `scores` of each attention that holds them all.
+        rates: The rates of the devices and links at which the time is estimated.
+        timeline: The estimated course of a step. Its `totals` are the seconds of each activity.
+        untimed: A sentence for each part of the program whose arithmetic the estimate leaves out or guesses.
         cut: How an ordinary loss is partitioned into stages: its `layers`, those of each of the `stages`, and the
             `activations` that travel. None without stages, and for a `staged_loss`.
         tokens: The length of the examples that `sequence` shards, or 0 without that axis.
@@ -302,6 +368,9 @@ class Figures:
     model_flops: int
     attention: tuple[str, ...]
     unfused_attention: tuple[UnfusedAttention, ...]
+    rates: Rates
+    timeline: Timeline
+    untimed: tuple[str, ...]
     cut: PartitionSummary | None = None
     tokens: int = 0
     gathers: tuple[Gather, ...] = ()
@@ -321,17 +390,36 @@ class Figures:
         """The bytes that the busiest device sends per step under the ring algorithms, averaged over any rounds."""
         return sent_by_busiest_device(self.collectives)
 
+    @property
+    def seconds(self) -> float:
+        """An estimate of the time of a step, averaged over any rounds."""
+        return self.timeline.seconds
+
+    @property
+    def exposed_seconds(self) -> float:
+        """The part of `seconds` in which a device only waits for a link."""
+        return self.timeline.exposed_seconds
+
+    @property
+    def utilisation(self) -> float:
+        """The estimated model FLOPs utilisation: `model_flops` as a share of what the devices could do in `seconds`."""
+        possible = max(self.rates.peak_flops, self.rates.flops) * self.plan.mesh.size * self.seconds
+        return self.model_flops / possible if possible else 0.0
+
 
 MOST_WEIGHTS, MOST_COLLECTIVES, MOST_ACTIVATIONS, MOST_UNREAD = 24, 10, 8, 5  # how many are shown
 
 
 def as_text(report: Figures) -> str:
-    parts = [f"{report.plan}\n{_headline(report)}", *(table.text() for table in _tables(report)), *_notes(report)]
-    return "\n\n".join(parts)
+    heading = f"{report.plan}\n{_headline(report)}\n{_time_headline(report)}"
+    return "\n\n".join([heading, *(table.text() for table in _tables(report)), *_notes(report)])
 
 
 def as_html(report: Figures) -> str:
-    parts = [f"<p><b>{html.escape(repr(report.plan))}</b><br>{_headline(report)}</p>", mesh_html(report.plan.mesh)]
+    heading = f"<b>{html.escape(repr(report.plan))}</b><br>{_headline(report)}<br>{_time_headline(report)}"
+    parts = [f"<p>{heading}</p>", mesh_html(report.plan.mesh)]
+    if report.seconds:
+        parts.append(timeline_html(report.timeline))
     if report.schedule:
         parts.append(schedule_html(report.schedule))
     if report.tokens:
@@ -352,8 +440,18 @@ def _headline(report: Figures) -> str:
     return f"{line} Stages wait {report.schedule.idle_fraction:.0%} of the time." if report.schedule else line
 
 
+def _time_headline(report: Figures) -> str:
+    line = f"A step takes an estimated {in_seconds(report.seconds)}"
+    if report.exposed_seconds:
+        line += f", and waits for links in {report.exposed_seconds / report.seconds:.0%} of that"
+    return f"{line}. The utilisation is {report.utilisation:.0%}." if report.model_flops else f"{line}."
+
+
 def _notes(report: Figures) -> list[str]:
-    notes = [f"The step takes {report.way}.", *(report.cut.unspread if report.cut else ())]
+    notes = [f"The time is estimated at {report.rates.source}."]
+    if report.untimed:
+        notes[0] += f" It leaves out or guesses {len(report.untimed)} of the program's parts, which .untimed names."
+    notes += [f"The step takes {report.way}.", *(report.cut.unspread if report.cut else ())]
     notes += [f"It goes without the pass {name!r}, as {reason}." for name, reason in report.skipped.items()]
     if fit := report.fit:
         aim = "To fit in {}" if report.memory_bytes <= fit.limit else "It does not fit in {}. Even so"
@@ -396,6 +494,7 @@ def _largest_gather(collectives: Sequence[Collective]) -> list[str]:
 def _tables(report: Figures) -> list[DisplayTable]:
     tables = _stage_tables(report.cut) if report.cut else []
     tables += [_memory_table(report), _weights_table(report), _traffic_table(report.collectives)]
+    tables.append(_time_table(report.timeline))
     return [table for table in tables if table.rows]
 
 
@@ -466,6 +565,25 @@ def _traffic_table(collectives: Sequence[Collective]) -> DisplayTable:
     if rest := [collective for _, alike in ranked[MOST_COLLECTIVES:] for collective in alike]:
         rows.append((f"{len(rest)} more in .collectives", "", "", "", "", "", in_bytes(sent_by_busiest_device(rest))))
     return DisplayTable(("collective", "over", "dtype", "calls", "when", "largest", "sent per step"), "<<<><>>", rows)
+
+
+def _time_table(timeline: Timeline) -> DisplayTable:
+    """Where the device's time goes. Beside each wait is the whole time of those transfers, hidden or not."""
+    on_links = {activity.name: seconds for activity, seconds in timeline.totals.items() if activity.row != DEVICE}
+    on_device = {Activity(DEVICE, name, is_wait=True): 0.0 for name in on_links}
+    on_device |= {activity: seconds for activity, seconds in timeline.totals.items() if activity.row == DEVICE}
+    rows = [
+        (
+            _activity_name(activity),
+            in_seconds(seconds),
+            f"{seconds / timeline.seconds:.0%}",
+            in_seconds(on_links[activity.name]) if activity.is_wait else "",
+        )
+        for activity, seconds in sorted(on_device.items(), key=lambda item: (item[0].is_wait, -item[1]))
+    ]
+    shown = 4 if on_links else 3
+    header = "estimated time", "per step", "share", "link is busy"
+    return DisplayTable(header[:shown], "<>>>"[:shown], [row[:shown] for row in rows])
 
 
 def _dims(shape: tuple[int, ...]) -> str:

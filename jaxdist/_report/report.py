@@ -1,4 +1,4 @@
-"""`trainer.report`: a step's memory and traffic, read from its compiled program without running it."""
+"""`trainer.report`: a step's memory, traffic and estimated time, read from its compiled program without running it."""
 
 from collections.abc import Mapping, Sequence
 
@@ -15,6 +15,8 @@ from jaxdist._plans.schedule import Schedule
 from jaxdist._report import display
 from jaxdist._report.display import Figures, Fit, Leaf
 from jaxdist._report.memory import offloaded_bytes, shard_bytes
+from jaxdist._report.rates import Rates, rates_for
+from jaxdist._report.timeline import read_timeline
 from jaxdist._report.traffic import read_traffic
 
 
@@ -47,6 +49,7 @@ def read_report(
     fusions: Sequence[Fusion],
     fit: Fit | None,
     skipped: Mapping[str, str],
+    rates: Rates | None = None,
 ) -> Report:
     """The report on a compiled step.
 
@@ -54,11 +57,14 @@ def read_report(
         state: The shapes of the state, with their shardings.
         reasons: For the weights in the state, by path, why each is sharded as it is.
         model_flops, unfused_attention, tokens, way, fusions: What the loss's trace has shown.
+        rates: The rates at which the time is estimated, if not the usual ones of the plan's devices.
     """
     text = compiled.as_text() or ""
     leaves = {name: _leaf(x, reasons.get(name, "")) for name, x in named_leaves(state)}
     traffic = read_traffic(text, plan.mesh.shape, list(plan.mesh.devices.flat))
     attention = kernels_named_in(text)
+    rates = rates or rates_for(list(plan.mesh.devices.flat))
+    timeline, untimed = read_timeline(text, plan.mesh, rates)
     return Report(
         plan,
         schedule,
@@ -69,6 +75,9 @@ def read_report(
         model_flops,
         attention,
         tuple(unfused_attention),
+        rates,
+        timeline,
+        untimed,
         cut,
         tokens.length,
         tokens.gathers,

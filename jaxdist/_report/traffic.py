@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdist._report.hlo import Instruction, count_trips, parse
+from jaxdist._report.hlo import HloModule, Instruction, count_trips, parse
 
 _KINDS_ACROSS_SLICES = {
     "ALL_REDUCE": "all-reduce",
@@ -78,6 +78,11 @@ _COMMUNICATES = re.compile(
 )
 
 
+def is_collective(op: Instruction) -> bool:
+    """Whether `op` is a collective, or the start of an asynchronous one."""
+    return op.opcode.removesuffix("-start") in RING_FACTORS
+
+
 @dataclasses.dataclass(frozen=True)
 class Collective:
     """One communicating instruction of a compiled program.
@@ -139,25 +144,25 @@ def read_traffic(text: str, mesh: Mapping[str, int], devices: Sequence[Any] = ()
         mesh: The sizes of the axes of the mesh that it runs on.
         devices: The devices of the flattened mesh. They are needed only if they are in several TPU slices.
     """
-    reader = _TrafficReader(text, mesh, devices)
+    reader = TrafficReader(parse(text), mesh, devices)
     collectives = tuple(reader.visit(reader.program.entry, trips=1, period=1))
     return Traffic(collectives, tuple(dict.fromkeys(reader.unread)))
 
 
-class _TrafficReader:
-    def __init__(self, text: str, mesh: Mapping[str, int], devices: Sequence[Any]) -> None:
-        self.program, self.mesh, self.devices = parse(text), mesh, devices
+class TrafficReader:
+    def __init__(self, program: HloModule, mesh: Mapping[str, int], devices: Sequence[Any]) -> None:
+        self.program, self.mesh, self.devices = program, mesh, devices
         self.unread = list(self.program.unread)
         self.chains: set[str] = set()
 
     def visit(self, name: str, trips: int | None, period: int) -> Iterator[Collective]:
         """The collectives of a computation that runs `trips` times, on one step in `period`."""
         for op in self.program.computations[name].values():
-            if op.opcode.removesuffix("-start") in RING_FACTORS:
-                try:
-                    yield from self._collective(op, name, trips, period)
-                except NotImplementedError as reason:
-                    self.unread.append(f"The traffic of {op.label} is left out: {reason}.")
+            if is_collective(op):
+                if op.chain not in self.chains:
+                    yield from self.read(op, name, trips, period)
+                if op.chain is not None:
+                    self.chains.add(op.chain)
             elif op.opcode == "while":
                 length = count_trips(self.program, name, op)
                 for callee in op.callees if length != 0 else ():
@@ -173,11 +178,14 @@ class _TrafficReader:
                 for callee in op.callees:
                     yield from self.visit(callee, trips, period)
 
+    def read(self, op: Instruction, computation: str, trips: int | None = 1, period: int = 1) -> Iterator[Collective]:
+        """The collective that `op` is, or nothing if it sends nothing or cannot be read."""
+        try:
+            yield from self._collective(op, computation, trips, period)
+        except NotImplementedError as reason:
+            self.unread.append(f"The traffic of {op.label} is left out: {reason}.")
+
     def _collective(self, op: Instruction, computation: str, trips: int | None, period: int) -> Iterator[Collective]:
-        if op.chain is not None:
-            if op.chain in self.chains:
-                return
-            self.chains.add(op.chain)
         kind, groups = self._kind_and_groups(op, computation)
         sizes = tuple(self.mesh.values())
         moves = np.any([np.ptp(np.unravel_index(group, sizes), axis=1) for group in groups], axis=0)

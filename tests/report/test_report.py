@@ -83,7 +83,7 @@ def test_the_table_folds_layers_and_says_why_a_leaf_is_whole(layered):
     assert "layers/{0..11}/up 8x16 -, model 8x8 3 KiB column" in rows
     assert f"{HOSTILE} 8x3 whole 8x3 96 B 3 does not divide by 2" in rows
     assert sum(row.startswith("all-reduce model float32") for row in rows) == 1
-    assert len(rows) < 25 and max(map(len, str(layered).splitlines())) <= 120
+    assert len(rows) < 35 and max(map(len, str(layered).splitlines())) <= 120
 
 
 def test_names_stay_text_in_html(layered):
@@ -110,7 +110,7 @@ def test_a_pipeline_has_its_schedule():
     loss = jd.staged_loss(lambda p, x: x, lambda w, x: jnp.tanh(x @ w), lambda p, h, x: h.mean())
     found = report(loss, {"blocks": weight(2, 4, 4)}, weight(3, 4), stage=2)
     assert found.schedule == jd.Schedule("1f1b", 2, 3) and "wait 25%" in str(found)
-    assert len(list(page(found.to_html()).iter("svg"))) == 1
+    assert len(list(page(found.to_html()).iter("svg"))) == 2  # the timeline and the schedule
 
 
 @pytest.mark.parametrize("name", ["1f1b", "gpipe", "interleaved"])
