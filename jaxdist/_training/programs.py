@@ -24,6 +24,7 @@ from jaxdist._pipeline.choices import PartitionSummary, summarize
 from jaxdist._pipeline.run import Pipeline
 from jaxdist._pipeline.stages import assign_layers
 from jaxdist._plans.batches import to_devices
+from jaxdist._report.rates import Rates
 from jaxdist._report.report import Report, read_report
 from jaxdist._runtime.ending import sigterm
 from jaxdist._runtime.progress import throttle
@@ -241,7 +242,9 @@ def _delete(state: TrainState) -> None:
             leaf.delete()
 
 
-def compile_and_report(programs: Programs, state: TrainState, call: CheckedCall) -> tuple[Compiled, Report]:
+def compile_and_report(
+    programs: Programs, state: TrainState, call: CheckedCall, rates: Rates | None = None
+) -> tuple[Compiled, Report]:
     fitted = programs.fitted(state, call)
     step, compiled = fitted.step, fitted.step.compiled
     placements = {"params": step.layout.params, "frozen": step.layout.frozen}
@@ -261,6 +264,7 @@ def compile_and_report(programs: Programs, state: TrainState, call: CheckedCall)
         fusions=trace.fusions,
         fit=fitted.fit,
         skipped=step.execution.skipped,
+        rates=rates,
     )
 
 

@@ -18,6 +18,7 @@ from jaxdist._execution.runner import Totals, metrics_of_a_pass
 from jaxdist._passes.optional import OPTIONAL_PASSES
 from jaxdist._plans.batches import batch_size, batch_spec, spec_of_results
 from jaxdist._plans.plan import Plan, data_parallel
+from jaxdist._report.rates import rates_for
 from jaxdist._report.report import Report
 from jaxdist._runtime.progress import note_call
 from jaxdist._training.feed import FedBatch, feed, own_rows_of
@@ -194,16 +195,23 @@ class Trainer(TrainerSettings):
         """
         return self._programs.step_for(state, checked_call(self.plan.mesh, batch, **keywords)).lower()
 
-    def report(self, state: TrainState, batch: PyTree, **keywords: Any) -> Report:
+    def report(
+        self, state: TrainState, batch: PyTree, *, rates: Mapping[str, Any] | None = None, **keywords: Any
+    ) -> Report:
         """Compiles the step without running it, and reads what it costs.
 
         Args:
             state, batch, keywords: As for `step`. Shapes will do.
+            rates: The rates at which to estimate the time, as `jaxdist check` prints them: any of `flops`,
+                `memory_bandwidth`, `bandwidth`, `network_bandwidth` and `latency`. They mean what they do for
+                `auto_plan`. The default is what is usual for the kind of device.
 
         Returns:
-            Each device's memory and traffic. Print it, or show it in a notebook.
+            Each device's memory and traffic, and an estimate of the time. Print it, or show it in a notebook.
         """
-        _, report = compile_and_report(self._programs, state, checked_call(self.plan.mesh, batch, **keywords))
+        all_rates = rates_for(list(self.plan.mesh.devices.flat), rates)
+        call = checked_call(self.plan.mesh, batch, **keywords)
+        _, report = compile_and_report(self._programs, state, call, all_rates)
         return report
 
     @functools.cached_property
