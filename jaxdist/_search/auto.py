@@ -18,8 +18,9 @@ from jaxdist._plans.mesh import AXES, EXPERT, SEQUENCE, STAGE, memory_of_a_devic
 from jaxdist._plans.plan import Plan, data_parallel
 from jaxdist._plans.specs import Rules
 from jaxdist._report.display import MOST_UNREAD, in_bytes, in_seconds
+from jaxdist._report.rates import rates_for
 from jaxdist._report.report import Report
-from jaxdist._search.costs import estimate, measure, rates_for
+from jaxdist._search.costs import estimate, measure, rough_time
 from jaxdist._search.search import Candidate, describe, every_plan, known_limit, ranked, ranking, search
 from jaxdist._training.feed import FedBatch
 from jaxdist._training.inputs import checked_call
@@ -50,15 +51,15 @@ def auto_plan(
     flops: float | None = None,
     memory_bandwidth: float | None = None,
     bandwidth: float | Mapping[str, float] | None = None,
+    network_bandwidth: float | None = None,
     latency: float | None = None,
     shortlist: int = 5,
     progress: bool = True,
     explain: bool = False,
 ) -> Plan:
-    """The plan with the shortest step, under a cost model, of those that fit. It allocates and runs nothing.
+    """The plan with the shortest estimated step, of those that fit. It allocates and runs nothing.
 
-    Every way to factor the devices is estimated by arithmetic, and the best are compiled. From each program, a step is
-    `operations / flops + bytes written / memory_bandwidth`, plus `latency + bytes sent / bandwidth` per collective.
+    Every way to factor the devices is estimated by arithmetic. The best are compiled, and ranked by `report.seconds`.
     It warns if a program has traffic that it cannot count. A `sequence` axis is tried if nothing fits without one.
 
     Args:
@@ -69,8 +70,10 @@ def auto_plan(
             to fit, and the returned plan carries the limit.
         devices, rules, token_dim: As for `hybrid_parallel`.
         mesh: Sizes to hold fixed, such as `{"data": 2}`.
-        flops, memory_bandwidth: The FLOPs that one device computes, and the bytes that it writes, per second.
+        flops, memory_bandwidth: The FLOPs that one device computes, and the bytes that it reads and writes, per second.
+            These and the next three default to what is usual for the kind of device. `jaxdist check` measures them.
         bandwidth: Bytes per second that one device can send: one number, or a dict by axis.
+        network_bandwidth: Bytes per second that it can send to other nodes. If only `bandwidth` is given, that is used.
         latency: Seconds for a collective to start.
         shortlist: How many plans that fit are compiled and compared.
         progress: Whether to print a line to standard error for each compiled plan.
@@ -90,7 +93,8 @@ def auto_plan(
     """
     devices = list(data_parallel(devices=devices).mesh.devices.flat) if devices is not None else jax.devices()
     limit, fixed = _limit(memory_limit, devices), _fixed(mesh)
-    rates = rates_for(devices[0], flops, memory_bandwidth, bandwidth, latency)
+    link_rates = {"bandwidth": bandwidth, "network_bandwidth": network_bandwidth, "latency": latency}
+    rates = rates_for(devices, {"flops": flops, "memory_bandwidth": memory_bandwidth, **link_rates})
     check_count("shortlist", shortlist)
     if token_dim is not None:
         check_count("token_dim", token_dim)
@@ -105,7 +109,7 @@ def auto_plan(
     def candidates_for(fixed: Mapping[str, int]) -> Iterator[Candidate]:
         for plan in every_plan(devices, sizes.layers, fixed, sizes.experts, rules=rules, token_dim=token_dim):
             guess = estimate(sizes._replace(opt_state=0) if offload else sizes, plan, one_device.accumulate)
-            yield Candidate(plan, guess, rates.cost(plan.mesh, guess.work, guess.transfers), guess.memory)
+            yield Candidate(plan, guess, rough_time(plan.mesh, rates, guess.work, guess.transfers), guess.memory)
 
     candidates = list(candidates_for(fixed))
     if not candidates:
@@ -117,19 +121,18 @@ def auto_plan(
             + f" The expert axis must divide the experts, of which it has {sizes.experts}." * (fixed.get(EXPERT, 1) > 1)
         )
 
-    def compile_plan(plan: Plan) -> tuple[jax.stages.Compiled, Report]:
+    def compile_plan(plan: Plan) -> Report:
         trainer = dataclasses.replace(one_device, plan=plan, memory_limit=limit if math.isfinite(limit) else None)
         trainer._programs.tells_progress = False
         state = trainer.init(model.params, variables=model.variables, frozen=model.frozen, batch=batch, tx_args=tx_args)
-        return compile_and_report(
-            trainer._programs, state, checked_call(plan.mesh, batch, context, tx_args, per_replica)
-        )
+        call = checked_call(plan.mesh, batch, context, tx_args, per_replica)
+        return compile_and_report(trainer._programs, state, call, rates)[1]
 
     is_first_process = jax.process_index() == 0
 
     def compile_the_best(among: list[Candidate], limit: float) -> float:
         """Compiles the most promising candidates. Returns the limit, which an out-of-memory error may have lowered."""
-        for tried in search(among, compile_plan, rates, limit, shortlist):
+        for tried in search(among, compile_plan, limit, shortlist):
             limit = known_limit(among, limit)
             if progress and is_first_process:
                 print(f"auto_plan: {_progress(tried, limit)}", file=sys.stderr, flush=True)

@@ -1,15 +1,14 @@
-"""The cost model of `auto_plan`: the time of a step, and rough estimates of its work, traffic and memory.
+"""Rough estimates of a plan's work, traffic, time and memory, from arithmetic on one trace of the loss.
 
-The estimates come from arithmetic on one trace of the loss. They only decide which plans get compiled.
+They only decide which plans `auto_plan` compiles. It ranks those by their reports.
 """
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import jax
-import numpy as np
 from jax.sharding import Mesh
 
 from jaxdist._analysis import kernel_calls
@@ -17,14 +16,12 @@ from jaxdist._analysis.jaxprs import counted_equations, shape_of
 from jaxdist._analysis.primitives import describe
 from jaxdist._analysis.tensor_splits import read_splits
 from jaxdist._analysis.trace import Trace
-from jaxdist._common.checks import check_choice, check_number, check_positive
 from jaxdist._common.trees import PyTree, nbytes
 from jaxdist._execution.batch_layout import lay_out_batch
 from jaxdist._pipeline.layers.graph import NoPartitionError
 from jaxdist._pipeline.partitioned_loss import PartitionedLoss
 from jaxdist._pipeline.staged import StagedLoss
 from jaxdist._plans.mesh import (
-    AXES,
     DATA,
     EXPERT,
     FSDP,
@@ -36,6 +33,7 @@ from jaxdist._plans.mesh import (
     shards_of_a_replica,
 )
 from jaxdist._plans.plan import Plan
+from jaxdist._report.rates import Links, Rates
 from jaxdist._report.traffic import RING_FACTORS
 from jaxdist._report.work import DeviceWork
 from jaxdist._training.inputs import Inputs, TrainerSettings
@@ -47,66 +45,40 @@ class Transfer(NamedTuple):
     """Collectives along some mesh axes: how many run per step, and the bytes that one device sends for them."""
 
     axes: tuple[str, ...]
+    kind: str
     calls: float
     sent: float
 
 
 class StepTime(NamedTuple):
-    """The seconds per step spent on computing and on communicating."""
+    """The seconds per step that a device computes, and those in which it only waits for a link."""
 
     compute: float
-    links: float
+    waiting: float
 
     @property
     def seconds(self) -> float:
-        return self.compute + self.links
+        return self.compute + self.waiting
 
 
-@dataclasses.dataclass(frozen=True)
-class HardwareRates:
-    """How fast the hardware is. `latency` is the seconds that a collective takes to start. The rest are per second."""
-
-    flops: float
-    memory_bandwidth: float
-    latency: float
-    link: float  # bytes that a device sends within a host or a TPU slice
-    network: float  # and between them
-    by_axis: Mapping[str, float] = dataclasses.field(default_factory=dict)
-
-    def cost(self, mesh: Mesh, work: DeviceWork, transfers: Iterable[Transfer]) -> StepTime:
-        hosts = np.vectorize(_host_or_slice)(mesh.devices)
-        defaults = {
-            axis: self.network if np.ptp(hosts, i).any() else self.link for i, axis in enumerate(mesh.axis_names)
-        }
-        bandwidth = defaults | dict(self.by_axis)
-        links = sum(t.calls * self.latency + t.sent / min(bandwidth[axis] for axis in t.axes) for t in transfers)
-        return StepTime(work.flops / self.flops + work.written / self.memory_bandwidth, links)
+def rough_time(mesh: Mesh, rates: Rates, work: DeviceWork, transfers: Iterable[Transfer]) -> StepTime:
+    """The time of a step that has not been compiled."""
+    links, can_overlap = Links(mesh, rates), mesh.devices.flat[0].platform != "cpu"
+    # An operation reads about as much as it writes.
+    compute = work.flops / rates.flops + 2 * work.written / rates.memory_bandwidth
+    blocking = overlapping = 0.0
+    for axes, kind, calls, sent in transfers:
+        if calls:
+            seconds = calls * links.seconds(kind, axes, devices_on(axes, mesh.shape), sent / calls)
+            # Weights and gradients can travel while other layers compute, but the next matmul needs the activations.
+            if can_overlap and (DATA in axes or FSDP in axes):
+                overlapping += seconds
+            else:
+                blocking += seconds
+    return StepTime(compute, blocking + max(overlapping - compute, _NEVER_HIDDEN * overlapping))
 
 
-# The accelerator's rates are round figures for recent hardware. The host's were fitted with eight devices on two cores.
-_ACCELERATOR = HardwareRates(flops=2e14, memory_bandwidth=1e12, latency=1e-5, link=1e11, network=1e10)
-_HOST = HardwareRates(flops=1e10, memory_bandwidth=2e9, latency=7e-5, link=4e8, network=1e8)
-
-
-def rates_for(device: Any, flops: Any, memory_bandwidth: Any, bandwidth: Any, latency: Any) -> HardwareRates:
-    """The platform's usual rates, except for those that are given."""
-    given = {name: x for name, x in {"flops": flops, "memory_bandwidth": memory_bandwidth}.items() if x is not None}
-    for name, rate in given.items():
-        check_positive(name, rate)
-    if latency is not None:
-        check_number("latency", latency, lambda x: 0 <= x < np.inf, "seconds, finite and not negative")
-        given["latency"] = latency
-    if bandwidth is not None:
-        given["by_axis"] = bandwidth if isinstance(bandwidth, Mapping) else dict.fromkeys(AXES, bandwidth)
-        for axis, rate in given["by_axis"].items():
-            check_choice("bandwidth's axis", axis, AXES)
-            check_positive("bandwidth", rate)
-    return dataclasses.replace(_HOST if device.platform == "cpu" else _ACCELERATOR, **given)
-
-
-def _host_or_slice(device: Any) -> int:
-    """Devices with the same result talk over fast links, and all others over the network."""
-    return device.process_index if device.platform == "cpu" else getattr(device, "slice_index", 0)
+_NEVER_HIDDEN = 0.25  # The first weights and the last gradients of a step have no arithmetic beside them.
 
 
 class ModelSizes(NamedTuple):
@@ -190,9 +162,8 @@ def estimate(sizes: ModelSizes, plan: Plan, accumulate: int) -> Estimate:
     grads, weights = sizes.params / (stage * model), (sizes.params + sizes.frozen) / (stage * model)
     state = weights / (fsdp if plan.zero_stage == 3 else 1) + sizes.opt_state / (stage * fsdp * model)
 
-    slots = batch_layout.accumulate * (
-        batch_layout.pipelined + stage - 1
-    )  # one for each microbatch, and a pipeline's idle ones
+    # There is a slot for each microbatch, and a pipeline has idle ones.
+    slots = batch_layout.accumulate * (batch_layout.pipelined + stage - 1)
     passes = 3  # The backward pass costs twice as much as the forward pass.
     share = math.ceil(batch_layout.rows / fsdp) / sizes.examples / stage / sequence  # of the forward pass, in one slot
     activations, matmuls = sizes.activations * share, sizes.matmuls / stage
@@ -202,7 +173,7 @@ def estimate(sizes: ModelSizes, plan: Plan, accumulate: int) -> Estimate:
     def transfer(axis: str, kind: str, calls: float, size: float) -> Transfer:
         axes = shard_axes(plan.mesh.shape) if axis == FSDP else (axis,)
         devices = devices_on(axes, plan.mesh.shape)
-        return Transfer(axes, calls * (devices > 1), RING_FACTORS[kind](devices) * size * (devices > 1))
+        return Transfer(axes, kind, calls * (devices > 1), RING_FACTORS[kind](devices) * size * (devices > 1))
 
     # A pipeline gathers its weights and reduces their gradients once in a step.
     reductions = 1 if stage > 1 else slots

@@ -14,8 +14,7 @@ from jaxdist._plans.plan import Plan, hybrid_parallel
 from jaxdist._report.display import DisplayTable, Fit, in_bytes, in_seconds
 from jaxdist._report.memory import OutOfMemory, read_out_of_memory
 from jaxdist._report.report import Report
-from jaxdist._report.work import DeviceWork, read_work
-from jaxdist._search.costs import Estimate, HardwareRates, StepTime, Transfer
+from jaxdist._search.costs import Estimate, StepTime
 
 
 @dataclasses.dataclass
@@ -84,8 +83,7 @@ def known_limit(candidates: list[Candidate], limit: float) -> float:
 
 def search(
     candidates: list[Candidate],
-    compile_plan: Callable[[Plan], tuple[Any, Report]],
-    rates: HardwareRates,
+    compile_plan: Callable[[Plan], Report],
     limit: float,
     shortlist: int,
 ) -> Iterator[Candidate]:
@@ -111,7 +109,7 @@ def search(
         candidate = waiting.pop(min(range(len(waiting)), key=lambda i: priority(waiting[i])))
         try:
             with warnings.catch_warnings(action="ignore"):  # The chosen plan warns when it is used.
-                program, report = compile_plan(candidate.plan)
+                report = compile_plan(candidate.plan)
         except ValueError as error:
             candidate.refusal = error
             continue
@@ -124,20 +122,20 @@ def search(
             limit = known_limit(candidates, limit)
             waiting = [other for other in waiting if other.estimate.state <= limit] or waiting
         else:
-            _update_from_program(candidate, program.as_text(), report, rates)
+            _update_from_report(candidate, report)
         tried.append(candidate)
         yield candidate
 
 
-def _update_from_program(candidate: Candidate, text: str, report: Report, rates: HardwareRates) -> None:
-    """Replaces the estimates of a candidate with what its compiled program says."""
-    transfers = [Transfer(c.axes, c.calls_per_step, c.bytes_per_step) for c in report.collectives]
-    work = read_work(text)
-    # Matmuls that the compiler hands to a library cannot always be read, so the estimate is a lower bound.
-    flops = max(work.flops, candidate.estimate.work.flops * (report.fit.operations if report.fit else 1))
-    candidate.cost = rates.cost(candidate.plan.mesh, DeviceWork(flops, work.written), transfers)
+def _update_from_report(candidate: Candidate, report: Report) -> None:
+    """Replaces the rough estimates of a candidate with what its compiled program says."""
+    compute = report.seconds - report.exposed_seconds
+    if report.untimed:  # The FLOPs of a library's call cannot always be read, so the trace's are a lower bound.
+        least = candidate.estimate.work.flops * (report.fit.operations if report.fit else 1)
+        compute += max(least - report.timeline.flops, 0) / report.rates.flops
+    candidate.cost = StepTime(compute, report.exposed_seconds)
     candidate.memory, candidate.fit, candidate.is_compiled = report.memory_bytes, report.fit, True
-    candidate.unread = tuple(dict.fromkeys(report.unread + work.unread))
+    candidate.unread = tuple(dict.fromkeys(report.unread + report.untimed))
     candidate.has_unread_traffic = bool(report.unread) or any(c.trips is None for c in report.collectives)
 
 
@@ -151,7 +149,7 @@ def ranked(candidates: list[Candidate], limit: float) -> list[Candidate]:
 
 
 def ranking(candidates: list[Candidate], limit: float) -> DisplayTable:
-    """The table that `explain=True` prints. A `~` marks an estimate."""
+    """The table that `explain=True` prints. A `~` marks the rough figures of a plan that was not compiled."""
     rows = []
     for index, c in enumerate(candidates):
         times = ["~" * (not c.is_compiled) + in_seconds(seconds) for seconds in (c.cost.seconds, *c.cost)]
@@ -160,7 +158,7 @@ def ranking(candidates: list[Candidate], limit: float) -> DisplayTable:
         if index == 0 and c.fits(limit):
             verdict = f"chosen, and {verdict}" if c.fit else "chosen"
         rows.append((describe(c.plan), *times, memory, verdict + ", partly read" * bool(c.unread)))
-    return DisplayTable(("plan", "step", "compute", "links", "memory", "verdict"), "<>>>><", rows)
+    return DisplayTable(("plan", "step", "compute", "waiting", "memory", "verdict"), "<>>>><", rows)
 
 
 def describe(plan: Plan) -> str:

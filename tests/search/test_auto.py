@@ -8,9 +8,10 @@ import optax
 import pytest
 
 import jaxdist as jd
+from jaxdist._report.rates import rates_for
 from jaxdist._report.work import DeviceWork
 from jaxdist._search.auto import _limit
-from jaxdist._search.costs import Transfer, rates_for
+from jaxdist._search.costs import Transfer, rough_time
 from jaxdist._search.search import describe, every_plan
 from tests.blocks import weight
 from tests.models import plan_of, synced
@@ -162,10 +163,12 @@ def test_fixed_sizes_rules_and_the_other_inputs():
     assert plan.mesh.shape["fsdp"] == 4 and list(plan.rules) == rules
 
 
-def test_the_stated_cost_model():
-    rates = rates_for(jax.devices()[0], 10.0, 100.0, {"data": 2.0, "model": 8.0}, 0.5)
-    transfers = [Transfer(("model",), 4, 16), Transfer(("data", "model"), 1, 16)]
-    assert rates.cost(plan_of(data=2, model=2).mesh, DeviceWork(30, 200), transfers) == (3 + 2, (2 + 2) + (0.5 + 8))
+@pytest.mark.cpu_only
+def test_the_rough_time_of_a_plan_that_is_not_compiled():
+    given = {"flops": 10.0, "memory_bandwidth": 200.0, "bandwidth": {"data": 2.0, "model": 8.0}, "latency": 0.5}
+    mesh, rates = plan_of(data=2, model=2).mesh, rates_for(jax.devices(), given)
+    transfers = [Transfer(("model",), "all-reduce", 4, 16), Transfer(("data", "model"), "all-reduce", 1, 16)]
+    assert rough_time(mesh, rates, DeviceWork(30, 200), transfers) == (3 + 2, (2 + 2) + (0.5 + 8))
 
 
 @pytest.mark.cpu_only
