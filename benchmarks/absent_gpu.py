@@ -13,8 +13,8 @@ from jax.experimental import topologies
 
 
 @functools.cache
-def h200s() -> Sequence[Any]:
-    """Eight of them. Call it before JAX starts. The card's description is a text within JAX's CUDA plugin."""
+def h200s(nodes: int = 1) -> Sequence[Any]:
+    """Eight in each node. Call it before JAX starts. The card's description is a text within JAX's CUDA plugin."""
     jax.config.update("jax_platforms", "cpu")
     os.environ["XLA_FLAGS"] = "--xla_gpu_mock_custom_calls --xla_gpu_autotune_level=0"
     plugin = next(Path(sysconfig.get_path("purelib")).glob("jax_plugins/*/xla_cuda_plugin.so"), None)
@@ -25,7 +25,7 @@ def h200s() -> Sequence[Any]:
         text = contents[contents.rfind(b"gpu_device_info {", 0, name) : contents.find(b"\0", name)].decode()
     _leave_cudnn_opaque()
     _pretend_host_memory()
-    return topologies.get_topology_desc(platform="cuda", target_config=text, topology="1x1x8").devices
+    return topologies.get_topology_desc(platform="cuda", target_config=text, topology=f"{nodes}x1x8").devices
 
 
 def _pretend_host_memory() -> None:
