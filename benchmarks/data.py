@@ -38,16 +38,20 @@ def gpt(layers: int = 3, width: int = 256, rows: int = 8, length: int = 64, voca
     return params, {"x": text[:, :-1].copy(), "y": text[:, 1:].copy()}
 
 
-def mixture(skew: float = 0.0, layers: int = 2, width: int = 128, tokens: int = 4096) -> tuple[Tree, Tree]:
+def mixture(
+    skew: float = 0.0, is_even: bool = True, layers: int = 2, width: int = 128, tokens: int = 4096
+) -> tuple[Tree, Tree]:
     """32 experts, of which each token takes two. `skew` is the router's bias for the first four.
 
-    The router's columns are orthonormal, so that without a bias all experts are equally likely.
+    If `is_even`, the router's columns are orthonormal, so that without a bias all experts are equally likely. Otherwise
+    they are plain normal numbers, as at the start of training.
     """
     rng, bias = np.random.default_rng(0), np.float32(skew) * (np.arange(EXPERTS) < 4)
 
     def block() -> Tree:
         up, down = (rng.normal(0, 0.02, (EXPERTS, *shape)) for shape in ((width, 4 * width), (4 * width, width)))
-        router = np.float32(np.linalg.qr(rng.normal(size=(width, EXPERTS))).Q)
+        draws = rng.normal(size=(width, EXPERTS))
+        router = np.float32(np.linalg.qr(draws).Q if is_even else draws / width**0.5)
         return {"router": {"weight": router, "bias": bias}, "up": np.float32(up), "down": np.float32(down)}
 
     x, y = rng.normal(size=(2, tokens, width)).astype("float32")
@@ -65,7 +69,7 @@ def text(file: str) -> tuple[list[Tree], Tree]:
 
 
 WORKLOADS = {"mlp": mlp, "gpt": gpt, "long": lambda: gpt(rows=4, length=1024, vocab=16_384)}
-WORKLOADS |= {"mixture": mixture, "skewed": lambda: mixture(skew=5.0)}
+WORKLOADS |= {"mixture": lambda: mixture(is_even=False), "even": mixture, "skewed": lambda: mixture(skew=5.0)}
 
 # The steps between two averages, for the contenders that train in rounds.
 PERIODS = {"local": 16, "local_64": 64, "local_2_bits": 18, "diloco_4_bits": 16, "diloco_2_bits": 18}

@@ -70,5 +70,5 @@ def mixture(params: Tree, batch: Tree) -> jax.Array:
     return ((x - batch["y"]) ** 2).mean()
 
 
-LOSSES = {"mlp": mlp, "gpt": gpt, "long": gpt, "mixture": mixture, "skewed": mixture}
+LOSSES = {"mlp": mlp, "gpt": gpt, "long": gpt, "mixture": mixture, "even": mixture, "skewed": mixture}
 staged_gpt = jd.staged_loss(embed, block, head)

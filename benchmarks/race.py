@@ -29,6 +29,7 @@ RACES = {
     "pipeline": ("gpt", ["torch 1f1b", "jaxdist 1f1b", "jaxdist 1f1b_padded"]),
     "recompute": ("gpt", ["torch 1f1b_checkpointed", "jaxdist 1f1b_recomputing"]),
     "experts": ("mixture", ["torch experts", "jaxdist experts"]),
+    "even": ("even", ["torch experts", "jaxdist experts"]),
     "skewed": ("skewed", ["torch experts", "jaxdist experts"]),
     "slow": (
         "gpt",

@@ -3,9 +3,9 @@
 Each of a token's choices is one row, and the rows are routed into bins at two levels: to a device along `expert`, and
 on that device to an expert. Both levels work in the same two phases:
 
-- The first pass gives every bin a capacity of a little more than its even share. It is a single all-to-all between
-  devices, or a single batched matmul over the experts.
-- The rows that overflow their bin go through a loop, which runs as often as the router's skew requires.
+- The first pass has as many blocks as there are bins, each with room for a little more than a bin's even share. Between
+  devices it is a single all-to-all. For the experts, `expert_blocks.py` runs it, and saves its residuals.
+- The rows that it does not take go through a loop, which runs as often as the router's skew requires.
 """
 
 import functools
@@ -19,7 +19,10 @@ from jax import lax
 
 from jaxdist._analysis.kernel_calls import OVERFLOW
 from jaxdist._collectives.axes import compiler_axes, mapped_axes
-from jaxdist._common.trees import cast_like, floats, is_inexact, upcast, with_floats
+from jaxdist._common.trees import floats, upcast, with_floats
+from jaxdist._kernels import expert_blocks
+from jaxdist._kernels.expert_blocks import Arrays, ExpertWeights, add_to_expert, as_cotangents, largest_under_vmap
+from jaxdist._kernels.expert_exchange import exchange, exchange_labels
 from jaxdist._kernels.operands import (
     can_use_shard_map,
     device_count,
@@ -32,15 +35,6 @@ from jaxdist._kernels.operands import (
     wide_type,
 )
 from jaxdist._plans.mesh import BATCH_AXES, EXPERT, MODEL, SEQUENCE
-
-Arrays = list[jax.Array]
-
-
-class ExpertWeights(NamedTuple):
-    """The weights that an expert's function reads."""
-
-    own: Arrays  # with a first dim of experts
-    shared: Arrays  # the same for all experts
 
 
 class Expert(NamedTuple):
@@ -128,10 +122,11 @@ class _RoutingLevel(NamedTuple):
     """One level of routing, whose bins are either devices or experts.
 
     Attributes:
-        capacity: The rows that a bin takes in the first pass.
-        loop_capacity: The rows that a bin takes in each iteration of the overflow loop.
+        capacity: The rows of a block in the first pass.
+        loop_capacity: The rows of a block in the overflow loop.
+        share_out: Takes the number of rows in each bin, and returns how many blocks of the first pass each bin gets.
         first_pass, in_loop: Compute the results in those two phases. They take the weights, the rows as
-            `[bins, rows, features]`, and each row's label, which is the index of its expert on that expert's device.
+            `[blocks, rows, features]`, and each row's label, which is the index of its expert on that expert's device.
         is_exchange: Whether the bins are devices, which all take part in each iteration. Otherwise an iteration serves
             one expert.
     """
@@ -139,6 +134,7 @@ class _RoutingLevel(NamedTuple):
     bins: int
     capacity: int
     loop_capacity: int
+    share_out: Callable[[jax.Array], jax.Array]
     first_pass: Callable[[ExpertWeights, jax.Array, jax.Array], jax.Array]
     in_loop: Callable[[ExpertWeights, jax.Array, jax.Array], jax.Array]
     result: jax.ShapeDtypeStruct
@@ -152,43 +148,46 @@ def _capacity_for(rows: float) -> int:
 
 def _by_expert(expert: Expert, count: int, rows: float) -> _RoutingLevel:
     """The level that routes about `rows` rows to the `count` experts of one device."""
-    # A CPU is faster on one expert at a time, whose hidden rows then stay in its cache.
-    one_at_a_time = platform() == "cpu" and not compiler_axes()
-
-    def one_expert(shared: Arrays, own: Arrays, rows: jax.Array) -> jax.Array:
-        return jax.vmap(expert.run, (None, 0))(ExpertWeights(own, shared), rows)
-
-    def first_pass(weights: ExpertWeights, packed: jax.Array, labels: jax.Array) -> jax.Array:
-        # Save only the matmuls' results, and not the float32 intermediates of the activation function.
-        policy = jax.checkpoint_policies.dots_saveable
-        checkpointed = jax.checkpoint(one_expert, policy=policy, prevent_cse=not one_at_a_time)
-        run = functools.partial(checkpointed, weights.shared)
-        if one_at_a_time:
-            return lax.map(lambda x: run(*x), (weights.own, packed))
-        return jax.vmap(run)(weights.own, packed)
-
-    def in_loop(weights: ExpertWeights, packed: jax.Array, labels: jax.Array) -> jax.Array:
-        return jax.vmap(one_expert, (None, 0, 0))(weights.shared, weights.own, packed)
-
     share = rows / count
     capacity, loop_capacity = _capacity_for(share * 9 / 8), _capacity_for(max(share / 4, min(share, 16)))
-    return _RoutingLevel(count, capacity, loop_capacity, first_pass, in_loop, expert.result, is_exchange=False)
+    on_rows = jax.vmap(expert.run, (None, 0))
+
+    def by_need(counts: jax.Array) -> jax.Array:
+        """A block for each `capacity` rows while blocks last. The loop is cheaper for half a block or less."""
+        wanted = (counts + (capacity - 1) // 2) // capacity
+        return jnp.diff(jnp.minimum(jnp.cumsum(wanted), count), prepend=0)
+
+    def one_each_or_none(counts: jax.Array) -> jax.Array:
+        """A batched matmul runs all blocks or none. The loop is cheaper if they would be over two thirds padding."""
+        is_worth_it = 3 * jnp.minimum(counts, capacity).sum() >= count * capacity
+        return jnp.full_like(counts, is_worth_it)
+
+    def in_loop(weights: ExpertWeights, packed: jax.Array, labels: jax.Array) -> jax.Array:
+        return on_rows(weights, packed[0])[None]
+
+    if platform() == "cpu" and not compiler_axes():
+        share_out, first_pass = by_need, functools.partial(expert_blocks.in_turn, on_rows)
+    else:
+        share_out, first_pass = one_each_or_none, functools.partial(expert_blocks.all_at_once, on_rows)
+    return _RoutingLevel(count, capacity, loop_capacity, share_out, first_pass, in_loop, expert.result, False)
 
 
 def _by_device(by_expert: _RoutingLevel, devices: int, rows: float) -> _RoutingLevel:
     """The level that sends about `rows` rows to the devices, each of which then routes them `by_expert`."""
 
     def run(level: _RoutingLevel, weights: ExpertWeights, packed: jax.Array, labels: jax.Array) -> jax.Array:
-        packed, labels = (lax.collapse(lax.all_to_all(x, EXPERT, 0, 0), 0, 2) for x in (packed, labels))
-        results = _route(level, weights, packed, labels, labels)
-        return lax.all_to_all(results.reshape(devices, -1, results.shape[-1]), EXPERT, 0, 0)
+        labels, sent, received = exchange_labels(labels, level.bins, round(rows))
+        results = _route(level, weights, lax.collapse(exchange(packed, sent, received), 0, 2), labels, labels)
+        return exchange(results.reshape(devices, -1, results.shape[-1]), received, sent)
 
-    # The overflow goes to few experts, so it skips the first pass, which would run all of them.
+    # The overflow goes to few experts, and saves no residuals, so it has no use for a first pass.
     first_pass, in_loop = (functools.partial(run, level) for level in (by_expert, by_expert._replace(capacity=0)))
     share = rows / devices
     spare = min(share / 4, share / 16 + 2 * math.sqrt(share))  # over two standard deviations of a random router
-    capacity, loop_capacity = _capacity_for(share + spare), _capacity_for(share / 5)
-    return _RoutingLevel(devices, capacity, loop_capacity, first_pass, in_loop, by_expert.result, is_exchange=True)
+    # Each iteration has several exchanges, and adds up a gradient of all weights, so few large ones are fastest. But a
+    # TPU, whose links are its limit, would send all of their padding.
+    capacity, loop_capacity = _capacity_for(share + spare), _capacity_for(share / 5 if platform() == "tpu" else share)
+    return _RoutingLevel(devices, capacity, loop_capacity, jnp.ones_like, first_pass, in_loop, by_expert.result, True)
 
 
 class _SortedRows(NamedTuple):
@@ -197,7 +196,15 @@ class _SortedRows(NamedTuple):
     order: jax.Array  # the rows' indices, sorted by bin
     starts: jax.Array  # where each bin begins in `order`
     counts: jax.Array  # how many rows each bin has
+    blocks: jax.Array  # how many blocks of the first pass each bin has
     slots: jax.Array  # for each row, its place in the first pass, or one beyond the end
+
+    def in_first_pass(self, capacity: int) -> jax.Array:
+        """The `members` of each block of the first pass. The blocks that no bin has come last, and are empty."""
+        positions, ends = jnp.arange(len(self.blocks)), jnp.cumsum(self.blocks)
+        bins = jnp.minimum((ends <= positions[:, None]).sum(1), len(ends) - 1)
+        members = self.members(bins, (positions - (ends - self.blocks)[bins])[:, None] * capacity, capacity)
+        return jnp.where(positions[:, None] < ends[-1], members, len(self.order))
 
     def members(self, bins: jax.Array, start: Any, size: int) -> jax.Array:
         """The indices of `size` rows of each of these bins, from its `start`-th on. Empty places are out of range."""
@@ -238,9 +245,12 @@ def _route(
     counts = jnp.bincount(bins, length=level.bins + 1)
     starts = jnp.cumsum(counts) - counts
     ranks = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True) - starts[bins]
-    has_room = (bins < level.bins) & (ranks < level.capacity)
-    slots = jnp.where(has_room, bins * level.capacity + ranks, level.bins * level.capacity)
-    return _run_level(level, weights, rows, labels, _SortedRows(order, starts[:-1], counts[:-1], slots))
+    blocks = level.share_out(counts[:-1])
+    own_bin = jnp.minimum(bins, level.bins - 1)
+    has_room = (bins < level.bins) & (ranks < blocks[own_bin] * level.capacity)
+    first_slots = (jnp.cumsum(blocks) - blocks) * level.capacity
+    slots = jnp.where(has_room, first_slots[own_bin] + ranks, level.bins * level.capacity)
+    return _run_level(level, weights, rows, labels, _SortedRows(order, starts[:-1], counts[:-1], blocks, slots))
 
 
 def _overflow(
@@ -250,8 +260,9 @@ def _overflow(
 
     If the bins are devices, `expert` is None.
     """
+    taken = routed.blocks * level.capacity
     # For each bin, its overflow divided by the loop's capacity, rounded up.
-    iterations = -(jnp.minimum(level.capacity - routed.counts, 0) // level.loop_capacity)
+    iterations = -(jnp.minimum(taken - routed.counts, 0) // level.loop_capacity)
     ends = jnp.cumsum(iterations)
 
     def body(index: jax.Array, carry: Any) -> Any:
@@ -259,19 +270,17 @@ def _overflow(
             bins, start = jnp.arange(level.bins), level.capacity + index * level.loop_capacity
             return iteration(carry, routed.members(bins, start, level.loop_capacity), None)
         expert = jnp.minimum((ends <= index).sum(), level.bins - 1)
-        start = level.capacity + (index - ends[expert] + iterations[expert]) * level.loop_capacity
+        start = taken[expert] + (index - ends[expert] + iterations[expert]) * level.loop_capacity
         return iteration(carry, routed.members(expert[None], start, level.loop_capacity), expert)
 
-    total = lax.pmax(iterations.max(), EXPERT) if level.is_exchange else ends[-1]
+    total = largest_under_vmap(lax.pmax(iterations.max(), EXPERT) if level.is_exchange else ends[-1])
     with jax.named_scope(OVERFLOW):
         return lax.fori_loop(0, total, body, carry)
 
 
 def _of_expert(weights: ExpertWeights, expert: jax.Array | None) -> ExpertWeights:
-    """One expert's weights, with a first dim of 1, or all of them if `expert` is None."""
-    if expert is None:
-        return weights
-    return weights._replace(own=[lax.dynamic_index_in_dim(x, expert) for x in weights.own])
+    """One expert's weights, or those of all if `expert` is None."""
+    return weights if expert is None else expert_blocks.of_expert(weights, expert)
 
 
 def _linearized(run: Callable[..., jax.Array], weights: ExpertWeights, packed: jax.Array, labels: jax.Array) -> Any:
@@ -293,7 +302,7 @@ def _forward(
     no_expert = len(weights.own[0])
     results, pullback = jnp.zeros_like(rows, level.result.dtype, (len(labels), *level.result.shape)), None
     if level.capacity:
-        members = routed.members(jnp.arange(level.bins), 0, level.capacity)
+        members = routed.in_first_pass(level.capacity)
         packed, pullback = _linearized(level.first_pass, weights, *routed.packed(members, rows, labels, no_expert))
         results = routed.unpacked(packed)
 
@@ -306,30 +315,25 @@ def _forward(
 
 def _backward(level: _RoutingLevel, residuals: Any, cotangents: jax.Array) -> Any:
     pullback, weights, rows, labels, routed = residuals
-    no_expert, own_count = len(weights.own[0]), len(floats(weights.own))
+    no_expert = len(weights.own[0])
     totals = list(map(jnp.zeros_like, floats(weights)))
     by_row = jnp.zeros_like(rows, shape=(len(labels), rows.shape[1]))
     if level.capacity:
-        totals, packed = pullback(_take_or_zero(cotangents, routed.members(jnp.arange(level.bins), 0, level.capacity)))
+        totals, packed = pullback(_take_or_zero(cotangents, routed.in_first_pass(level.capacity)))
         by_row = routed.unpacked(packed)
 
     def iteration(carry: tuple[Arrays, jax.Array], members: jax.Array, expert: jax.Array | None) -> Any:
-        def added(position: int, total: jax.Array, term: jax.Array) -> jax.Array:
-            if expert is None or position >= own_count:
-                return total + term
-            return lax.dynamic_update_index_in_dim(total, lax.dynamic_index_in_dim(total, expert) + term, expert, 0)
-
         own_weights = _of_expert(weights, expert)
         _, pullback = _linearized(level.in_loop, own_weights, *routed.packed(members, rows, labels, no_expert))
         totals, by_row = carry
         terms, packed = pullback(_take_or_zero(cotangents, members))
-        return list(map(added, range(len(totals)), totals, terms)), by_row.at[members].set(packed, mode="drop")
+        totals = list(map(jnp.add, totals, terms)) if expert is None else add_to_expert(weights, totals, terms, expert)
+        return totals, by_row.at[members].set(packed, mode="drop")
 
     # Many iterations may add to one expert's gradient, and a sum in a half type would stall.
     totals, by_row = _overflow(level, routed, iteration, (list(map(upcast, totals)), by_row))
     by_row = by_row.reshape(len(rows), -1, rows.shape[1]).sum(1)
-    grads: Any = iter(cast_like(totals, floats(weights)))
-    return jax.tree.map(lambda x: next(grads) if is_inexact(x) else None, weights), by_row, None, None
+    return as_cotangents(weights, totals), by_row, None, None
 
 
 _run_level.defvjp(_forward, _backward)

@@ -24,7 +24,8 @@ from jaxdist._analysis.row_analysis import RowAnalysis
 from jaxdist._analysis.row_rules import ROWS, SHARED
 from jaxdist._common.signatures import hide_statics, show_statics
 from jaxdist._common.trees import PyTree, is_inexact, named_leaves, with_leaves
-from jaxdist._kernels.dispatch import Expert, ExpertWeights, dispatch_and_combine
+from jaxdist._kernels.dispatch import Expert, dispatch_and_combine
+from jaxdist._kernels.expert_blocks import ExpertWeights
 from jaxdist._kernels.operands import asked_precision, in_any_mesh, trainers_precision, varying_alike
 from jaxdist._passes.options import PassOptions
 from jaxdist._passes.precision import round_matmuls

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxdist._analysis.kernel_calls import OVERFLOW
+from jaxdist._analysis.kernel_calls import OVERFLOW, USUAL_TRIPS
 
 _COMPUTATION = re.compile(r"(ENTRY )?%(\S+) .*\{$")
 _END = re.compile(r'\}(, execution_thread=".*")?$')
@@ -191,10 +191,12 @@ class _HloValue(NamedTuple):
 def count_trips(program: HloModule, computation: str, loop: Instruction) -> int | None:
     """How often a `while` in `computation` runs, or None if that is known only at run time.
 
-    The overflow loops of `experts` count as 0, which is what an even router gives.
+    The loops of `experts` count as under an even router, which leaves no rows for the overflow loops.
     """
     if loop.find(rf'op_name="[^"]*({OVERFLOW})'):
         return 0
+    if usual := loop.find(rf'op_name="[^"]*{USUAL_TRIPS}(\d+)\)*/while"'):
+        return int(usual)
     if known := loop.find(r'"known_trip_count":\{"n":"(\d+)"'):
         return int(known)
     condition = _loop_computation(loop, "condition")

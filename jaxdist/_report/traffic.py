@@ -7,6 +7,7 @@ devices that take part.
 
 import collections
 import dataclasses
+import functools
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,7 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdist._report.hlo import HloModule, Instruction, count_trips, parse
+from jaxdist._analysis.kernel_calls import USUAL_ROWS
+from jaxdist._report.hlo import Buffer, HloModule, Instruction, count_trips, parse
 
 _KINDS_ACROSS_SLICES = {
     "ALL_REDUCE": "all-reduce",
@@ -196,15 +198,13 @@ class TrafficReader:
         operands, scope = op.operands, self.program.computations[computation]
         if kind == "ragged-all-to-all":
             operands = operands[:1]  # the others are the buffer to fill, and the offsets and sizes
-            self.unread.append(
-                f"The traffic of {op.label} is a guess: its sizes are known only at run time, so it is counted as "
-                "spreading all of its input evenly."
-            )
         if any(name not in scope for name in operands):
             raise NotImplementedError("an operand could not be parsed")
         buffers = [buffer for name in operands for buffer in scope[name].buffers]
         if not buffers:
             raise NotImplementedError("the type of its operands is unknown")
+        if kind == "ragged-all-to-all":
+            buffers = [self._real_part(op, buffers[0])]
         is_permute = op.opcode.startswith("collective-permute")
         yield Collective(
             kind=kind,
@@ -218,6 +218,25 @@ class TrafficReader:
             source=op.source,
             senders=frozenset(pair[0] for pair in groups if pair[0] != pair[-1]) if is_permute else None,
         )
+
+    def _real_part(self, op: Instruction, rows: Buffer) -> Buffer:
+        """What a ragged all-to-all sends of its input."""
+        if rows.shape[0] in self._usual_rows:
+            return rows._replace(bytes=rows.bytes // rows.shape[0] * self._usual_rows[rows.shape[0]])
+        self.unread.append(
+            f"The traffic of {op.label} is a guess: its sizes are known only at run time, so it is counted as "
+            "spreading all of its input evenly."
+        )
+        return rows
+
+    @functools.cached_property
+    def _usual_rows(self) -> dict[int, int]:
+        """For the length of each buffer that `experts` exchanges, how many of its rows an even router fills.
+
+        XLA drops the scopes of a ragged all-to-all, so they are read from the all-to-all of the rows' labels.
+        """
+        sources = (op.source for scope in self.program.computations.values() for op in scope.values())
+        return {int(length): int(real) for real, length in re.findall(rf"{USUAL_ROWS}(\d+)_of_(\d+)", "".join(sources))}
 
     def _kind_and_groups(self, op: Instruction, computation: str) -> tuple[str, list[list[int]]]:
         """What a collective does, and among which positions of the flattened mesh."""

@@ -10,6 +10,7 @@ import pytest
 from jax import lax
 
 import jaxdist as jd
+from jaxdist._kernels import dispatch, expert_exchange
 from jaxdist._report.work import read_work
 from tests import mixture
 from tests.mixture import dense, gated, loss_with, ragged
@@ -20,6 +21,7 @@ ROUTERS = {
     "even": lambda rng, shape, count: np.arange(np.prod(shape)).reshape(shape) % count,
     "random": lambda rng, shape, count: rng.integers(count, size=shape),
     "all to the last": lambda rng, shape, count: np.full(shape, count - 1),
+    "skewed": lambda rng, shape, count: np.minimum(rng.geometric(0.4, shape), count) - 1,
     "some ignored": lambda rng, shape, count: rng.integers(-2, min(count, 2), size=shape),
 }
 
@@ -57,8 +59,51 @@ def test_values_and_gradients_under_any_router(count, shape, sizes):
         assert_close(found, oracle(choices, *arrays), 1e-4)
 
 
-def test_it_works_eagerly_under_vmap_and_in_a_shard_map():
-    weights, tokens, gates = random_like((mixture.expert_shapes(3, 6, 4), np.empty((2, 7, 6)), np.empty((2, 7, 2))))
+def ragged_all_to_all_on_the_host(rows, room, read_at, sent, write_at, received, *, axis_name):
+    """What JAX documents for one slice per device. Rows that are not written, or not expected, become NaN."""
+    here, positions, arrived = lax.axis_index(axis_name), jnp.arange(len(room)), jnp.full_like(room, jnp.nan)
+    everyones = lax.all_gather((rows, read_at, sent, write_at), axis_name)
+    for rows, read_at, sent, write_at, expected in zip(*everyones, received, strict=True):
+        ranks = positions - write_at[here]
+        is_written = (ranks >= 0) & (ranks < sent[here]) & (sent[here] == expected)
+        arrived = jnp.where(is_written[:, None], rows[read_at[here] + ranks], arrived)
+    return arrived
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    for module in dispatch, expert_exchange:
+        monkeypatch.setattr(module, "platform", lambda: "gpu")
+    monkeypatch.setattr(lax, "ragged_all_to_all", ragged_all_to_all_on_the_host)
+
+
+def test_a_gpus_batched_blocks_and_ragged_exchange_give_the_same(as_on_a_gpu):
+    test_values_and_gradients_under_any_router(16, (4, 17, 2), {"expert": 2})  # No other test has traced this shape.
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_no_arithmetic_goes_to_the_experts_that_a_router_leaves_out(monkeypatch, platform):
+    monkeypatch.setattr(dispatch, "platform", lambda: platform)
+    seen = []
+
+    def run(weights, row):
+        jax.debug.callback(lambda expert, _: seen.append(int(expert)), weights.own[0], row)
+        return row * weights.own[0]
+
+    expert = dispatch.Expert(run, jax.ShapeDtypeStruct((1,), "float32"))
+    weights, ones = dispatch.ExpertWeights([jnp.arange(8.0)], []), jnp.ones((32, 1))
+    choices = jnp.where(jnp.arange(32) < 20, 2, 5)[:, None]
+    results = jax.jit(functools.partial(dispatch.dispatch_and_combine, expert))(weights, ones, choices, ones)
+    assert (results == choices).all()
+    jax.effects_barrier()
+    assert set(seen) == {2, 5} and len(seen) <= 32 + 2 * 3  # The last block of each may be partly padding.
+
+
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.exhaustive)])
+def test_it_works_eagerly_under_vmap_and_in_a_shard_map(monkeypatch, platform):
+    monkeypatch.setattr(dispatch, "platform", lambda: platform)
+    shapes = mixture.expert_shapes(3, 6, 4 if platform == "cpu" else 5)  # JAX would reuse the other's trace.
+    weights, tokens, gates = random_like((shapes, np.empty((2, 7, 6)), np.empty((2, 7, 2))))
     by_token = tokens, np.random.default_rng(0).integers(3, size=gates.shape), gates
 
     def gradient(run):
