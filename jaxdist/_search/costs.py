@@ -3,6 +3,7 @@
 They only decide which plans `auto_plan` compiles. It ranks those by their reports.
 """
 
+import collections
 import dataclasses
 import math
 from collections.abc import Iterable
@@ -98,6 +99,8 @@ class ModelSizes(NamedTuple):
     experts: int = 0  # the greatest common divisor of the layers' numbers of experts
     expert_weights: int = 0
     routed: float = 0  # the bytes of the rows that are sent to experts
+    tables: int = 0  # the bytes of the embedding tables that are larger than what is looked up in them
+    looked_up: float = 0  # the bytes of the rows that are looked up in those
 
 
 class Estimate(NamedTuple):
@@ -133,7 +136,23 @@ def measure(
         why_no_stages = str(error)
     shape = trace.inputs.rows, read_tokens(trace, token_dim).length
     dense = ModelSizes(params, frozen, opt_state, *shape, layers, why_no_stages, trips, matmuls, flops, activations)
-    return _with_experts(dense, trace)
+    return _with_tables(_with_experts(dense, trace), trace)
+
+
+def _with_tables(sizes: ModelSizes, trace: Trace) -> ModelSizes:
+    """`sizes` with the fields for large embedding tables filled in. A table is recognised by its shape."""
+    looked_up, multiplied = collections.Counter[tuple[int, ...]](), set()
+    for eqn, runs in counted_equations(trace.jaxpr):
+        if eqn.primitive.name == "gather":
+            looked_up[shape_of(eqn.invars[0])] += runs * nbytes(eqn.outvars[0].aval)
+        elif describe(eqn).is_matmul:  # An output head may share the table, perhaps transposed.
+            multiplied.update(tuple(sorted(shape_of(var))) for var in eqn.invars)
+    tables = collections.Counter[tuple[int, ...]]()
+    for x in jax.tree.leaves((trace.inputs.params, trace.inputs.frozen)):
+        if x.ndim == 2 and x.shape in looked_up and tuple(sorted(x.shape)) not in multiplied:
+            tables[x.shape] += nbytes(x)
+    large = [shape for shape in tables if tables[shape] > looked_up[shape]]
+    return sizes._replace(tables=sum(tables[x] for x in large), looked_up=sum(looked_up[x] for x in large))
 
 
 def _with_experts(sizes: ModelSizes, trace: Trace) -> ModelSizes:
@@ -167,7 +186,12 @@ def estimate(sizes: ModelSizes, plan: Plan, accumulate: int) -> Estimate:
     passes = 3  # The backward pass costs twice as much as the forward pass.
     share = math.ceil(batch_layout.rows / fsdp) / sizes.examples / stage / sequence  # of the forward pass, in one slot
     activations, matmuls = sizes.activations * share, sizes.matmuls / stage
-    written = 2 * state + slots * (passes * activations * (1 + 1 / model) + 2 * grads)
+    # Experts stay where they are. So does a large table that is sharded, as the rows that are looked up travel instead.
+    keeps_tables = plan.zero_stage == 3 and stage == 1
+    staying = sizes.expert_weights * (1 - 1 / expert) + sizes.tables * keeps_tables
+    moving_share = 1 - staying / (sizes.params + sizes.frozen)
+    own_grads = grads * (moving_share + (1 - moving_share) / fsdp)
+    written = 2 * state + slots * (passes * activations * (1 + 1 / model) + 2 * own_grads)
     work = DeviceWork(passes * slots * share * sizes.flops / model, written)
 
     def transfer(axis: str, kind: str, calls: float, size: float) -> Transfer:
@@ -178,7 +202,6 @@ def estimate(sizes: ModelSizes, plan: Plan, accumulate: int) -> Estimate:
     # A pipeline gathers its weights and reduces their gradients once in a step.
     reductions = 1 if stage > 1 else slots
     gathers = 2 * slots if plan.zero_stage == 3 and stage == 1 else 1
-    moving_share = 1 - sizes.expert_weights * (1 - 1 / expert) / (sizes.params + sizes.frozen)  # Experts stay put.
     transfers = [
         transfer(DATA, "all-reduce", 1, grads / fsdp),
         transfer(STAGE, "collective-permute", 2 * slots, slots * activations * stage / sizes.layers / 4),
@@ -186,6 +209,8 @@ def estimate(sizes: ModelSizes, plan: Plan, accumulate: int) -> Estimate:
         transfer(FSDP, "reduce-scatter", reductions, reductions * moving_share * grads),
         transfer(MODEL, "all-reduce", slots * matmuls / 2, slots * activations / 2),
     ]
+    if sizes.tables and keeps_tables:
+        transfers.append(transfer(FSDP, "all-reduce", 2 * slots, 2 * slots * share * fsdp * sizes.looked_up / model))
     if expert > 1:  # There and back, in both passes.
         routed = 4 * slots * share * sizes.routed / model
         transfers.append(transfer(EXPERT, "all-to-all", 4 * slots * sizes.trips, routed))

@@ -53,6 +53,17 @@ def test_a_limit_rules_out_the_fastest_plan():
     assert trainer.report(trainer.init(WIDE, batch=batch), batch).memory_bytes <= 95 * MIB
 
 
+def test_a_large_table_is_sharded_and_only_its_rows_travel(capsys):
+    def loss(params, ids):
+        return ((params["table"][ids].sum(1) @ params["head"]) ** 2).mean()
+
+    params, ids = {"table": weight(10**6, 32), "head": weight(32, 8)}, jax.ShapeDtypeStruct((256, 8), "int32")
+    options = {"devices": jax.devices()[:4], "mesh": {"model": 1}, "shortlist": 1, "progress": False}
+    assert describe(jd.auto_plan(loss, TX, params, ids, explain=True, **options)) == "fsdp=4"
+    # A quarter of the table, of its gradient and of Adam's two moments is 122 MiB.
+    assert re.search(r"fsdp=4 .* 12[234] MiB +chosen", capsys.readouterr().out)
+
+
 def test_rare_rounds_make_replicas_cheap():
     options = {"bandwidth": 1e5, "shortlist": 2}
     assert describe(choose(WIDE, 64, **options)) == "model=4"
