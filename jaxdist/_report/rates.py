@@ -1,7 +1,7 @@
 """How fast devices and their links are: the rates at which a step's time is estimated.
 
-An accelerator's rates are fixed shares of the peaks on its data sheet. The shares for arithmetic and memory were chosen
-to match steps that were timed on one H200. Those for links are typical of NCCL, and were not measured.
+An accelerator's rates are 80% of the peaks on its data sheet. For arithmetic and memory, that matches steps that were
+timed on one H200. No other card, and no link between accelerators, has been timed.
 """
 
 import collections
@@ -34,8 +34,8 @@ class Rates:
         latency: Seconds that a collective takes however little it sends.
         launch: Seconds that any other operation takes however small it is.
         peak_flops: The data sheet's FLOPs per second, or 0 if they are unknown.
-        speeds: For matmuls in `"float8"`, `"float16"`, `"bfloat16"`, `"float32"` or with the `"highest"` precision,
-            their rate as a multiple of `flops`. The default is 1.
+        speeds: The rates of matmuls in `"float8"`, `"float16"`, `"bfloat16"`, `"float32"` or the `"highest"` precision,
+            and of XLA's own `"float32 convolution"`, as multiples of `flops`. The default is 1.
         by_axis: Bytes per second along mesh axes for which the user has given them.
         largest_node: The most devices that a node can have.
     """
@@ -93,7 +93,7 @@ _DATA_SHEETS = {
     "TPU7x": _DataSheet(1155, 3700, 90, 6, _TPU | {"float8": 2}, math.inf),
 }
 _UNKNOWN = _DataSheet(300, 2000, 125, 12, _AMPERE, math.inf)
-_SHARE_OF_FLOPS, _SHARE_OF_MEMORY, _SHARE_OF_LINKS = 0.7, 0.8, 0.8
+_SHARE_OF_PEAKS = 0.8
 ATTENTION_SPEED = 0.7  # of a fused attention kernel, as a multiple of `Rates.flops`
 HOST_BANDWIDTH = 2.5e10  # bytes per second between an accelerator and its host's memory, over PCIe
 
@@ -103,10 +103,10 @@ def _accelerator_rates(kind: str) -> Rates:
     sheet = next((x for name, x in _DATA_SHEETS.items() if is_whole and re.search(rf"\b{name}\b", kind)), _UNKNOWN)
     return Rates(
         source=f"guessed rates, as those of {kind} are unknown" if sheet is _UNKNOWN else f"the usual rates of {kind}",
-        flops=_SHARE_OF_FLOPS * sheet.flops * 1e12,
-        memory_bandwidth=_SHARE_OF_MEMORY * sheet.memory * 1e9,
-        bandwidth=_SHARE_OF_LINKS * sheet.link * 1e9,
-        network_bandwidth=_SHARE_OF_LINKS * sheet.network * 1e9,
+        flops=_SHARE_OF_PEAKS * sheet.flops * 1e12,
+        memory_bandwidth=_SHARE_OF_PEAKS * sheet.memory * 1e9,
+        bandwidth=_SHARE_OF_PEAKS * sheet.link * 1e9,
+        network_bandwidth=_SHARE_OF_PEAKS * sheet.network * 1e9,
         latency=2e-5,
         launch=3e-6,
         peak_flops=0 if sheet is _UNKNOWN else sheet.flops * 1e12,
@@ -116,7 +116,7 @@ def _accelerator_rates(kind: str) -> Rates:
 
 
 def _host_rates(devices: Sequence[Any]) -> Rates:
-    """The rates of one core of a recent server, times the cores that each device has."""
+    """The rates of one core, fitted to the steps of `benchmarks/step_time.py`, times the cores of each device."""
     if len({device.process_index for device in devices}) > 1:
         cores = 1.0  # All processes must arrive at the same estimate, whatever their own machines have.
     else:
@@ -124,12 +124,13 @@ def _host_rates(devices: Sequence[Any]) -> Rates:
         cores = min(available / len(devices), 4)  # Few operations keep more cores busy.
     return Rates(
         source="the usual rates of host devices",
-        flops=8e10 * cores,
-        memory_bandwidth=2e10 * cores,
-        bandwidth=2e9 * cores,
+        flops=1.2e11 * cores,
+        memory_bandwidth=1.5e10 * cores,
+        bandwidth=2.5e9 * cores,
         network_bandwidth=1e9,
-        latency=2e-5 / min(cores, 1),
-        launch=1e-6 / min(cores, 1),
+        latency=6e-5 / min(cores, 1),
+        launch=4e-6 / min(cores, 1),
+        speeds={"float32 convolution": 1 / 4},
     )
 
 

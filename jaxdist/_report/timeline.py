@@ -1,8 +1,8 @@
 """Estimates a step's time by walking its compiled program, whose instructions stand in the order in which they run.
 
-A device computes one operation at a time, which takes as long as its FLOPs or its memory traffic need, whichever is
-longer. Its links carry one collective at a time. The compiler writes a collective that it overlaps as a start and an
-end: the device computes on in between, and waits at the end for whatever has not arrived.
+A device computes one operation at a time, which takes the time of its FLOPs plus that of its memory traffic. Its links
+carry one collective at a time. The compiler writes a collective that it overlaps as a start and an end: the device
+computes on in between, and waits at the end for whatever has not arrived.
 """
 
 import collections
@@ -203,7 +203,7 @@ class _Walker:
         arithmetic += work.attention_flops / ATTENTION_SPEED
         is_attention = work.attention_flops or (op.opcode == "custom-call" and "attention<" in op.source)
         name = ATTENTION if is_attention else MATMULS if work.flops else OTHER_OPERATIONS
-        seconds = max(arithmetic / rates.flops, work.bytes / rates.memory_bandwidth)
+        seconds = arithmetic / rates.flops + work.bytes / rates.memory_bandwidth
         timeline.spend(Activity(DEVICE, name), rates.launch + seconds)
         timeline.flops += sum(work.flops.values()) + work.attention_flops
 

@@ -231,4 +231,6 @@ def _matmul_type(op: Instruction, scope: Computation) -> str:
         return "bfloat16"
     if dtype == "float64" or (dtype == "float32" and op.find(r"(?i)operand_precision\W+(highest)")):
         return "highest"
+    if op.opcode == "convolution" and dtype == "float32":
+        return "float32 convolution"
     return "float8" if dtype.startswith(("float8", "int8")) else dtype
