@@ -1,15 +1,19 @@
 """CI also runs the whole of `jaxdist check` from clean installs, alone and as a job."""
 
+import ast
 import subprocess
 import sys
 
 import jax
+import numpy as np
+import optax
 import pytest
 
 import jaxdist as jd
 from jaxdist._check import checks, table
 from jaxdist._cli import check
 from jaxdist._cli.main import main
+from tests.models import plan_of
 
 
 def run(monkeypatch, capsys, *names):
@@ -25,6 +29,18 @@ def test_what_works_is_a_row_with_its_figure(monkeypatch, capsys):
     )
     assert status == 0 and [row[2] for row in rows] == ["ok"] * 8
     assert "GFLOP/s" in rows[0][3] and "in blocks" in rows[1][3] and "GB/s" in rows[3][3]
+
+
+@pytest.mark.devices(2)
+@pytest.mark.exhaustive
+def test_the_measured_rates_can_be_pasted_into_a_report(monkeypatch, capsys):
+    two = jax.devices()[:2]
+    monkeypatch.setattr(jax, "devices", lambda: two)
+    status, (row,) = run(monkeypatch, capsys, "for trainer.report")
+    rates = ast.literal_eval(row[3].split("`")[1].removeprefix("rates="))
+    assert status == 0 and rates.keys() == {"flops", "memory_bandwidth", "bandwidth", "latency"}
+    trainer, x = jd.distribute(lambda w, x: (x @ w).mean(), optax.sgd(0.1), plan_of(data=1)), np.ones((2, 2), "float32")
+    assert trainer.report(trainer.init(x), x, rates=rates).rates.flops == rates["flops"]
 
 
 def test_a_wrong_kernel_or_an_error_fails_and_the_rest_still_run(monkeypatch, capsys):

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ import optax
 from jax import lax
 
 import jaxdist as jd
+from jaxdist._check.rates import measured_rates, shortest_seconds
 from jaxdist._common.trees import PyTree
 from jaxdist._kernels.attention import kernels_named_in
 
@@ -41,6 +41,12 @@ def all_checks() -> Iterator[Check]:
     for sizes in _meshes(jax.device_count()):
         name = ", ".join(f"{axis}={size}" for axis, size in sizes.items())
         yield Check("step", name, functools.partial(_step, sizes))
+    yield Check("rates", "for trainer.report", _rates)
+
+
+def _rates() -> str:
+    entries = (f'"{name}": {rate:.1e}' for name, rate in measured_rates().items())
+    return f"`rates={{{', '.join(entries)}}}`"
 
 
 def _is_on_host() -> bool:
@@ -55,16 +61,6 @@ def _require_close(found: PyTree, expected: PyTree, dtype: str) -> str:
     return f"error {error:.0e}"
 
 
-def _seconds(fn: Callable[[], Any]) -> float:
-    """The shortest time of a few runs. The first one includes compiling."""
-    times = []
-    for _ in range(4):
-        start = time.perf_counter()
-        jax.block_until_ready(fn())
-        times.append(time.perf_counter() - start)
-    return min(times)
-
-
 def _normal(*shapes: tuple[int, ...]) -> list[np.ndarray]:
     rng = np.random.default_rng(0)
     return [rng.standard_normal(shape, np.float32) for shape in shapes]
@@ -76,7 +72,7 @@ def _matmuls() -> str:
     for device in jax.local_devices():
         x = jax.device_put(matrix.astype(dtype), device)
         _require_close(np.asarray(square(x))[:8], matrix[:8] @ matrix, dtype)
-        speeds.append(2 * size**3 / _seconds(functools.partial(square, x)) / 1e9)
+        speeds.append(2 * size**3 / shortest_seconds(functools.partial(square, x)) / 1e9)
     return f"{min(speeds):,.0f} to {max(speeds):,.0f} GFLOP/s in {dtype}"
 
 
@@ -203,7 +199,9 @@ def _collective(name: str) -> str:
     x = jax.make_array_from_callback((count * count, columns), jax.NamedSharding(mesh, jax.P("all")), own)
     specs: Any = {"in_specs": jax.P("all"), "out_specs": jax.P("all"), "check_vma": False}
     run = jax.jit(jax.shard_map(lambda x: collective.run(x, count), mesh=mesh, **specs))
-    seconds = _seconds(lambda: run(x))  # Time it first: a process that raised below would leave the others waiting.
+    seconds = shortest_seconds(
+        lambda: run(x)
+    )  # Time it first: a process that raised below would leave the others waiting.
     for shard in run(x).addressable_shards:
         expected = collective.expected(numbers, jax.devices().index(shard.device))
         if not np.allclose(shard.data, expected[:, None], rtol=1e-5):

@@ -1,4 +1,4 @@
-"""Test this machine or job: its devices, the kernels, the collectives, and a step under each plan."""
+"""Test this machine or job: its devices, the kernels, the collectives, a step under each plan, and its rates."""
 
 import argparse
 
