@@ -141,7 +141,7 @@ def measure(
 
 def _with_tables(sizes: ModelSizes, trace: Trace) -> ModelSizes:
     """`sizes` with the fields for large embedding tables filled in. A table is recognised by its shape."""
-    looked_up, multiplied = collections.Counter[tuple[int, ...]](), set()
+    looked_up, multiplied = collections.Counter[tuple[int, ...]](), set[tuple[int, ...]]()
     for eqn, runs in counted_equations(trace.jaxpr):
         if eqn.primitive.name == "gather":
             looked_up[shape_of(eqn.invars[0])] += runs * nbytes(eqn.outvars[0].aval)
