@@ -123,6 +123,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("hardware", choices=["h200", "cpu"])
     parser.add_argument("--devices", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
     against_an_h200() if args.hardware == "h200" else against_the_host(args.devices, args.rounds)

@@ -33,6 +33,7 @@ class Rates:
         network_bandwidth: Bytes per second that it sends to other nodes.
         latency: Seconds that a collective takes however little it sends.
         launch: Seconds that any other operation takes however small it is.
+        transpose_cost: The extra time to transpose a large array, as a multiple of the time to read it.
         peak_flops: The data sheet's FLOPs per second, or 0 if they are unknown.
         speeds: The rates of matmuls in `"float8"`, `"float16"`, `"bfloat16"`, `"float32"` or the `"highest"` precision,
             and of XLA's own `"float32 convolution"`, as multiples of `flops`. The default is 1.
@@ -47,6 +48,7 @@ class Rates:
     network_bandwidth: float
     latency: float
     launch: float
+    transpose_cost: float = 0
     peak_flops: float = 0
     speeds: Mapping[str, float] = dataclasses.field(default_factory=dict)
     by_axis: Mapping[str, float] = dataclasses.field(default_factory=dict)
@@ -126,10 +128,11 @@ def _host_rates(devices: Sequence[Any]) -> Rates:
         source="the usual rates of host devices",
         flops=1.2e11 * cores,
         memory_bandwidth=1.5e10 * cores,
-        bandwidth=2.5e9 * cores,
+        bandwidth=3.5e9 * cores,
         network_bandwidth=1e9,
-        latency=6e-5 / min(cores, 1),
+        latency=4e-5 / min(cores, 1),
         launch=4e-6 / min(cores, 1),
+        transpose_cost=13,
         speeds={"float32 convolution": 1 / 4},
     )
 
@@ -157,6 +160,9 @@ def rates_for(devices: Sequence[Any], given: Mapping[str, Any] | None = None) ->
         changes.setdefault("network_bandwidth", changes["bandwidth"])
 
     usual = _host_rates(devices) if devices[0].platform == "cpu" else _accelerator_rates(devices[0].device_kind)
+    if devices[0].platform == "cpu" and "memory_bandwidth" in changes:
+        # Host devices may stand in for much faster ones, which would not be this slow to start an operation.
+        changes["launch"] = usual.launch * min(usual.memory_bandwidth / changes["memory_bandwidth"], 1)
     if changes:
         has_both = {"flops", "memory_bandwidth"} <= changes.keys()
         changes["source"] = "the given rates" if has_both else f"the given rates, and otherwise {usual.source}"

@@ -203,7 +203,8 @@ class _Walker:
         arithmetic += work.attention_flops / ATTENTION_SPEED
         is_attention = work.attention_flops or (op.opcode == "custom-call" and "attention<" in op.source)
         name = ATTENTION if is_attention else MATMULS if work.flops else OTHER_OPERATIONS
-        seconds = arithmetic / rates.flops + work.bytes / rates.memory_bandwidth
+        traffic = work.bytes + rates.transpose_cost * work.transposed
+        seconds = arithmetic / rates.flops + traffic / rates.memory_bandwidth
         timeline.spend(Activity(DEVICE, name), rates.launch + seconds)
         timeline.flops += sum(work.flops.values()) + work.attention_flops
 

@@ -80,6 +80,7 @@ _CONVOLUTION_TARGETS = {
 _SLICES = {"slice", "dynamic-slice", "gather"}  # They read only as much of their first operand as they give.
 # They change their first operand in place. The number is the position of the update among the operands.
 _UPDATES = {"dynamic-update-slice": 1, "scatter": 2}
+_LARGE = 2**21  # the bytes from which an array outgrows the cache of a CPU's core
 
 
 class DeviceWork(NamedTuple):
@@ -94,6 +95,7 @@ class OperationWork(NamedTuple):
     flops: dict[str, float]  # of its matmuls and convolutions, by the type in which they run
     attention_flops: float
     bytes: int  # read and written
+    transposed: int  # the bytes of the large arrays that it gives another innermost dim
 
 
 def read_work(text: str) -> DeviceWork:
@@ -124,7 +126,20 @@ class WorkReader:
         """The work of an instruction that is not a loop, a call or a conditional."""
         flops, written = self._flops_by_type(op, scope), self._written(op, scope)
         attention = attention_flops(op, _shapes(op.operands[:1], scope)[0]) if _is_attention(op) else 0
-        return OperationWork(flops, attention, written + self._read(op, scope) if written else 0)
+        traffic = written + self._read(op, scope) if written else 0
+        return OperationWork(flops, attention, traffic, self._transposed(op, scope))
+
+    def _transposed(self, op: Instruction, scope: Computation) -> int:
+        if op.opcode not in ("copy", "transpose"):
+            bodies = (self.program.computations[callee] for callee in op.callees)
+            return sum(self._transposed(inner, body) for body in bodies for inner in body.values())
+        size = sum(buffer.bytes for buffer in op.buffers)
+        if size < _LARGE or op.operands[0] not in scope:
+            return 0
+        before, after = _innermost_dim(scope[op.operands[0]]), _innermost_dim(op)
+        if permutation := op.find(r"dimensions=\{(.*?)\}"):
+            after = int(permutation.split(",")[after])
+        return size if before != after else 0
 
     def _visit(self, name: str, period: int) -> Iterator[tuple[float, float]]:
         scope = self.program.computations[name]
@@ -207,6 +222,12 @@ class WorkReader:
 
 def _is_attention(op: Instruction) -> bool:
     return op.opcode == "custom-call" and '"cudnn_fmha_backend_config"' in op.attributes
+
+
+def _innermost_dim(op: Instruction) -> int:
+    """The dim of the result whose neighbours are next to each other in memory, which its layout names first."""
+    layout = re.search(r"\]\{(\d+)", op.result)
+    return int(layout[1]) if layout else 0
 
 
 def _shapes(names: list[str], scope: Computation) -> list[Shape]:

@@ -117,6 +117,20 @@ def test_a_fusion_reads_and_writes_only_the_slices_that_it_touches():
 
 
 @pytest.mark.parametrize(
+    ("operation", "passes"),
+    [
+        ("{1,0} transpose(%0), dimensions={1,0}", 2 + 13),
+        ("{0,1} copy(%0)", 2 + 13),
+        ("{0,1} transpose(%0), dimensions={1,0}", 2),  # The layout undoes it.
+        ("{1,0} copy(%0)", 2),
+    ],
+)
+def test_a_large_transpose_costs_extra(operation, passes):
+    rates, large = Rates("test", 1, 2**22, 1, 1, latency=0, launch=0, transpose_cost=13), "f32[1024,1024]"
+    assert times(large + "{1,0} parameter(1)", large + operation, rates=rates) == (passes, 0)
+
+
+@pytest.mark.parametrize(
     ("dtype", "attributes", "teraflops"),
     [
         ("bf16", "", 989),

@@ -45,7 +45,7 @@ def test_whichever_is_smaller_travels():
 
 
 def test_a_limit_rules_out_the_fastest_plan():
-    slow_tensor_links = {"bandwidth": {"model": 1e3}}
+    slow_tensor_links = {"bandwidth": {"model": 1e3}, "memory_bandwidth": 1e12}  # so that the traffic alone decides
     assert describe(choose(WIDE, 64, **slow_tensor_links)) == "data=4"
     plan = choose(WIDE, 64, memory_limit=95 * MIB, **slow_tensor_links)
     trainer, batch = jd.distribute(mlp, TX, plan), weight(64, 1024)
