@@ -15,19 +15,21 @@ XLA_FLAGS = "--xla_gpu_mock_custom_calls --xla_gpu_autotune_level=0"
 
 
 @functools.cache
-def h200s() -> Sequence[Any]:
-    """Eight of them. Call it before JAX starts."""
+def h200s(nodes: int = 1) -> Sequence[Any]:
+    """Eight in each node. Call it before JAX starts."""
     jax.config.update("jax_platforms", "cpu")
     os.environ["XLA_FLAGS"] = XLA_FLAGS
     description = description_of("NVIDIA H200")
     _leave_cudnn_opaque()
     _pretend_host_memory()
-    return absent_gpus(description, 8)
+    return absent_gpus(description, 8, nodes)
 
 
-def absent_gpus(description: str, count: int) -> Sequence[Any]:
-    """The GPUs of one node, each as `description` says."""
-    return topologies.get_topology_desc(platform="cuda", target_config=description, topology=f"1x1x{count}").devices
+def absent_gpus(description: str, count: int, nodes: int = 1) -> Sequence[Any]:
+    """`count` GPUs in each node, all as `description` says."""
+    return topologies.get_topology_desc(
+        platform="cuda", target_config=description, topology=f"{nodes}x1x{count}"
+    ).devices
 
 
 @functools.cache

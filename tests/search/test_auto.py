@@ -8,9 +8,10 @@ import optax
 import pytest
 
 import jaxdist as jd
+from jaxdist._report.rates import rates_for
 from jaxdist._report.work import DeviceWork
 from jaxdist._search.auto import _limit
-from jaxdist._search.costs import Transfer, rates_for
+from jaxdist._search.costs import Transfer, rough_time
 from jaxdist._search.search import describe, every_plan
 from tests.blocks import weight
 from tests.models import plan_of, synced
@@ -44,12 +45,23 @@ def test_whichever_is_smaller_travels():
 
 
 def test_a_limit_rules_out_the_fastest_plan():
-    slow_tensor_links = {"bandwidth": {"model": 1e3}}
+    slow_tensor_links = {"bandwidth": {"model": 1e3}, "memory_bandwidth": 1e12}  # so that the traffic alone decides
     assert describe(choose(WIDE, 64, **slow_tensor_links)) == "data=4"
     plan = choose(WIDE, 64, memory_limit=95 * MIB, **slow_tensor_links)
     trainer, batch = jd.distribute(mlp, TX, plan), weight(64, 1024)
     assert plan.mesh.shape["fsdp"] == 4
     assert trainer.report(trainer.init(WIDE, batch=batch), batch).memory_bytes <= 95 * MIB
+
+
+def test_a_large_table_is_sharded_and_only_its_rows_travel(capsys):
+    def loss(params, ids):
+        return ((params["table"][ids].sum(1) @ params["head"]) ** 2).mean()
+
+    params, ids = {"table": weight(10**6, 32), "head": weight(32, 8)}, jax.ShapeDtypeStruct((256, 8), "int32")
+    options = {"devices": jax.devices()[:4], "mesh": {"model": 1}, "shortlist": 1, "progress": False}
+    assert describe(jd.auto_plan(loss, TX, params, ids, explain=True, **options)) == "fsdp=4"
+    # A quarter of the table, of its gradient and of Adam's two moments is 122 MiB.
+    assert re.search(r"fsdp=4 .* 12[234] MiB +chosen", capsys.readouterr().out)
 
 
 def test_rare_rounds_make_replicas_cheap():
@@ -162,10 +174,12 @@ def test_fixed_sizes_rules_and_the_other_inputs():
     assert plan.mesh.shape["fsdp"] == 4 and list(plan.rules) == rules
 
 
-def test_the_stated_cost_model():
-    rates = rates_for(jax.devices()[0], 10.0, 100.0, {"data": 2.0, "model": 8.0}, 0.5)
-    transfers = [Transfer(("model",), 4, 16), Transfer(("data", "model"), 1, 16)]
-    assert rates.cost(plan_of(data=2, model=2).mesh, DeviceWork(30, 200), transfers) == (3 + 2, (2 + 2) + (0.5 + 8))
+@pytest.mark.cpu_only
+def test_the_rough_time_of_a_plan_that_is_not_compiled():
+    given = {"flops": 10.0, "memory_bandwidth": 200.0, "bandwidth": {"data": 2.0, "model": 8.0}, "latency": 0.5}
+    mesh, rates = plan_of(data=2, model=2).mesh, rates_for(jax.devices(), given)
+    transfers = [Transfer(("model",), "all-reduce", 4, 16), Transfer(("data", "model"), "all-reduce", 1, 16)]
+    assert rough_time(mesh, rates, DeviceWork(30, 200), transfers) == (3 + 2, (2 + 2) + (0.5 + 8))
 
 
 @pytest.mark.cpu_only
