@@ -12,7 +12,7 @@ import optax
 from jax import lax
 
 import jaxdist as jd
-from jaxdist._check.rates import measured_rates, shortest_seconds
+from jaxdist._check.rates import fastest_dtype, measured_rates, shortest_seconds
 from jaxdist._common.trees import PyTree
 from jaxdist._kernels.attention import kernels_named_in
 
@@ -67,7 +67,7 @@ def _normal(*shapes: tuple[int, ...]) -> list[np.ndarray]:
 
 
 def _matmuls() -> str:
-    size, dtype = (512, "float32") if _is_on_host() else (4096, "bfloat16")
+    size, dtype = 512 if _is_on_host() else 4096, fastest_dtype()
     (matrix,), square, speeds = _normal((size, size)), jax.jit(lambda x: x @ x), []
     for device in jax.local_devices():
         x = jax.device_put(matrix.astype(dtype), device)
@@ -199,9 +199,8 @@ def _collective(name: str) -> str:
     x = jax.make_array_from_callback((count * count, columns), jax.NamedSharding(mesh, jax.P("all")), own)
     specs: Any = {"in_specs": jax.P("all"), "out_specs": jax.P("all"), "check_vma": False}
     run = jax.jit(jax.shard_map(lambda x: collective.run(x, count), mesh=mesh, **specs))
-    seconds = shortest_seconds(
-        lambda: run(x)
-    )  # Time it first: a process that raised below would leave the others waiting.
+    # Time it first: a process that raised below would leave the others waiting.
+    seconds = shortest_seconds(lambda: run(x))
     for shard in run(x).addressable_shards:
         expected = collective.expected(numbers, jax.devices().index(shard.device))
         if not np.allclose(shard.data, expected[:, None], rtol=1e-5):
@@ -252,7 +251,7 @@ def _step(sizes: dict[str, int]) -> str:
     size = max(2, *(sizes.get(axis, 1) for axis in ("model", "sequence", "stage")))
     params, rows, expected = _on_one_device(size, 144 if _is_on_host() else 128 * size)
     batch = np.resize(rows, (math.lcm(_DISTINCT_ROWS, 2 * jax.device_count()), rows.shape[1]))
-    dtype = "float32" if _is_on_host() else "bfloat16"
+    dtype = fastest_dtype()
     plan: Any = sizes
     tx = optax.chain(jd.all_reduce(), optax.sgd(_LEARNING_RATE))
     trainer = jd.distribute(_loss, tx, jd.hybrid_parallel(**plan), precision=None if _is_on_host() else dtype)

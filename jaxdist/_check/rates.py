@@ -11,10 +11,18 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
+from jaxdist._plans.gpus import lacks_bfloat16
 from jaxdist._report.rates import nodes_of
 from jaxdist._report.traffic import RING_FACTORS
 
 _REPEATS = 8  # within one program, so that the time to call it does not count
+
+
+def fastest_dtype() -> str:
+    """The type in which these devices are meant to multiply."""
+    if jax.default_backend() == "cpu":
+        return "float32"
+    return "float16" if lacks_bfloat16(jax.devices()[0]) else "bfloat16"
 
 
 def shortest_seconds(fn: Callable[[], Any]) -> float:
@@ -33,12 +41,12 @@ def measured_rates() -> dict[str, float]:
     Every process must call it. A link's rate is left out if there is no such link.
     """
     is_host, devices = jax.default_backend() == "cpu", _by_node(jax.devices())
-    size, dtype, floats = (512, jnp.float32, 2**22) if is_host else (8192, jnp.bfloat16, 2**27)
+    size, floats = (512, 2**22) if is_host else (8192, 2**27)
     seconds = functools.partial(_seconds_of, Mesh(devices, ("nodes", "neighbours")))
 
     def matrix(key: jax.Array) -> jax.Array:
         """Random numbers, on which a GPU runs slower than on zeros. Their powers neither overflow nor vanish."""
-        return jax.random.normal(key, (size, size), dtype) / size**0.5
+        return jax.random.normal(key, (size, size), fastest_dtype()) / size**0.5
 
     def vector(length: int) -> Callable[[jax.Array], jax.Array]:
         return lambda key: jnp.zeros(length) + jax.random.uniform(key)

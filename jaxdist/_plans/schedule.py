@@ -138,7 +138,7 @@ class Schedule:
         return min(max(x.tick - x.task.forward for x in bookings_of(self)) + 1, len(self.forward_ticks))
 
     def __str__(self) -> str:
-        labels = {(x.task.stage, x.tick, x.slot): label_of(self, x) for x in bookings_of(self)}
+        labels = {(x.task.stage, x.tick, x.slot): x.kind + label_of(self, x.task) for x in bookings_of(self)}
         width = max(map(len, labels.values()))
 
         def row(stage: int) -> str:
@@ -149,9 +149,9 @@ class Schedule:
         return "\n".join(map(row, range(self.stages)))
 
 
-def label_of(schedule: Schedule, booking: Booking) -> str:
-    chunk = chr(ord("a") + booking.task.chunk) if schedule.chunks > 1 else ""
-    return f"{booking.kind}{booking.task.microbatch}{chunk}"
+def label_of(schedule: Schedule, task: Task) -> str:
+    """The task's microbatch, and a letter for its chunk if a stage has several."""
+    return f"{task.microbatch}{chr(ord('a') + task.chunk) if schedule.chunks > 1 else ''}"
 
 
 def splits_backward(schedule: Schedule) -> bool:

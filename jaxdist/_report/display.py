@@ -20,7 +20,7 @@ from jaxdist._kernels.sequence import Method
 from jaxdist._pipeline.choices import PartitionSummary
 from jaxdist._plans.mesh import DATA, EXPERT, FSDP, MODEL, SEQUENCE, STAGE, describe_sizes
 from jaxdist._plans.plan import Plan
-from jaxdist._plans.schedule import Schedule
+from jaxdist._plans.schedule import BACKWARD, FORWARD, WEIGHTS, Schedule, bookings_of, label_of, slots_of, splits_backward
 from jaxdist._report.rates import Rates
 from jaxdist._report.timeline import (
     ATTENTION,
@@ -36,6 +36,7 @@ from jaxdist._report.timeline import (
 from jaxdist._report.traffic import Collective, sent_by_busiest_device
 
 _BLUE, _ORANGE = "#3b82f6", "#f97316"
+_PASS_COLOURS = {FORWARD: _BLUE, BACKWARD: _ORANGE, WEIGHTS: "#22c55e"}
 _PROCESS_COLOURS = _BLUE, _ORANGE, "#22c55e", "#a855f7", "#eab308", "#14b8a6", "#ef4444", "#ec4899"
 _MOST_DRAWN = 16  # drawn along each axis of a mesh
 _SLOT, _ROW, _LABELS = 22, 24, 60  # pixels
@@ -79,28 +80,25 @@ def mesh_html(mesh: Mesh) -> str:
 
 
 def schedule_html(schedule: Schedule) -> str:
-    """A row for each stage and a column for each slot. A backward slot is twice as wide, as it takes longer."""
+    """A row for each stage and a column for each slot. A whole backward pass takes longer, so it is twice as wide."""
+    lengths = {FORWARD: _SLOT, BACKWARD: _SLOT if splits_backward(schedule) else 2 * _SLOT, WEIGHTS: _SLOT}
     starts, width = {}, _LABELS
-    for tick in range(schedule.backward_ticks.stop):
-        for is_backward, ticks in enumerate((schedule.forward_ticks, schedule.backward_ticks)):
-            if tick in ticks:
-                starts[is_backward, tick], width = width, width + _SLOT * (1 + is_backward)
+    for tick, slot in slots_of(schedule):
+        starts[tick, slot], width = width, width + lengths[slot]
 
     shapes = []
     for stage in range(schedule.stages):
         shapes.append(_cell(_LABELS, stage, width - _LABELS, "#888", 0.12))
         shapes.append(f'<text x="0" y="{stage * _ROW + 15}">stage {stage}</text>')
-    for task in schedule.tasks:
-        label = f"{task.microbatch}{chr(ord('a') + task.chunk) if schedule.chunks > 1 else ''}"
-        for is_backward, (tick, colour) in enumerate([(task.forward, _BLUE), (task.backward, _ORANGE)]):
-            x, length = starts[is_backward, tick], _SLOT * (1 + is_backward)
-            shapes.append(_cell(x, task.stage, length, colour, 0.6 if task.chunk % 2 else 0.35))
-            shapes.append(
-                f'<text x="{x + length // 2}" y="{task.stage * _ROW + 15}" text-anchor="middle">{label}</text>'
-            )
+    for task, kind, tick, slot in bookings_of(schedule):
+        x, length = starts[tick, slot], lengths[slot]
+        place = f'x="{x + length // 2}" y="{task.stage * _ROW + 15}"'
+        shapes.append(_cell(x, task.stage, length, _PASS_COLOURS[kind], 0.6 if task.chunk % 2 else 0.35))
+        shapes.append(f'<text {place} text-anchor="middle">{label_of(schedule, task)}</text>')
+    for_weights = ", with those for the weights in green" * splits_backward(schedule)
     return _figure(
         _svg(shapes, width, schedule.stages),
-        f"{schedule.name}: forward passes in blue and backward passes in orange, numbered by microbatch"
+        f"{schedule.name}: forward passes in blue and backward passes in orange{for_weights}, numbered by microbatch"
         f"{', lettered by chunk' * (schedule.chunks > 1)}. Stages wait in {schedule.idle_fraction:.0%} of the slots.",
     )
 

@@ -14,7 +14,7 @@ from jax.experimental import multihost_utils
 from jaxdist._common.checks import check_choice, check_count, check_instance, check_memory_limit, warn
 from jaxdist._common.loss import LossFn
 from jaxdist._common.trees import PyTree, shapes_of
-from jaxdist._plans.mesh import AXES, EXPERT, SEQUENCE, STAGE, memory_of_a_device
+from jaxdist._plans.mesh import AXES, EXPERT, SEQUENCE, STAGE
 from jaxdist._plans.plan import Plan, data_parallel
 from jaxdist._plans.specs import Rules
 from jaxdist._report.display import MOST_UNREAD, in_bytes, in_seconds
@@ -24,7 +24,7 @@ from jaxdist._search.costs import estimate, measure, rough_time
 from jaxdist._search.search import Candidate, describe, every_plan, known_limit, ranked, ranking, search
 from jaxdist._training.feed import FedBatch
 from jaxdist._training.inputs import checked_call
-from jaxdist._training.memory_limit import ROOM
+from jaxdist._training.memory_limit import Limit
 from jaxdist._training.programs import compile_and_report
 from jaxdist._training.trainer import distribute
 
@@ -203,7 +203,7 @@ def _limit(memory_limit: float | None, devices: Sequence[Any]) -> float:
     check_memory_limit(memory_limit)
     if memory_limit is not None:
         return memory_limit
-    limit = ROOM * memory_of_a_device(devices)
+    limit = Limit.by_default(devices).aim
     is_shared = jax.process_count() > 1 and len({device.process_index for device in devices}) > 1
     if is_shared:  # all must choose the same plan
         limit = float(multihost_utils.process_allgather(np.float32(limit)).min())

@@ -113,7 +113,7 @@ def test_a_pipeline_has_its_schedule():
     assert len(list(page(found.to_html()).iter("svg"))) == 2  # the timeline and the schedule
 
 
-@pytest.mark.parametrize("name", ["1f1b", "gpipe", "interleaved"])
+@pytest.mark.parametrize("name", ["1f1b", "gpipe", "interleaved", "zero-bubble"])
 def test_the_picture_of_a_schedule_has_each_pass_once_and_none_overlap(name):
     schedule = jd.Schedule(name, stages=3, microbatches=6)
     passes = [box.attrib for box in page(schedule_html(schedule)).iter("rect") if box.get("fill") != "#888"]

@@ -1,0 +1,47 @@
+"""A quarter of Llama 3 8B, unedited and with default settings: the bytes that it sends, and how well they overlap.
+
+The bytes are read from the program. The times are the report's estimates.
+"""
+
+import math
+
+import pytest
+
+import jaxdist as jd
+from benchmarks import llama
+from benchmarks.absent_gpu import h200s
+
+
+def report_of(mesh, *, layers=8, is_scanned=True, rows=None, accumulate=None):
+    count = math.prod(mesh.get(axis, 1) for axis in ("data", "stage", "fsdp", "model"))
+    plan = jd.hybrid_parallel(**{"data": 1} | mesh, devices=h200s(nodes=math.ceil(count / llama.NODE)))
+    trainer = jd.distribute(llama.loss, llama.TX, plan, precision="bfloat16", accumulate=accumulate)
+    params, batch = llama.weights(layers, 32_768, is_scanned=is_scanned), llama.batch(rows or count)
+    report = trainer.report(trainer.init(params, batch=batch), batch)
+    assert (report.unread, report.untimed) == ((), ())
+    print("FIG", mesh, report.seconds, report.exposed_seconds / report.seconds, report.bytes_per_step, report.memory_bytes/2**30)
+    return report
+
+
+@pytest.mark.parametrize(
+    ("mesh", "options", "gigabytes", "waiting", "milliseconds"),
+    [
+        ({"data": 8, "fsdp": 8}, {}, 12.8, 0.08, 215),
+        ({"data": 8}, {}, 14.1, 0.04, 225),
+        ({"model": 8}, {}, 33.5, 0.22, 265),
+        ({"fsdp": 8, "shard": "optimizer"}, {"accumulate": 4, "rows": 32}, 14.5, 0.03, 840),
+        ({"data": 2, "stage": 4, "microbatches": 16}, {"rows": 32}, 8.8, 0.02, 1070),
+        ({"fsdp": 8}, {"is_scanned": False}, 7.8, 0.02, 188),
+    ],
+    ids=str,
+)
+def test_traffic_and_overlap(mesh, options, gigabytes, waiting, milliseconds):
+    report = report_of(mesh, **options)
+    assert report.bytes_per_step <= gigabytes * 1e9
+    assert report.exposed_seconds <= waiting * report.seconds
+    assert report.seconds <= milliseconds / 1e3
+
+
+def test_many_devices_add_their_gradients_in_float32():
+    sums = [x for x in report_of({"fsdp": 64}, layers=2).collectives if x.kind == "reduce-scatter"]
+    assert {x.dtype for x in sums} == {"float32"}
