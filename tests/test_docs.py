@@ -22,6 +22,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCKS = {page.name: re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S) for page in PAGES}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("page", [name for name, blocks in BLOCKS.items() if blocks and name != "models.md"])
 def test_code_in_the_manual(page, tmp_path, monkeypatch):
     """`tests/zoo` runs the page on other libraries' models."""

@@ -17,7 +17,7 @@ from jaxdist._common.trees import PyTree
 from jaxdist._kernels.attention import kernels_named_in
 
 HEAD_WIDTH = 64
-TOLERANCES = {"float32": 1e-3, "bfloat16": 5e-2}  # relative to an array's norm
+TOLERANCES = {"float32": 1e-3, "bfloat16": 5e-2, "float16": 5e-2}  # relative to an array's norm
 
 
 class Check(NamedTuple):
@@ -30,9 +30,9 @@ def all_checks() -> Iterator[Check]:
     yield Check("devices", "a product on each", _matmuls)
     for name, (dtype, tokens, key_heads, keywords) in _ATTENTION.items():
         yield Check("attention", f"{dtype}, {name}", functools.partial(_attention, dtype, tokens, key_heads, keywords))
-    for dtype in TOLERANCES:
+    for dtype in "float32", _half_type():
         yield Check("cross_entropy", dtype, functools.partial(_cross_entropy, dtype))
-    for dtype in TOLERANCES:
+    for dtype in "float32", _half_type():
         yield Check("experts", f"{dtype}, a skewed router", functools.partial(_experts, dtype, 1))
     if devices := _smallest_factor(jax.device_count()):
         yield Check("experts", f"expert={devices}", functools.partial(_experts, "float32", devices))
@@ -47,6 +47,10 @@ def all_checks() -> Iterator[Check]:
 def _rates() -> str:
     entries = (f'"{name}": {rate:.1e}' for name, rate in measured_rates().items())
     return f"`rates={{{', '.join(entries)}}}`"
+
+
+def _half_type() -> str:
+    return "bfloat16" if _is_on_host() else fastest_dtype()
 
 
 def _is_on_host() -> bool:

@@ -20,7 +20,16 @@ from jaxdist._kernels.sequence import Method
 from jaxdist._pipeline.choices import PartitionSummary
 from jaxdist._plans.mesh import DATA, EXPERT, FSDP, MODEL, SEQUENCE, STAGE, describe_sizes
 from jaxdist._plans.plan import Plan
-from jaxdist._plans.schedule import BACKWARD, FORWARD, WEIGHTS, Schedule, bookings_of, label_of, slots_of, splits_backward
+from jaxdist._plans.schedule import (
+    BACKWARD,
+    FORWARD,
+    WEIGHTS,
+    Schedule,
+    bookings_of,
+    label_of,
+    slots_of,
+    splits_backward,
+)
 from jaxdist._report.rates import Rates
 from jaxdist._report.timeline import (
     ATTENTION,

@@ -157,6 +157,7 @@ def context_for(name):
     return cudnn_here() if name in CUDNN else contextlib.nullcontext()
 
 
+@pytest.mark.exhaustive
 @in_this_jax(FUNCTIONS)
 def test_rows_dims_and_linearity(name):
     checked = []

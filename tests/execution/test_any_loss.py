@@ -168,7 +168,7 @@ def drawn(rng):
     return wrap(loss_fn), (first, inside, last, end), MIXING.keys().isdisjoint(first + inside)
 
 
-@pytest.mark.sweep(every=2)
+@pytest.mark.sweep(every=4)
 @pytest.mark.filterwarnings("ignore:A batch of")
 @pytest.mark.parametrize("seed", range(int(os.environ.get("JAXDIST_LOSSES", 16))))
 def test_a_drawn_loss_equals_one_device_or_is_refused(seed):

@@ -52,7 +52,7 @@ def rows(count):
     return jax.tree.map(lambda x: x[:count], BATCH)
 
 
-@pytest.mark.sweep(every=2)
+@pytest.mark.sweep(every=4)
 @pytest.mark.parametrize("name", ONE_PASS)
 def test_sums_over_the_examples_take_one_pass(name):
     trainer = jd.distribute(ONE_PASS[name], TX, plan_of(data=2), accumulate=2)
@@ -60,7 +60,7 @@ def test_sums_over_the_examples_take_one_pass(name):
     assert_exact(trainer, W, rows(13))
 
 
-@pytest.mark.sweep(every=2)
+@pytest.mark.sweep(every=4)
 @pytest.mark.parametrize("name", TWO_PASSES)
 def test_examples_that_meet_late_take_two_passes(name):
     trainer = jd.distribute(TWO_PASSES[name], TX, plan_of(data=2), accumulate=2)

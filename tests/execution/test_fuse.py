@@ -199,7 +199,7 @@ def fusions(trainer, params=PARAMS, batch=BATCH):
     return [(x.kind, x.how) for x in trace.fusions]
 
 
-@pytest.mark.sweep(every=3)
+@pytest.mark.sweep(every=6)
 @pytest.mark.parametrize(
     ("name", "how"),
     [(name, how) for how, table in {"kernel": KERNEL, "blocks": BLOCKS, "whole": WHOLE}.items() for name in table],
@@ -231,7 +231,7 @@ FINITE_MASKS = {
 }
 
 
-@pytest.mark.sweep(every=3)
+@pytest.mark.sweep(every=6)
 @pytest.mark.parametrize(("fill", "size"), [(-1e4, 2.0**14), (-1e4, 1.0), (-1e9, 2.0**30), (-(2.0**100), 2.0**102)])
 @pytest.mark.parametrize("name", FINITE_MASKS)
 def test_a_finite_mask_hides_only_what_it_hides_in_the_model(name, fill, size):
@@ -240,7 +240,7 @@ def test_a_finite_mask_hides_only_what_it_hides_in_the_model(name, fill, size):
     assert_exact(trainer, PARAMS, BATCH, tolerance=1e-4)
 
 
-@pytest.mark.sweep(every=2)
+@pytest.mark.sweep(every=4)
 @pytest.mark.parametrize("sizes", [{"sequence": 4}, {"data": 2, "fsdp": 2}, {"data": 2, "model": 2}], ids=str)
 def test_a_finite_mask_has_the_models_gradient_under_any_plan(sizes):
     # The first example's scores are around the fill, so its hidden keys share the weight with the others.
@@ -318,7 +318,7 @@ SLICED = {
 }
 
 
-@pytest.mark.sweep(every=2)
+@pytest.mark.sweep(every=4)
 @pytest.mark.parametrize("name", SLICED)
 def test_logits_whose_tokens_are_sliced(name):
     trainer = jd.distribute(model(lambda q, k, v, b: q, SLICED[name]), TX, plan_of())
@@ -421,7 +421,7 @@ IN_FLOAT64 = {
 }
 
 
-@pytest.mark.sweep(every=5)
+@pytest.mark.sweep(every=15)
 @pytest.mark.parametrize("sizes", [{}, {"fsdp": 2, "model": 3}], ids=str)
 @pytest.mark.parametrize("name", IN_FLOAT64)
 def test_float64_stays_float64(name, sizes):
@@ -434,7 +434,7 @@ def scanned(layer):
     return lambda x, qkv: lax.scan(lambda x, scale: (jax.checkpoint(layer)(x, scale * qkv), None), x, jnp.ones(2))[0]
 
 
-@pytest.mark.sweep(every=2)
+@pytest.mark.sweep(every=4)
 @pytest.mark.parametrize(
     ("sizes", "attend", "wrap"),
     [

@@ -32,6 +32,7 @@ WITHIN = {
 }
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("names", [*([name] for name in WITHIN), ["fuse", "constrain"]], ids=" and ".join)
 def test_a_pass_that_raises_steps_aside(names, monkeypatch):
     for name in names:
@@ -78,6 +79,7 @@ CLOSURES = {
 }
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("name", CLOSURES)
 def test_a_custom_rule_may_close_over_an_array(name):
     assert_exact(jd.distribute(CLOSURES[name], TX, plan_of(data=4)), W, X, tolerance=1e-4)

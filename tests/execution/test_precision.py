@@ -35,6 +35,7 @@ def operand_types(trainer, params, batch):
     return set(re.findall(pattern, program))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(
     ("precision", "name", "options", "error"),

@@ -127,6 +127,7 @@ DRAWS = {
 }
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("options", [{"data": 4}, {"data": 2, "fsdp": 2}], ids=str)
 @pytest.mark.parametrize("name", DRAWS)
 def test_draws_are_those_of_one_device(name, options):

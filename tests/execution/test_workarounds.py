@@ -397,7 +397,7 @@ REWRITTEN = {
 AT_THE_EDGES = [{"fsdp": 4}, {"data": 2, "fsdp": 2}, {"data": 2, "fsdp": 2, "model": 2}, {"fsdp": 2, "sequence": 3}]
 
 
-@pytest.mark.sweep(every=18)
+@pytest.mark.sweep(every=36)
 @pytest.mark.filterwarnings("ignore:The sequence is gathered")
 @pytest.mark.parametrize(("rows", "tokens"), [(1, 4), (3, 3), (4, 7), (6, 6)])
 @pytest.mark.parametrize("sizes", AT_THE_EDGES, ids=str)

@@ -11,15 +11,17 @@ import jaxdist as jd
 from benchmarks import llama
 from benchmarks.absent_gpu import h200s
 
+# Fixed here, so that only a change of the program moves the figures.
+RATES = {"flops": 700e12, "memory_bandwidth": 4e12, "bandwidth": 450e9, "network_bandwidth": 50e9, "latency": 20e-6}
+
 
 def report_of(mesh, *, layers=8, is_scanned=True, rows=None, accumulate=None):
     count = math.prod(mesh.get(axis, 1) for axis in ("data", "stage", "fsdp", "model"))
     plan = jd.hybrid_parallel(**{"data": 1} | mesh, devices=h200s(nodes=math.ceil(count / llama.NODE)))
     trainer = jd.distribute(llama.loss, llama.TX, plan, precision="bfloat16", accumulate=accumulate)
     params, batch = llama.weights(layers, 32_768, is_scanned=is_scanned), llama.batch(rows or count)
-    report = trainer.report(trainer.init(params, batch=batch), batch)
+    report = trainer.report(trainer.init(params, batch=batch), batch, rates=RATES)
     assert (report.unread, report.untimed) == ((), ())
-    print("FIG", mesh, report.seconds, report.exposed_seconds / report.seconds, report.bytes_per_step, report.memory_bytes/2**30)
     return report
 
 

@@ -99,6 +99,7 @@ def test_no_arithmetic_goes_to_the_experts_that_a_router_leaves_out(monkeypatch,
     assert set(seen) == {2, 5} and len(seen) <= 32 + 2 * 3  # The last block of each may be partly padding.
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.exhaustive)])
 def test_it_works_eagerly_under_vmap_and_in_a_shard_map(monkeypatch, platform):
     monkeypatch.setattr(dispatch, "platform", lambda: platform)
@@ -126,6 +127,7 @@ def with_cotangent(change):
     return identity
 
 
+@pytest.mark.exhaustive
 def test_an_expert_keeps_its_custom_derivatives():
     weights, tokens, gates = random_like((np.empty((4, 6, 6)), np.empty((8, 6)), np.empty((8, 1))))
     choices, tokens = np.arange(8)[:, None] % 3, tokens * (np.arange(8) > 0)[:, None]  # `relu` has a rule for 0.
@@ -193,6 +195,7 @@ PLANS = [
 ]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.sweep(every=6)
 @pytest.mark.parametrize(("sizes", "options"), PLANS, ids=str)
 def test_training_with_a_balance_term_equals_one_device(sizes, options):
@@ -224,6 +227,7 @@ BETWEEN = {
 }
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("between", BETWEEN)
 def test_ragged_products_with_rows_to_spare_and_more_between_them(between):
     def loss_fn(p, x):
@@ -236,6 +240,7 @@ def test_ragged_products_with_rows_to_spare_and_more_between_them(between):
     assert_matches_one_device(trainer, SGD, params, [mixture.batches()[0][:, 0]], tolerance=1e-4)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.optimized
 def test_32_experts_take_their_useful_operations_and_only_tokens_travel():
     count, width, hidden, tokens, devices = 32, 64, 128, 4096, 4
@@ -265,6 +270,7 @@ def test_32_experts_take_their_useful_operations_and_only_tokens_travel():
     assert (report.memory["params"], report.memory["opt_state"]) == pytest.approx((held, 2 * held), abs=16)
 
 
+@pytest.mark.exhaustive
 def test_under_a_half_precision_the_tokens_travel_in_it():
     def run(mix, plan):
         def loss_fn(weights, batch):

@@ -19,7 +19,7 @@ from tests.models import assert_matches_one_device, one_device, optimized, plan_
 SGD = optax.sgd(0.5)
 
 
-@pytest.mark.sweep(every=3)
+@pytest.mark.sweep(every=6)
 @pytest.mark.parametrize(
     ("options", "heads", "words", "tokens"),
     [
@@ -48,6 +48,7 @@ def test_with_adam_accumulation_a_ragged_batch_and_layers_written_out():
     assert_matches_one_device(trainer, adam, decoder.params(), [decoder.batch()] * 2, loss_fn=decoder.plain)
 
 
+@pytest.mark.exhaustive
 def test_a_model_that_is_written_for_one_example():
     def loss_fn(params, batch):
         return jax.vmap(decoder.with_kernels, (None, 0))(params, batch)
@@ -56,6 +57,7 @@ def test_a_model_that_is_written_for_one_example():
     assert_matches_one_device(trainer, SGD, decoder.params(), [decoder.batch(7)], loss_fn=decoder.plain)
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(("precision", "tolerance"), [(None, 1e-5), ("bfloat16", 2**-6)])
 def test_they_run_in_a_partly_manual_shard_map_of_the_users(precision, tolerance):
     def losses(table, tokens):

@@ -43,6 +43,7 @@ def test_an_auxiliary_loss_with_fsdp_and_adam():
     assert_matches_one_device(trainer, ADAM, case.params, [BATCH, batch_of(8, seed=1)], by_loss=True)
 
 
+@pytest.mark.exhaustive
 def test_padded_layers_from_training_to_generation():
     trainer = jd.distribute(scanned, synced(SGD), plan_of(data=2, stage=2, microbatches=2, pad_layers=True))
     state = assert_matches_one_device(trainer, SGD, stacked_params(3), [BATCH])

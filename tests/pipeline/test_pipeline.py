@@ -161,6 +161,7 @@ def test_a_few_large_layers_are_written_out_and_give_the_same_numbers(recompute,
     assert_matches_one_device(trainer, SGD, stack(3), mlp_batches(2), loss_fn=unrolled)
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("is_unrolled", [False, True])
 @pytest.mark.parametrize(

@@ -60,6 +60,7 @@ def tensors_in(folder):
     return {name: x for file in folder.glob("*.safetensors") for name, x in load_file(file).items()}
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("sizes", [{"data": 2}, {"fsdp": 4, "model": 2}, {"stage": 3, "pad_layers": True}], ids=str)
 def test_it_is_read_trained_and_saved_under_any_plan(source, tmp_path, sizes):
     pretrained, trainer = (

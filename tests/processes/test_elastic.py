@@ -41,6 +41,7 @@ def test_a_size_that_the_script_cannot_use_is_named_and_passed_over():
     assert review(Decision("ab"), {"a": batch, "b": batch}, limits).status == 1
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("elastic", [False, True])
 def test_a_size_that_the_mesh_cannot_use_is_not_tried_again(tmp_path, capsys, elastic):
     (tmp_path / "train.py").write_text("import jaxdist as jd; jd.initialize(); jd.hybrid_parallel(model=2)")

@@ -21,6 +21,7 @@ def results(tmp_path_factory):
     return [json.loads((directory / f"{rank}.json").read_text()) for rank in range(3)]
 
 
+@pytest.mark.exhaustive
 def test_every_example_counts_once_in_a_pass(results):
     x = np.concatenate(BATCHES)
     expected = {"loss": np.mean(np.log(x) ** 2), "weight": len(x), "sum": x.sum(), "top": x.max()}

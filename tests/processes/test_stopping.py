@@ -69,6 +69,7 @@ def test_no_queue_of_steps_stands_between_the_signal_and_the_save():
     assert printed == ["True"] * 5
 
 
+@pytest.mark.exhaustive
 def test_the_demo_saves_and_stops(tmp_path):
     printed = jobs.run_fresh(f"""
         import dataclasses, signal

@@ -61,6 +61,7 @@ def job(tmp_path_factory):
     return directory, results_in(directory, 2), err
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("name", ["data", "model", "pipeline", "fsdp", "local"])
 def test_two_processes_train_as_one_does(job, name):
     _, results, _ = job

@@ -41,6 +41,7 @@ def test_every_name_parameter_and_flag_is_still_there(release):
     assert [name for name, old in then.items() if old and not accepts_the_same_calls(old, now[name])] == []
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("release", "name"), SAVED)
 def test_a_checkpoint_opens_whole_and_goes_on_as_it_did(release, name):
     expected, (trainer, like) = json.loads((release / f"{name}.json").read_text()), RUNS[name].start()

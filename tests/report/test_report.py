@@ -118,7 +118,7 @@ def test_the_picture_of_a_schedule_has_each_pass_once_and_none_overlap(name):
     schedule = jd.Schedule(name, stages=3, microbatches=6)
     passes = [box.attrib for box in page(schedule_html(schedule)).iter("rect") if box.get("fill") != "#888"]
     spans = np.array(sorted((int(box["y"]), int(box["x"]), int(box["width"])) for box in passes))
-    rows = spans.reshape(3, 2 * 6 * schedule.chunks, 3)
+    rows = spans.reshape(3, (3 if name == "zero-bubble" else 2) * 6 * schedule.chunks, 3)
     assert (rows[:, :, 0] == rows[:, :1, 0]).all() and (np.diff(rows[:, :, 1]) > rows[:, :-1, 2]).all()
 
 

@@ -22,6 +22,7 @@ def unpacked(rows, tokens):
     return {"tokens": long_model.batch(rows, tokens)["tokens"]}
 
 
+@pytest.mark.exhaustive
 def test_with_replicas_and_a_length_that_does_not_divide():
     trainer = jd.distribute(long_model.with_kernels, synced(SGD), plan_of(data=2, sequence=2))
     assert_matches_one_device(trainer, SGD, long_model.params(), [long_model.batch(2, 15)], loss_fn=long_model.plain)
@@ -53,6 +54,7 @@ def test_in_half_precision_with_adam_and_averaging():
     assert_close(trainer.params(state), jax.tree.map(lambda *x: np.mean(x, 0), *alone), 1e-3)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.optimized
 def test_a_long_example_stays_split_and_takes_its_share_of_the_memory():
     """With segments in a scan over layers, JAX would store the masks of the whole ring if it were let."""

@@ -40,6 +40,7 @@ def mlp(how=None):
     return loss_fn
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("sizes", [{"data": 2, "fsdp": 2, "model": 2}, {"data": 2}], ids=str)
 @pytest.mark.parametrize("how", ["collective", "constraint", "explicit"])
 def test_a_models_own_axis_names(how, sizes):
@@ -108,6 +109,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.sweep(every=3)
 @pytest.mark.optimized
 @pytest.mark.parametrize("name", LAYERS)
@@ -135,6 +137,7 @@ def test_the_warning_of_a_whole_weight_gives_a_rule_that_splits_it():
     assert [x.sharding.spec for x in jax.tree.leaves(init(rules=rules).params)] == [P(None, "model")] * 2
 
 
+@pytest.mark.exhaustive
 def test_attention_with_a_scale_of_its_own_in_each_layer_is_pipelined():
     def loss_fn(layers, x):
         for index, w in enumerate(layers):

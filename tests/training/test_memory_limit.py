@@ -78,6 +78,7 @@ def test_many_examples_fit_for_no_more_operations(name, capsys):
     assert 1 <= capsys.readouterr().err.count("jaxdist: fitting the step into") <= 3
 
 
+@pytest.mark.exhaustive
 @pytest.mark.optimized
 @pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("name", ["scanned", "listed", "unlike"])
@@ -171,6 +172,7 @@ def test_no_means_changes_the_numbers(name, sizes, precision, means):
     assert_close(jax.device_get(found), jax.device_get(expected), 2e-3 if precision else 1e-5)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.optimized
 def test_a_fitted_step_equals_one_device_and_is_compiled_once(caplog):
     params, batch = SMALL[0], random_like(np.empty((8, 64, 32)))

@@ -43,7 +43,7 @@ def on_host(state):
     return {x.sharding.memory_kind for x in arrays} == {"pinned_host"}
 
 
-@pytest.mark.sweep(every=4)
+@pytest.mark.sweep(every=8)
 @pytest.mark.parametrize("name", CASES)
 def test_it_trains_saves_and_resumes_as_without(name, tmp_path):
     (loss_fn, params, batches), tx, sizes, precision = CASES[name]

@@ -98,7 +98,7 @@ def discovered():
     return {name: x for name, x in found.items() if name not in ("normalize", "schedule_free_eval_params")}
 
 
-@pytest.mark.sweep(every=3)
+@pytest.mark.sweep(every=6)
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", sorted({*discovered(), *WITH_A_RATE.split(), *OTHERS, *REFUSED}))
 def test_every_optimizer_equals_one_device_or_is_refused_by_name(name):

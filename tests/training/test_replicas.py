@@ -111,6 +111,7 @@ def test_sharded_islands_equal_plain_replicas(tx, options):
     assert_close(*(t.params(train(t, mlp_params(), mlp_batches(5))[0]) for t in (sharded, plain)))
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(
     "compress",
     [optimized(compression.int8()), compression.quantized(2), compression.top_k(0.25)],

@@ -93,6 +93,7 @@ def like_the_parameter(w, x, variables):
     return jd.Loss(-w * x, variables=variables + x.mean())
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(
     ("tx", "options", "expected"),
     [

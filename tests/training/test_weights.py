@@ -27,7 +27,7 @@ def scalar(w, batch):
     return jd.Loss(jnp.average(w * batch["x"], weights=batch["weight"]), batch["weight"].sum())
 
 
-@pytest.mark.sweep(every=2)
+@pytest.mark.sweep(every=4)
 @pytest.mark.parametrize(
     ("loss_fn", "options"),
     [

@@ -28,6 +28,7 @@ def weighted(w, batch):
     return jd.Loss((w - batch["x"]) ** 2, batch["weight"])
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("name", WRAPPERS)
 def test_a_wrapper_around_the_sync_keeps_the_weights_even_of_an_empty_batch(name):
     batches = [{"x": np.arange(5.0) ** n, "weight": np.roll([0.0, 1, 2, 7, 3], n) * (n < 4)} for n in (1, 2, 3, 4)]

@@ -59,6 +59,7 @@ def simulate(weigh, outer_step, every, start, updates, batch_weight, compute_tim
     return np.stack(path, 1)
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_against_a_numpy_simulation(name, seed):

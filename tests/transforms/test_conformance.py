@@ -59,7 +59,7 @@ def gradients(params):
     return jax.tree.map(lambda g, x: (g * (x.dtype != np.int32)).astype(x.dtype), noise, params)
 
 
-@pytest.mark.sweep(every=6)
+@pytest.mark.sweep(every=12)
 def test_is_a_scan_carry_with_the_same_results_in_every_context(make):
     run = trajectory(make(), PARAMS)
     first, *others = (mapped(run)(gradients(PARAMS), KEYWORDS)[0] for mapped in CONTEXTS.values())
@@ -81,6 +81,7 @@ def test_keeps_structure_and_dtypes(make):
     chex.assert_trees_all_equal_shapes_and_dtypes((updates, new_state), (PARAMS, state))
 
 
+@pytest.mark.sweep(every=2)
 def test_is_the_same_inside_chain_masked_and_inject_hyperparams(make):
     params = {"in": np.ones((6, 8), np.float32), "out": np.ones(2, np.float32)}
     nested = optax.chain(

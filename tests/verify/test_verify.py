@@ -97,6 +97,7 @@ def batch_norm(axis_name, verify=verify_independent):
     return verify(synced(ADAM), loss, start["params"], variables={"batch_stats": start["batch_stats"]})
 
 
+@pytest.mark.exhaustive
 def test_local_batch_norm_is_a_fault_and_a_shared_one_is_not():
     with pytest.raises(AssertionError, match=r"mixes examples.*axis_name='data'"):
         batch_norm(None)
@@ -110,6 +111,7 @@ def test_a_metric_that_is_no_mean_is_a_fault():
         )
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(
     ("start", "sound", "faulty"),
     [
@@ -198,12 +200,14 @@ def with_dropout(params, batch, key):
     return mlp(params, batch | {"x": batch["x"] * jax.random.bernoulli(key, 0.5, batch["x"].shape)})
 
 
+@pytest.mark.exhaustive
 def test_dropout_is_compared_unless_each_replica_has_a_batch_of_its_own():
     assert list(verify(synced(ADAM), with_dropout).errors) == [GRADIENTS, AGREE, UPDATES]
     result = verify_independent(synced(ADAM), with_dropout)
     assert list(result.errors) == [OWN_DRAWS, AGREE, UPDATES] and "eval_fn without dropout" in str(result)
 
 
+@pytest.mark.exhaustive
 def test_masks_that_the_replicas_share_are_caught():
     local = optax.chain(SGD, jd.average_parameters(every=2))
     assert OWN_DRAWS in verify(local, lambda p, b: with_dropout(p, b, jax.random.key(0))).errors
@@ -221,6 +225,7 @@ def test_masks_that_the_replicas_share_are_caught():
         verify(local, lambda p, b: mlp(p, b | {"x": hidden_dropout(b["x"])}))
 
 
+@pytest.mark.exhaustive
 def test_eval_fn_stands_in_for_a_loss_with_dropout():
     with pytest.raises(AssertionError, match=r"0\.5 times"):
         verify(
@@ -271,6 +276,7 @@ def with_wrong_hints(*_):
     return lambda eqn: (lambda bind, *xs, **params: 2 * bind(*xs, **params)) if eqn.primitive.name == "tanh" else None
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize(
     ("target", "fault", "cause"),
     [

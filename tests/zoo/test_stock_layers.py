@@ -160,7 +160,7 @@ KERAS = {
     "TimeDistributed": (lambda: layers.TimeDistributed(layers.Conv1D(6, 2)), IMAGE, lambda x: x),
     # Preprocessing, as far as it runs in JAX.
     **each("AutoContrast ContrastLimitedAdaptiveHistogramEqualization", **IN_RANGE),
-    **each("AugMix RandAugment RandomErasing RandomGaussianBlur", seed=1, **IN_RANGE),
+    **each("RandAugment RandomErasing RandomGaussianBlur", seed=1, **IN_RANGE),
     **each("RandomBrightness RandomColorDegeneration RandomContrast RandomHue RandomInvert", 0.5, seed=1, **IN_RANGE),
     **each("RandomSaturation RandomSharpness", 0.5, seed=1, **IN_RANGE),
     **each("CutMix MixUp RandomFlip RandomGrayscale RandomPerspective", seed=1, **PICTURE),
@@ -181,6 +181,7 @@ KERAS = {
 }
 NOT_IN_JAX = "HashedCrossing Hashing IntegerLookup StringLookup TextVectorization TFSMLayer TorchModuleWrapper"
 NOT_UNDER_JIT = "RandomCrop RandomElasticTransform"
+DIFFERS_IN_EACH_TRACE = "AugMix"  # It draws from Python's `random`.
 NO_ARITHMETIC_OF_THEIR_OWN = "FlaxLayer InputLayer JaxLayer Layer MaxNumBoundingBoxes Wrapper"
 
 
@@ -217,5 +218,5 @@ def test_a_layer_of_keras(name, dtype, setting):
 
 def test_no_layer_is_missing():
     assert classes_in(hk, hk.Module) - covered(HAIKU) <= {"ConvND", "ConvNDTranspose", "Module", "RNNCore"}
-    left_out = {*NOT_IN_JAX.split(), *NOT_UNDER_JIT.split(), *NO_ARITHMETIC_OF_THEIR_OWN.split()}
+    left_out = set(f"{NOT_IN_JAX} {NOT_UNDER_JIT} {DIFFERS_IN_EACH_TRACE} {NO_ARITHMETIC_OF_THEIR_OWN}".split())
     assert classes_in(layers, keras.Layer) - covered(KERAS) <= left_out
