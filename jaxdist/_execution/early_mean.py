@@ -123,7 +123,7 @@ def _averaging_at_once(scan: Any, averaged: list[core.Var], mean: Mean, operands
 
 
 def _averaging_an_iteration_later(
-    scan: Any, averaged: list[core.Var], mean: Mean, operands: ScanOperands[jax.Array]
+    scan: Any, averaged: list[Any], mean: Mean, operands: ScanOperands[jax.Array]
 ) -> Arrays:
     """For sharded gradients, whose reduce-scatter XLA schedules so late that no matmul is left to hide their mean.
 

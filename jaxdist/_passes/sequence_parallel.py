@@ -63,7 +63,7 @@ def shard_tokens_between_matmuls(jaxpr: Jaxpr, options: PassOptions) -> Jaxpr:
             if (border := borders.get(id(eqn))) is None:
                 eqns.append(with_inner_jaxprs(eqn, rebuild) if has_body_to_rewrite(eqn) else eqn)
                 continue
-            (result,), operands = eqn.outvars, list[Any](eqn.invars)
+            (result,), operands = list[Any](eqn.outvars), list[Any](eqn.invars)
             half = precision.dtype if precision and precision.takes(eqn) else None
             if border.operand is None:
                 summed, dtype = core.Var(result.aval), result.aval.dtype

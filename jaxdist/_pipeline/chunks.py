@@ -163,7 +163,9 @@ def backward(
         cotangents, (total, put_off) = carry
         is_busy, own = chunk.is_busy(index), _LayerSum(stages, chunk, total, index)
         # A factor of 0 leaves out whatever an idle slot has made of its zeros, even NaN. A manual stage skips those.
-        factor = in_flight.factor if stages.is_manual else jnp.where(is_busy, in_flight.factor, 0)
+        factor = in_flight.factor
+        if factor is not None and not stages.is_manual:
+            factor = jnp.where(is_busy, factor, 0)
 
         def run() -> tuple[Arrays, tuple[Arrays, PyTree]]:
             saved = chunk.layer(index), chunk.meta, _take(ring, saved_at * chunk.length + index, passes.kept)

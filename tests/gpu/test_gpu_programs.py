@@ -86,8 +86,8 @@ def test_the_memory_is_the_state_its_gradient_and_what_the_layers_save(name):
     assert memory["params"] == held and memory["opt_state"] == pytest.approx(2 * held, abs=64)
 
     # In widths of bfloat16, a layer saves the input of each norm (2) and its output (1). It also saves the query, the
-    # key, the value and their result, and 4 widths on either side of the GELU, all of which `model` splits.
-    whole, split = 2 * (2 + 1), 4 + 2 * 4
+    # key, the value and their result, and 4 widths on either side of the GELU. `model` splits all but a norm's output.
+    whole, split = 2 * 1, 2 * 2 + 4 + 2 * 4
     layer = STREAM / 2 * ((whole + split / 4) / 2 if name == "tensor" else (whole + split) / 8)
     saved = MODEL.layers * layer
     if name == "pipeline":  # Each of four stages has room for seven microbatches in flight.
