@@ -58,9 +58,10 @@ def test_fsdp_gathers_twice_and_scatters_once():
 
 
 def test_tensor_splits_reduce_four_activations_in_each_layer_and_no_logits():
-    # Those of the layers and of the head's backward pass are in bfloat16, and that of the lookup in float32.
-    reduced = (4 * MODEL.layers + 1) * STREAM / 2 / 2 + STREAM / 2
-    assert sent("tensor", "model") == pytest.approx(2 * share(4) * reduced, abs=SMALL)
+    # Each is a reduce-scatter and an all-gather in bfloat16. The head's backward pass reduces one more. The lookup and
+    # the head's input together take no more than an all-reduce in float32.
+    reduced = 2 * share(4) * (4 * MODEL.layers + 1) * STREAM / 2 / 2
+    assert reduced <= sent("tensor", "model") <= reduced + 2 * share(4) * STREAM / 2 + SMALL
     # The lookup and the head may each average their gradient of the table.
     assert 0 <= sent("tensor", "data") - 2 * share(2) * (MATRICES + TABLE) / 4 <= 2 * share(2) * TABLE / 4 + SMALL
 
