@@ -64,7 +64,7 @@ def test_sizes(make_plan, sizes):
         ({"model": 0}, "model=0"),
         ({"model": 2.0}, "model=2.0"),
         ({"shard": "params"}, "'all', 'optimizer'"),
-        ({"schedule": "zero-bubble"}, "'1f1b', 'gpipe', 'interleaved'"),
+        ({"schedule": "dualpipe"}, "'1f1b', 'gpipe', 'interleaved'"),
         ({"microbatches": 0}, "microbatches=0"),
         ({"chunks": 2}, "needs schedule='interleaved'"),
         ({"devices": []}, r"devices=\[\]"),

@@ -185,7 +185,7 @@ def test_the_rough_time_of_a_plan_that_is_not_compiled():
 @pytest.mark.cpu_only
 def test_the_limit_is_the_smallest_device_where_that_is_known():
     class Device:
-        process_index = 0
+        process_index, platform = 0, "tpu"
 
         def __init__(self, limit):
             self.memory_stats = lambda: {"bytes_limit": limit}
