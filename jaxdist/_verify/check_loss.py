@@ -4,6 +4,7 @@ If they differ, it runs more steps to find the likely cause.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 
@@ -27,6 +28,8 @@ _Compare = Callable[[Observation, Observation, float, float], Comparison]
 # To estimate rounding, each weight is nudged by one rounding error. A sum in another order rounds at every term, so the
 # real error may be this many times larger.
 _ROUNDINGS = 30
+# By default, an array may be off by this many times the machine epsilon.
+_EPSILONS = 8
 
 
 def check_against_one_device(
@@ -43,17 +46,29 @@ def check_against_one_device(
             f"{', '.join(broken[:5])}: not finite even on one device. The fault is in the loss or batch."
         )
     eps = _epsilon(observed)
-    tolerances = rtol or max(1e-3, 8 * eps), max(1e-5, 2 * eps)
+    tolerances = rtol or max(1e-3, _EPSILONS * eps), max(1e-5, 2 * eps)
+
+    @functools.cache
+    def moved_by_rounding(compare: _Compare) -> Comparison:
+        return compare(_on_the_whole_batch(plain, _nudged(observed, eps), batch, context), reference, *tolerances)
+
+    def compared(compare: _Compare, step: Observation) -> Comparison:
+        comparison = compare(step, reference, *tolerances)
+        if comparison.is_within_tolerance():
+            return comparison
+        # What is only the rounding error of the largest array may be as large as the error which that one may have.
+        allowed = compare(step, reference, tolerances[0], _EPSILONS * eps).noise
+        noise = {name: max(allowed[name], comparison.noise[name]) for name in _only_noise(moved_by_rounding(compare))}
+        return comparison._replace(noise={**comparison.noise, **noise})
 
     def cause(compare: _Compare, failed: Comparison) -> str:
-        nudged = _on_the_whole_batch(plain, _nudged(observed, eps), batch, context)
-        moved = compare(nudged, reference, *tolerances).errors()
+        moved = moved_by_rounding(compare).errors()
         if all(error <= max(failed.rtol, _ROUNDINGS * moved.get(name, 0)) for name, error in failed.errors().items()):
             return "rounding, since one device's own numbers move about as far if its weights are rounded. Raise rtol."
         for name in _passes_in_use(observed):
             without = dataclasses.replace(trainer, skip_passes=(*trainer.skip_passes, name))
             rerun = observe(without, observed.start, batch, context=context)
-            if compare(rerun, reference, *tolerances).is_within_tolerance():
+            if compared(compare, rerun).is_within_tolerance():
                 return (
                     f"the pass {name!r}, without which the step agrees with one device. {OUR_FAULT}, so please report "
                     f"it. Until it is mended, give distribute skip_passes={without.skip_passes}."
@@ -72,7 +87,7 @@ def check_against_one_device(
     }
     worst = 0.0
     for what, compare in checks.items():
-        comparison = compare(observed, reference, *tolerances)
+        comparison = compared(compare, observed)
         reason = "" if comparison.is_within_tolerance() else cause(compare, comparison)
         worst = max(worst, comparison.require(f"{what} differ from those of one device", reason))
     return worst
@@ -84,6 +99,11 @@ def _nudged(observed: Observation, eps: float) -> Observation:
     weights = [(x * (1 + eps * rng.choice([-1, 1], x.shape))).astype(x.dtype) for x in floats(observed.before.params)]
     params = with_floats(observed.before.params, weights)
     return observed._replace(before=dataclasses.replace(observed.before, params=params))
+
+
+def _only_noise(moved: Comparison) -> list[str]:
+    """The arrays that nudging the weights moves by about their own size. Without rounding, they would be zero."""
+    return [name for name, x in moved.actual.items() if 2 * norm(x - moved.expected[name]) > norm(moved.expected[name])]
 
 
 def _passes_in_use(observed: Observation) -> list[str]:
