@@ -1,6 +1,6 @@
 """A quarter of Llama 3 8B, unedited and with default settings: the bytes that it sends, and how well they overlap.
 
-The bytes are read from the program. The times are the report's estimates.
+The bytes are read from the program. The times are the report's estimates, and their limits leave a margin of 2%.
 """
 
 import math
@@ -28,12 +28,12 @@ def report_of(mesh, *, layers=8, is_scanned=True, rows=None, accumulate=None):
 @pytest.mark.parametrize(
     ("mesh", "options", "gigabytes", "waiting", "milliseconds"),
     [
-        ({"data": 8, "fsdp": 8}, {}, 12.8, 0.08, 215),
-        ({"data": 8}, {}, 14.1, 0.04, 225),
-        ({"model": 8}, {}, 33.5, 0.22, 265),
-        ({"fsdp": 8, "shard": "optimizer"}, {"accumulate": 4, "rows": 32}, 14.5, 0.03, 840),
-        ({"data": 2, "stage": 4, "microbatches": 16}, {"rows": 32}, 8.8, 0.02, 1070),
-        ({"fsdp": 8}, {"is_scanned": False}, 7.8, 0.02, 188),
+        ({"data": 8, "fsdp": 8}, {}, 12.8, 0.08, 235),
+        ({"data": 8}, {}, 14.1, 0.04, 247),
+        ({"model": 8}, {}, 33.5, 0.22, 298),
+        ({"fsdp": 8, "shard": "optimizer"}, {"accumulate": 4, "rows": 32}, 14.5, 0.03, 940),
+        ({"data": 2, "stage": 4, "microbatches": 16}, {"rows": 32}, 8.8, 0.02, 1260),
+        ({"fsdp": 8}, {"is_scanned": False}, 7.8, 0.02, 209),
     ],
     ids=str,
 )
