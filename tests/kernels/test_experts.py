@@ -331,7 +331,10 @@ def test_the_config_verify_and_compression_know_the_axis():
 @pytest.mark.exhaustive
 @pytest.mark.optimized
 def test_auto_plan_splits_experts_that_outweigh_their_tokens():
+    """`model=4` sends seven times as much, which decides on links as fast as gloo's. In one process, it is a tie."""
     params = jax.eval_shape(lambda: mixture.params(1, count=16, width=128, hidden=512))
     batch = jax.ShapeDtypeStruct((8, 64, 128), "float32")
-    plan = jd.auto_plan(loss_with(), synced(optax.adam(0.1)), params, batch, devices=jax.devices()[:4], shortlist=3)
+    rates = {"flops": 1.2e11, "memory_bandwidth": 1.5e10, "bandwidth": 1e9}
+    tx, devices = synced(optax.adam(0.1)), jax.devices()[:4]
+    plan = jd.auto_plan(loss_with(), tx, params, batch, devices=devices, shortlist=3, **rates)
     assert plan.mesh.shape.get("expert", 1) > 1

@@ -156,7 +156,7 @@ def test_processes_with_experts_take_the_means_that_any_of_them_needs(tmp_path):
     with launcher("fitted", tmp_path, "-n 2 --devices-per-process 1") as process:
         jobs.finish(process)
     expected, _ = one_device(
-        mixture.loss_with(mixture.dense, 1.0), training.OPTIMIZER, mixture.params(), mixture.batches()
+        mixture.loss_with(mixture.dense, 1.0), training.OPTIMIZER, mixture.params(layers=1), mixture.batches()
     )
     first, second = results_in(tmp_path, 2)
     assert first["fit"] == second["fit"] and "process 1" in first["refusal"] and "The step needs" in second["refusal"]

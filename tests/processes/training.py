@@ -135,7 +135,7 @@ def fitted(directory):
         tx, plan = optax.chain(jd.all_reduce(), OPTIMIZER), jd.hybrid_parallel(expert=2)
         return jd.distribute(mixture.loss_with(balance=1.0), tx, plan, offload=True)
 
-    params, batches, roomy = mixture.params(), mixture.batches(), trainer_with(1e9)
+    params, batches, roomy = mixture.params(layers=1), mixture.batches(), trainer_with(1e9)
     needed = roomy.report(roomy.init(params, batch=batches[0]), batches[0]).memory_bytes
     trainer = trainer_with(0.8 * needed if jax.process_index() else 1e9)
     state = trainer.init(params, batch=batches[0])
