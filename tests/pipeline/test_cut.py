@@ -224,6 +224,7 @@ MODELS = {
 
 @pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.exhaustive
 def test_models_with_dropout_from_the_libraries(name):
     make, last_layer, shapes = MODELS[name]
     cut = assert_parts_match(make())
@@ -231,6 +232,7 @@ def test_models_with_dropout_from_the_libraries(name):
 
 
 @pytest.mark.parametrize(("depth", "is_stacked"), [(2, False), (2, True), (4, False)])
+@pytest.mark.exhaustive
 def test_dit_blocks_whose_conditioning_first_meets_the_batch_within_the_first(depth, is_stacked):
     """The weights have names as in Linen, where only a number tells the matrices of a block apart."""
 

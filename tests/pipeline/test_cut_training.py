@@ -23,6 +23,7 @@ def stepped(case, plan, **options):
     return trainer.params(state, host=True), metrics
 
 
+@pytest.mark.exhaustive
 def test_all_that_layers_share_with_the_masks_of_the_same_microbatches():
     case = layered.Case(layered.with_all_that_layers_share, listed_params(2), context={"frequency": 0.3})
     assert_close(stepped(case, plan_of(stage=2, microbatches=2)), stepped(case, plan_of(), accumulate=2))

@@ -122,6 +122,7 @@ def test_nothing_outlives_the_launcher(script, tmp_path, number):
     assert survivors(tmp_path) == []
 
 
+@pytest.mark.exhaustive
 def test_sigterm_gives_the_workers_their_grace(script, tmp_path):
     path = script(
         FAMILY,
@@ -144,6 +145,7 @@ def test_sigterm_gives_the_workers_their_grace(script, tmp_path):
     assert survivors(tmp_path) == []
 
 
+@pytest.mark.exhaustive
 def test_a_job_without_progress_is_ended_and_shows_where_each_rank_is(script, capsys):
     path = script("""
         import time
@@ -178,6 +180,7 @@ def test_steps_are_progress_without_any_output(script):
     assert main(["launch", "--progress-timeout", "3", path]) == 0
 
 
+@pytest.mark.exhaustive
 def test_no_output_is_lost_to_a_slow_reader_or_waits_for_a_daemon(script, tmp_path, monkeypatch):
     class SlowReader(io.TextIOWrapper):
         def write(self, text):

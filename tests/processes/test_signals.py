@@ -58,6 +58,7 @@ def run(tmp_path, moment, start=jobs.python, *options):
         ("export", 128 + signal.SIGTERM, 40),
     ],
 )
+@pytest.mark.exhaustive
 def test_a_lone_process(tmp_path, moment, status, saved):
     assert run(tmp_path, moment) == (status, saved)
 

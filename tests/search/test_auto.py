@@ -44,6 +44,7 @@ def test_whichever_is_smaller_travels():
     assert describe(choose(WIDE, examples=8)) == "model=4"
 
 
+@pytest.mark.exhaustive
 def test_a_limit_rules_out_the_fastest_plan():
     slow_tensor_links = {"bandwidth": {"model": 1e3}, "memory_bandwidth": 1e12}  # so that the traffic alone decides
     assert describe(choose(WIDE, 64, **slow_tensor_links)) == "data=4"
@@ -82,6 +83,7 @@ def test_a_staged_loss_is_pipelined_over_slow_links():
 
 
 @pytest.mark.parametrize("limit", [MIB, 25 * MIB], ids=["not even the state", "not its gradients"])
+@pytest.mark.exhaustive
 def test_when_nothing_fits_it_says_how_much_is_missing(limit):
     with pytest.raises(ValueError, match=r"No plan fits.*Plan\(model=4\)") as caught:
         choose(WIDE, 8, memory_limit=limit)

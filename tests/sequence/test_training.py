@@ -78,6 +78,7 @@ def test_a_long_example_stays_split_and_takes_its_share_of_the_memory():
     assert re.findall(r'"middle">(\d)<', split.to_html()) == list("0123" + "01233210")
 
 
+@pytest.mark.exhaustive
 def test_attention_of_the_models_own_is_exact_and_is_pointed_out():
     trainer = jd.distribute(models.transformer, synced(SGD), plan_of(sequence=4))
     with pytest.warns(UserWarning, match=r"The sequence is gathered(.|\n)*attention.py.*tokens with tokens"):

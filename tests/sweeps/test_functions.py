@@ -77,6 +77,7 @@ def test_no_distribution_is_missing():
 
 @pytest.mark.sweep(every=12)
 @cases(DISTRIBUTIONS, ["threefry2x32", "rbg"])
+@pytest.mark.exhaustive
 def test_a_distribution(name, dtype, setting):
     """Here `dtype` is the generator. The parameters differ by example, and come from the labels, so nothing rounds."""
 
@@ -135,6 +136,7 @@ def test_no_loss_is_missing():
 
 @pytest.mark.sweep(every=16)
 @cases([name for name in LOSSES if hasattr(optax.losses, name)])
+@pytest.mark.exhaustive
 def test_a_loss_of_optax(name, dtype, setting):
     loss = getattr(optax.losses, name)
     loss = loss(jax.nn.logsumexp) if name == "make_fenchel_young_loss" else loss

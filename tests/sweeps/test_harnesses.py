@@ -89,6 +89,7 @@ def tolerance_of(*arrays):
     ],
     ids=str,
 )
+@pytest.mark.exhaustive
 def test_an_operation(name, setting, record_property):
     terms, params, batch, tolerances = {}, {}, {}, {}
     for number, harness in enumerate(BUNDLES[name]):

@@ -281,6 +281,7 @@ def test_no_layer_is_missing():
 
 @pytest.mark.sweep(every=15)
 @cases([f"{library}/{name}" for library, (table, _) in LIBRARIES.items() for name in table])
+@pytest.mark.exhaustive
 def test_a_layer(name, dtype, setting):
     if name.startswith("nnx/MultiHeadAttention") and dtype == "float16" and jax.__version_info__ < (0, 11):
         pytest.skip("Under jax 0.10, plain jit cannot run it on a CPU.")

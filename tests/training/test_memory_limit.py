@@ -69,6 +69,7 @@ def plain(name):
 @pytest.mark.optimized
 @pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("name", ["scanned", "listed"])
+@pytest.mark.exhaustive
 def test_many_examples_fit_for_no_more_operations(name, capsys):
     memory, flops = plain(name)
     report, found = cost(MODELS[name], EXAMPLES, memory_limit=0.15 * memory)

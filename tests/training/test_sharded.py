@@ -213,6 +213,7 @@ def test_a_constraint_in_the_chain_that_names_the_replicas_is_refused():
 @pytest.mark.parametrize(
     "sizes", [{"fsdp": 4, "shard": "optimizer"}, {"data": 2, "fsdp": 2, "model": 2, "shard": "none"}], ids=str
 )
+@pytest.mark.exhaustive
 def test_replicated_weights_have_their_accumulated_gradient_reduced_once(sizes):
     optimizer, batches = optax.sgd(0.1, 0.9), token_batches(2)
     trainer = jd.distribute(transformer, synced(optimizer), plan_of(**sizes), accumulate=2)
