@@ -24,9 +24,7 @@ def run(monkeypatch, capsys, *names):
 
 @pytest.mark.devices(8)
 def test_what_works_is_a_row_with_its_figure(monkeypatch, capsys):
-    status, rows = run(
-        monkeypatch, capsys, "a product on each", "float32, a soft cap", "expert=2", *checks._COLLECTIVES
-    )
+    status, rows = run(monkeypatch, capsys, "a matmul on each", "float32, a soft cap", "expert=2", *checks._COLLECTIVES)
     assert status == 0 and [row[2] for row in rows] == ["ok"] * 8
     assert "GFLOP/s" in rows[0][3] and "in blocks" in rows[1][3] and "GB/s" in rows[3][3]
 

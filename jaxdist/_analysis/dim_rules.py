@@ -213,7 +213,7 @@ def dot(groups: DimGroups, op: Operation) -> None:
     groups.summed += summed[0]
     groups.matmuls += [WeightUse(x.weights, summed[i], free[i]) for i, x in enumerate(op.operands) if x.weights]
     if all(x.is_activation for x in op.operands):  # Attention scores are too large to all-reduce.
-        groups.forbid(summed[0], "summed in a product of activations")
+        groups.forbid(summed[0], "summed in a matmul of activations")
 
 
 def ragged_dot(groups: DimGroups, op: Operation) -> None:

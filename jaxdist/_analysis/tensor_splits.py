@@ -75,7 +75,7 @@ def read_splits(
                 return TensorSplit(position, layers, "column, fused" if is_fused else role)
         for position, dim in enumerate(leaf.dims):
             if dim.group is by_features.get(i):
-                return TensorSplit(position, layers, "by features, as its words do not divide")
+                return TensorSplit(position, layers, "by features, as its vocabulary does not divide")
         return TensorSplit(None, layers, _why_whole(uses[i], obstacles))
 
     def dim_of_experts(leaf: Dims) -> int | None:
@@ -170,6 +170,6 @@ def _role(group: Dim, uses: list[WeightUse]) -> str:
 
 def _why_whole(uses: list[WeightUse], obstacles: dict[Dim, str]) -> str:
     if not uses:
-        return "not in any product"
+        return "not in any matmul"
     own = groups_of([dim for use in uses for dim in use.writes] + [dim for use in uses for dim in use.reads])
     return next((obstacles[group] for group in own if group in obstacles), "between activations that stay whole")

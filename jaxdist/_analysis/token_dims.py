@@ -154,7 +154,7 @@ def _line_of(*nested: core.JaxprEqn) -> str:
 def _why_gathered(op: Operation, tokens: Collection[Dim]) -> str | None:
     primitive, name, x, result = describe(op.eqn), op.eqn.primitive.name, op.operands[0], op.results[0]
     if primitive.is_matmul and len(_token_dims(result, tokens)) > 1:
-        return "a product of tokens with tokens, as in attention that no kernel takes"
+        return "a matmul of tokens with tokens, as in attention that no kernel takes"
     if name == "dot_general" and _mixes_tokens(op, tokens):
         return "a matmul that mixes the tokens, as in resizing"
     if not (_is_wide_activation(x) and _token_dims(x, tokens)):

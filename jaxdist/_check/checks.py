@@ -27,7 +27,7 @@ class Check(NamedTuple):
 
 
 def all_checks() -> Iterator[Check]:
-    yield Check("devices", "a product on each", _matmuls)
+    yield Check("devices", "a matmul on each", _matmuls)
     for name, (dtype, tokens, key_heads, keywords) in _ATTENTION.items():
         yield Check("attention", f"{dtype}, {name}", functools.partial(_attention, dtype, tokens, key_heads, keywords))
     for dtype in "float32", _half_type():

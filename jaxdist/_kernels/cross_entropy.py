@@ -230,16 +230,18 @@ def cross_entropy(
 def _check(hidden: jax.Array, table: jax.Array, labels: jax.Array, bias: jax.Array | None) -> None:
     if table.ndim != 2 or hidden.shape[-1:] != table.shape[1:] or not len(table):
         raise ValueError(
-            f"table has shape {table.shape} and hidden {hidden.shape}, but they must be [words, features] and "
+            f"table has shape {table.shape} and hidden {hidden.shape}, but they must be [vocabulary, features] and "
             "[..., features]. For the kernel of a Dense layer, pass kernel.T."
         )
     if labels.shape != hidden.shape[:-1] or not jnp.issubdtype(labels.dtype, jnp.integer):
         raise ValueError(
             f"labels is {labels.dtype}{list(labels.shape)}, but must be integers of shape {hidden.shape[:-1]}: one "
-            "word for each token. For next-token prediction, pass hidden[:, :-1] and tokens[:, 1:]."
+            "id for each token. For next-token prediction, pass hidden[:, :-1] and tokens[:, 1:]."
         )
     if bias is not None and bias.shape != table.shape[:1]:
-        raise ValueError(f"bias has shape {bias.shape}, but must have one entry for each of the {len(table)} words.")
+        raise ValueError(
+            f"bias has shape {bias.shape}, but must have an entry for each of the table's {len(table)} rows."
+        )
 
 
 @functools.partial(jax.jit, static_argnums=1)

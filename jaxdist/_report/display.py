@@ -325,7 +325,7 @@ class Fit(NamedTuple):
         if self.accumulate > 1:
             actions.append(f"accumulates over {self.accumulate} microbatches")
         if self.recomputes:
-            matmuls = f" and {self.products:.0%} of its forward products" if self.products else ""
+            matmuls = f" and {self.products:.0%} of its forward matmuls" if self.products else ""
             actions.append(f"recomputes its cheap operations{matmuls}")
         *others, last = actions
         listing = f"{', '.join(others)} and {last}" if others else last

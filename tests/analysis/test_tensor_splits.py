@@ -64,7 +64,7 @@ def test_a_vocabulary_that_divides_by_nothing_stays_whole_and_says_so():
     readings = read(language_model, params)
     assert readings["embed"].reason == "50257 does not divide by 2"
     assert [readings[name].reason for name in "adhi"] == [
-        "column", "row", "follows a split activation", "not in any product",
+        "column", "row", "follows a split activation", "not in any matmul",
     ]  # fmt: skip
 
 
@@ -228,7 +228,7 @@ def test_a_cnn_is_split_by_channels():
         (lambda w: jnp.sum(X @ w[:, :8]), "cut up before it is used"),
         (lambda w: jax.pure_callback(np.ravel, weight(B * T * D), X @ w), "cannot be followed through pure_callback"),
         (lambda w: jax.pure_callback(np.flip, weight(B, T, D), X @ w), "cannot be followed through pure_callback"),
-        (lambda w: jnp.sum(w), "not in any product"),
+        (lambda w: jnp.sum(w), "not in any matmul"),
     ],
 )
 def test_what_cannot_be_told_stays_whole_with_a_reason(loss, reason):

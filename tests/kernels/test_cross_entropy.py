@@ -137,7 +137,7 @@ def test_the_logits_are_computed_twice_and_a_frozen_table_gets_no_gradient(train
         ({"table": np.zeros((8, 7))}, r"table has shape \(8, 7\).*kernel\.T"),
         ({"labels": np.zeros(4, int)}, r"must be integers of shape \(3,\)"),
         ({"labels": np.zeros(3)}, "labels is float32"),
-        ({"bias": np.zeros(8)}, "each of the 7 words"),
+        ({"bias": np.zeros(8)}, "each of the table's 7 rows"),
         ({"soft_cap": 0}, "soft_cap=0 must be above 0"),
         ({"label_smoothing": 10}, "between 0 and 1"),
     ],
