@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -17,6 +16,7 @@ from jaxdist._analysis.primitives import describe
 from jaxdist._common.trees import upcast
 from jaxdist._passes.rewrite import Bind, Rule, Wrapper
 from jaxdist._plans.mesh import DATA, SEQUENCE, devices_on, shard_axes, shards_of_a_replica
+from jaxdist._plans.specs import gathered_along
 
 
 def workarounds(mesh: Mesh, replicas: int) -> list[Rule]:
@@ -101,18 +101,13 @@ def gather_windows(mesh: Mesh, replicas: int, eqn: core.JaxprEqn) -> Wrapper | N
     also goes wrong if a window is longer than a shard of the input, so such a dim of the input is gathered too.
     """
 
-    def gathered(x: jax.Array, dims: Collection[int]) -> jax.Array:
-        return lax.with_sharding_constraint(
-            x, jax.P(*(None if i in dims else jax.P.UNCONSTRAINED for i in range(x.ndim)))
-        )
-
     def wrapper(bind: Bind, x: jax.Array, window: jax.Array, **params: Any) -> jax.Array:
         numbers = params["dimension_numbers"]
         spatial = zip(numbers.lhs_spec[2:], numbers.rhs_spec[2:], params["rhs_dilation"], strict=True)
         short = [dim for dim, own, dilation in spatial if window.shape[own] * dilation * mesh.size > x.shape[dim]]
-        result = bind(gathered(x, short), gathered(window, numbers.rhs_spec[2:]), **params)
+        result = bind(gathered_along(x, short), gathered_along(window, numbers.rhs_spec[2:]), **params)
         pairs = zip(numbers.lhs_spec[2:], numbers.out_spec[2:], strict=True)
-        return gathered(result, [result_dim for dim, result_dim in pairs if dim in short])
+        return gathered_along(result, [result_dim for dim, result_dim in pairs if dim in short])
 
     is_at_risk = eqn.primitive.name == "conv_general_dilated" and mesh.size > replicas
     return wrapper if is_at_risk and not has_batch_groups(mesh, replicas, eqn) else None

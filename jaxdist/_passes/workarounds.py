@@ -21,8 +21,8 @@ from jaxdist._common.checks import warn
 from jaxdist._common.trees import PyTree, is_inexact, with_leaves
 from jaxdist._passes import old_workarounds
 from jaxdist._passes.rewrite import Bind, Rule, Wrapper, equation_for, once_per_jaxpr, rewrite, with_inner_jaxprs
-from jaxdist._plans.mesh import DATA
-from jaxdist._plans.specs import without_data
+from jaxdist._plans.mesh import DATA, MODEL, SEQUENCE
+from jaxdist._plans.specs import gathered_along, without_data
 
 _IS_OLD_JAX = jax.__version_info__ < (0, 11)
 _FEW_MAXIMA = 8
@@ -31,6 +31,8 @@ _FEW_MAXIMA = 8
 def workarounds(jaxpr: Jaxpr, mesh: Mesh, replicas: int) -> list[Rule]:
     """The rules for a jaxpr that the compiler partitions, and that `vmap` maps if there are several `replicas`."""
     rules = old_workarounds.workarounds(mesh, replicas) if _IS_OLD_JAX else []
+    if not _IS_OLD_JAX:  # There, `gather_windows` covers this fault and more.
+        rules.append(functools.partial(convolve_short_dims_whole, mesh, replicas))
     if replicas > 1:
         rules += [branch_within_replicas, batch_ragged_matmuls, inline_custom_partitioning]
     by_replicas = convolve_within_replicas, keep_pallas_whole, constrain_within_replicas
@@ -61,6 +63,39 @@ def convolve_within_replicas(mesh: Mesh, replicas: int, eqn: core.JaxprEqn) -> W
     return wrapper if is_mapped and not is_summed_by_hand else None
 
 
+def convolve_short_dims_whole(mesh: Mesh, replicas: int, eqn: core.JaxprEqn) -> Wrapper | None:
+    """XLA gets a convolution with strides or dilations wrong, or aborts, if its filter is longer than a shard.
+
+    So such a dim is gathered. In the convolution that computes a filter's gradient, the filter is the result.
+    """
+    if eqn.primitive.name != "conv_general_dilated" or mesh.size == replicas:
+        return None
+    # The most devices that may shard a spatial dim. Beside `sequence`, only a user's rule puts another axis there.
+    has_sequence = mesh.shape.get(SEQUENCE, 1) > 1
+    shards = mesh.shape[SEQUENCE] * mesh.shape.get(MODEL, 1) if has_sequence else mesh.size // replicas
+    # Each of these has an entry for the input, the window and the result.
+    shapes = [shape_of(var) for var in (*eqn.invars, *eqn.outvars)]
+    spatial_dims = [spec[2:] for spec in eqn.params["dimension_numbers"]]
+    spacings = [eqn.params[name] for name in ("lhs_dilation", "rhs_dilation", "window_strides")]
+
+    def is_at_risk(i: int) -> bool:
+        image, window, result = (
+            (shape[dims[i]] - 1) * spacing[i] + 1
+            for shape, dims, spacing in zip(shapes, spatial_dims, spacings, strict=True)
+        )
+        filter_fits = shards * window <= min(image, result) or shards * result <= min(image, window)
+        return not filter_fits and any(spacing[i] > 1 for spacing in spacings)
+
+    at_risk = [i for i in range(len(spacings[0])) if is_at_risk(i)]
+
+    def wrapper(bind: Bind, x: jax.Array, window: jax.Array, **params: Any) -> jax.Array:
+        # An earlier rule may have swapped the operands.
+        of_input, of_window, of_result = ([spec[2 + i] for i in at_risk] for spec in params["dimension_numbers"])
+        return gathered_along(bind(gathered_along(x, of_input), gathered_along(window, of_window), **params), of_result)
+
+    return wrapper if at_risk else None
+
+
 def branch_within_replicas(eqn: core.JaxprEqn) -> Wrapper | None:
     """Runs a `cond` with effects or callbacks for one replica after another. `vmap` would run both branches."""
 
@@ -88,8 +123,7 @@ def keep_nan_in_extremes(shifted: Container[int], eqn: Any) -> Wrapper | None:
 
     def wrapper(bind: Bind, x: jax.Array, **params: Any) -> jax.Array:
         if jnp.iscomplexobj(x):  # No all-reduce can order complex numbers.
-            spec = jax.P(*(None if dim in params["axes"] else jax.P.UNCONSTRAINED for dim in range(x.ndim)))
-            return bind(lax.with_sharding_constraint(x, spec), **params)
+            return bind(gathered_along(x, params["axes"]), **params)
         return jnp.where(jnp.isnan(x).any(params["axes"]), jnp.nan, bind(x, **params))
 
     if eqn.primitive.name not in ("reduce_max", "reduce_min") or not is_inexact(eqn.invars[0].aval):

@@ -70,6 +70,12 @@ def without_data(spec: jax.P) -> jax.P:
     return jax.P(*(entry if entry is jax.P.UNCONSTRAINED else axes for entry, axes in zip(spec, kept, strict=True)))
 
 
+def gathered_along(x: jax.Array, dims: Collection[int]) -> jax.Array:
+    """`x`, which the compiler may shard as it likes, except along these dims."""
+    spec = jax.P(*(None if dim in dims else jax.P.UNCONSTRAINED for dim in range(x.ndim)))
+    return jax.lax.with_sharding_constraint(x, spec)
+
+
 def _stated_split(
     name: str, shape: tuple[int, ...], rules: Rules, annotation: jax.P | None, sizes: Mapping[str, int]
 ) -> tuple[AxesByDim, str] | None:

@@ -61,6 +61,37 @@ def test_vmap_gathers_the_replicas_for_a_convolution(without):
     assert sent_between_replicas() > 2
 
 
+def train_a_spaced_convolution(tokens, width, stride, padding, dilations=(1, 1), **sizes):
+    def loss_fn(weights, x):
+        spacing, numbers = [(n,) for n in dilations], ("NWC", "WIO", "NWC")
+        return weighed(lax.conv_general_dilated(x @ weights[0], weights[1], (stride,), [padding], *spacing, numbers))
+
+    weights, x = random_like(((np.empty((4, 4)), np.empty((width, 4, 4))), np.empty((2, tokens, 4))))
+    assert_matches_one_device(jd.distribute(loss_fn, synced(SGD), plan_of(**sizes)), SGD, weights, [x], tolerance=1e-4)
+
+
+def test_a_strided_filter_that_is_longer_than_a_shard_gives_a_wrong_gradient(without):
+    train_a_spaced_convolution(12, 5, 2, (0, 0), sequence=4)
+    without("convolve_short_dims_whole")
+    without("gather_windows")
+    with pytest.raises(AssertionError, match="Not equal to tolerance"):
+        train_a_spaced_convolution(12, 5, 2, (0, 0), sequence=4)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.sweep(every=8)
+@pytest.mark.filterwarnings("ignore:The sequence is gathered")
+@pytest.mark.parametrize("sizes", [{"sequence": 4}, {"data": 2, "sequence": 4}, {"fsdp": 2, "sequence": 2}], ids=str)
+@pytest.mark.parametrize(("stride", "dilations"), [(2, (1, 1)), (3, (1, 2)), (1, (2, 1)), (2, (2, 1))], ids=str)
+@pytest.mark.parametrize(
+    ("tokens", "width", "padding"),
+    [(4, 7, (6, 6)), (4, 4, (2, 2)), (8, 5, (4, 0)), (20, 9, (0, 0)), (20, 5, (0, 0)), (24, 5, (2, 2))],
+    ids=str,
+)
+def test_strided_and_dilated_filters_about_as_long_as_a_shard(tokens, width, padding, stride, dilations, sizes):
+    train_a_spaced_convolution(tokens, width, stride, padding, dilations, **sizes)
+
+
 @pytest.mark.filterwarnings("ignore:The sequence is gathered")
 def test_max_pooling_along_split_tokens_gets_a_wrong_gradient(without):
     def loss_fn(weights, x):
