@@ -35,7 +35,7 @@ def workarounds(jaxpr: Jaxpr, mesh: Mesh, replicas: int) -> list[Rule]:
         rules.append(functools.partial(convolve_short_dims_whole, mesh, replicas))
     if replicas > 1:
         rules += [branch_within_replicas, batch_ragged_matmuls, inline_custom_partitioning]
-    by_replicas = convolve_within_replicas, keep_pallas_whole, constrain_within_replicas
+    by_replicas = convolve_within_replicas, pool_short_dims_whole, keep_pallas_whole, constrain_within_replicas
     rules += [functools.partial(rule, mesh, replicas) for rule in by_replicas]
     by_mesh = pool_whole, clamp_updates, transform_whole, top_by_maxima
     rules += [functools.partial(rule, mesh) for rule in by_mesh]
@@ -209,6 +209,24 @@ def pool_whole(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:
 
     selects_in_windows = eqn.primitive.name in ("select_and_scatter_add", "select_and_gather_add")
     return wrapper if selects_in_windows and mesh.size > 1 and jax.__version_info__ < (0, 12, 2) else None
+
+
+def pool_short_dims_whole(mesh: Mesh, replicas: int, eqn: core.JaxprEqn) -> Wrapper | None:
+    """XLA can get pooling wrong, or abort, if its window is longer than a shard. So such a dim is gathered."""
+    if not eqn.primitive.name.startswith("reduce_window") or mesh.size == replicas:
+        return None
+    windows = zip(eqn.params["window_dimensions"], eqn.params["window_dilation"], strict=True)
+    spans = [(size - 1) * dilation + 1 for size, dilation in windows]
+    lengths, shards = shape_of(eqn.invars[0]), mesh.size // replicas
+    at_risk = [dim for dim, span in enumerate(spans) if span > 1 and shards * span > lengths[dim]]
+
+    def gathered(arrays: PyTree) -> PyTree:
+        return jax.tree.map(lambda x: gathered_along(x, at_risk) if jnp.ndim(x) else x, arrays)
+
+    def wrapper(bind: Bind, *operands: jax.Array, **params: Any) -> PyTree:
+        return gathered(bind(*gathered(operands), **params))
+
+    return wrapper if at_risk else None
 
 
 def clamp_updates(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:

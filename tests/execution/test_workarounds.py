@@ -107,6 +107,22 @@ def test_max_pooling_along_split_tokens_gets_a_wrong_gradient(without):
     assert error() > 1e-2 if jax.__version_info__ < (0, 12, 2) else error() < 1e-5
 
 
+@pytest.mark.filterwarnings("ignore:The sequence is gathered")
+def test_pooling_by_a_window_that_is_longer_than_a_shard_gets_a_wrong_gradient(without):
+    def loss_fn(weights, x):
+        padding, dilation = [(0, 0)] * 3, (1, 2, 1)
+        return weighed(lax.reduce_window(x @ weights, 0.0, lax.add, (1, 9, 1), (1, 2, 1), padding, dilation))
+
+    def error():
+        trainer, state = trainer_and_state(loss_fn, weights, x, sequence=4)
+        return np.abs(trainer.step(state, x)[0].params - one_device(loss_fn, SGD, weights, [x])[0]).max()
+
+    weights, x = random_like((np.empty((4, 4)), np.empty((2, 8, 4))))
+    assert error() < 1e-5
+    without("pool_short_dims_whole")
+    assert error() > 1e-2
+
+
 def train_with_a_fourier_transform(**sizes):
     def loss_fn(weights, x):
         return jnp.sin(jnp.fft.irfft(jnp.fft.rfft(x @ weights, axis=1), axis=1) @ weights).mean()
@@ -411,6 +427,7 @@ REWRITTEN = {
     "depthwise convolution": convolved(6),
     "a kernel for each example": jax.vmap(lambda h: jax.vmap(lambda x: jnp.convolve(x, x[:2], "same"), 1, 1)(h)),
     "pooling of tokens": pooled_over(1, 2, 1),
+    "sums in long windows": lambda h: lax.reduce_window(h, 0.0, lax.add, (2, 9, 1), (1, 2, 1), "SAME"),
     "pooling of rows": pooled_over(3, 1, 1),
     "pooling of features": pooled_over(1, 1, 3),
     "fourier transform of tokens": lambda h: jnp.fft.fft(h, axis=1).real,
