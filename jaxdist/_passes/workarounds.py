@@ -204,8 +204,8 @@ def pool_whole(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:
     """XLA gives max pooling a wrong gradient along a sharded dim, up to jax 0.12.1."""
 
     def wrapper(bind: Bind, *operands: jax.Array, **params: Any) -> jax.Array:
-        spec = jax.P(*(None if size > 1 else jax.P.UNCONSTRAINED for size in params["window_dimensions"]))
-        return lax.with_sharding_constraint(bind(*lax.with_sharding_constraint(operands, spec), **params), spec)
+        pooled = [dim for dim, size in enumerate(params["window_dimensions"]) if size > 1]
+        return gathered_along(bind(*(gathered_along(x, pooled) for x in operands), **params), pooled)
 
     selects_in_windows = eqn.primitive.name in ("select_and_scatter_add", "select_and_gather_add")
     return wrapper if selects_in_windows and mesh.size > 1 and jax.__version_info__ < (0, 12, 2) else None
@@ -257,9 +257,9 @@ def transform_whole(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:
         return with_layout_constraint(x, Layout(tuple(range(x.ndim)))) if needs_layout else x
 
     def wrapper(bind: Bind, x: jax.Array, **params: Any) -> jax.Array:
-        spec = jax.P(*[jax.P.UNCONSTRAINED] * (x.ndim - len(lengths)), *[None] * len(lengths))
-        gathered = row_major(lax.with_sharding_constraint(x, spec))
-        return lax.with_sharding_constraint(row_major(bind(gathered, **params)), spec)
+        transformed = range(x.ndim - len(lengths), x.ndim)
+        gathered = row_major(gathered_along(x, transformed))
+        return gathered_along(row_major(bind(gathered, **params)), transformed)
 
     return wrapper if needs_layout or may_abort else None
 
