@@ -37,7 +37,7 @@ def held_out(split: str) -> np.ndarray:
     return np.random.default_rng(0).choice(rows_of(split), HELD_OUT_ROWS, replace=False)
 
 
-def first_weights(seed: int) -> Tree:
+def first_weights(seed: int, width: int = WIDTH) -> Tree:
     rng = np.random.default_rng(seed)
 
     def matrix(inputs: int, outputs: int, scale: float = 1.0) -> np.ndarray:
@@ -45,8 +45,8 @@ def first_weights(seed: int) -> Tree:
 
     def block() -> Tree:
         # Branches that start at zero let the model learn from the first step.
-        inward = {"qkv": matrix(WIDTH, 3 * WIDTH), "up": matrix(WIDTH, 4 * WIDTH)}
-        return inward | {"out": matrix(WIDTH, WIDTH, 0), "down": matrix(4 * WIDTH, WIDTH, 0)}
+        inward = {"qkv": matrix(width, 3 * width), "up": matrix(width, 4 * width)}
+        return inward | {"out": matrix(width, width, 0), "down": matrix(4 * width, width, 0)}
 
-    ends = {"bytes": matrix(256, WIDTH), "positions": matrix(LENGTH, WIDTH, 0.2), "head": matrix(WIDTH, 256, 0.1)}
+    ends = {"bytes": matrix(256, width), "positions": matrix(LENGTH, width, 0.2), "head": matrix(width, 256, 0.1)}
     return ends | {"blocks": [block() for _ in range(LAYERS)]}

@@ -23,6 +23,7 @@ from timing import alternate, print_table, ratio, require_agreement, spread
 RACES = {
     "mlp": ("mlp", ["torch ddp", "torch ddp_plain", "jaxdist data", "jaxdist no_sync"]),
     "gpt": ("gpt", ["torch ddp", "torch ddp_plain", "jaxdist data", "jaxdist no_sync"]),
+    "muon": ("gpt", ["torch ddp_muon", "jaxdist muon", "jaxdist muon_without_owners"]),
     "long": ("long", ["torch ddp", "jaxdist data", "jaxdist unfused"]),
     "feed": ("gpt", ["jaxdist data", "jaxdist feed"]),
     "fsdp": ("gpt", ["torch fsdp2", "jaxdist fsdp", "jaxdist no_sync"]),
@@ -42,6 +43,7 @@ RACES = {
 }
 EXACT = {"ddp", "ddp_plain", "data", "unfused", "feed", "fsdp2", "fsdp", "experts"}
 EXACT |= {"1f1b", "1f1b_padded", "1f1b_recomputing", "1f1b_checkpointed"}
+EXACT |= {"muon", "muon_without_owners"}  # PyTorch's Muon iterates in bfloat16, and so has other numbers.
 THROTTLE = "tc qdisc add dev lo root tbf rate 100mbit burst 256kb latency 2s"
 ON_SLOW_LINK = "unshare", "--net", "--map-root-user", "sh", "-c", f'ip link set lo up && {THROTTLE} && exec "$@"', "sh"
 

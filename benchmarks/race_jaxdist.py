@@ -24,6 +24,16 @@ TEXT_ADAMW = optax.adamw(
 )
 
 
+def muon() -> optax.GradientTransformation:
+    """Muon for the blocks' matrices and AdamW for the rest, with the settings of `torch.optim.Muon`."""
+
+    def labels(params: data.Tree) -> data.Tree:
+        blocks = jax.tree.map(lambda x: "muon" if x.ndim == 2 else "adamw", params["blocks"])
+        return dict.fromkeys(params, "adamw") | {"blocks": blocks}
+
+    return optax.partition({"muon": optax.contrib.muon(data.RATE, weight_decay=data.DECAY), "adamw": ADAMW}, labels)
+
+
 def in_rounds(kind: str, strategy: averaging.Strategy, bits: int) -> optax.GradientTransformation:
     return jd.average_parameters(strategy, every=PERIODS[kind], compress=compression.quantized(bits))
 
@@ -70,7 +80,9 @@ def main(workload: str, kind: str, address: str, rank: str, text_file: str | Non
         warnings.filterwarnings("ignore", "The layers' weights move")  # as they do under the defaults
         loss_fn, params = models.scanned_gpt, models.stacked(params)
         plan = jd.pipeline_parallel(microbatches=4, **PIPELINES[kind])
-    trainer = jd.distribute(loss_fn, chain(kind, TEXT_ADAMW if text_file else ADAMW), plan, fuse=kind != "unfused")
+    optimizer = muon() if kind.startswith("muon") else TEXT_ADAMW if text_file else ADAMW
+    skipped = {"unfused": ["fuse"], "muon_without_owners": ["owners"]}.get(kind, [])
+    trainer = jd.distribute(loss_fn, chain(kind, optimizer), plan, skip_passes=skipped)
     state, metrics = trainer.init(params, batch=batch), {}
     own_rows = jax.tree.map(lambda x: np.split(x, 2)[int(rank)], batch)
     batches = trainer.feed(itertools.repeat(own_rows)) if kind == "feed" else itertools.repeat(plan.shard_batch(batch))

@@ -141,8 +141,12 @@ def main(workload: str, kind: str, address: str, rank: int, text_file: str | Non
         schedule = pipelining.Schedule1F1B(pipelining.PipelineStage(model, rank, 2, torch.device("cpu")), 4, loss_fn)
     model = distributed(model, kind)
     rate, b2 = (data.TEXT_RATE, data.TEXT_B2) if text_file else (RATE, 0.999)
-    optimizer = torch.optim.AdamW(model.parameters(), rate, (0.9, b2), weight_decay=DECAY, fused=True)
-    warm_up = LambdaLR(optimizer, lambda step: min(step / data.WARM_UP_STEPS, 1)) if text_file else None
+    blocks = [part for part in model.modules() if isinstance(part, Block) and kind == "ddp_muon"]
+    matrices = dict.fromkeys(weight for block in blocks for weight in block.parameters() if weight.ndim == 2)
+    others = [weight for weight in model.parameters() if weight not in matrices]
+    optimizers = [torch.optim.AdamW(others, rate, (0.9, b2), weight_decay=DECAY, fused=True)]
+    optimizers += [torch.optim.Muon(list(matrices), rate, weight_decay=DECAY)] if matrices else []
+    warm_up = LambdaLR(optimizers[0], lambda step: min(step / data.WARM_UP_STEPS, 1)) if text_file else None
     period, losses = PERIODS.get(kind), []
     # Without the warm-up, a period would begin with its average, and a turn would end on replicas that differ.
     averager = PeriodicModelAverager(period, warmup_steps=period - 1) if period else None
@@ -162,12 +166,13 @@ def main(workload: str, kind: str, address: str, rank: int, text_file: str | Non
         else:
             losses.append(own_loss(x, y))
             losses[0].backward()
-        optimizer.step()
+        for optimizer in optimizers:
+            optimizer.step()
         if warm_up:
             warm_up.step()
         if averager:
             averager.average_parameters(model.parameters())
-        optimizer.zero_grad()
+        model.zero_grad()
 
     def loss() -> float:
         if text_file:

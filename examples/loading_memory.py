@@ -6,9 +6,10 @@ from pathlib import Path
 from types import FrameType
 
 import jax
-import llama
 
 import jaxdist as jd
+
+import llama
 
 WATCHED = str(Path(llama.__file__).parent), str(Path(jd.__file__).parent)
 

@@ -8,7 +8,6 @@ import shutil
 import subprocess
 import sys
 
-import llama
 import llama_files
 import llama_text
 import ml_dtypes
@@ -20,6 +19,8 @@ from scipy.special import expit, log_softmax, softmax
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import jaxdist as jd
+
+import llama
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

@@ -47,6 +47,11 @@ def find_divergence(jaxpr: Jaxpr, differs: Sequence[bool], axis: str) -> Diverge
     return Divergence(interpreter.run(jaxpr, differs), interpreter.deadlock)
 
 
+def arrays_that_differ(jaxpr: Jaxpr, differs: Sequence[bool], axis: str) -> set[core.Var]:
+    """The variables of `jaxpr` that can differ along `axis`, given for each argument whether it does."""
+    return {var for var, flag in _Differs(axis).facts(jaxpr, differs).items() if flag}
+
+
 def depends_on_collective(jaxpr: Jaxpr, axis: str) -> list[bool]:
     """For each result of `jaxpr`, whether it depends on a collective over `axis`."""
     return _Communicated(axis).run(jaxpr, [False] * len(jaxpr.in_avals))

@@ -73,7 +73,8 @@ class Follower(Interpreter[Dims]):
 def _result(eqn: core.JaxprEqn, operands: list[Dims], aval: Any) -> Dims:
     """New `Dims` for a result of `eqn`, marked as a view of weights, an activation or a constant.
 
-    A weight remains a weight when it is cast, masked, sliced, stacked, or multiplied out of low-rank factors.
+    A weight remains a weight when it is cast, masked, sliced, stacked, multiplied out of low-rank factors, or looked up
+    entry by entry in a table of codes.
     """
     result, views = Dims.of(aval), [x for x in operands if x.weights]
     if looks_up_experts(eqn):
@@ -82,6 +83,9 @@ def _result(eqn: core.JaxprEqn, operands: list[Dims], aval: Any) -> Dims:
         return result._replace(is_activation=True)
     if not views:
         return result
+    has_codes = eqn.primitive.name == "gather" and operands[1].weights
+    if has_codes and _size(result) == _size(operands[1]) > _size(operands[0]):
+        return result._replace(weights=operands[1].weights)
     if describe(eqn).is_matmul or eqn.primitive.name in ("gather", "shard_map"):
         is_view = len(views) == len(operands)
     else:

@@ -25,6 +25,7 @@ EXPERT_LOOKUP, OVERFLOW = "jaxdist_expert_lookup", "jaxdist_overflow"
 # Scopes whose names end in numbers, which tell the report what an even router gives: how often the loop in the scope
 # runs, and how many of the rows of a ragged all-to-all are real, as "8_of_10".
 USUAL_TRIPS, USUAL_ROWS = "jaxdist_usual_trips_", "jaxdist_usual_rows_"
+CHAIN = "jaxdist_chain"  # the scope around the optax chain, by which the report finds its matmuls
 # The functions under `jit` that hold a kernel or its formula, so that layers share one trace of it.
 _ENTRY_POINTS = {"run_attention": ATTENTION, "run_cross_entropy": CROSS_ENTROPY, "run_experts": EXPERTS}
 

@@ -23,15 +23,19 @@ class Precision:
 
     Attributes:
         needs_loss_scaling: Whether small gradients would underflow without it.
+        has_float8: Whether the large matmuls of the layers are rounded further, as `float8.py` chooses.
     """
 
     dtype: Any
     needs_loss_scaling: bool = False
+    has_float8: bool = False
 
     def takes(self, eqn: Any) -> bool:
         """Whether `eqn` is a matmul or a convolution whose operands are to be rounded."""
-        if not describe(eqn).is_matmul or self.is_met_by(eqn):
-            return False
+        return describe(eqn).is_matmul and not self.is_met_by(eqn) and self.may_round(eqn)
+
+    def may_round(self, eqn: Any) -> bool:
+        """Whether a matmul leaves its rounding to the trainer, whatever types its operands have."""
         dtypes = [var.aval.dtype for var in eqn.invars[:2]]
         if not all(jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits >= 16 for dtype in dtypes):
             return False  # Integers and float8 are the user's own quantisation.
@@ -64,6 +68,7 @@ class Precision:
 PRECISIONS = {
     "bfloat16": Precision(jnp.dtype(jnp.bfloat16)),
     "float16": Precision(jnp.dtype(jnp.float16), needs_loss_scaling=True),
+    "float8": Precision(jnp.dtype(jnp.bfloat16), has_float8=True),
 }
 
 

@@ -20,6 +20,7 @@ from jaxdist._analysis import kernel_calls
 from jaxdist._analysis.derivatives import rule_with_closure
 from jaxdist._analysis.divergence import depends_on, depends_on_collective, draws_apart_from, find_divergence
 from jaxdist._analysis.flat import Flat
+from jaxdist._analysis.float8 import Matmul
 from jaxdist._analysis.jaxprs import (
     Jaxpr,
     classic_rules,
@@ -129,6 +130,7 @@ class Trace:
         inputs, outputs: The shapes of the loss's inputs and outputs.
         jaxpr: The forward pass.
         as_written: The forward pass before the fuse pass made its `fusions`.
+        matmuls: Under float8, the type in which each matmul runs.
         kinds: For each of its results by name, whether it is a `Sum`, a `Max` or `Rows`. None is a mean.
     """
 
@@ -138,12 +140,13 @@ class Trace:
         self.jaxpr, self.outputs = setting.run(lambda: traced(fn, self.inputs))
         self.kinds, self.arguments = kinds_of(self.outputs.results), self.inputs.arguments
         self.as_written, self.fusions = self.jaxpr, tuple[Fusion, ...]()
+        self.matmuls = tuple[Matmul, ...]()
 
-    def fused(self, jaxpr: Jaxpr, fusions: tuple[Fusion, ...]) -> "Trace":
-        """A copy of the trace with this `jaxpr`, which has fused kernels. Cached properties are not copied."""
+    def rewritten(self, jaxpr: Jaxpr, **findings: Any) -> "Trace":
+        """A copy of the trace with this `jaxpr`, and new `fusions` or `matmuls`. Cached properties are not copied."""
         new = object.__new__(Trace)
         vars(new).update({name: x for name, x in vars(self).items() if name not in vars(Trace)})
-        new.jaxpr, new.fusions = jaxpr, fusions
+        vars(new).update(jaxpr=jaxpr, **findings)
         return new
 
     def are(self, *fields: str) -> list[bool]:

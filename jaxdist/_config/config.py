@@ -60,7 +60,7 @@ class DistributedTrainingConfig(Settings):
         is_master: whether the rank is 0, likewise.
         sync_interval: steps between averagings of the parameters. Above 1, gradients stay local.
         backend: "auto", "threaded" (host devices in one process), "gloo", "mpi", "nccl" or "tpu".
-        mixed_precision: False, "bfloat16" (or True) or "float16".
+        mixed_precision: False, "bfloat16" (or True), "float16" or "float8".
         gradient_accumulation_steps: microbatches in each step. At 1, memory may ask for more.
         independent_microbatches, fuse, offload, compiler_options: as for `distribute`.
         memory_limit: bytes per device, as a number or as text such as "40 GiB".

@@ -179,7 +179,9 @@ def _precision(value: Any) -> bool | str:
     if not isinstance(value, type) and literal(value) in (True, False):
         return _flag(value)
     name = getattr(value, "__name__", getattr(value, "name", value))  # jnp.bfloat16, or a dtype
-    return choose("precision", name, ["true", "false", *PRECISIONS], {"bf16": "bfloat16", "fp16": "float16"})
+    return choose(
+        "precision", name, ["true", "false", *PRECISIONS], {"bf16": "bfloat16", "fp16": "float16", "fp8": "float8"}
+    )
 
 
 def _scaling(value: Any) -> LearningRateScaling | float:

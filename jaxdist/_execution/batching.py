@@ -34,7 +34,9 @@ from jaxdist._execution.batch_layout import BatchLayout, Microbatch
 from jaxdist._execution.group_loss import GroupLoss, UnmaskableError
 from jaxdist._execution.runner import StoredModel
 from jaxdist._execution.split_loss import SplitLoss, SplitPass
+from jaxdist._passes.float8 import mark_float8
 from jaxdist._passes.fuse import fuse
+from jaxdist._passes.lookups import unflatten_lookups
 from jaxdist._passes.precision import RemainingMatmuls, in_precision
 from jaxdist._passes.rewrite import rewrite
 from jaxdist._passes.split import Goals, Split, split_trace
@@ -240,10 +242,15 @@ def _trace(
         raise _padding_refusal(error, layout) from None
     if layout.groups > 1 and trace.draws_without_its_key:
         trace = Trace(dataclasses.replace(loss, has_own_draws=True), inputs, setting)
-    if not requirements.fuses:
-        return trace
-    shares = layout.parts // layout.groups * layout.devices
-    return trace.fused(*setting.run(lambda: fuse(trace.jaxpr, shares)))
+    weights = sum(trace.are("params", "frozen"))
+    if requirements.fuses:
+        shares = layout.parts // layout.groups * layout.devices
+        fused, fusions = setting.run(lambda: fuse(unflatten_lookups(trace.jaxpr, weights), shares))
+        trace = trace.rewritten(fused, fusions=fusions)
+    if requirements.precision and requirements.precision.has_float8:
+        marked, matmuls = mark_float8(trace.jaxpr, weights, requirements.precision)
+        trace = trace.rewritten(marked, matmuls=matmuls)
+    return trace
 
 
 def _with_one_entry(loss_inputs: LossInputs, stack: PyTree, *, stack_dims: int) -> LossInputs:

@@ -348,5 +348,6 @@ class SingleStageRunner(NamedTuple):
         inputs = LossInputs(params, model.frozen.shared, model.variables.shared, meta, batch, context)
         if self.passes is None:
             return trace.fn(inputs)
-        options = self.passes._replace(differentiated=[trace.position("loss")] if differentiated else [])
+        goals = [trace.position("loss")] if differentiated else []
+        options = self.passes._replace(differentiated=goals, weights=sum(trace.are("params", "frozen")))
         return with_leaves(trace.outputs, as_function(apply_passes(trace.jaxpr, options))(*inputs.arrays))

@@ -38,7 +38,7 @@ from jaxdist._plans.mesh import BATCH_AXES, EXPERT, MODEL, SEQUENCE
 
 
 class Expert(NamedTuple):
-    """An expert's function. `run(weights, row)` takes one expert's weights, and returns an array like `result`."""
+    """An expert's function. `run(weights, rows)` takes one expert's weights, and gives a `result` for each row."""
 
     run: Callable[[ExpertWeights, jax.Array], jax.Array]
     result: jax.ShapeDtypeStruct
@@ -150,7 +150,7 @@ def _by_expert(expert: Expert, count: int, rows: float) -> _RoutingLevel:
     """The level that routes about `rows` rows to the `count` experts of one device."""
     share = rows / count
     capacity, loop_capacity = _capacity_for(share * 9 / 8), _capacity_for(max(share / 4, min(share, 16)))
-    on_rows = jax.vmap(expert.run, (None, 0))
+    on_rows = expert.run
 
     def by_need(counts: jax.Array) -> jax.Array:
         """A block for each `capacity` rows while blocks last. The loop is cheaper for half a block or less."""

@@ -27,9 +27,11 @@ from jaxdist._common.trees import PyTree, is_inexact, named_leaves, with_leaves
 from jaxdist._kernels.dispatch import Expert, dispatch_and_combine
 from jaxdist._kernels.expert_blocks import ExpertWeights
 from jaxdist._kernels.operands import asked_precision, in_any_mesh, trainers_precision, varying_alike
+from jaxdist._passes.float8 import layer_in_float8
 from jaxdist._passes.options import PassOptions
 from jaxdist._passes.precision import round_matmuls
-from jaxdist._passes.replay import Replay
+from jaxdist._passes.replay import run_with_new_types
+from jaxdist._passes.retype import for_present_mesh
 from jaxdist._passes.rewrite import Bind, Wrapper, rewrite
 
 _Operands = tuple[jax.Array, ExpertWeights, jax.Array, jax.Array]  # the tokens, the weights, the choices and the gates
@@ -169,11 +171,10 @@ def run_experts(operands: _Operands, traced: _Traced) -> jax.Array:
 
 
 def _replayed(jaxpr: core.Jaxpr, weights: ExpertWeights, row: jax.Array) -> jax.Array:
-    """Runs one expert on one row. Unlike evaluating the jaxpr, a replay infers types anew for the current mesh."""
+    """Runs one expert on one row."""
     arrays = [*weights.shared, *weights.own, row]
-    row_jaxpr = RowAnalysis(1, is_differentiated=True).read(jaxpr, [SHARED] * len(arrays))
     typed = [x.astype(var.aval.dtype) for x, var in zip(arrays, jaxpr.invars, strict=True)]  # type: ignore[attr-defined]
-    return Replay(None).run(row_jaxpr, typed)[0]
+    return run_with_new_types(jaxpr, typed)[0]
 
 
 def _formula(operands: _Operands, traced: _Traced) -> jax.Array:
@@ -207,12 +208,13 @@ def _kernel(traced: _Traced, operands: _Operands) -> jax.Array:
         *arrays, tokens = (x.astype(half) if var in rounded else x for x, var in zip(arrays, jaxpr.invars, strict=True))
         weights = ExpertWeights(arrays[len(weights.shared) :], arrays[: len(weights.shared)])
         result = result.update(dtype=half) if _is_from(matmuls, jaxpr) else result
-        jaxpr = round_matmuls(jaxpr, PassOptions(precision))
+        jaxpr = round_matmuls(for_present_mesh(jaxpr, PassOptions()), PassOptions(precision))
     jaxpr = rewrite(jaxpr, [_on_a_vector])
 
-    def run(weights: ExpertWeights, row: jax.Array) -> jax.Array:
-        return _replayed(jaxpr, weights, row).astype(result.dtype)
+    def on_rows(weights: ExpertWeights, rows: jax.Array) -> jax.Array:
+        return jax.vmap(functools.partial(_replayed, jaxpr, weights))(rows).astype(result.dtype)
 
+    run = layer_in_float8(on_rows, precision) if precision and precision.has_float8 else on_rows
     return dispatch_and_combine(Expert(run, result), weights, tokens, choices, gates)
 
 

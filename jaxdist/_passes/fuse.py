@@ -22,7 +22,7 @@ from jaxdist._analysis.softmax import NoKernelError, read_attention
 from jaxdist._kernels.operands import free_axes, platform
 from jaxdist._passes import to_attention, to_blocks, to_experts
 from jaxdist._passes.region_pass import RegionPass, find_region, is_large
-from jaxdist._passes.rewrite import call_for
+from jaxdist._passes.rewrite import call_for, in_scope
 from jaxdist._plans.mesh import EXPERT
 
 
@@ -118,8 +118,7 @@ def _precision_of(matmuls: Sequence[Any]) -> Any:
 
 def _mark_head(flat: Flat, matmul: Any) -> None:
     """Marks `matmul` as an output head, so that its table is sharded and looked up like that of `cross_entropy`."""
-    scopes = matmul.source_info.name_stack.extend(kernel_calls.CROSS_ENTROPY)
-    flat.replace([matmul], matmul.replace(source_info=matmul.source_info.replace(name_stack=scopes)))
+    flat.replace([matmul], in_scope(matmul, kernel_calls.CROSS_ENTROPY))
 
 
 def _has_table(matmul: Any, found: to_blocks.BlockRegion) -> bool:

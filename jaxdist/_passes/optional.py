@@ -8,7 +8,8 @@ from jaxdist._common.checks import warn
 
 T = TypeVar("T")
 
-FUSE, SPLIT, RECOMPUTE, CONSTRAIN = OPTIONAL_PASSES = "fuse", "split", "recompute", "constrain"
+OPTIONAL_PASSES = "fuse", "split", "recompute", "constrain", "float8", "owners"
+FUSE, SPLIT, RECOMPUTE, CONSTRAIN, FLOAT8, OWNERS = OPTIONAL_PASSES
 Skipped: TypeAlias = Mapping[str, str]  # for each pass that a program goes without, the reason
 
 # Users and the tests know the warning by these words.

@@ -45,6 +45,7 @@ class PassOptions(NamedTuple):
         differentiated: The positions of the results whose gradient will be taken. In evaluation there are none.
         in_loop: Whether the residuals wait in a pipeline's buffer, so that even in float32 few should be saved.
         tensor_parallel: Given if the tokens are to be sharded over `model` too.
+        weights: How many of the first arguments are the model's weights, where that is known.
     """
 
     precision: Precision | None = None
@@ -54,3 +55,4 @@ class PassOptions(NamedTuple):
     differentiated: Collection[int] = ()
     in_loop: bool = False
     tensor_parallel: TensorParallel | None = None
+    weights: int = 0

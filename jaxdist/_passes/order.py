@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from jaxdist._analysis.jaxprs import Jaxpr
 from jaxdist._passes.call_kernels import call_kernels
+from jaxdist._passes.float8 import to_float8
 from jaxdist._passes.optional import CONSTRAIN, FUSE, RECOMPUTE
 from jaxdist._passes.options import PassOptions
 from jaxdist._passes.precision import round_matmuls
@@ -17,6 +18,7 @@ from jaxdist._passes.recompute_to_fit import recompute_to_fit
 from jaxdist._passes.retype import for_present_mesh
 from jaxdist._passes.sequence_parallel import shard_tokens_between_matmuls
 from jaxdist._passes.to_blocks import to_blocks
+from jaxdist._passes.widening import widen_at_use
 
 
 class Pass(NamedTuple):
@@ -37,8 +39,10 @@ PASSES = [
     Pass(call_kernels),
     # Without this, the matmuls are still rounded after differentiation, but the backward pass saves more.
     Pass(round_matmuls, RECOMPUTE),
+    Pass(widen_at_use, RECOMPUTE),
     Pass(recompute_to_fit, RECOMPUTE),
     Pass(recompute_cheap_operations, RECOMPUTE),
+    Pass(to_float8),  # It comes last, so that the others see plain matmuls.
 ]
 
 

@@ -7,7 +7,7 @@ reach the rules of custom derivatives, which JAX traces late, so `RemainingMatmu
 import collections
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -26,11 +26,14 @@ from jaxdist._passes.rewrite import (
     Wrapper,
     copy_of,
     equation_for,
+    in_scope,
     once_per_jaxpr,
     replace_equations,
     with_equations,
     with_inner_jaxprs,
 )
+
+_SHARED_COPY = "jaxdist_shared_copy"
 
 
 @contextlib.contextmanager
@@ -123,7 +126,7 @@ class _Casts:
         return self._equation(dtype, lambda x: lax.convert_element_type(x, dtype), [var], beside)
 
     def shared_copy(self, var: Any, copy: core.Var, beside: core.JaxprEqn) -> core.JaxprEqn:
-        return self._equation(None, _shared_copy, [var, copy], beside)
+        return in_scope(self._equation(None, _shared_copy, [var, copy], beside), _SHARED_COPY)
 
     def _equation(self, dtype: Any, fn: Callable[..., Any], operands: list[Any], beside: Any) -> core.JaxprEqn:
         key = dtype, beside.ctx, *(var.aval for var in operands)
@@ -187,6 +190,12 @@ def _with_casts_before_the_loop(eqn: Any, dtype: Any, casts: _Casts) -> list[cor
 
 def _is_rounding(cast: Any, dtype: Any) -> bool:
     return cast.outvars[0].aval.dtype == dtype and cast.invars[0].aval.dtype.itemsize > dtype.itemsize
+
+
+def shared_copies(eqns: Iterable[Any]) -> dict[core.Var, core.Var]:
+    """For each operand that `round_matmuls` has made for one of several matmuls, the copy that they all read."""
+    calls = (eqn for eqn in eqns if eqn.primitive.name == "custom_jvp_call")
+    return {eqn.outvars[0]: eqn.invars[1] for eqn in calls if _SHARED_COPY in str(eqn.source_info.name_stack)}
 
 
 @jax.custom_jvp

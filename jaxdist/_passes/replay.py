@@ -20,6 +20,7 @@ from jax.extend import core, source_info_util
 from jaxdist._analysis.jaxprs import Jaxpr, bind_primitive, scan_operands, without_constants
 from jaxdist._analysis.kernel_calls import is_placeholder
 from jaxdist._analysis.primitives import Kind, describe
+from jaxdist._analysis.row_analysis import RowAnalysis
 from jaxdist._analysis.row_jaxpr import RowEquation, RowJaxpr, axes_at, scans_rows
 from jaxdist._analysis.row_rules import SHARED, RowFact, RowRole
 from jaxdist._collectives.mean import scaled
@@ -45,6 +46,11 @@ class Part(NamedTuple):
     is_real: jax.Array | None = None
     is_first: jax.Array | None = None
     share: jax.Array | None = None
+
+
+def run_with_new_types(jaxpr: Jaxpr, arguments: Sequence[Any]) -> Arrays:
+    """Runs a jaxpr that was traced under another mesh. Unlike evaluating it, a replay infers all types anew."""
+    return Replay(None).run(RowAnalysis(1, is_differentiated=True).read(jaxpr, [SHARED] * len(arguments)), arguments)
 
 
 class Replay:

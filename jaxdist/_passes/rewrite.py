@@ -118,6 +118,11 @@ def copy_of(eqn: core.JaxprEqn, operands: Sequence[Any], beside: core.JaxprEqn) 
     return eqn.replace(list(operands), [core.Var(var.aval) for var in eqn.outvars], source_info=beside.source_info)
 
 
+def in_scope(eqn: core.JaxprEqn, name: str) -> core.JaxprEqn:
+    """`eqn` in one more named scope. Such a mark outlasts splitting the batch and partitioning the layers."""
+    return eqn.replace(source_info=eqn.source_info.replace(name_stack=eqn.source_info.name_stack.extend(name)))
+
+
 def call_for(fn: Callable[..., Any], operands: Sequence[Any], results: Sequence[Any], beside: Any) -> Any:
     """One equation that calls `fn`, and gives these variables. It has the source line of the equation `beside`."""
 

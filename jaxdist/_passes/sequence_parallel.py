@@ -115,7 +115,9 @@ def _borders(jaxpr: Jaxpr, given: TensorParallel) -> dict[int, _Border | None]:
         position, x = (None, result) if is_sharded(operand) else (activations[0], operand)
         taken = examples | {dim.group for dim in weight.dims}
         candidates: list[Dim] = [dim for dim in x.dims if dim.group not in taken and dim.size % devices == 0]
-        if not candidates or math.prod(dim.size for dim in x.dims) < LARGE_ACTIVATION:
+        # Without a border at an adapter's narrow activation, its wide one would be sharded by tokens and then moved.
+        largest = max(math.prod(dim.size for dim in side.dims) for side in (operand, result))
+        if not candidates or largest < LARGE_ACTIVATION:
             return None
         tokens = x.dims.index(max(candidates, key=lambda dim: dim.size))
         # A dim of one row is in no group.

@@ -21,6 +21,7 @@ from jaxdist._common.checks import warn
 from jaxdist._common.trees import PyTree, is_inexact, with_leaves
 from jaxdist._passes import old_workarounds
 from jaxdist._passes.rewrite import Bind, Rule, Wrapper, equation_for, once_per_jaxpr, rewrite, with_inner_jaxprs
+from jaxdist._plans.gpus import generation_of
 from jaxdist._plans.mesh import DATA, MODEL, SEQUENCE
 from jaxdist._plans.specs import gathered_along, without_data
 
@@ -283,14 +284,19 @@ def top_by_maxima(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:
     return wrapper if is_float and 0 < eqn.params["k"] <= _FEW_MAXIMA and len(shape_of(eqn.invars[0])) > 1 else None
 
 
-def options_for_checkpoints(mesh: Mesh) -> dict[str, str] | None:
+def options_for_checkpoints(mesh: Mesh) -> dict[str, Any]:
     """Compiler options that keep activation checkpointing effective.
 
     Under jax 0.10, the CPU's compiler drops the barrier of `jax.checkpoint` early, and then merges the recomputation
     with the forward pass.
     """
     is_affected = jax.__version_info__ < (0, 11) and mesh.devices.flat[0].platform == "cpu"
-    return {"xla_disable_hlo_passes": "cse_barrier_expander"} if is_affected else None
+    return {"xla_disable_hlo_passes": "cse_barrier_expander"} if is_affected else {}
+
+
+def options_for_float8(mesh: Mesh) -> dict[str, Any]:
+    """Compiler options with which a GPU's float8 matmuls become calls of cuBLASLt. Triton would take them first."""
+    return {"xla_gpu_enable_triton_gemm": False} if generation_of(mesh.devices.flat[0]) else {}
 
 
 def drop_source_lines(mesh: Mesh) -> None:

@@ -4,6 +4,7 @@ JAX reads the environment variables in this file when it starts, and has no func
 """
 
 import os
+import re
 from typing import Any
 
 import jax
@@ -21,6 +22,13 @@ def generation_of(device: Any) -> int | None:
 def lacks_bfloat16(device: Any) -> bool:
     """Whether `device` is a GPU from before Ampere, such as a T4, on which XLA runs bfloat16 matmuls in float32."""
     return (generation_of(device) or 8) < 8
+
+
+def has_float8(device: Any) -> bool:
+    """Whether `device` has units for float8 matmuls: an NVIDIA GPU from Ada on, a TPU from v7 on, or AMD's MI350."""
+    if generation_of(device):
+        return float(device.compute_capability) >= 8.9
+    return re.search(r"TPU ?v?[7-9]|MI3[5-9]", device.device_kind) is not None
 
 
 def fraction_variable() -> str:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 
+from jaxdist._analysis.dim_rules import Dim, matching_runs
 from jaxdist._analysis.jaxprs import Jaxpr
 from jaxdist._analysis.tensor_splits import TensorSplit, read_splits
 from jaxdist._common import flax_support
@@ -334,16 +335,16 @@ def without_stage_on_layers(spec: jax.P, shape: tuple[int, ...], sizes: Mapping[
 def place_state(sharding: ShardingRules, state: PyTree, params: Sequence[Placement]) -> list[Placement]:
     """The placement of each leaf of an optimizer's state, which follows its parameter as far as its shape allows.
 
-    A leaf belongs to the parameter whose path is the end of its own, as `0/mu/dense/bias` does to `dense/bias`. Optax's
-    own `tree_map_params` would give Adafactor's factored moments the specs of whole matrices.
+    A leaf belongs to the parameter whose path is the end of its own, as `0/mu/dense/bias` does to `dense/bias`, or
+    comes just before its last name, as for the `codes` and `scales` of a quantized moment. Optax's own
+    `tree_map_params` would give Adafactor's factored moments the specs of whole matrices.
     """
     sizes, by_name, placements = sharding.sizes, {placement.name: placement for placement in params}, []
     for name, leaf in named_leaves(shapes_of(state)):
         parts, shape = name.split("/"), leaf.shape
-        suffixes = ("/".join(parts[start:]) for start in range(len(parts) + 1))
+        suffixes = ("/".join(path[start:]) for path in (parts, parts[:-1]) for start in range(len(path) + 1))
         owners = [by_name[suffix] for suffix in suffixes if suffix in by_name]
-        owner = next((p for p in owners if len(p.shape) == len(shape)), None)
-        dims: AxesByDim = dims_of(owner.state_spec if owner else jax.P(), len(shape))
+        dims = next(filter(None, (_dims_like(owner, shape, sizes) for owner in owners)), dims_of(jax.P(), len(shape)))
         dims = [axes if n % devices_on(axes, sizes) == 0 else () for n, axes in zip(shape, dims, strict=True)]
         if slots := next((p.slots for p in owners if p.shape[:1] == shape[:1]), None):
             dims = [(STAGE,), *(tuple(axis for axis in axes if axis != STAGE) for axes in dims[1:])]
@@ -351,6 +352,23 @@ def place_state(sharding: ShardingRules, state: PyTree, params: Sequence[Placeme
             dims = _shard_largest_dim(axis, dims, shape, sizes)
         placements.append(Placement(name, shape, spec_of(dims), spec_of(dims), "", slots))
     return placements
+
+
+def _dims_like(weight: Placement, shape: tuple[int, ...], sizes: Mapping[str, int]) -> AxesByDim | None:
+    """The sharding of a leaf that has the weight's dims, or its entries in blocks, or a scale for each block."""
+    dims, size = dims_of(weight.state_spec, len(weight.shape)), math.prod(shape)
+    is_factor = len(shape) < len(dims) and set(shape) <= {1, *weight.shape}
+    if not size or weight.size % size or is_factor:
+        return dims if len(shape) == len(dims) else None
+    if len(shape) == len(dims) and all(whole % n == 0 for whole, n in zip(weight.shape, shape, strict=True)):
+        return dims
+    # A scale stands for its block, which is a last dim or has shrunk to one entry.
+    block_dim = shape.index(1) if 1 in shape else len(shape)
+    blocked = [Dim(n) for n in (*shape[:block_dim], weight.size // size, *shape[block_dim + 1 :])]
+    axes_of = {Dim(n): axes for n, axes in zip(weight.shape, dims, strict=True)}
+    # Of the dims that a reshape makes out of others, only the outermost stays in contiguous pieces.
+    outermost = {new[0]: sum(map(axes_of.__getitem__, old), ()) for old, new in matching_runs([*axes_of], blocked)}
+    return [outermost.get(dim, ()) for dim in blocked[: len(shape)]]
 
 
 def warn_of_unused_rules(sharding: ShardingRules, placements: Sequence[Placement]) -> None:

@@ -53,13 +53,13 @@ class BoxEvaluator:
             return self._readers[atom](box)
         eqn = self._producers[atom]
         first, params, position = next(iter(eqn.invars), None), eqn.params, eqn.outvars.index(atom)
-        match eqn.primitive.name:
-            case "convert_element_type":
-                return _cast(self._read(first, box), atom.aval.dtype)
+        if eqn.primitive.name == "convert_element_type":
+            return _cast(self._read(first, box), atom.aval.dtype)
+        match eqn.primitive.name if only_moves(eqn) else None:
             case "transpose":
                 order = params["permutation"]
                 return self._read(first, tuple(box[dim] for dim in np.argsort(order))).transpose(order)
-            case "slice" if not any(stride != 1 for stride in params["strides"] or ()):
+            case "slice":
                 return self._read(first, tuple(map(_shifted, box, params["start_indices"])))
             case "split":
                 dim = params["axis"]
@@ -69,7 +69,7 @@ class BoxEvaluator:
                 return self._read(first, (*box[:dim], slice(position, position + 1), *box[dim:])).squeeze(dim)
             case "concatenate" | "stack":
                 return self._read_concatenated(eqn, box)
-            case "reshape" | "squeeze" | "broadcast_in_dim" | "copy" if _is_reshape(eqn):
+            case "reshape" | "squeeze" | "broadcast_in_dim" | "copy":
                 return self._read_reshaped(first, shape_of(atom), box)
         with jax.set_mesh(None):
             operands = [self._read(x, full_box(shape_of(x))) for x in eqn.invars]
@@ -110,6 +110,16 @@ class BoxEvaluator:
             trims.append(_shifted(slice(wanted.start * new_row, wanted.stop * new_row), -rows.start * old_row))
         found = np.reshape(self._read(operand, source).reshape(lengths)[tuple(trims)], _shape(kept))
         return np.asarray(found[tuple(_shifted(part, -read.start) for part, read in zip(box, kept, strict=True))])
+
+
+def only_moves(eqn: Any) -> bool:
+    """Whether `eqn` moves numbers in a way that takes a box of its result from boxes of its operands."""
+    match eqn.primitive.name:
+        case "slice":
+            return all(stride == 1 for stride in eqn.params["strides"] or ())
+        case "reshape" | "squeeze" | "broadcast_in_dim" | "copy":
+            return _is_reshape(eqn)
+    return eqn.primitive.name in ("transpose", "split", "unstack", "concatenate", "stack")
 
 
 def constant_reader(value: int, dtype: Any) -> Reader:

@@ -19,9 +19,10 @@ from jaxdist._analysis.flat import Flat
 from jaxdist._common import flax_support
 from jaxdist._common.signatures import hide_statics, show_statics
 from jaxdist._common.trees import PyTree, named_leaves
-from jaxdist._pretrained.boxes import BoxEvaluator, Reader, inline_jits
+from jaxdist._pretrained.boxes import Reader, inline_jits
 from jaxdist._pretrained.files import find_files
 from jaxdist._pretrained.inverse import Inverse
+from jaxdist._pretrained.loading import Loader
 from jaxdist._pretrained.writing import write_folder
 
 Convert = Callable[[dict[str, jax.Array]], PyTree]
@@ -30,7 +31,8 @@ Convert = Callable[[dict[str, jax.Array]], PyTree]
 class Pretrained:
     """Weights in safetensors, for `trainer.init` to take as `params` or `frozen`, or as a part of either.
 
-    Each process reads only what its devices hold, a shard at a time.
+    Each process reads only what its devices hold, a shard at a time. A tensor on which `convert` does more than
+    moves and arithmetic entry by entry, as when it quantizes, is read whole, once in each process.
 
     Args:
         source: A file, a folder with one file or with an index of several, or a name on Hugging Face.
@@ -145,7 +147,7 @@ def with_shapes(tree: PyTree) -> tuple[PyTree, dict[int, Reader]]:
         if not isinstance(node, Pretrained):
             return node
         program, shapes = node._traced
-        boxes = BoxEvaluator(program, [tensor.load for tensor in node._files.tensors.values()])
+        boxes = Loader(program, [tensor.load for tensor in node._files.tensors.values()])
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), shapes)
         readers.update({id(x): functools.partial(boxes.result, i) for i, x in enumerate(jax.tree.leaves(shapes))})
         return shapes

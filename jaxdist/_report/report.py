@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 import jax
 from jax.stages import Compiled
 
+from jaxdist._analysis.float8 import Matmul
+from jaxdist._analysis.kernel_calls import CHAIN
 from jaxdist._analysis.matmuls import Fusion, UnfusedAttention
 from jaxdist._analysis.token_dims import Tokens
 from jaxdist._common.trees import PyTree, named_leaves
@@ -13,11 +15,12 @@ from jaxdist._pipeline.choices import PartitionSummary
 from jaxdist._plans.plan import Plan
 from jaxdist._plans.schedule import Schedule
 from jaxdist._report import display
-from jaxdist._report.display import Figures, Fit, Leaf
+from jaxdist._report.figures import Figures, Fit, Leaf
 from jaxdist._report.memory import offloaded_bytes, shard_bytes
 from jaxdist._report.rates import Rates, rates_for
 from jaxdist._report.timeline import read_timeline
 from jaxdist._report.traffic import read_traffic
+from jaxdist._report.work import read_flops_within
 
 
 class Report(Figures):
@@ -47,6 +50,7 @@ def read_report(
     tokens: Tokens,
     way: str,
     fusions: Sequence[Fusion],
+    matmuls: Sequence[Matmul],
     fit: Fit | None,
     skipped: Mapping[str, str],
     rates: Rates | None = None,
@@ -56,7 +60,7 @@ def read_report(
     Args:
         state: The shapes of the state, with their shardings.
         reasons: For the weights in the state, by path, why each is sharded as it is.
-        model_flops, unfused_attention, tokens, way, fusions: What the loss's trace has shown.
+        model_flops, unfused_attention, tokens, way, fusions, matmuls: What the loss's trace has shown.
         rates: The rates at which the time is estimated, if not the usual ones of the plan's devices.
     """
     text = compiled.as_text() or ""
@@ -86,6 +90,8 @@ def read_report(
         fit,
         offloaded_bytes(state),
         dict(skipped),
+        tuple(matmuls),
+        read_flops_within(text, CHAIN),
     )
 
 

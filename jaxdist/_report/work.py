@@ -105,6 +105,21 @@ def read_work(text: str) -> DeviceWork:
     return DeviceWork(flops, written, tuple(dict.fromkeys(reader.unread)))
 
 
+def read_flops_within(text: str, scope: str) -> float:
+    """The FLOPs per step of the matmuls that were traced in a named scope. Of a conditional, the most count."""
+    program = parse(text)
+    entry = program.computations[program.entry]
+    is_within: dict[str, bool] = {}
+    for name, op in entry.items():  # XLA drops the scopes of some matmuls that it rewrites, but not of their operands.
+        is_within[name] = scope in op.source if op.source else any(is_within.get(x) for x in op.operands)
+    # The others become parameters, which take no work.
+    as_given = {
+        name: op if is_within[name] else op._replace(opcode="parameter", attributes="") for name, op in entry.items()
+    }
+    only_within = program._replace(computations=program.computations | {program.entry: as_given})
+    return WorkReader(only_within).total(program.entry, period=1)[0]
+
+
 class WorkReader:
     def __init__(self, program: HloModule) -> None:
         self.program = program

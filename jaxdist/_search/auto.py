@@ -17,7 +17,8 @@ from jaxdist._common.trees import PyTree, shapes_of
 from jaxdist._plans.mesh import AXES, EXPERT, SEQUENCE, STAGE
 from jaxdist._plans.plan import Plan, data_parallel
 from jaxdist._plans.specs import Rules
-from jaxdist._report.display import MOST_UNREAD, in_bytes, in_seconds
+from jaxdist._report.display import MOST_UNREAD
+from jaxdist._report.formatting import in_bytes, in_seconds
 from jaxdist._report.rates import rates_for
 from jaxdist._report.report import Report
 from jaxdist._search.costs import estimate, measure, rough_time

@@ -11,7 +11,8 @@ import jax
 
 from jaxdist._plans.mesh import AXES, DATA, EXPERT, FSDP, MODEL, SEQUENCE, STAGE
 from jaxdist._plans.plan import Plan, hybrid_parallel
-from jaxdist._report.display import DisplayTable, Fit, in_bytes, in_seconds
+from jaxdist._report.figures import Fit
+from jaxdist._report.formatting import DisplayTable, in_bytes, in_seconds
 from jaxdist._report.memory import OutOfMemory, read_out_of_memory
 from jaxdist._report.report import Report
 from jaxdist._search.costs import Estimate, StepTime

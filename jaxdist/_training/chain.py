@@ -23,9 +23,10 @@ from jax.tree_util import DictKey, GetAttrKey, KeyPath
 from jaxdist._analysis.derivatives import nonlinear_before_sum
 from jaxdist._analysis.divergence import find_divergence
 from jaxdist._analysis.jaxprs import Jaxpr, equations, source_of, variables_in
+from jaxdist._analysis.kernel_calls import CHAIN
 from jaxdist._analysis.precision import PRECISIONS
 from jaxdist._common.signatures import Signature, has_statics, is_array, only_arrays
-from jaxdist._common.traits import declared_loss_scale, replicas_may_differ, swap_variables, traits_of, walk
+from jaxdist._common.traits import declared_loss_scale, replicas_may_differ, swap_variables, traits_in, traits_of, walk
 from jaxdist._common.trees import (
     PyTree,
     floats,
@@ -39,7 +40,15 @@ from jaxdist._common.trees import (
     with_floats,
     with_leaves,
 )
-from jaxdist._execution.replicas import PER_REPLICA, SHARED, manual_axes_for_chain, over_equal_replicas, over_replicas
+from jaxdist._execution.replicas import (
+    PER_REPLICA,
+    SHARED,
+    is_per_replica,
+    manual_axes_for_chain,
+    over_equal_replicas,
+    over_replicas,
+)
+from jaxdist._passes.owners import Setting, with_owners
 from jaxdist._passes.streaming import streamed
 from jaxdist._passes.workarounds import with_unshared_scalars
 from jaxdist._plans.mesh import AXES, DATA
@@ -92,6 +101,11 @@ def _on_arrays(tx: Chain) -> Chain:
     return optax.GradientTransformationExtraArgs(lambda params: tx.init(only_arrays(params)), update)
 
 
+class StoredSpecs(NamedTuple):
+    trained: list[jax.P]  # of the leaves of the parameters and of the optimizer's state
+    grads: list[jax.P]
+
+
 def apply_chain(
     tx: Chain,
     mesh: Mesh,
@@ -103,6 +117,7 @@ def apply_chain(
     *,
     is_reduced: bool,
     has_constraints: bool,
+    stored_specs: StoredSpecs | None,
 ) -> tuple[TrainState, dict[str, jax.Array]]:
     """Applies the chain on each replica.
 
@@ -113,6 +128,7 @@ def apply_chain(
         variables: The model's variables that a round should average, each with a first dim of replicas.
         is_reduced: Whether `grads` holds only the gradient of the whole batch, which all replicas then share.
         has_constraints: Whether the chain has sharding constraints, which can name only axes that are not manual.
+        stored_specs: If given, each large matrix of the chain gets an owner.
 
     Returns:
         The new state, and `variables` as the chain has left them.
@@ -138,17 +154,44 @@ def apply_chain(
         trained, variables = streamed(update, barrier(trained), *others)
         return barrier(trained), variables
 
+    def owned(fn: Callable[..., Any]) -> Callable[..., Any]:
+        if stored_specs is None:
+            return fn
+        return with_owners(fn, _for_owners(mesh, state, stored_specs, own, variables, is_one_replica=not is_reduced))
+
     in_specs, out_specs = (trained_specs, PER_REPLICA, PER_REPLICA, PER_REPLICA), (trained_specs, PER_REPLICA)
     manual = {DATA} if has_constraints else manual_axes_for_chain(mesh)
     if is_reduced:
         grads, in_specs = [g[0] for g in grads], (trained_specs, SHARED, PER_REPLICA, PER_REPLICA)
-        mapped = over_equal_replicas(replica, mesh.shape[DATA], in_specs, out_specs)
+        mapped = owned(over_equal_replicas(replica, mesh.shape[DATA], in_specs, out_specs))
     else:
         needs_tpu_workaround = manual == {DATA} and _is_tpu(mesh)
-        fn = with_unshared_scalars(replica) if needs_tpu_workaround else replica
+        fn = with_unshared_scalars(owned(replica)) if needs_tpu_workaround else owned(replica)
         mapped = over_replicas(fn, mesh, manual, in_specs, out_specs)
-    (params, opt_state), variables = mapped((state.params, state.opt_state), grads, own, variables)
+    with jax.named_scope(CHAIN):
+        (params, opt_state), variables = mapped((state.params, state.opt_state), grads, own, variables)
     return dataclasses.replace(state, params=params, opt_state=opt_state), variables
+
+
+def _for_owners(
+    mesh: Mesh, state: TrainState, specs: StoredSpecs, own: PyTree, variables: PyTree, *, is_one_replica: bool
+) -> Setting:
+    """The setting for a function from `(params, opt_state), grads, own, variables` to the first and the last of those.
+
+    It runs either on one replica, or on arrays that have a first dim of replicas wherever those differ.
+    """
+    is_stacked = list(map(is_per_replica, specs.trained))
+    trained = [
+        jax.P(*spec[1:]) if flag and is_one_replica else spec
+        for spec, flag in zip(specs.trained, is_stacked, strict=True)
+    ]
+    others, changed = ([None] * len(jax.tree.leaves(tree)) for tree in ((own, variables), variables))
+    differs = [flag and is_one_replica for flag in is_stacked + [True] * (len(specs.grads) + len(others))]
+    sizes = {axis: size for axis, size in mesh.shape.items() if size > 1}
+    # Whoever compresses the gradients has a slow link between the replicas, which whole updates must not cross.
+    if any(traits.is_lossy for traits in traits_in(state.opt_state)):
+        sizes.pop(DATA, None)
+    return Setting(sizes, differs, [*trained, *specs.grads, *others, *trained, *changed])
 
 
 def _with_state_paths(

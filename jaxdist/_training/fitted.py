@@ -19,7 +19,8 @@ from jaxdist._common.trees import PyTree, nbytes
 from jaxdist._execution.mapping import Execution
 from jaxdist._passes.effects import Effects
 from jaxdist._plans.batches import to_devices
-from jaxdist._report.display import Fit, in_bytes
+from jaxdist._report.figures import Fit
+from jaxdist._report.formatting import in_bytes
 from jaxdist._report.memory import read_memory, read_out_of_memory, state_memory
 from jaxdist._runtime.exchange import exchange
 from jaxdist._training.inputs import CheckedCall, MemorySettings, TrainerSettings
@@ -42,6 +43,7 @@ class Program(NamedTuple):
     """A jitted step, evaluation or prediction. Calling it sends the inputs to the devices and runs it."""
 
     run: Any  # a jitted function of the state and of the call's arrays
+    run_nested: Any  # the same without the library's compiler options, which JAX refuses under another `jit`
     input_shardings: list[NamedSharding]
     execution: Execution
     effects: Effects
@@ -49,7 +51,8 @@ class Program(NamedTuple):
     def __call__(self, state: TrainState, call: CheckedCall) -> Any:
         pairs = zip(call.arrays, self.input_shardings, strict=True)
         arrays = [x if getattr(x, "sharding", None) == to else to_devices(x, to) for x, to in pairs]
-        return self.effects.call(self.run, state, arrays)
+        is_nested = isinstance(state.step, jax.core.Tracer) or any(isinstance(x, jax.core.Tracer) for x in arrays)
+        return self.effects.call(self.run_nested if is_nested else self.run, state, arrays)
 
 
 @dataclasses.dataclass(frozen=True)

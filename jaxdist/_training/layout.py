@@ -40,7 +40,7 @@ from jaxdist._plans.mesh import DATA, FSDP, HOST_MEMORY, MODEL, STAGE, WEIGHT_AX
 from jaxdist._plans.plan import sharding_rules_of
 from jaxdist._plans.specs import Placement, place, place_state, warn_of_replicated_leaves, warn_of_unused_rules
 from jaxdist._pretrained.pretrained import read_to_devices, with_shapes
-from jaxdist._report.display import in_bytes
+from jaxdist._report.formatting import in_bytes
 from jaxdist._report.memory import state_memory
 from jaxdist._training.chain import REPLICA_LOSS, ChainFacts, analyze_chain, chain_for
 from jaxdist._training.inputs import Inputs, TrainerSettings

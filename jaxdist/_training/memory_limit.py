@@ -13,7 +13,8 @@ from jaxdist._common.trees import PyTree, is_offloaded
 from jaxdist._passes.recompute_to_fit import Repeats
 from jaxdist._plans import gpus
 from jaxdist._plans.mesh import DATA, FSDP, memory_of_a_device
-from jaxdist._report.display import Fit, in_bytes
+from jaxdist._report.figures import Fit
+from jaxdist._report.formatting import in_bytes
 from jaxdist._report.memory import offloaded_bytes
 from jaxdist._training.inputs import TrainerSettings
 from jaxdist._training.memory_options import MemoryOption

@@ -4,6 +4,7 @@ The `Planner` chooses how the batch is split, partitions the layers if the plan 
 also gives the warnings and errors that need a trace of the loss.
 """
 
+import dataclasses
 import functools
 import inspect
 import math
@@ -14,7 +15,7 @@ import jax
 import numpy as np
 
 from jaxdist._analysis.jaxprs import classic_rules, users_line
-from jaxdist._analysis.precision import precision_named
+from jaxdist._analysis.precision import Precision, precision_named
 from jaxdist._analysis.token_dims import Tokens, find_tokens
 from jaxdist._analysis.trace import LossInputs, Trace
 from jaxdist._common.checks import warn
@@ -28,7 +29,7 @@ from jaxdist._execution.batching import Batching, Requirements, choose_batching
 from jaxdist._execution.mapping import Execution
 from jaxdist._execution.runner import Runner, SingleStageRunner
 from jaxdist._kernels.sequence import GATHER_WARNING
-from jaxdist._passes.optional import FUSE, OPTIONAL_PASSES, RECOMPUTE, SPLIT, Skipped, without_failing_passes
+from jaxdist._passes.optional import CONSTRAIN, FLOAT8, FUSE, RECOMPUTE, SPLIT, Skipped, without_failing_passes
 from jaxdist._passes.options import PassOptions
 from jaxdist._pipeline.choices import pipeline_for, refusal, sends_little, side_by_side, warnings_of
 from jaxdist._pipeline.layers.graph import NoPartitionError
@@ -90,7 +91,7 @@ class Planner:
         planned = self._planned(state, inputs, forward, memory_settings.accumulate, skipped)
         layout, trace, split, reason = planned.batching
         has_blocks = any(fusion.how == "blocks" for fusion in trace.fusions) or bool(trace.head_table_shapes)
-        precision = precision_named(self._settings.precision)
+        precision = _without_skipped(precision_named(self._settings.precision), planned.skipped)
         passes = PassOptions(precision, planned.skipped, has_blocks, memory_settings.recompute)
         runner, skipped = _runner_for(planned, plan, passes, memory_settings, training=training)
         tokens = tokens_of(trace, plan, training=training)
@@ -125,7 +126,10 @@ class Planner:
         if key not in self._planned_losses:
 
             def plan_without(skipped: Skipped) -> _PlannedLoss:
-                allowed = requirements._replace(fuses=FUSE not in skipped, splits=SPLIT not in skipped)
+                precision = _without_skipped(requirements.precision, skipped)
+                allowed = requirements._replace(
+                    precision=precision, fuses=FUSE not in skipped, splits=SPLIT not in skipped
+                )
                 batching, partitioned = self._batching_and_partition(
                     fn, loss_inputs, inputs.is_real, allowed, accumulate
                 )
@@ -206,6 +210,10 @@ class Planner:
         return partitioned
 
 
+def _without_skipped(precision: Precision | None, skipped: Skipped) -> Precision | None:
+    return dataclasses.replace(precision, has_float8=False) if precision and FLOAT8 in skipped else precision
+
+
 def _runner_for(
     planned: _PlannedLoss, plan: Plan, passes: PassOptions, memory_settings: MemorySettings, *, training: bool
 ) -> tuple[Runner, Skipped]:
@@ -225,9 +233,10 @@ def _runner_for(
     if closure:  # Only the function as it was written can be differentiated, so no pass runs.
         reason = f"the custom derivative at {users_line(closure)} closes over an array of the loss's"
         is_wanted = {FUSE: bool(trace.fusions), RECOMPUTE: bool(passes.precision or memory_settings.recompute.repeats)}
+        is_wanted[FLOAT8] = bool(trace.matmuls)
         skipped = {name: reason for name in is_wanted if is_wanted[name]} | dict(planned.skipped)
         return SingleStageRunner(trace, None, trace.merges), skipped
-    has_passes = not set(planned.skipped).issuperset(OPTIONAL_PASSES)
+    has_passes = trace.matmuls or not set(planned.skipped).issuperset([FUSE, SPLIT, RECOMPUTE, CONSTRAIN])
     return SingleStageRunner(planned.microbatch_trace(), passes if has_passes else None, trace.merges), planned.skipped
 
 

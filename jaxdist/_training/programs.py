@@ -21,12 +21,12 @@ from jaxdist._common.trees import PyTree, on_device, shapes_of
 from jaxdist._execution.mapping import Execution
 from jaxdist._execution.runner import Runner, Totals
 from jaxdist._passes.effects import Effects
-from jaxdist._passes.optional import Skipped, without_failing_passes
-from jaxdist._passes.workarounds import drop_source_lines, options_for_checkpoints
+from jaxdist._passes.optional import FLOAT8, Skipped, without_failing_passes
+from jaxdist._passes.workarounds import drop_source_lines, options_for_checkpoints, options_for_float8
 from jaxdist._pipeline.choices import PartitionSummary, summarize
 from jaxdist._pipeline.run import Pipeline
 from jaxdist._plans.batches import to_devices
-from jaxdist._plans.gpus import lacks_bfloat16
+from jaxdist._plans.gpus import has_float8, lacks_bfloat16
 from jaxdist._report.rates import Rates
 from jaxdist._report.report import Report, read_report
 from jaxdist._runtime.ending import sigterm
@@ -149,11 +149,12 @@ class Programs:
         self, layout: StateLayout, shapes: TrainState, call: CheckedCall, memory_settings: MemorySettings
     ) -> Step:
         tx = chain_for(self.settings.tx, self.settings.precision, replica_shapes(shapes).params)
-        param_specs = [sharding.spec for sharding in jax.tree.leaves(layout.shardings.params)]
+        trained = layout.shardings.params, layout.shardings.opt_state
+        param_specs, opt_state_specs = ([sharding.spec for sharding in jax.tree.leaves(tree)] for tree in trained)
 
         def step(execution: Execution, state: TrainState, inputs: Inputs) -> tuple[TrainState, Metrics]:
             execution = execution.for_weights([weight.spec for weight in layout.params + layout.frozen])
-            training = pure.Training(execution, tx, param_specs, layout.grad_specs, layout.chain)
+            training = pure.Training(execution, tx, param_specs, opt_state_specs, layout.grad_specs, layout.chain)
             return pure.step(training, state, inputs)
 
         state = jax.tree.map(lambda x, sharding: x.update(sharding=sharding), shapes, layout.shardings)
@@ -182,7 +183,8 @@ class Programs:
         outputs, donated = (placed, ()) if shardings is None else ((shardings, placed), (0,))
         execution_without = functools.partial(self._planner.execution, state, call.inputs, memory_settings, forward)
         users_options = tuple(self.settings.compiler_options.items())
-        own_options = options_for_checkpoints(mesh) if memory_settings.recompute.repeats else None
+        own_options = options_for_checkpoints(mesh) if memory_settings.recompute.repeats else {}
+        own_options |= options_for_float8(mesh) if self.settings.precision == "float8" else {}
 
         def traced(skipped: Skipped) -> Program:
             execution = execution_without(skipped)
@@ -197,15 +199,13 @@ class Programs:
                 ):
                     return run(state, signature.fill(arrays))
 
-            jitted = jax.jit(
-                program,
-                in_shardings=(shardings, inputs),
-                out_shardings=outputs,
-                donate_argnums=donated,
-                compiler_options={**(own_options or {}), **self.settings.compiler_options},
+            jit = functools.partial(
+                jax.jit, program, in_shardings=(shardings, inputs), out_shardings=outputs, donate_argnums=donated
             )
+            jitted = jit(compiler_options={**own_options, **self.settings.compiler_options})
             jitted.trace(state, _input_shapes(call, mesh))
-            return Program(jitted, inputs, execution, effects)
+            nested = jit(compiler_options=dict(users_options)) if own_options else jitted
+            return Program(jitted, nested, inputs, execution, effects)
 
         execution = execution_without(None)
         if self._may_warn_of_bfloat16 and has_bfloat16_matmuls(execution.trace.jaxpr):
@@ -233,6 +233,17 @@ def warn_of_bfloat16(mesh: Mesh, subject: str) -> None:
             f"{subject} bfloat16 matmuls, but a {device.device_kind} has none, so XLA runs them in float32, several "
             'times more slowly. Use precision="float16" on this GPU, or mixed_precision="float16" in a config. The '
             "trainer then scales the loss for you."
+        )
+
+
+def warn_of_float8(mesh: Mesh) -> None:
+    """Warns if the mesh's devices have no float8 matmuls."""
+    if not has_float8(device := mesh.devices.flat[0]):
+        kind = "host device" if device.platform == "cpu" else device.device_kind
+        warn(
+            f'precision="float8" asks for float8 matmuls, but a {kind} has no units for them. It computes the same '
+            'numbers, more slowly than with precision="bfloat16". The units are in NVIDIA\'s GPUs from Ada and Hopper '
+            "on, and in TPUs from v7 on."
         )
 
 
@@ -288,6 +299,7 @@ def compile_and_report(
         tokens=step.execution.tokens,
         way=step.execution.way,
         fusions=trace.fusions,
+        matmuls=() if FLOAT8 in step.execution.skipped else trace.matmuls,
         fit=fitted.fit,
         skipped=step.execution.skipped,
         rates=rates,

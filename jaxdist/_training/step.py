@@ -23,7 +23,18 @@ from jaxdist._analysis.variables import Merge
 from jaxdist._collectives.mean import safe_divide
 from jaxdist._common.loss import PREDICTIONS, Loss, LossFn, Predictions, with_changes
 from jaxdist._common.traits import cleared, declared_loss_scale, holds_rounds, traits_in
-from jaxdist._common.trees import PyTree, cast_like, floats, is_key, named_leaves, row, upcast, with_floats, with_leaves
+from jaxdist._common.trees import (
+    PyTree,
+    cast_like,
+    floats,
+    is_key,
+    is_offloaded,
+    named_leaves,
+    row,
+    upcast,
+    with_floats,
+    with_leaves,
+)
 from jaxdist._execution.batch_layout import BatchLayout, Microbatch
 from jaxdist._execution.gradients import (
     can_average_early,
@@ -36,11 +47,20 @@ from jaxdist._execution.mapping import Execution
 from jaxdist._execution.replicas import PER_REPLICA, in_one_shard_map
 from jaxdist._execution.runner import StoredModel, Totals
 from jaxdist._execution.split_loss import Outcome, PassInputs, SplitPass
+from jaxdist._passes.optional import OWNERS
 from jaxdist._pipeline.staged import StagedLoss
 from jaxdist._plans.layers import LayerNames
 from jaxdist._plans.mesh import DATA, STAGE
 from jaxdist._plans.specs import without_stage_on_layers
-from jaxdist._training.chain import IS_AVERAGED, REPLICA_LOSS, Chain, ChainFacts, apply_chain, with_state_metrics
+from jaxdist._training.chain import (
+    IS_AVERAGED,
+    REPLICA_LOSS,
+    Chain,
+    ChainFacts,
+    StoredSpecs,
+    apply_chain,
+    with_state_metrics,
+)
 from jaxdist._training.inputs import Inputs, UpdateKeywords
 from jaxdist._training.state import (
     TrainState,
@@ -125,6 +145,7 @@ class Training(NamedTuple):
     execution: Execution
     tx: Chain
     param_specs: list[jax.P]
+    opt_state_specs: list[jax.P]
     grad_specs: list[jax.P]
     chain: ChainFacts
 
@@ -284,8 +305,18 @@ def _update(
         to_average,
         is_reduced=is_reduced,
         has_constraints=training.chain.has_constraints,
+        stored_specs=_specs_for_owners(training, state),
     )
     return new.params, new.opt_state, Outcome(totals, updated | averaged)
+
+
+def _specs_for_owners(training: Training, state: TrainState) -> StoredSpecs | None:
+    """None if the chain's matrices get no owners. Those need all the matrices at once, which would undo offloading."""
+    has_matrices = any(jnp.ndim(x) > 1 for x in jax.tree.leaves(state.params))
+    is_offloading = any(map(is_offloaded, jax.tree.leaves(state.opt_state)))
+    if OWNERS in training.execution.skipped or is_offloading or not has_matrices:
+        return None
+    return StoredSpecs(training.param_specs + training.opt_state_specs, training.grad_specs)
 
 
 def evaluate(execution: Execution, state: TrainState, inputs: Inputs) -> tuple[Metrics, Totals]:

@@ -25,7 +25,7 @@ from jaxdist._runtime.progress import note_call
 from jaxdist._training.feed import FedBatch, feed, own_rows_of
 from jaxdist._training.inputs import CheckedCall, RepeatedCalls, SameBatchCheck, TrainerSettings, checked_call
 from jaxdist._training.layout import first_state
-from jaxdist._training.programs import Programs, compile_and_report, warn_of_bfloat16
+from jaxdist._training.programs import Programs, compile_and_report, warn_of_bfloat16, warn_of_float8
 from jaxdist._training.state import TrainState, one_model_on_host
 from jaxdist._training.step import Metrics
 
@@ -267,7 +267,8 @@ def distribute(
         accumulate: Splits each batch into this many microbatches, which run one after another in the step. By
             default it is split only if the step would not fit `memory_limit`.
         precision: `"bfloat16"` or `"float16"` for matmuls and convolutions. Float16 brings loss scaling, and is
-            the one for GPUs before Ampere, such as a T4.
+            the one for GPUs before Ampere, such as a T4. `"float8"` is as `"bfloat16"`, but rounds the operands of the
+            layers' large matmuls to 8 bits.
         independent_microbatches: Makes each microbatch of each replica a batch of its own to the loss, and averages
             their results by weight, as in ghost batch norm or PyTorch's DDP. The results then depend on the plan.
         fuse: Avoids materializing the model's own attention scores and logits: with the library's fused kernel where
@@ -275,8 +276,9 @@ def distribute(
         memory_limit: Bytes per device. A step that needs more gathers its weights again, recomputes or accumulates, at
             the least cost that fits. By default 95% of a device's free memory, and no limit on host devices.
         offload: Keeps the optimizer's state in the host's memory, from where each step fetches it.
-        skip_passes: Optional rewrites to leave out: `"fuse"`, `"split"`, `"recompute"` or `"constrain"`. They only
-            save time or memory, so this is for when `verify` or a warning has found one at fault.
+        skip_passes: Optional rewrites to leave out: `"fuse"`, `"split"`, `"recompute"`, `"constrain"`, `"float8"`
+            or `"owners"`. They only save time or memory, so this is for when `verify` or a warning has found one at
+            fault.
         compiler_options: Options for XLA, as for `jax.jit`. They apply to the step, to `evaluate` and to `predict`,
             and so to `lower`, `report` and the search under `memory_limit`. An unknown one is refused here.
 
@@ -314,6 +316,8 @@ def distribute(
     require_known_options(compiler_options, list(plan.mesh.devices.flat))
     if precision == "bfloat16":
         warn_of_bfloat16(plan.mesh, 'precision="bfloat16" asks for')
+    if precision == "float8":
+        warn_of_float8(plan.mesh)
     return Trainer(
         loss_fn,
         tx,

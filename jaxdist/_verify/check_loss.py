@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxdist._common.traits import replicas_may_differ
 from jaxdist._common.trees import PyTree, floats, with_floats
-from jaxdist._passes.optional import CONSTRAIN, FUSE, OPTIONAL_PASSES, OUR_FAULT, RECOMPUTE, SPLIT
+from jaxdist._passes.optional import CONSTRAIN, FLOAT8, FUSE, OPTIONAL_PASSES, OUR_FAULT, RECOMPUTE, SPLIT
 from jaxdist._passes.options import Recompute
 from jaxdist._plans.mesh import DATA
 from jaxdist._plans.plan import data_parallel
@@ -30,6 +30,8 @@ _Compare = Callable[[Observation, Observation, float, float], Comparison]
 _ROUNDINGS = 30
 # By default, an array may be off by this many times the machine epsilon.
 _EPSILONS = 8
+# One float8 matmul is off by about 4%, and the errors of many add up as those of independent draws do.
+_FLOAT8_RTOL, _FLOAT8_NOISE = 0.25, 2**-6
 
 
 def check_against_one_device(
@@ -37,6 +39,8 @@ def check_against_one_device(
 ) -> float:
     """Compares with the same loss on the whole batch at once, without any optional pass, and gives the worst error."""
     tx = loss_scaled(all_reduce(), initial_scale=observed.scale) if observed.scale else all_reduce()
+    if observed.execution.trace.matmuls:
+        return _check_float8(dataclasses.replace(trainer, tx=tx), observed, batch, context, rtol)
     plain = dataclasses.replace(
         trainer, tx=tx, accumulate=1, memory_limit=None, offload=False, skip_passes=OPTIONAL_PASSES
     )
@@ -91,6 +95,19 @@ def check_against_one_device(
         reason = "" if comparison.is_within_tolerance() else cause(compare, comparison)
         worst = max(worst, comparison.require(f"{what} differ from those of one device", reason))
     return worst
+
+
+def _check_float8(trainer: Trainer, observed: Observation, batch: PyTree, context: PyTree, rtol: float | None) -> float:
+    """Checks the step without float8, whose rounding would hide a small fault, and then compares the two steps."""
+    without = dataclasses.replace(trainer, skip_passes=(*trainer.skip_passes, FLOAT8))
+    in_bfloat16 = observe(without, observed.start, batch, context=context)
+    worst = check_against_one_device(without, in_bfloat16, batch, context, rtol)
+    comparison = _compare_gradients(observed, in_bfloat16, max(rtol or 0, _FLOAT8_RTOL), _FLOAT8_NOISE)
+    cause = (
+        "that this model is too sensitive to float8, as when its rounding changes a router's choices, or a token's "
+        'features differ by more than 10,000 times. Compare some training with precision="bfloat16", or raise rtol.'
+    )
+    return max(worst, comparison.require("The loss and its gradients in float8 differ from those in bfloat16", cause))
 
 
 def _nudged(observed: Observation, eps: float) -> Observation:

@@ -78,7 +78,7 @@ def verify(
         trainer: From `distribute`.
         params, variables, frozen: As for `trainer.init`.
         batch, context, tx_args, per_replica: As for `trainer.step`.
-        rtol: How far a leaf may be off, as a share of its norm. By default 0.001, or more under half precision.
+        rtol: How far a leaf may be off, as a share of its norm. By default 0.001, or more under a `precision`.
 
     Returns:
         What was checked, and what was left out because it is meant to differ. Print it.

@@ -134,7 +134,7 @@ def test_a_rank_that_was_looked_up_is_not_written_down():
         ({"sync_interval": 2.5}, "but got 2.5"),
         ({"sync_interval": "nan"}, "but got 'nan'"),
         ({"lr_scaling": -1}, "Choose from: linear, sqrt, none. A number above 0 works too"),
-        ({"mixed_precision": "float8"}, "Choose from: true, false, bfloat16, float16"),
+        ({"mixed_precision": "float4"}, "Choose from: true, false, bfloat16, float16, float8"),
         ({"mesh": {"tensor": 2}}, "Choose from: data, stage, fsdp, expert, sequence, model"),
         ({"rules": [["(", ["model"]]]}, "Expected a regular expression"),
         ({"rules": ["kernel"]}, "Expected a pattern and an axis for each dim"),

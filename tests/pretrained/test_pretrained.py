@@ -1,5 +1,6 @@
 """Weights that are read shard by shard equal NumPy's conversion, and are written back as they came."""
 
+import collections
 import json
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import qwix
 from safetensors.numpy import load_file, save_file
 
 import jaxdist as jd
@@ -98,6 +100,23 @@ def test_a_file_is_a_dict_that_may_be_frozen_or_a_part_of_the_parameters(tmp_pat
     assert (state.frozen["w"] == TENSORS["table"]).all() and state.frozen["ids"].tolist() == [0, 1, 2]
     pretrained.save(state.frozen, tmp_path / "out")
     assert tensors_in(tmp_path / "out")["ids"].dtype == np.int64
+
+
+@pytest.mark.parametrize("qtype", ["int8", "nf4"])
+def test_quantizing_reads_each_tensor_once(source, monkeypatch, qtype):
+    def quantized(t):
+        layers = [qwix.quantize(t[f"qkv.{i}"].T, qtype, channelwise_axes=[1], tiled_axes={0: 4}) for i in range(LAYERS)]
+        return {"stack": jax.tree.map(lambda *xs: jnp.stack(xs), *layers), "table": 1 + t["scale"] * t["table"]}
+
+    sizes, read = collections.Counter(), files.StoredTensor.read
+    monkeypatch.setattr(
+        files.StoredTensor, "read", lambda x, box: sizes.update({x.name: read(x, box).size}) or read(x, box)
+    )
+    trainer = jd.distribute(loss_fn, synced(optax.sgd(1.0)), plan_of(fsdp=8))
+    state = trainer.init(0.0, frozen=jd.Pretrained(source, quantized))
+    jax.tree.map(np.testing.assert_array_equal, state.frozen, quantized(jax.tree.map(jnp.asarray, TENSORS)))
+    del sizes["scale"]
+    assert sizes == {name: TENSORS[name].size for name in ["table", *(f"qkv.{i}" for i in range(LAYERS))]}
 
 
 def test_each_shard_is_read_once_and_alone(source, monkeypatch):

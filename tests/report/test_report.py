@@ -10,7 +10,8 @@ import optax
 import pytest
 
 import jaxdist as jd
-from jaxdist._report.display import fold, in_bytes, mesh_html, schedule_html
+from jaxdist._report.formatting import fold, in_bytes
+from jaxdist._report.pictures import mesh_html, schedule_html
 from tests.blocks import weight
 from tests.models import mlp, mlp_batches, mlp_params, plan_of, synced
 

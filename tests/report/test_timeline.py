@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import jaxdist as jd
-from jaxdist._report.display import timeline_html
+from jaxdist._report.pictures import timeline_html
 from jaxdist._report.rates import HOST_BANDWIDTH, Links, Rates, nodes_of, rates_for
 from jaxdist._report.timeline import DEVICE, read_timeline
 from tests.blocks import weight
