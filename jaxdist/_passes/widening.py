@@ -142,7 +142,7 @@ def _forward_barrier(arrays: Arrays) -> Arrays:
     return lax.optimization_barrier(arrays)
 
 
-_forward_barrier.defjvp(lambda primals, tangents: (_forward_barrier(*primals), *tangents))
+_forward_barrier.defjvp(lambda primals, tangents: (_forward_barrier(primals[0]), tangents[0]))
 
 
 def _is_costly(primitive: core.Primitive, *_: Any, **__: Any) -> bool:
