@@ -4,7 +4,6 @@ It runs in a `shard_map`, one axis after another. Along an axis that shards the 
 any other, each device keeps its own entries, and the results are all-gathered.
 """
 
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -18,48 +17,59 @@ from jaxdist._common.trees import is_inexact, upcast
 
 AxesByDim = Sequence[tuple[str, ...]]  # for each dim of an entry, the axes that shard it, with those dealt first last
 
+_SENDING = 1 / 16  # the cost of sending an entry or its padding, beside that of the work on it
 
-class Deal(NamedTuple):
-    """Which device gets which of `entries` entries.
 
-    Attributes:
-        sizes: The axes, in the order in which they are dealt along, with their sizes.
-        starts: For each axis, the position that gets the first entry. The last ones get fewer if it does not divide.
-    """
+class Round(NamedTuple):
+    """Dealing `entries` entries along one axis: in turn to `players` positions, from `start` on and wrapping around."""
 
+    axis: str
+    size: int
     entries: int
-    sizes: Mapping[str, int]
-    starts: tuple[int, ...]
+    start: int
+    players: int
 
     @classmethod
-    def evenest(
-        cls, entries: int, sizes: Mapping[str, int], cost: float, loads: np.ndarray, axes: Sequence[str]
-    ) -> "Deal":
-        """The deal of entries of this `cost` that best evens out the `loads`, which have a dim for each of `axes`."""
-        is_even = entries % math.prod(sizes.values()) == 0
-        deals = (
-            cls(entries, sizes, x) for x in itertools.product(*(range(1 if is_even else n) for n in sizes.values()))
-        )
+    def choices(cls, axis: str, size: int, entries: int) -> list["Round"]:
+        """The rounds to all the positions, or to as few as need hands of the same length, or of one entry more."""
+        shortest = math.ceil(entries / size)
+        counts = dict.fromkeys([min(size, entries), math.ceil(entries / shortest), math.ceil(entries / (shortest + 1))])
+        rounds = (cls(axis, size, entries, start, players) for players in counts for start in range(size))
+        return [x for x in rounds if not x.start or x.players < size or entries % size]
 
-        def unevenness(deal: Deal) -> tuple[float, float]:
-            totals = loads + cost * deal.counts(axes)
-            return totals.max(), np.square(totals).sum()
 
-        return min(deals, key=unevenness)
+class Deal(NamedTuple):
+    """Which device gets which entry. Each round deals out the hand of the one before."""
+
+    entries: int
+    rounds: Sequence[Round]
+
+    @classmethod
+    def choices(cls, entries: int, sizes: Mapping[str, int]) -> list["Deal"]:
+        """The ways to deal along these axes, in their order."""
+        deals = [cls(entries, ())]
+        for axis, size in sizes.items():
+            deals = [cls(entries, (*x.rounds, last)) for x in deals for last in Round.choices(axis, size, x.hand)]
+        return deals
+
+    @property
+    def hand(self) -> int:
+        """How many entries each device is sent, with the padding."""
+        return math.ceil(self.rounds[-1].entries / self.rounds[-1].players) if self.rounds else self.entries
 
     def counts(self, axes: Sequence[str]) -> np.ndarray:
         """How many entries each device gets, with a dim for each of `axes`. They are the first ones of its hand."""
         counts = np.full([1] * len(axes), self.entries)
-        for (axis, size), start in zip(self.sizes.items(), self.starts, strict=True):
+        for axis, size, _, start, players in self.rounds:
             turns = ((np.arange(size) - start) % size).reshape([-1 if other == axis else 1 for other in axes])
-            counts = -((turns - counts) // size)
+            counts = np.where(turns < players, -((turns - counts) // players), 0)
         return counts
 
     def hand_out(self, stack: jax.Array, dims: AxesByDim, positions: Mapping[str, jax.Array]) -> jax.Array:
         """This device's entries, whole, from its shards of them all. `positions` has its index along each axis."""
-        for (axis, size), start in zip(self.sizes.items(), self.starts, strict=True):
-            padded = pad_first_dim(stack, len(stack) + -len(stack) % size)
-            hands = padded.reshape(-1, size, *stack.shape[1:]).swapaxes(0, 1)
+        for axis, size, entries, start, players in self.rounds:
+            hands = pad_first_dim(stack, entries + -entries % players).reshape(-1, players, *stack.shape[1:])
+            hands = pad_first_dim(hands.swapaxes(0, 1), size)
             if (dim := _dim_sharded_by(axis, dims)) is None:
                 stack = lax.dynamic_index_in_dim(hands, (positions[axis] - start) % size, keepdims=False)
             else:
@@ -68,19 +78,35 @@ class Deal(NamedTuple):
 
     def collect(self, hand: jax.Array, dims: AxesByDim, positions: Mapping[str, jax.Array]) -> jax.Array:
         """The reverse of `hand_out`: this device's shards of all the entries."""
-        lengths = itertools.accumulate(self.sizes.values(), lambda n, size: -(-n // size), initial=self.entries)
-        for (axis, size), start, length in reversed(list(zip(self.sizes.items(), self.starts, lengths, strict=False))):
+        for axis, size, entries, start, players in reversed(self.rounds):
             if (dim := _dim_sharded_by(axis, dims)) is not None:
                 hands = lax.all_to_all(hand[None], axis, dim + 2, 0, tiled=True)
-            elif 2 * length < size and is_inexact(hand):  # An all-gather would send mostly padding.
-                is_own = jnp.arange(length) == (positions[axis] - start) % size
-                own = jnp.where(jnp.expand_dims(is_own, range(1, hand.ndim)), upcast(hand), 0)
+            elif 2 * entries < size * len(hand) and is_inexact(hand):  # An all-gather would send mostly padding.
+                is_own = jnp.arange(entries) % players == (positions[axis] - start) % size
+                own = jnp.repeat(upcast(hand), players, 0)[:entries]
+                own = jnp.where(jnp.expand_dims(is_own, range(1, hand.ndim)), own, 0)
                 hand = lax.psum(own, axis).astype(hand.dtype)
                 continue
             else:
                 hands = lax.all_gather(hand, axis)
-            hand = lax.collapse(jnp.roll(hands, -start, 0).swapaxes(0, 1), 0, 2)[:length]
+            hand = lax.collapse(jnp.roll(hands, -start, 0)[:players].swapaxes(0, 1), 0, 2)[:entries]
         return hand
+
+
+def even_out(choices: Sequence[Sequence[Deal]], costs: Sequence[float], axes: Sequence[str]) -> list[Deal]:
+    """One of the `choices` for each stack, such that the busiest device has little to do.
+
+    The stacks take their best choice in turn, from the costliest entries down, and then each gets to choose again.
+    """
+    loads = [[cost * deal.counts(axes) for deal in deals] for deals, cost in zip(choices, costs, strict=True)]
+    chosen: dict[int, int] = {}
+    for stack in 2 * sorted(range(len(costs)), key=costs.__getitem__, reverse=True):
+        others = sum(loads[other][choice] for other, choice in chosen.items() if other != stack)
+        sending = (_SENDING * costs[stack] * deal.hand for deal in choices[stack])
+        totals = (others + own + extra for own, extra in zip(loads[stack], sending, strict=True))
+        unevenness = [(np.max(total), np.mean(np.square(total))) for total in totals]
+        chosen[stack] = unevenness.index(min(unevenness))
+    return [deals[chosen[stack]] for stack, deals in enumerate(choices)]
 
 
 def pad_first_dim(x: jax.Array, length: int) -> jax.Array:

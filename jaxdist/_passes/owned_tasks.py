@@ -18,7 +18,7 @@ from jax import lax
 from jaxdist._analysis.jaxprs import Jaxpr
 from jaxdist._analysis.matrix_work import Cost, cost_of
 from jaxdist._collectives.axes import mapped_axes
-from jaxdist._collectives.deal import Deal, pad_first_dim
+from jaxdist._collectives.deal import Deal, even_out, pad_first_dim
 from jaxdist._common.trees import nbytes
 from jaxdist._passes.entries import for_one_entry
 from jaxdist._passes.replay import run_with_new_types
@@ -100,6 +100,17 @@ class TaskKind:
         """For each level, how many entries one device has. A length that does not divide is padded."""
         return [math.ceil(level.length / devices_on(level.axes, sizes)) for level in self.levels]
 
+    def deals(self, tasks: int, sizes: Mapping[str, int]) -> list[Deal]:
+        """The ways to deal out the matrices of this many tasks, along the axes whose devices have the same ones."""
+        taken = {axis for level in self.levels for axis in level.axes}
+        sharing = {axis: size for axis, size in sizes.items() if axis not in taken}
+        return Deal.choices(tasks * math.prod(self.local_lengths(sizes)), sharing)
+
+    def cost_without_owner(self, sizes: Mapping[str, int]) -> float:
+        """What one matrix costs each device if the compiler shards its work."""
+        shards = max(devices_on(jax.tree.leaves(dims), sizes) for dims in (*self.operands, *self.results))
+        return min(1, _SHARDED_SLOWDOWN / shards) * self.cost.matmuls + self.cost.decompositions
+
     def stacked_operands(self, operands: Arrays, sizes: Mapping[str, int]) -> Arrays:
         """A task's operands, with a leading dim for each level."""
         for depth, (level, local) in enumerate(zip(self.levels, self.local_lengths(sizes), strict=True)):
@@ -141,20 +152,12 @@ class Assignment:
     def __init__(self, kinds: Sequence[tuple[TaskKind, int]], sizes: Mapping[str, int]) -> None:
         self._kinds, self._sizes = [kind for kind, _ in kinds], sizes
         self._axes = [axis for axis in DEALING_ORDER if axis in sizes]
+        choices = [kind.deals(tasks, {axis: sizes[axis] for axis in self._axes}) for kind, tasks in kinds]
+        self._deals = even_out(choices, [kind.cost.total for kind in self._kinds], self._axes)
         self._loads, self._unowned_load = np.zeros([sizes[axis] for axis in self._axes]), 0.0
-        deals: dict[int, Deal] = {}
-        for i, (kind, tasks) in sorted(enumerate(kinds), key=lambda pair: -pair[1][0].cost.total):
-            entries, taken = (
-                tasks * math.prod(kind.local_lengths(sizes)),
-                {x for level in kind.levels for x in level.axes},
-            )
-            sharing = {axis: sizes[axis] for axis in self._axes if axis not in taken}
-            deals[i] = Deal.evenest(entries, sharing, kind.cost.total, self._loads, self._axes)
-            self._loads += kind.cost.total * deals[i].counts(self._axes)
-            shards = max(devices_on(jax.tree.leaves(dims), sizes) for dims in (*kind.operands, *kind.results))
-            slowdown = min(1, _SHARDED_SLOWDOWN / shards)
-            self._unowned_load += entries * (slowdown * kind.cost.matmuls + kind.cost.decompositions)
-        self._deals = [deals[i] for i in range(len(kinds))]
+        for kind, deal in zip(self._kinds, self._deals, strict=True):
+            self._loads += kind.cost.total * deal.counts(self._axes)
+            self._unowned_load += deal.entries * kind.cost_without_owner(sizes)
 
     @property
     def is_faster(self) -> bool:

@@ -109,8 +109,15 @@ def equation_for(
     fn: Callable[..., Any], operands: Sequence[Any], beside: core.JaxprEqn, axis_env: Sequence[tuple[str, int]] = ()
 ) -> core.JaxprEqn:
     """The one equation that `fn` makes of `operands`. It has new results, and the source line of `beside`."""
-    (eqn,) = jax.make_jaxpr(fn, axis_env=axis_env)(*(var.aval for var in operands)).eqns
+    (eqn,) = jax.make_jaxpr(fn, axis_env=axis_env)(*(_on_present_mesh(var.aval) for var in operands)).eqns
     return copy_of(eqn, operands, beside)
+
+
+def _on_present_mesh(aval: Any) -> Any:
+    """A captured array keeps the type that it had outside a `shard_map`, for which JAX would add an equation."""
+    mesh = jax.sharding.get_abstract_mesh()
+    is_outside = isinstance(aval, jax.core.ShapedArray) and aval.sharding.mesh.are_all_axes_auto and mesh.manual_axes
+    return aval.update(sharding=aval.sharding.update(mesh=mesh)) if is_outside else aval
 
 
 def copy_of(eqn: core.JaxprEqn, operands: Sequence[Any], beside: core.JaxprEqn) -> core.JaxprEqn:

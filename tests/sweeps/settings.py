@@ -82,12 +82,12 @@ def under_jit(loss_fn, params, batch, variables=None):
     return jax.device_get(results | {"grads": grads})
 
 
-def under(trainer, params, batch, variables=None):
+def under(trainer, params, batch, variables=None, frozen=None):
     """The same from one step, or None if a forced cut is refused with its line. It has all the rewrites."""
     with warnings.catch_warnings(), as_on_accelerators():
         warnings.filterwarnings("ignore", "The sequence is gathered")
         try:
-            state, metrics = trainer.step(trainer.init(params, variables=variables, batch=batch), batch)
+            state, metrics = trainer.step(trainer.init(params, variables=variables, frozen=frozen, batch=batch), batch)
         except ValueError as error:
             if trainer.accumulate == 1 or "must be cut for accumulate=2" not in str(error):
                 raise

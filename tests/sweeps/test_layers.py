@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import pytest
 from flax import nnx
 
+from tests.sweeps.arithmetic import assert_like_jit_with_nf4_weights, assert_near_bfloat16_in_float8
 from tests.sweeps.layers import BY_RANK, IMAGE, LINE, WIDTH, Layer, between_matrices, classes_in, covered, ids_of
 from tests.sweeps.settings import assert_like_jit, cases
 
@@ -269,7 +270,14 @@ def in_equinox(make, call):
 
 
 LIBRARIES = {"linen": (LINEN, in_linen), "nnx": (NNX, in_nnx), "equinox": (EQUINOX, in_equinox)}
+NAMES = [f"{library}/{name}" for library, (table, _) in LIBRARIES.items() for name in table]
 MIX_EXAMPLES = "BatchNorm", "Fp8"
+
+
+@pytest.fixture(autouse=True)
+def no_tables_of_other_meshes():
+    """Equinox keeps its rotary tables for the whole process, with the mesh under which they were first made."""
+    eqx.nn._embedding.internal_rope_embedding_cache.clear()
 
 
 def test_no_layer_is_missing():
@@ -280,7 +288,7 @@ def test_no_layer_is_missing():
 
 
 @pytest.mark.sweep(every=15)
-@cases([f"{library}/{name}" for library, (table, _) in LIBRARIES.items() for name in table])
+@cases(NAMES)
 @pytest.mark.exhaustive
 def test_a_layer(name, dtype, setting):
     if name.startswith("nnx/MultiHeadAttention") and dtype == "float16" and jax.__version_info__ < (0, 11):
@@ -290,3 +298,15 @@ def test_a_layer(name, dtype, setting):
     make, shape, call = table[name]
     build = between_matrices(adapter(make, call), shape)
     assert_like_jit(build, dtype, setting, may_be_refused=any(word in name for word in MIX_EXAMPLES))
+
+
+@pytest.mark.filterwarnings("ignore:precision=.float8. asks for")
+@pytest.mark.sweep(every=40)
+@cases([name for name in NAMES if "Fp8" not in name], ["float8", "nf4"])
+@pytest.mark.exhaustive
+def test_a_layer_in_cheaper_arithmetic(name, dtype, setting):
+    library, _, name = name.partition("/")
+    table, adapter = LIBRARIES[library]
+    make, shape, call = table[name]
+    check = assert_near_bfloat16_in_float8 if dtype == "float8" else assert_like_jit_with_nf4_weights
+    check(between_matrices(adapter(make, call), shape), setting, may_be_refused=any(x in name for x in MIX_EXAMPLES))
