@@ -15,6 +15,7 @@ from jaxdist._pretrained.pretrained import Pretrained
 from jaxdist._runtime import initialize, simulate_devices
 from jaxdist._runtime.stopping import stop_requested
 from jaxdist._search.auto import auto_plan
+from jaxdist._torch.model import TorchModel
 from jaxdist._training.state import TrainState
 from jaxdist._training.trainer import Trainer, distribute
 from jaxdist._transforms.accumulate import accumulate
@@ -36,6 +37,7 @@ __all__ = [
     "Pretrained",
     "Schedule",
     "Sum",
+    "TorchModel",
     "TrainState",
     "Trainer",
     "Traits",

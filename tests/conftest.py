@@ -18,7 +18,7 @@ import pytest
 from tests.seed import SEED
 
 # These folders need programs or libraries of their own. .ci/run has them.
-collect_ignore = ["clusters", "cudnn", "gpu", "tpu", "zoo"]
+collect_ignore = ["clusters", "cudnn", "gpu", "pytorch", "tpu", "zoo"]
 
 FULL_SET = 8
 PLATFORMS = (os.environ.setdefault("JAX_PLATFORMS", "cpu") or "cpu").split(",")

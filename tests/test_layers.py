@@ -20,7 +20,7 @@ LAYERS = [
     "_kernels",
     "_passes",
     "_execution _pretrained",
-    "_pipeline",
+    "_pipeline _torch",
     "_report",
     "_training",
     "_checkpoints _verify _search",
@@ -76,5 +76,7 @@ def test_what_is_imported_is_declared_and_public():
     requirements = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["project"]["dependencies"]
     import_names = {"huggingface-hub": "huggingface_hub", "orbax-checkpoint": "orbax", "pyyaml": "yaml"}
     declared = {import_names.get(name, name) for name in (re.match(r"[\w-]+", line)[0] for line in requirements)}
-    assert {name.partition(".")[0] for _, name in IMPORTS} - sys.stdlib_module_names - {"jaxdist"} == declared
+    optional = {"torch", "torchax", "transformers"}
+    imported = {name.partition(".")[0] for _, name in IMPORTS} - sys.stdlib_module_names - {"jaxdist"}
+    assert imported == declared | optional and optional.isdisjoint(sys.modules)
     assert [name for _, name in IMPORTS if "._src" in name] == []

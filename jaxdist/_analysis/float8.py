@@ -16,7 +16,7 @@ from jaxdist._analysis.dim_rules import Operation
 from jaxdist._analysis.follow_dims import follow_dims, with_weights
 from jaxdist._analysis.jaxprs import Interpreter, Jaxpr, equations, shape_of, users_line
 from jaxdist._analysis.precision import Precision
-from jaxdist._analysis.primitives import Kind, describe
+from jaxdist._analysis.primitives import describe
 
 SMALLEST_SIDE = 128  # of a weight matrix. Adapters and the like are narrower.
 _TILE = 16  # A GPU's float8 matmul needs sides that are multiples of it.
@@ -88,8 +88,8 @@ def _obstacle(matmul: Operation, enclosing: tuple[Any, ...], precision: Precisio
         return "not a plain matmul"
     if len(sides) != 1:
         return "a product of weights" if sides else "no weights, as in attention"
-    if any(describe(outer).has_custom_derivative or describe(outer).kind is Kind.WHILE for outer in enclosing):
-        return "in a custom derivative or a while loop"
+    if any(outer.primitive.name.startswith("custom_") for outer in enclosing):
+        return "in a function with rules of its own"
     contracted, batch = (dims[sides[0]] for dims in eqn.params["dimension_numbers"])
     shape = shape_of(eqn.invars[sides[0]])
     inputs = math.prod(shape[dim] for dim in contracted)

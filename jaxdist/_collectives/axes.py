@@ -163,6 +163,12 @@ def all_gather(x: jax.Array, axes: Axes) -> jax.Array:
     return x.reshape(worker_count(axes), *shape)
 
 
+def gathered_over(x: jax.Array, axes: set[str]) -> jax.Array:
+    """`x`, which the compiler all-gathers along its `axes` in the type that it has, however the others shard it."""
+    specs: dict[str, Any] = {"in_specs": jax.P(), "out_specs": jax.P()}
+    return jax.shard_map(lax.optimization_barrier, axis_names=axes, check_vma=False, **specs)(x) if axes else x
+
+
 def all_to_all(x: jax.Array, axes: Axes) -> jax.Array:
     """Sends `x[i]` to worker i, and returns what each worker sent here."""
     shape = x.shape

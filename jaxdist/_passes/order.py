@@ -10,6 +10,7 @@ from typing import NamedTuple
 from jaxdist._analysis.jaxprs import Jaxpr
 from jaxdist._passes.call_kernels import call_kernels
 from jaxdist._passes.float8 import to_float8
+from jaxdist._passes.loop_weights import gather_before_loops
 from jaxdist._passes.optional import CONSTRAIN, FUSE, RECOMPUTE
 from jaxdist._passes.options import PassOptions
 from jaxdist._passes.precision import round_matmuls
@@ -34,6 +35,7 @@ class Pass(NamedTuple):
 
 PASSES = [
     Pass(for_present_mesh),
+    Pass(gather_before_loops, CONSTRAIN),
     Pass(shard_tokens_between_matmuls, CONSTRAIN),
     Pass(to_blocks, FUSE),
     Pass(call_kernels),

@@ -53,8 +53,8 @@ def recompute_cheap_operations(jaxpr: Jaxpr, options: PassOptions) -> Jaxpr:
 def has_body_to_rewrite(eqn: core.JaxprEqn) -> bool:
     """Whether a pass should enter `eqn`. Custom derivatives and Pallas kernels rely on their bodies as written."""
     kind = describe(eqn).kind
-    holds_code = kind in (Kind.SCAN, Kind.COND) or (kind is Kind.CALL and not eqn.primitive.name.startswith("custom_"))
-    return holds_code and not is_cheap(eqn)
+    is_call = kind is Kind.CALL and not eqn.primitive.name.startswith("custom_")
+    return (is_call or kind in (Kind.SCAN, Kind.WHILE, Kind.COND)) and not is_cheap(eqn)
 
 
 def is_cheap(eqn: Any) -> bool:

@@ -29,7 +29,7 @@ from jaxdist._analysis.kernel_calls import EXPERTS, called_kernel
 from jaxdist._analysis.primitives import Kind, describe, describe_primitive
 from jaxdist._analysis.quantized import Origin, Origins, origins_of_arguments
 from jaxdist._analysis.segments import is_heavy
-from jaxdist._collectives.axes import compiler_axes
+from jaxdist._collectives.axes import compiler_axes, gathered_over
 from jaxdist._passes.entries import for_one_entry
 from jaxdist._passes.options import PassOptions, Repeats
 from jaxdist._passes.scans import scan_with_body
@@ -111,7 +111,7 @@ def _operation(eqn: Any, origins: Origins, place: _Place) -> _Replacement:
 
     def gather(operands: Arrays) -> Arrays:
         pairs = zip(piece.invars, operands, strict=True)
-        return [_gathered(x, axes) if axes and var in of_weight and jnp.ndim(x) else x for var, x in pairs]
+        return [gathered_over(x, axes) if var in of_weight and jnp.ndim(x) else x for var, x in pairs]
 
     def in_turn(operands: Arrays) -> Arrays:
         """Has the weight wait for the activations. XLA would otherwise widen those of many layers at once."""
@@ -148,12 +148,6 @@ _forward_barrier.defjvp(lambda primals, tangents: (_forward_barrier(primals[0]),
 def _is_costly(primitive: core.Primitive, *_: Any, **__: Any) -> bool:
     """The policy with which a kernel's backward pass repeats the widening, but none of its matmuls."""
     return describe_primitive(primitive).is_costly
-
-
-def _gathered(x: jax.Array, axes: set[str]) -> jax.Array:
-    """`x`, all-gathered along `axes`, however the other axes shard it. The barrier keeps XLA from widening it first."""
-    whole = jax.P()
-    return jax.shard_map(lax.optimization_barrier, in_specs=whole, out_specs=whole, axis_names=axes, check_vma=False)(x)
 
 
 def _remat(eqn: Any, origins: Origins, place: _Place) -> _Replacement:

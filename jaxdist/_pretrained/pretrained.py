@@ -20,7 +20,7 @@ from jaxdist._common import flax_support
 from jaxdist._common.signatures import hide_statics, show_statics
 from jaxdist._common.trees import PyTree, named_leaves
 from jaxdist._pretrained.boxes import Reader, inline_jits
-from jaxdist._pretrained.files import find_files
+from jaxdist._pretrained.folders import find_files
 from jaxdist._pretrained.inverse import Inverse
 from jaxdist._pretrained.loading import Loader
 from jaxdist._pretrained.writing import write_folder
@@ -39,15 +39,23 @@ class Pretrained:
         convert: Takes a dict of the tensors by name, and gives the model's tree. It is traced, so it must use
             `jax.numpy` and the arrays' methods. By default the tree is that dict.
         revision: For a name on Hugging Face: a branch, a tag or a commit.
+        subfolder: The part of the source to read, such as `"unet"`. `save` writes that part alone.
+        variant: Chooses among the files of weights, as `"fp16"` does `model.fp16.safetensors`.
 
     Attributes:
         folder: Where the files are, and so the model's settings and its tokenizer.
     """
 
     def __init__(
-        self, source: str | os.PathLike[str], convert: Convert | None = None, *, revision: str | None = None
+        self,
+        source: str | os.PathLike[str],
+        convert: Convert | None = None,
+        *,
+        revision: str | None = None,
+        subfolder: str | None = None,
+        variant: str | None = None,
     ) -> None:
-        self._files, self._convert = find_files(source, revision), convert or dict
+        self._files, self._convert = find_files(source, revision, subfolder, variant), convert or dict
         self.folder = self._files.entry.parent
 
     def __repr__(self) -> str:
@@ -61,15 +69,15 @@ class Pretrained:
     def save(self, params: PyTree, folder: str | os.PathLike[str], *, dtype: DTypeLike | None = None) -> None:
         """Undoes `convert`, and writes a folder like the source, a tensor at a time. Call it in every process.
 
-        The files have the source's names and types, and its settings and tokenizer are copied. So are the tensors that
-        `convert` does not read, except that every stored copy of a tied weight follows the one that it reads. To be
-        undone, `convert` may only move numbers: transpose, reshape, stack, split and cast them. Numbers that it adds
+        The files have the source's names and types, and its settings, tokenizer and code are copied. So are the tensors
+        that `convert` does not read, except that every stored copy of a tied weight follows the one that it reads. To
+        be undone, `convert` may only move numbers: transpose, reshape, stack, split and cast them. Numbers that it adds
         have no place in the files, so they must still be as it made them.
 
         Args:
             params: A tree like that of `convert`, as from `trainer.params(state)`.
             folder: It may exist, but may not be the source's. Process 0 writes it. An interrupted save leaves the
-                earlier model there, or none.
+                earlier model there, or the new one.
             dtype: The type of all floats. A half type would round away much of a short fine-tuning.
         """
         program, shapes = self._traced
@@ -137,6 +145,14 @@ class Pretrained:
 
         named = [x for x in tensors if is_mentioned(x.shape)]
         return " and ".join(f"{x.name} is {x.shape}" for x in sorted(named, key=lambda x: counts[x.shape])[:3])
+
+
+def with_convert(pretrained: Pretrained, convert: Convert) -> Pretrained:
+    """The same files, with `convert` applied to what they gave before."""
+    new = object.__new__(Pretrained)
+    new._files, new.folder = pretrained._files, pretrained.folder
+    new._convert = lambda tensors: convert(pretrained._convert(tensors))
+    return new
 
 
 def with_shapes(tree: PyTree) -> tuple[PyTree, dict[int, Reader]]:

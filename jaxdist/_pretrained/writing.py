@@ -1,12 +1,13 @@
 """Writes a model's folder, for `Pretrained.save`.
 
-Only process 0 touches the folder. All files are staged first and then moved into place, and the one that readers open
-first is moved last. So an interrupted save never looks complete.
+Only process 0 touches the folder. All files are staged first. The file that readers open first is then replaced in one
+rename, so wherever a save is interrupted, they find all the earlier weights or all the new ones.
 """
 
 import json
 import math
 import shutil
+import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdist._pretrained.files import DTYPES, INDEX, SINGLE, ModelFiles, StoredTensor, metadata_of
+from jaxdist._pretrained.files import DTYPES, StoredTensor, metadata_of
+from jaxdist._pretrained.folders import ModelFiles, rivals_of
 from jaxdist._runtime.exchange import from_first
 
-_STAGING = ".saving"
+_STAGING, _SPARE = ".saving", "saving-spare-"
 
 
 def write_folder(source: ModelFiles, values: Callable[[str], np.ndarray], folder: Path, dtype: Any) -> None:
@@ -37,9 +39,8 @@ def write_folder(source: ModelFiles, values: Callable[[str], np.ndarray], folder
     def begin() -> None:
         if folder.is_file():
             raise ValueError(f"{folder} is a file, but the model is saved as a folder. Give another path.")
-        targets = {file: folder / file.relative_to(source_folder) for file in files}
         if (folder.exists() and folder.samefile(source_folder)) or any(
-            target.parent.resolve() / file.name == file.resolve() for file, target in targets.items()
+            target(file).parent.resolve() / file.name == file.resolve() for file in files
         ):
             raise ValueError(f"Saving to {folder} would write over the pretrained model. Give another folder.")
         staging.mkdir(parents=True, exist_ok=True)
@@ -52,14 +53,22 @@ def write_folder(source: ModelFiles, values: Callable[[str], np.ndarray], folder
             size = {"total_size": sum(map(_nbytes, tensors))}
             _update_json(staged(source.entry), lambda index: {"metadata": (index.get("metadata") or {}) | size})
 
+    def target(file: Path) -> Path:
+        return folder / file.relative_to(source_folder)
+
     def commit() -> None:
-        # Remove an earlier save's entry file first, so that a mix of old and new files never passes for a model. An
-        # adapter's file has another name, so saving one leaves the model in the same folder alone.
-        for name in (SINGLE, INDEX) if source.entry.name in (SINGLE, INDEX) else (source.entry.name,):
-            (folder / name).unlink(missing_ok=True)
         for file in files:
-            (folder / file.relative_to(source_folder)).parent.mkdir(exist_ok=True, parents=True)
-            staged(file).replace(folder / file.relative_to(source_folder))
+            target(file).parent.mkdir(exist_ok=True, parents=True)
+        for file in source.side_files:
+            staged(file).replace(target(file))
+        is_over_an_index = source.entry not in shards and target(source.entry).exists()
+        if is_over_an_index:
+            _switch_to_spares(staged(source.entry), target(source.entry), {x: staged(x) for x in shards}, source_folder)
+        for file in files[len(source.side_files) :]:
+            staged(file).replace(target(file))
+        # An adapter's file has another name, so saving one leaves the model in the same folder alone.
+        for old in [*(folder / name for name in rivals_of(source.entry)), *folder.glob(f"{_SPARE}*")]:
+            old.unlink(missing_ok=True)
 
     try:
         from_first(begin)
@@ -69,6 +78,25 @@ def write_folder(source: ModelFiles, values: Callable[[str], np.ndarray], folder
     finally:
         if jax.process_index() == 0:
             shutil.rmtree(staging, ignore_errors=True)
+
+
+def _switch_to_spares(new_index: Path, index: Path, new_shards: dict[Path, Path], source_folder: Path) -> None:
+    """Points `index` to second names of the new shards, so that the earlier shards can be replaced one by one."""
+    spares = {}
+    for shard, staged in new_shards.items():
+        spare = index.with_name(f"{_SPARE}{uuid.uuid4().hex}.safetensors")
+        try:
+            spare.hardlink_to(staged)
+        except OSError:  # A mounted bucket has no links.
+            shutil.copyfile(staged, spare)
+        spares[shard] = spare.name
+
+    def with_spares(contents: dict[str, Any]) -> dict[str, Any]:
+        return {"weight_map": {name: spares[source_folder / place] for name, place in contents["weight_map"].items()}}
+
+    interim = Path(shutil.copyfile(new_index, new_index.with_suffix(".interim")))
+    _update_json(interim, with_spares)
+    interim.replace(index)
 
 
 def _write_tensors(

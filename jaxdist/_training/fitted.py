@@ -57,10 +57,13 @@ class Program(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """A training step with given memory settings. `state` and `inputs` are its arguments' shapes and shardings."""
+    """A training step with given memory settings, or a prediction, which has no `layout` of its own.
+
+    `state` and `inputs` are the shapes and the shardings of its arguments.
+    """
 
     program: Program
-    layout: StateLayout
+    layout: StateLayout | None
     memory_settings: MemorySettings
     state: TrainState
     inputs: list[jax.ShapeDtypeStruct]

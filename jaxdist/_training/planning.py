@@ -175,7 +175,7 @@ class Planner:
         by_hand = fn if isinstance(fn, StagedLoss) else None
         if self._stages > 1 and (by_hand or not isinstance(settings.loss_fn, StagedLoss)):
             batching = batching_for(by_hand.for_stages() if by_hand else fn, pipelined=True)
-            batching = side_by_side(batching, settings.plan, _rounded_memory(settings))
+            batching = side_by_side(batching, settings.plan, rounded_memory(settings))
             try:
                 partitioned = self._partitioned(batching.microbatch_trace(loss_inputs), by_hand)
                 layout = batching.batch_layout
@@ -194,7 +194,7 @@ class Planner:
         batching = batching_for(fn, pipelined=False)
         # Where the weights are replicated anyway, a whole gradient may be too, unless the memory limit has chosen this.
         if training and self._stages == 1 and settings.plan.zero_stage < 3 and accumulate == settings.accumulate:
-            batching = side_by_side(batching, settings.plan, _rounded_memory(settings))
+            batching = side_by_side(batching, settings.plan, rounded_memory(settings))
         return batching, None
 
     def _partitioned(self, trace: Trace, by_hand: StagedLoss | None) -> PartitionedLoss:
@@ -240,7 +240,7 @@ def _runner_for(
     return SingleStageRunner(planned.microbatch_trace(), passes if has_passes else None, trace.merges), planned.skipped
 
 
-def _rounded_memory(settings: TrainerSettings) -> float:
+def rounded_memory(settings: TrainerSettings) -> float:
     """The limit, or a device's memory in whole GiB, since all processes must come to the same program."""
     capacity = memory_of_a_device(settings.plan.mesh.devices.flat)
     return settings.memory_limit or (capacity if math.isinf(capacity) else capacity // 2**30 * 2**30)

@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.stages import Compiled
 
 from jaxdist._analysis.jaxprs import classic_rules
+from jaxdist._analysis.matmuls import training_flops
 from jaxdist._analysis.precision import has_bfloat16_matmuls
 from jaxdist._common.checks import warn
 from jaxdist._common.compiler import options_of_program
@@ -27,6 +28,8 @@ from jaxdist._pipeline.choices import PartitionSummary, summarize
 from jaxdist._pipeline.run import Pipeline
 from jaxdist._plans.batches import to_devices
 from jaxdist._plans.gpus import has_float8, lacks_bfloat16
+from jaxdist._plans.plan import Plan
+from jaxdist._report.figures import Fit
 from jaxdist._report.rates import Rates
 from jaxdist._report.report import Report, read_report
 from jaxdist._runtime.ending import sigterm
@@ -38,7 +41,7 @@ from jaxdist._training.inputs import CheckedCall, Inputs, MemorySettings, Traine
 from jaxdist._training.layout import StateLayout, StateLayouts
 from jaxdist._training.planning import Planner
 from jaxdist._training.state import TrainState, handed_out, is_stored_like, replica_shapes, stored_like, with_one_model
-from jaxdist._training.step import Metrics, as_loss, predict, specs_without_a_pipeline
+from jaxdist._training.step import Metrics
 
 
 class _Latest(NamedTuple):
@@ -52,38 +55,37 @@ class Programs:
 
     def __init__(self, settings: TrainerSettings) -> None:
         drop_source_lines(settings.plan.mesh)
-        self.settings, self._planner = settings, Planner(settings)
-        self.layouts = StateLayouts(settings, self._planner)
+        self.settings, self.planner = settings, Planner(settings)
+        self.layouts = StateLayouts(settings, self.planner)
         self.pinned: MemorySettings | None = None  # if set, used in place of what the memory limit would choose
         self.tells_progress = True
         self._steps: dict[Hashable, Fitted] = {}
-        self._forward_settings = MemorySettings(settings.accumulate)
+        self.forward_settings = MemorySettings(settings.accumulate)
         self._evaluations: dict[Hashable, Program] = {}
-        self._predictions: dict[Hashable, Program] = {}
         self._latest: _Latest | None = None
         # With a precision, the model's own dtypes do not matter, and `distribute` has warned if need be.
         self._may_warn_of_bfloat16 = settings.precision is None and lacks_bfloat16(settings.plan.mesh.devices.flat[0])
         # A copy outlives the donation of the state.
-        self._copy: Callable[[TrainState], TrainState] = jax.jit(
+        self.copy: Callable[[TrainState], TrainState] = jax.jit(
             lambda state: jax.tree.map(jnp.copy, with_one_model(state))
         )
 
     def one_model(self, state: TrainState, field: str) -> PyTree:
         others: dict[str, Any] = dict.fromkeys({"params", "opt_state", "variables", "frozen"} - {field})
-        return getattr(self._copy(handed_out(dataclasses.replace(state, **others))), field)
+        return getattr(self.copy(handed_out(dataclasses.replace(state, **others))), field)
 
     def step(self, state: TrainState, call: CheckedCall) -> tuple[TrainState, Metrics]:
         # What the last step returned needs none of the checks, whose cost grows with the leaves.
         if self._latest and self._latest.state() is state and self._latest.signature == call.signature:
             program = self._latest.program
-            new, metrics = _run(program, state, call)
+            new, metrics = run_program(program, state, call)
         else:
             state = hide_statics(state)  # The user may have put a whole module into it.
             step = self.fitted(state, call).settled((state, call.arrays))
             # If training had to split the batch to fit, evaluation splits it too.
-            self._forward_settings = MemorySettings(step.memory_settings.accumulate)
-            program, resharded = step.program, self._resharded(state, step.layout.shardings)
-            new, metrics = _run(program, resharded, call)
+            self.forward_settings = MemorySettings(step.memory_settings.accumulate)
+            program, resharded = step.program, self._resharded(state, jax.tree.map(lambda x: x.sharding, step.state))
+            new, metrics = run_program(program, resharded, call)
             if resharded is not state:  # The original is donated too, but only now that nothing can fail.
                 _delete(state)
         self._latest = _Latest(weakref.ref(new), call.signature, program)
@@ -93,50 +95,24 @@ class Programs:
 
     def evaluate(self, state: TrainState, call: CheckedCall) -> tuple[Metrics, Totals]:
         state = hide_statics(state)
-        if (key := _key(state, call)) not in self._evaluations:
-            self._evaluations[key] = self._program(
-                pure.evaluate, state, call, self._forward_settings, self.settings.eval_fn
+        if (key := key_of(state, call)) not in self._evaluations:
+            self._evaluations[key] = self.program(
+                pure.evaluate, state, call, self.forward_settings, self.settings.eval_fn
             )
-        metrics, totals = _run(self._evaluations[key], state, call)
+        metrics, totals = run_program(self._evaluations[key], state, call)
         throttle(metrics["loss"], self.settings.plan.mesh)
         return metrics, totals
-
-    def predict(self, fn: Callable[..., PyTree], state: TrainState, call: CheckedCall, results: jax.P) -> PyTree:
-        """Runs `fn` on the batch. `results` is the spec with which its results are sharded."""
-        state = hide_statics(state)
-        predictions = _run(self.prediction_for(fn, state, call, results), state, call)
-        for first in jax.tree.leaves(predictions)[:1]:
-            throttle(first, self.settings.plan.mesh)
-        return predictions
-
-    def prediction_for(
-        self, fn: Callable[..., PyTree], state: TrainState, call: CheckedCall, results: jax.P
-    ) -> Program:
-        try:
-            known_by: Hashable = fn, hash(fn)
-        except TypeError:  # `fn` holds arrays. Its program keeps it alive, so its id stays its own.
-            known_by = id(fn)
-        if (key := (known_by, _key(state, call), results)) not in self._predictions:
-            shapes, layers = jax.tree.map(_with_sharding, state), self._planner.layers(state, None)
-
-            def run(execution: Execution, state: TrainState, inputs: Inputs) -> PyTree:
-                return predict(execution, specs_without_a_pipeline(execution, shapes, layers), state, inputs)
-
-            self._predictions[key] = self._program(
-                run, state, call, self._forward_settings, as_loss(fn), results=results
-            )
-        return self._predictions[key]
 
     def step_for(self, state: TrainState, call: CheckedCall) -> Step:
         return self.fitted(state, call).step
 
     def fitted(self, state: TrainState, call: CheckedCall) -> Fitted:
         state = hide_statics(state)
-        if (key := _key(state, call)) not in self._steps:
+        if (key := key_of(state, call)) not in self._steps:
             layout = self.layouts(state, call.inputs)
             shapes = stored_like(shapes_of(state), layout.shardings)
             # The state that a step returns may have more leaves per replica, and must find the same program.
-            if (stored_key := _key(shapes, call)) not in self._steps:
+            if (stored_key := key_of(shapes, call)) not in self._steps:
                 without_arrays = CheckedCall.of(call.signature.fill(call.signature.shapes()))
                 step_with = functools.partial(self._step_with, layout, shapes, without_arrays)
                 self._steps[stored_key] = Fitted(
@@ -158,10 +134,10 @@ class Programs:
             return pure.step(training, state, inputs)
 
         state = jax.tree.map(lambda x, sharding: x.update(sharding=sharding), shapes, layout.shardings)
-        program = self._program(step, state, call, memory_settings, shardings=layout.shardings)
-        return Step(program, layout, memory_settings, state, _input_shapes(call, self.settings.plan.mesh))
+        program = self.program(step, state, call, memory_settings, shardings=layout.shardings)
+        return Step(program, layout, memory_settings, state, input_shapes(call, self.settings.plan.mesh))
 
-    def _program(
+    def program(
         self,
         fn: Callable[[Execution, TrainState, Inputs], Any],
         state: TrainState,
@@ -181,7 +157,7 @@ class Programs:
         mesh, signature = self.settings.plan.mesh, call.signature
         inputs, placed = call.shardings(mesh), NamedSharding(mesh, results)
         outputs, donated = (placed, ()) if shardings is None else ((shardings, placed), (0,))
-        execution_without = functools.partial(self._planner.execution, state, call.inputs, memory_settings, forward)
+        execution_without = functools.partial(self.planner.execution, state, call.inputs, memory_settings, forward)
         users_options = tuple(self.settings.compiler_options.items())
         own_options = options_for_checkpoints(mesh) if memory_settings.recompute.repeats else {}
         own_options |= options_for_float8(mesh) if self.settings.precision == "float8" else {}
@@ -203,7 +179,7 @@ class Programs:
                 jax.jit, program, in_shardings=(shardings, inputs), out_shardings=outputs, donate_argnums=donated
             )
             jitted = jit(compiler_options={**own_options, **self.settings.compiler_options})
-            jitted.trace(state, _input_shapes(call, mesh))
+            jitted.trace(state, input_shapes(call, mesh))
             nested = jit(compiler_options=dict(users_options)) if own_options else jitted
             return Program(jitted, nested, inputs, execution, effects)
 
@@ -247,7 +223,7 @@ def warn_of_float8(mesh: Mesh) -> None:
         )
 
 
-def _run(program: Program, state: TrainState, call: CheckedCall) -> Any:
+def run_program(program: Program, state: TrainState, call: CheckedCall) -> Any:
     """Calls the program. If `jax.debug_nans` finds a NaN, the loss runs again as it was written, to name its line."""
     try:
         return program(state, call)
@@ -257,19 +233,19 @@ def _run(program: Program, state: TrainState, call: CheckedCall) -> Any:
     raise in_the_program
 
 
-def _key(state: TrainState, call: CheckedCall) -> Hashable:
+def key_of(state: TrainState, call: CheckedCall) -> Hashable:
     if not isinstance(state, TrainState):
         raise TypeError(f"state is a {type(state).__name__}, but must be what trainer.init(params) or a step returned.")
     leaves, treedef = jax.tree.flatten(state)
     return treedef, tuple([(getattr(x, "shape", ()), getattr(x, "dtype", None)) for x in leaves]), call.signature
 
 
-def _input_shapes(call: CheckedCall, mesh: Mesh) -> list[jax.ShapeDtypeStruct]:
+def input_shapes(call: CheckedCall, mesh: Mesh) -> list[jax.ShapeDtypeStruct]:
     pairs = zip(call.signature.shapes(), call.shardings(mesh), strict=True)
     return [x.update(sharding=sharding) for x, sharding in pairs]
 
 
-def _with_sharding(x: Any) -> jax.ShapeDtypeStruct:
+def with_sharding(x: Any) -> jax.ShapeDtypeStruct:
     return shapes_of(x).update(sharding=getattr(x, "sharding", None))
 
 
@@ -283,24 +259,27 @@ def compile_and_report(
     programs: Programs, state: TrainState, call: CheckedCall, rates: Rates | None = None
 ) -> tuple[Compiled, Report]:
     fitted = programs.fitted(state, call)
-    step, compiled = fitted.step, fitted.step.compiled
-    placements = {"params": step.layout.params, "frozen": step.layout.frozen}
+    return fitted.step.compiled, report_on(fitted.step, programs.settings.plan, fitted.fit, rates)
+
+
+def report_on(step: Step, plan: Plan, fit: Fit | None, rates: Rates | None) -> Report:
+    placements = {"params": step.layout.params, "frozen": step.layout.frozen} if step.layout else {}
     runner, layout, trace = step.execution.runner, step.execution.batch_layout, step.execution.trace
-    return compiled, read_report(
-        compiled,
-        programs.settings.plan,
+    return read_report(
+        step.compiled,
+        plan,
         schedule=runner.schedule if isinstance(runner, Pipeline) else None,
         cut=_partition_of(runner),
         state=step.state,
         memory=step.memory,
         reasons={f"{field}/{p.name}".rstrip("/"): p.reason for field, leaves in placements.items() for p in leaves},
-        model_flops=trace.flops * layout.groups,
+        model_flops=(trace.flops if step.layout else training_flops(trace.jaxpr, trace.are())) * layout.groups,
         unfused_attention=trace.unfused_attention,
         tokens=step.execution.tokens,
         way=step.execution.way,
         fusions=trace.fusions,
         matmuls=() if FLOAT8 in step.execution.skipped else trace.matmuls,
-        fit=fitted.fit,
+        fit=fit,
         skipped=step.execution.skipped,
         rates=rates,
     )

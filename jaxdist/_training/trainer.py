@@ -23,9 +23,18 @@ from jaxdist._report.rates import rates_for
 from jaxdist._report.report import Report
 from jaxdist._runtime.progress import note_call
 from jaxdist._training.feed import FedBatch, feed, own_rows_of
+from jaxdist._training.fitted import Step
 from jaxdist._training.inputs import CheckedCall, RepeatedCalls, SameBatchCheck, TrainerSettings, checked_call
 from jaxdist._training.layout import first_state
-from jaxdist._training.programs import Programs, compile_and_report, warn_of_bfloat16, warn_of_float8
+from jaxdist._training.prediction import Predictions
+from jaxdist._training.programs import (
+    Programs,
+    compile_and_report,
+    report_on,
+    warn_of_bfloat16,
+    warn_of_float8,
+    with_sharding,
+)
 from jaxdist._training.state import TrainState, one_model_on_host
 from jaxdist._training.step import Metrics
 
@@ -111,14 +120,24 @@ class Trainer(TrainerSettings):
             return metrics_of_a_pass(of_one(item)[1] for item in batch)
         return of_one(batch)[0]
 
-    def predict(self, fn: Callable[..., PyTree], state: TrainState, batch: PyTree, *, context: Any = None) -> PyTree:
+    def predict(
+        self,
+        fn: Callable[..., PyTree],
+        state: TrainState,
+        batch: PyTree,
+        *,
+        context: Any = None,
+        plan: Plan | None = None,
+    ) -> PyTree:
         """Runs a function of the one model that `params` gives, on the plan's devices, in the trainer's precision.
 
         Args:
             fn: `fn(params, batch)` returns a pytree with one row per example. It may declare the loss's keywords, and
                 what it does to `variables` is dropped. Each new function is compiled. Under stages it is pipelined if
-                it passes through the layers once, and otherwise, as in generation, the layers are gathered one by one.
+                it passes through the layers once, and otherwise runs as under `fsdp`. Weights that a loop reads in
+                every iteration, as in generation, are gathered once before it if they fit the memory limit.
             state, batch, context: As for `step`. The batch may have any size.
+            plan: Another plan on the same devices to run under. A copy of the weights moves there for the call.
 
         Returns:
             What `fn` gives, without padding and in the batch's order. For a batch from `feed`, each process gets the
@@ -130,12 +149,12 @@ class Trainer(TrainerSettings):
             >>> trainer.predict(lambda w, x: w * x, trainer.init(2.0), jnp.arange(3.0)).tolist()
             [0.0, 2.0, 4.0]
         """
-        if not callable(fn):
-            raise TypeError(f"fn is a {type(fn).__name__}, but must be a function. Call predict(fn, state, batch).")
+        if isinstance(batch, FedBatch) and plan not in (None, self.plan):
+            raise ValueError(f"A batch from feed is sharded for {self.plan}, not plan={plan}. Pass the global batch.")
         call = self._call("predict", batch, context)
-        if isinstance(batch, FedBatch):
-            return own_rows_of(self._programs.predict(fn, state, call, batch_spec(self.plan.mesh)), batch)
-        return self._programs.predict(fn, state, call, spec_of_results(self.plan.mesh, batch))
+        predictions, state = self._predictions.prepared(fn, state, plan, call)
+        results = predictions.run(fn, state, call, _spec_of_results(predictions.plan, batch))
+        return own_rows_of(results, batch) if isinstance(batch, FedBatch) else results
 
     def feed(self, batches: Iterable[PyTree]) -> Iterator[FedBatch]:
         """Joins each process's own batches into global ones, and sends them to the devices.
@@ -185,24 +204,43 @@ class Trainer(TrainerSettings):
         """
         return self._one_model(state, "variables", host)
 
-    def lower(self, state: TrainState, batch: PyTree, **keywords: Any) -> jax.stages.Lowered:
+    def lower(
+        self,
+        state: TrainState,
+        batch: PyTree,
+        *,
+        fn: Callable[..., PyTree] | None = None,
+        plan: Plan | None = None,
+        **keywords: Any,
+    ) -> jax.stages.Lowered:
         """Lowers the step without running it. Under a memory limit, it compiles to find the step that fits.
 
         Args:
             state, batch, keywords: As for `step`. Shapes will do.
+            fn, plan: With these, it is that call of `predict` in place of the step, without any move of the weights.
 
         Returns:
             JAX's own `Lowered`, with `as_text()` and `compile()`.
         """
+        if fn is not None or plan is not None:
+            return self._prediction(fn, state, batch, plan, **keywords).lower()
         return self._programs.step_for(state, checked_call(self.plan.mesh, batch, **keywords)).lower()
 
     def report(
-        self, state: TrainState, batch: PyTree, *, rates: Mapping[str, Any] | None = None, **keywords: Any
+        self,
+        state: TrainState,
+        batch: PyTree,
+        *,
+        fn: Callable[..., PyTree] | None = None,
+        plan: Plan | None = None,
+        rates: Mapping[str, Any] | None = None,
+        **keywords: Any,
     ) -> Report:
         """Compiles the step without running it, and reads what it costs.
 
         Args:
             state, batch, keywords: As for `step`. Shapes will do.
+            fn, plan: With these, it is that call of `predict` in place of the step, without any move of the weights.
             rates: The rates at which to estimate the time, as `jaxdist check` prints them: any of `flops`,
                 `memory_bandwidth`, `bandwidth`, `network_bandwidth` and `latency`. They mean what they do for
                 `auto_plan`. The default is what is usual for the kind of device.
@@ -211,6 +249,8 @@ class Trainer(TrainerSettings):
             Each device's memory and traffic, and an estimate of the time. Print it, or show it in a notebook.
         """
         all_rates = rates_for(list(self.plan.mesh.devices.flat), rates)
+        if fn is not None or plan is not None:
+            return report_on(self._prediction(fn, state, batch, plan, **keywords), plan or self.plan, None, all_rates)
         call = checked_call(self.plan.mesh, batch, **keywords)
         _, report = compile_and_report(self._programs, state, call, all_rates)
         return report
@@ -218,6 +258,19 @@ class Trainer(TrainerSettings):
     @functools.cached_property
     def _programs(self) -> Programs:
         return Programs(self)
+
+    @functools.cached_property
+    def _predictions(self) -> Predictions:
+        return Predictions(self._programs)
+
+    def _prediction(self, fn: Any, state: TrainState, batch: PyTree, plan: Plan | None, context: Any = None) -> Step:
+        if fn is None:
+            raise ValueError(f"plan={plan} is for predict, so it needs fn too. For a step, make a trainer with it.")
+        call = checked_call(self.plan.mesh, batch, context)
+        predictions, shapes = self._predictions.prepared(
+            fn, jax.tree.map(with_sharding, hide_statics(state)), plan, call
+        )
+        return predictions.step_for(fn, shapes, call, _spec_of_results(predictions.plan, batch))
 
     @functools.cached_property
     def _same_batch_checks(self) -> dict[str, SameBatchCheck]:
@@ -238,6 +291,10 @@ class Trainer(TrainerSettings):
         if not isinstance(batch, FedBatch):
             self._same_batch_checks[method](batch)
         return self._checked_call(batch, *others)
+
+
+def _spec_of_results(plan: Plan, batch: PyTree) -> jax.P:
+    return batch_spec(plan.mesh) if isinstance(batch, FedBatch) else spec_of_results(plan.mesh, batch)
 
 
 def distribute(

@@ -62,9 +62,9 @@ def test_padded_layers_from_training_to_generation():
 
     for fn in generate, scanned:
         assert_close(trainer.predict(fn, state, BATCH), jax.jit(fn)(params, BATCH))
-    assert [program.execution.runner.runs_stages for program in trainer._programs._predictions.values()] == [
-        False,
+    assert [trainer.report(state, BATCH, fn=fn).schedule is None for fn in (generate, scanned)] == [
         True,
+        False,
     ]
 
 

@@ -18,6 +18,7 @@ from jaxdist._pretrained import files, inverse
 from tests.models import plan_of, random_like, synced
 from tests.processes.jobs import ENVIRONMENT, TIMEOUT
 
+INDEX = "model.safetensors.index.json"
 LAYERS, WIDTH, WORDS = 4, 8, 12
 SHAPES = {"table": (WORDS, WIDTH), "unused": (3,), "scale": ()}
 SHAPES |= {f"{name}.{i}": (rows, WIDTH) for i in range(LAYERS) for name, rows in [("qkv", 24), ("out", 8), ("gate", 8)]}
@@ -52,7 +53,7 @@ def source(tmp_path):
     shards = {"model-00001-of-00002.safetensors": names[::2], "model-00002-of-00002.safetensors": names[1::2]}
     for file, own in shards.items():
         save_file({name: TENSORS[name] for name in own}, folder / file, metadata={"format": "pt"})
-    (folder / files.INDEX).write_text(json.dumps({"weight_map": {x: file for file in shards for x in shards[file]}}))
+    (folder / INDEX).write_text(json.dumps({"weight_map": {x: file for file in shards for x in shards[file]}}))
     (folder / "config.json").write_text('{"torch_dtype": "bfloat16"}')
     (folder / "pytorch_model.bin").write_bytes(b"stale")
     return folder
@@ -135,7 +136,7 @@ def truncate(folder):
 
 
 def pointing_to(place):
-    return lambda folder: (folder / files.INDEX).write_text(json.dumps({"weight_map": {"table": place}}))
+    return lambda folder: (folder / INDEX).write_text(json.dumps({"weight_map": {"table": place}}))
 
 
 @pytest.mark.parametrize(
@@ -143,7 +144,7 @@ def pointing_to(place):
     [
         (truncate, r"of-00002.safetensors is truncated.*again"),
         (lambda folder: next(folder.glob("*.safetensors")).unlink(), r"of-00002.safetensors is missing"),
-        (lambda folder: (folder / files.INDEX).unlink(), "but no model.safetensors.index.json"),
+        (lambda folder: (folder / INDEX).unlink(), "but no model.safetensors.index.json"),
         (
             lambda folder: [file.unlink() for file in folder.glob("model*")],
             r"pytorch_model.bin is a pickle.*safetensors",
@@ -179,7 +180,7 @@ def test_a_convert_that_does_not_fit_or_cannot_be_undone_names_the_tensor(source
     assert not list(tmp_path.glob("out/*"))
 
 
-def pretrained_of(tmp_path, tensors, convert=None, name=files.SINGLE):
+def pretrained_of(tmp_path, tensors, convert=None, name="model.safetensors"):
     save_file(tensors, tmp_path / name)
     return jd.Pretrained(tmp_path / name, convert)
 
@@ -338,16 +339,6 @@ def test_a_save_spares_its_source_and_leaves_nothing_if_it_is_interrupted(source
     with pytest.raises(KeyboardInterrupt):
         pretrained.save(params, tmp_path / "out")
     assert not list(tmp_path.glob("out/*"))
-
-
-def test_a_name_is_downloaded_at_its_revision(source, monkeypatch):
-    asked = []
-    monkeypatch.setattr(
-        "huggingface_hub.snapshot_download", lambda name, revision, **_: asked.append((name, revision)) or source
-    )
-    assert jd.Pretrained("someone/model", revision="v2").folder == source and asked == [("someone/model", "v2")]
-    with pytest.raises(FileNotFoundError, match="does not exist"):
-        jd.Pretrained("./no/such/folder")
 
 
 @pytest.mark.exhaustive

@@ -121,7 +121,7 @@ def test_a_cache_can_also_pass_from_call_to_call():
     state, batch = trainer.init(1.0), {"cache": np.eye(1, 4).repeat(2, 0)}
     for position in 1, 2, 3:
         batch = trainer.predict(extend, state, batch, context=position)
-    assert batch["cache"].tolist() == [[1, 1, 2, 4]] * 2 and len(trainer._programs._predictions) == 1
+    assert batch["cache"].tolist() == [[1, 1, 2, 4]] * 2 and len(trainer._predictions._compiled) == 1
 
 
 @pytest.mark.optimized
@@ -131,9 +131,7 @@ def test_no_device_gathers_the_model(options):
     params = {"blocks": {"up": np.zeros((32, 64, 256), np.float32), "down": np.zeros((32, 256, 64), np.float32)}}
     trainer, batch = jd.distribute(loss_fn, synced(SGD), plan_of(**options)), np.ones((4, 64), np.float32)
     state = trainer.init(params, batch=batch)
-    trainer.predict(lambda params, x: loss_fn(params, x), state, batch)
-    (program,) = trainer._programs._predictions.values()
-    temporaries = program.run.lower(state, [batch]).compile().memory_analysis().temp_size_in_bytes
+    temporaries = trainer.report(state, batch, fn=lambda params, x: loss_fn(params, x)).memory["temporaries"]
     assert temporaries < 0.6 * sum(x.nbytes for x in jax.tree.leaves(params))
 
 
