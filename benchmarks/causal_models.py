@@ -34,6 +34,7 @@ SIZES = {
         linear_value_head_dim hidden_size_per_layer_input mamba_d_state state_size mamba_chunk_size chunk_size""",
     1: "n_group topk_group first_k_dense_replace pad_token_id bos_token_id eos_token_id mamba_n_groups n_groups",
 }
+UNSET = {"head_dim": 8, "num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1}  # if None by default
 KEEP_GRADIENT = optax.GradientTransformation(optax.tree.zeros_like, lambda grads, *_: (grads, grads))
 
 
@@ -41,6 +42,7 @@ def tiny_settings(config: Any) -> dict[str, Any]:
     defaults = config.to_dict()
     sizes = {name: size for size, names in SIZES.items() for name in names.split() if type(defaults.get(name)) is int}
     parts = {name: getattr(config, name, None) for name in config.sub_configs}
+    sizes |= {name: size for name, size in UNSET.items() if defaults.get(name, 0) is None}
     return sizes | {name: {"model_type": x.model_type} | tiny_settings(x) for name, x in parts.items() if x is not None}
 
 
@@ -50,7 +52,10 @@ def tiny_model(kind: str) -> torch.nn.Module:
         if transformers.AutoModelForCausalLM.from_config(config).num_parameters() > MOST_WEIGHTS:
             raise ValueError("It stays large.")
     torch.manual_seed(0)
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    module = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    for weight in module.parameters():  # Zeros would hide a fault, and give a router ties.
+        weight.data += 0.02 * torch.randn_like(weight)
+    return module
 
 
 def outcome(kind: str) -> tuple[str, str]:

@@ -1,6 +1,7 @@
 """jaxdist against PyTorch, each as two gloo processes with one core each: `python benchmarks/race.py`.
 
-The slow link needs Linux, `unshare` and `tc`. It is the loopback interface of a network namespace of its own.
+The slow link needs Linux, `unshare` and `tc`. It is the loopback interface of a network namespace of its own. The race
+`module` runs only if it is named, and needs the `torch` extra.
 """
 
 import argparse
@@ -24,6 +25,7 @@ RACES = {
     "mlp": ("mlp", ["torch ddp", "torch ddp_plain", "jaxdist data", "jaxdist no_sync"]),
     "gpt": ("gpt", ["torch ddp", "torch ddp_plain", "jaxdist data", "jaxdist no_sync"]),
     "muon": ("gpt", ["torch ddp_muon", "jaxdist muon", "jaxdist muon_without_owners"]),
+    "module": ("gpt", ["module ddp", "module data"]),
     "long": ("long", ["torch ddp", "jaxdist data", "jaxdist unfused"]),
     "feed": ("gpt", ["jaxdist data", "jaxdist feed"]),
     "fsdp": ("gpt", ["torch fsdp2", "jaxdist fsdp", "jaxdist no_sync"]),
@@ -123,7 +125,9 @@ def race(title: str, torch_python: str, rounds: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("races", nargs="*", default=list(RACES), help=f"any of {', '.join(RACES)}")
+    parser.add_argument(
+        "races", nargs="*", default=[x for x in RACES if x != "module"], help=f"any of {', '.join(RACES)}"
+    )
     parser.add_argument("--torch-python", default=sys.executable, help="an interpreter that has PyTorch")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)

@@ -64,13 +64,17 @@ def chain(kind: str, optimizer: optax.GradientTransformation) -> optax.GradientT
     return optax.chain(BEFORE_OPTIMIZER.get(kind, jd.all_reduce()), optimizer)
 
 
-def main(workload: str, kind: str, address: str, rank: str, text_file: str | None = None) -> None:
+def join(address: str, rank: int) -> None:
     # What `jaxdist launch` tells a worker; the race starts its own, to talk to them.
     keywords = {"coordinator_address": address, "coordinator_bind_address": address, "num_processes": 2}
-    keywords |= {"process_id": int(rank), "cluster_detection_method": "deactivate"}
-    os.environ |= Job(int(rank), 2, keywords).environment()
+    keywords |= {"process_id": rank, "cluster_detection_method": "deactivate"}
+    os.environ |= Job(rank, 2, keywords).environment()
     jd.simulate_devices(1)
     jd.initialize()
+
+
+def main(workload: str, kind: str, address: str, rank: str, text_file: str | None = None) -> None:
+    join(address, int(rank))
     loss_fn, (params, batch), plan = models.LOSSES[workload], data.WORKLOADS[workload](), jd.data_parallel()
     if kind == "fsdp":
         plan = jd.fully_sharded()

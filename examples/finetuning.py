@@ -1,10 +1,11 @@
-"""What the GPT-2 and Llama examples share: the flags, the plans, and a loop that resumes."""
+"""What the fine-tuning examples share: the flags, the plans, and a loop that resumes."""
 
 import argparse
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import grain
 import jax
@@ -12,6 +13,8 @@ from chex import ArrayTree
 
 import jaxdist as jd
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+Watcher = Callable[[int, jd.TrainState, dict[str, Any]], None]  # It is given each step, with its state and metrics.
 PLANS = {
     "data": jd.data_parallel,
     "fsdp": jd.fully_sharded,
@@ -22,14 +25,14 @@ PLANS = {
 }
 
 
-def flags(description: str, *, model: str) -> argparse.ArgumentParser:
-    """The common flags, with `model` as the default model."""
+def flags(description: str, *, data: str) -> argparse.ArgumentParser:
+    """The common flags. `data` describes the file to train on."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("text", type=text_file, help="a UTF-8 file")
-    parser.add_argument("--model", default=model, help="a name on Hugging Face, or a folder")
+    parser.add_argument("data", type=text_file, help=data)
+    parser.add_argument("--model", default=MODEL, help="a name on Hugging Face, or a folder")
     parser.add_argument("--plan", choices=PLANS, default="data", help="hybrid needs a multiple of 4 devices")
     parser.add_argument("--devices", type=count, help="simulate this many; by default, use those that JAX finds")
-    parser.add_argument("--precision", choices=["bfloat16", "float16"], help="of the products; float32 by default")
+    parser.add_argument("--precision", choices=["bfloat16", "float16"], help="of the matmuls; float32 by default")
     parser.add_argument("--steps", type=count, default=100, help="in all, with those before a resume")
     parser.add_argument("--batch", type=count, default=12, help="rows in a step, over all devices")
     parser.add_argument("--accumulate", type=count, help="microbatches in a step; by default, as memory asks")
@@ -38,7 +41,25 @@ def flags(description: str, *, model: str) -> argparse.ArgumentParser:
     parser.add_argument("--checkpoints", type=Path, help="a folder to save to and to resume from")
     parser.add_argument("--save-every", type=count, default=50, help="steps between checkpoints")
     parser.add_argument("--report", action="store_true", help="print each device's memory and traffic")
+    parser.add_argument("--lora", type=count, metavar="RANK", help="train only adapters of this rank")
+    parser.add_argument("--held-out", type=text_file, help="a file of the same kind to evaluate on")
+    parser.add_argument("--export", type=Path, help="a folder to write the model to, for Transformers")
     return parser
+
+
+def checked(parser: argparse.ArgumentParser, args: argparse.Namespace) -> argparse.Namespace:
+    """`args`, unless the export would fail after all the training."""
+    if args.export and args.export.is_file():
+        parser.error(f"--export {args.export} is a file. Give a folder.")
+    if args.export and args.export.resolve() == Path(args.model).resolve():
+        parser.error(f"--export {args.export} would write over the pretrained model. Give another folder.")
+    return args
+
+
+def positive(text: str) -> float:
+    if not float(text) > 0:
+        raise argparse.ArgumentTypeError(f"{text} is too small. Use more than 0.")
+    return float(text)
 
 
 def count(text: str) -> int:
@@ -88,12 +109,18 @@ def own_batches(rows: grain.MapDataset, plan: jd.Plan, size: int) -> grain.IterD
     return rows[index::shards].to_iter_dataset().batch(size // shards)
 
 
+def print_metrics(step: int, state: jd.TrainState, metrics: dict[str, Any]) -> None:
+    shown = [f"{name} {metrics[name]:.6f}" for name in ("loss", "grad_norm") if name in metrics]
+    say(f"step {step}: {', '.join(shown)}")
+
+
 def train(
     trainer: jd.Trainer,
     rows: Sequence[ArrayTree],
     args: argparse.Namespace,
     params: jd.Pretrained | Callable[[], ArrayTree],
     frozen: jd.Pretrained | ArrayTree = None,
+    after_step: Watcher = print_metrics,
 ) -> jd.TrainState:
     """Trains on shuffled `rows` up to step `args.steps`, from the latest checkpoint. SIGTERM makes it save and exit."""
     example = jax.tree.map(lambda x: jax.ShapeDtypeStruct((args.batch, *x.shape), x.dtype), rows[0])
@@ -113,8 +140,7 @@ def train(
         for step, batch in zip(steps, batches, strict=False):
             state, metrics = trainer.step(state, batch)
             position += args.batch
-            shown = [f"{name} {metrics[name]:.6f}" for name in ("loss", "grad_norm") if name in metrics]
-            say(f"step {step}: {', '.join(shown)}")
+            after_step(step, state, metrics)
             must_stop = jd.stop_requested(step)
             if checkpointer and (must_stop or step % args.save_every == 0 or step == args.steps):
                 checkpointer.save(state, metadata={"position": position}, frozen=False)

@@ -6,7 +6,6 @@ jaxdist launch -n 2 examples/llama.py notes.txt --lora 8 --checkpoints run --ste
 
 import argparse
 import functools
-from pathlib import Path
 
 import finetuning
 import grain
@@ -31,7 +30,7 @@ def main(args: argparse.Namespace) -> None:
 
     # All input is read first, so that a mistake in it does not show only after the training.
     finetuning.check_length(args.length, config.longest)
-    rows = llama_text.packed_rows(args.text, tokenizer, config.end_tokens[0], args.length)
+    rows = llama_text.packed_rows(args.data, tokenizer, config.end_tokens[0], args.length)
     held_out = args.held_out and llama_text.packed_rows(args.held_out, tokenizer, config.end_tokens[0], args.length)
     prompts = args.prompt and llama_generation.encode(args.prompt, tokenizer, config, args.new_tokens)
 
@@ -79,18 +78,10 @@ def main(args: argparse.Namespace) -> None:
 
 
 def parse(argv: list[str] | None = None) -> argparse.Namespace:
-    parser = finetuning.flags(__doc__, model="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--lora", type=finetuning.count, metavar="RANK", help="train only adapters of this rank")
-    parser.add_argument("--held-out", type=finetuning.text_file, help="a text to evaluate on after training")
+    parser = finetuning.flags(__doc__, data="a UTF-8 text")
     parser.add_argument("--prompt", action="append", help="a text to continue after training; may be repeated")
     parser.add_argument("--new-tokens", type=finetuning.count, default=32, help="at most, after each prompt")
-    parser.add_argument("--export", type=Path, help="a folder to write the model to, for transformers")
-    args = parser.parse_args(argv)
-    if args.export and args.export.is_file():
-        parser.error(f"--export {args.export} is a file. Give a folder.")
-    if args.export and args.export.resolve() == Path(args.model).resolve():
-        parser.error(f"--export {args.export} would write over the pretrained model. Give another folder.")
-    return args
+    return finetuning.checked(parser, parser.parse_args(argv))
 
 
 if __name__ == "__main__":

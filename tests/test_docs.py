@@ -20,18 +20,18 @@ from tests.processes.jobs import ENVIRONMENT, TIMEOUT
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCKS = {page.name: re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S) for page in PAGES}
+ELSEWHERE = "models.md", "pytorch.md"  # They need other libraries, so `tests/zoo` and `tests/pytorch` run them.
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("page", [name for name, blocks in BLOCKS.items() if blocks and name != "models.md"])
+@pytest.mark.parametrize("page", [name for name, blocks in BLOCKS.items() if blocks and name not in ELSEWHERE])
 def test_code_in_the_manual(page, tmp_path, monkeypatch):
-    """`tests/zoo` runs the page on other libraries' models."""
     monkeypatch.chdir(tmp_path)
     namespace = {}
     for block in BLOCKS[page]:
         if block.startswith("# A script of its own"):
             subprocess.run([sys.executable, "-c", block], env=ENVIRONMENT, timeout=TIMEOUT, check=True)
-        else:
+        elif not block.startswith("# With the torch extra"):
             exec(compile(block, page, "exec"), namespace)
 
 

@@ -149,14 +149,18 @@ class Flat:
             value = atom.val if isinstance(atom, core.Literal) else self.constants[atom]
             return None if isinstance(value, jax.core.Tracer) else np.asarray(value)
         eqn = self.maker(atom)
-        if eqn is None or not can_fold(eqn):
+        if eqn is None or not (can_fold(eqn) or eqn.primitive.name == "jit"):
             return None
         operands = []
         for operand in eqn.invars:
             if (value := self.constant(operand)) is None:
                 return None
             operands.append(value)
-        return fold(eqn, operands)
+        if can_fold(eqn):
+            return fold(eqn, operands)
+        body = Flat.of(body_of(eqn))
+        body.constants |= zip(body.arguments, operands, strict=True)
+        return body.constant(body.results[eqn.outvars.index(atom)])
 
     # Changes.
 

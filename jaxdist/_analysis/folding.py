@@ -34,11 +34,18 @@ def _broadcast(x: np.ndarray, shape: Sequence[int], broadcast_dimensions: Sequen
     return np.broadcast_to(np.expand_dims(x, new_dims), shape)
 
 
+def _slice(x: np.ndarray, start_indices: Sequence[int], limit_indices: Sequence[int], strides: Any) -> np.ndarray:
+    return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
+
+
 # These also take the equation's parameters.
 _SHAPING: dict[str, Callable[..., Any]] = {
     "reshape": _reshape,
     "broadcast_in_dim": _broadcast,
     "iota": lambda shape, dimension, **_: np.indices(shape)[dimension],
+    "slice": _slice,
+    "concatenate": lambda *xs, dimension: np.concatenate(xs, dimension),
+    "cumsum": lambda x, axis, reverse: np.flip(np.flip(x, axis).cumsum(axis), axis) if reverse else x.cumsum(axis),
 }
 
 

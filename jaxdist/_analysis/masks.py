@@ -15,6 +15,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jaxdist._analysis.flat import Flat
 from jaxdist._analysis.folding import fold, folds_elementwise
 from jaxdist._analysis.jaxprs import Jaxpr, body_of, shape_of, without_constants
 from jaxdist._analysis.primitives import describe
@@ -265,7 +266,14 @@ class Masks(NamedTuple):
         as_keys = tuple((self.key,) if dim == (self.query,) else dim for dim in ids.layout)
         is_pair = ids.var is others.var and as_keys == others.layout != ids.layout
         is_whole_numbers = np.issubdtype(ids.var.aval.dtype, np.integer)  # type: ignore[attr-defined]
-        return TwoValued((SameSegment(ids),), np.True_, np.False_) if is_pair and is_whole_numbers else None
+        if not (is_pair and is_whole_numbers):
+            return None
+        # Transformers looks for packed rows even in positions that it has made itself.
+        values = Flat([], self.home.constants, self.home.jaxpr.eqns, []).constant(ids.var)
+        is_one_segment = values is not None and (values == values.flat[0]).all()
+        return (
+            TwoValued((), np.True_, np.True_) if is_one_segment else TwoValued((SameSegment(ids),), np.True_, np.False_)
+        )
 
 
 def _counts_up(array: np.ndarray) -> bool:
@@ -316,6 +324,8 @@ def _of_positions(name: str, operands: Sequence[Any], dtype: Any) -> TwoValued |
         return positions[0] if dtype.itemsize >= 4 else None
     if name in ("add", "sub"):
         return _Position(*map(getattr(operator, name), *positions)) if dtype.itemsize >= 4 else None
+    if name == "mul" and (one := _Position(0, 0, 1)) in positions:  # a range with a step of 1
+        return positions[1 - positions.index(one)]
     if name not in ("ge", "gt", "le", "lt"):
         return None
     larger, smaller = positions if name in ("ge", "gt") else positions[::-1]

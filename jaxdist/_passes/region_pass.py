@@ -15,7 +15,7 @@ from jaxdist._analysis.primitives import Kind, describe
 from jaxdist._analysis.regions import Region, multiplies_matrices, region_of
 from jaxdist._kernels.blockwise import BLOCK
 from jaxdist._kernels.cross_entropy import FEW_LOGITS
-from jaxdist._passes.gathers import gather_by_row
+from jaxdist._passes.gathers import gather_as_broadcast, gather_by_row
 from jaxdist._passes.rewrite import with_inner_jaxprs
 from jaxdist._passes.slices import slice_first
 
@@ -128,7 +128,10 @@ def _slices_logits(eqn: Any) -> bool:
 
 def _batch_gathers(flat: Flat) -> bool:
     """Rewrites each `logp[arange(n), labels]`, in which the tokens only seem to meet. Says whether there was any."""
-    gathers = (eqn for eqn in flat.eqns if eqn.primitive.name == "gather" and eqn.invars[0].aval.size > FEW_LOGITS)
-    bodies = {eqn: body for eqn in gathers if (body := gather_by_row(flat, eqn))}
+    bodies = {}
+    for gather in (eqn for eqn in flat.eqns if eqn.primitive.name == "gather"):
+        is_large = gather.invars[0].aval.size > FEW_LOGITS
+        if body := gather_as_broadcast(flat, gather) or (is_large and gather_by_row(flat, gather)):
+            bodies[gather] = body
     flat.inline(bodies)
     return bool(bodies)

@@ -66,6 +66,19 @@ class Pretrained:
         """The model's tree as `ShapeDtypeStruct`s, for `auto_plan` and `trainer.report`."""
         return show_statics(self._traced[1])
 
+    def map(self, fn: Callable[[PyTree], PyTree]) -> "Pretrained":
+        """The same weights, with one more conversion, such as quantizing them.
+
+        Args:
+            fn: Takes the tree that `convert` gives, and is traced as that is.
+
+        Returns:
+            A new `Pretrained` on the same files. Nothing is read yet.
+        """
+        new = object.__new__(Pretrained)
+        new._files, new.folder, new._convert = self._files, self.folder, lambda tensors: fn(self._convert(tensors))
+        return new
+
     def save(self, params: PyTree, folder: str | os.PathLike[str], *, dtype: DTypeLike | None = None) -> None:
         """Undoes `convert`, and writes a folder like the source, a tensor at a time. Call it in every process.
 
@@ -145,14 +158,6 @@ class Pretrained:
 
         named = [x for x in tensors if is_mentioned(x.shape)]
         return " and ".join(f"{x.name} is {x.shape}" for x in sorted(named, key=lambda x: counts[x.shape])[:3])
-
-
-def with_convert(pretrained: Pretrained, convert: Convert) -> Pretrained:
-    """The same files, with `convert` applied to what they gave before."""
-    new = object.__new__(Pretrained)
-    new._files, new.folder = pretrained._files, pretrained.folder
-    new._convert = lambda tensors: convert(pretrained._convert(tensors))
-    return new
 
 
 def with_shapes(tree: PyTree) -> tuple[PyTree, dict[int, Reader]]:

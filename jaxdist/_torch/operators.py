@@ -1,5 +1,6 @@
 """PyTorch's operators on JAX's arrays, where torchax lacks one, differs from PyTorch, or hides it from the passes."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -69,11 +70,9 @@ def _attention(
     if is_seen is not None:
         scores = jnp.where(is_seen, scores, jnp.finfo(scores.dtype).min)
     weights = jax.nn.softmax(scores).astype(value.dtype)
-    attended = jnp.einsum(
-        "...qk,...kf->...qf", _dropped(next_key(), weights, dropout_p) if dropout_p else weights, value
-    )
-    # A query that sees no key gets zeros.
-    return attended if is_seen is None else jnp.where(is_seen.any(-1, keepdims=True), attended, 0)
+    weights = weights if is_seen is None else jnp.where(is_seen, weights, 0)  # A query that sees no key gets zeros.
+    weights = _dropped(next_key(), weights, dropout_p) if dropout_p else weights
+    return jnp.einsum("...qk,...kf->...qf", weights, value)
 
 
 @_replaces(F.cross_entropy)
@@ -149,5 +148,23 @@ def _batch_norm(
 
 
 @_replaces(torch._grouped_mm, F.grouped_mm)
-def _grouped_matmul(rows: jax.Array, matrices: jax.Array, offs: jax.Array) -> jax.Array:
+def _grouped_matmul(
+    rows: jax.Array, matrices: jax.Array, offs: jax.Array, bias: None = None, out_dtype: None = None
+) -> jax.Array:
+    if bias is not None or out_dtype is not None or (rows.ndim, matrices.ndim) != (2, 3):
+        raise NotImplementedError("Only a grouped_mm of rows with a stack of matrices is supported, without a bias.")
     return lax.ragged_dot(rows, matrices, jnp.diff(offs, prepend=0))
+
+
+@_replaces(torch.searchsorted)
+def _search_sorted(
+    sorted_sequence: jax.Array,
+    values: jax.Array,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+) -> jax.Array:
+    search = functools.partial(jnp.searchsorted, side=side or ("right" if right else "left"))
+    by_row = jnp.vectorize(search, signature="(n),(m)->(m)")
+    return (search if sorted_sequence.ndim == 1 else by_row)(sorted_sequence, values)

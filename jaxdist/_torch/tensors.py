@@ -13,7 +13,7 @@ import torch
 from jax.typing import ArrayLike
 from torchax.ops.mappings import t2j_dtype
 
-from jaxdist._pretrained.pretrained import Pretrained, with_convert
+from jaxdist._pretrained.pretrained import Pretrained
 from jaxdist._torch import hugging_face
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
@@ -55,7 +55,7 @@ def sources_of(module: torch.nn.Module, named: Mapping[str, torch.Tensor], weigh
         read = {name: _stored_as(names[name], like, found, weights) for name, like in lacking.items()}
         return arrays | read
 
-    return with_convert(weights, convert)
+    return weights.map(convert)
 
 
 def _stored_as(names: list[str], like: Any, found: Mapping[str, jax.Array], weights: Pretrained) -> jax.Array:
