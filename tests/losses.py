@@ -126,6 +126,7 @@ ONE_PASS = {
     "sum over len": lambda w, b: by_token(w, b).sum() / len(b["y"]),
     "weight decay": lambda w, b: by_token(w, b).mean() + 0.0001 * jnp.sqrt((w**2).sum()),
     "flattened": lambda w, b: jax.nn.logsumexp(b["x"].reshape(-1, WIDTH) @ w, -1).mean(),
+    "empty slice": lambda w, b: jnp.concatenate([jnp.sin(b["x"] @ w), b["x"][..., WIDTH:]], -1).mean(),
     "arange": lambda w, b: -jax.nn.log_softmax(pooled(w, b))[jnp.arange(len(b["y"])), b["y"]].mean(),
     "one hot": lambda w, b: optax.softmax_cross_entropy(pooled(w, b), jax.nn.one_hot(b["y"], WIDTH)).mean(),
     "accuracy": lambda w, b: jd.Loss(pooled(w, b).mean(), metrics={"hit": (pooled(w, b).argmax(1) == b["y"]).mean()}),

@@ -15,6 +15,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jaxdist._analysis.documents import positions_behind
 from jaxdist._analysis.flat import Flat
 from jaxdist._analysis.folding import fold, folds_elementwise
 from jaxdist._analysis.jaxprs import Jaxpr, body_of, shape_of, without_constants
@@ -116,11 +117,15 @@ class TwoValued(NamedTuple):
 
 
 class _Position(NamedTuple):
-    """An array whose entries are `query * (query position) + key * (key position) + offset`."""
+    """An array whose entries are `query * (query position) + key * (key position) + offset + shift * unknown`.
+
+    The unknown is what a packed document's own positions differ by from those in its row.
+    """
 
     query: int
     key: int
     offset: int
+    shift: int = 0
 
 
 def moved(eqn: Any, layout: Labels, *, backward: bool = False) -> Labels | None:
@@ -153,11 +158,13 @@ class Masks(NamedTuple):
     """Reads the masks and constants that are applied to attention scores with these `query` and `key` labels.
 
     `home` is the scope of the attention. Only its variables can be passed to a kernel as flags or segment ids.
+    `counting` holds positions that count up by one between key and query, wherever the mask's other conditions hold.
     """
 
     home: Scope
     query: Label
     key: Label
+    counting: LabelledArray | None = None
 
     def two_valued(self, atom: Any, scope: Scope, layout: Labels) -> TwoValued | None:
         """`atom` as a `TwoValued`, if it is one. `layout` is that of the array to which it is broadcast."""
@@ -176,7 +183,10 @@ class Masks(NamedTuple):
         shape = shape_of(atom)
         layout = tuple(dim if size > 1 else () for dim, size in zip(layout, shape, strict=False))
         found: TwoValued | _Position | LabelledArray | None
-        if isinstance(atom, core.Literal) or atom in scope.constants:
+        if self.counting and atom is self.counting.var and scope is self.home:
+            is_query, is_key = (layout == (*self.counting.layout[:-1], (label,)) for label in (self.query, self.key))
+            found = _Position(int(is_query), int(is_key), 0, shift=1) if is_query or is_key else None
+        elif isinstance(atom, core.Literal) or atom in scope.constants:
             found = self._constant(atom.val if isinstance(atom, core.Literal) else scope.constants[atom], atom, layout)
         elif atom in scope.outside:
             found = self.from_outside(atom, scope, layout)
@@ -247,10 +257,30 @@ class Masks(NamedTuple):
             return None
         operands: list[Any] = [self._read(x, scope, layout) for x in eqn.invars]
         if all(isinstance(x, TwoValued) for x in operands):
-            return _of_two_valued(eqn, operands)
+            found = _of_two_valued(eqn, operands)
+            return found and found._replace(conditions=self._within_documents(found.conditions))
         if name == "eq" and all(isinstance(x, LabelledArray) for x in operands):
             return self._same_segment(*operands)
         return _of_positions(name, operands, atom.aval.dtype)
+
+    def _within_documents(self, conditions: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The same conditions, with bands for those that compare the positions within one packed document."""
+        ids = next((x.ids for x in conditions if isinstance(x, SameSegment)), None)
+        flags = [x for x in conditions if isinstance(x, Flags) and x.differs_by_query and not x.is_negated]
+        if self.counting or not ids or not flags or ids.layout[-1] != (self.query,):
+            return conditions
+        if (positions := positions_behind(ids.var, self._program())) is None:
+            return conditions
+        within = self._replace(counting=ids._replace(var=positions))
+
+        def read_again(condition: Any) -> tuple[Any, ...]:
+            found = condition in flags and within.two_valued(condition.source.var, self.home, condition.source.layout)
+            return found.conditions if found and found.yes and not found.no else (condition,)
+
+        return tuple(new for condition in conditions for new in read_again(condition))
+
+    def _program(self) -> Flat:
+        return Flat([], self.home.constants, self.home.jaxpr.eqns, [])
 
     def _corner(self, eqn: Any, scope: Scope, layout: Labels) -> TwoValued | _Position | None:
         """Reads a slice from the start of a table for all positions, such as a causal mask for the longest sequence."""
@@ -269,7 +299,7 @@ class Masks(NamedTuple):
         if not (is_pair and is_whole_numbers):
             return None
         # Transformers looks for packed rows even in positions that it has made itself.
-        values = Flat([], self.home.constants, self.home.jaxpr.eqns, []).constant(ids.var)
+        values = self._program().constant(ids.var)
         is_one_segment = values is not None and (values == values.flat[0]).all()
         return (
             TwoValued((), np.True_, np.True_) if is_one_segment else TwoValued((SameSegment(ids),), np.True_, np.False_)
@@ -329,8 +359,12 @@ def _of_positions(name: str, operands: Sequence[Any], dtype: Any) -> TwoValued |
     if name not in ("ge", "gt", "le", "lt"):
         return None
     larger, smaller = positions if name in ("ge", "gt") else positions[::-1]
-    query, key, offset = map(operator.sub, larger, smaller)
+    query, key, offset, shift = map(operator.sub, larger, smaller)
     if name in ("gt", "lt"):  # For integers, x > 0 is x - 1 >= 0.
         offset -= 1
+    if shift:
+        return None
+    if min(query, key, offset) >= 0:  # as in `query position >= 0`
+        return TwoValued((), np.True_, np.True_)
     bands = {(1, -1): Band(-offset, math.inf), (-1, 1): Band(-math.inf, offset)}
     return TwoValued((bands[query, key],), np.True_, np.False_) if (query, key) in bands else None

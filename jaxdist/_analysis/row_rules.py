@@ -62,7 +62,8 @@ def rows_through(eqn: Any, position: int, fact: RowFact, rows: int) -> list[RowF
     if (
         primitive.kind is Kind.UNKNOWN
         or primitive.dim_rule in (dim_rules.unknown, dim_rules.ragged_dot)
-        or any(0 in shape for shape in shapes)
+        # An empty slice, as of the features that a rotary embedding leaves alone, still has its rows.
+        or (any(0 in shape for shape in shapes) and name not in ("slice", "concatenate"))
     ):
         return None
     if primitive.dim_rule is dim_rules.reshape:

@@ -36,12 +36,12 @@ from jaxdist._execution.runner import StoredModel
 from jaxdist._execution.split_loss import SplitLoss, SplitPass
 from jaxdist._passes.float8 import mark_float8
 from jaxdist._passes.fuse import fuse
-from jaxdist._passes.lookups import unflatten_lookups
 from jaxdist._passes.precision import RemainingMatmuls, in_precision
 from jaxdist._passes.rewrite import rewrite
 from jaxdist._passes.split import Goals, Split, split_trace
+from jaxdist._passes.unflatten import unflatten
 from jaxdist._plans.batches import batch_shards
-from jaxdist._plans.mesh import DATA
+from jaxdist._plans.mesh import DATA, SEQUENCE
 
 
 class CannotSplitError(ValueError):
@@ -245,7 +245,8 @@ def _trace(
     weights = sum(trace.are("params", "frozen"))
     if requirements.fuses:
         shares = layout.parts // layout.groups * layout.devices
-        fused, fusions = setting.run(lambda: fuse(unflatten_lookups(trace.jaxpr, weights), shares))
+        shards_tokens = requirements.mesh.shape.get(SEQUENCE, 1) > 1
+        fused, fusions = setting.run(lambda: fuse(unflatten(trace.jaxpr, weights, shards_tokens=shards_tokens), shares))
         trace = trace.rewritten(fused, fusions=fusions)
     if requirements.precision and requirements.precision.has_float8:
         marked, matmuls = mark_float8(trace.jaxpr, weights, requirements.precision)

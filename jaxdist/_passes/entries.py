@@ -27,7 +27,7 @@ class OneEntry(NamedTuple):
     result_dims: list[int]
 
 
-def for_one_entry(jaxpr: Jaxpr, argument: int, dim: int) -> OneEntry | None:
+def for_one_entry(jaxpr: Jaxpr, argument: int, dim: int, *, is_differentiated: bool = False) -> OneEntry | None:
     """`jaxpr` for one entry along this dim of this argument. None unless it treats each entry on its own."""
     arguments = [Dims.of(aval) for aval in jaxpr.in_avals]
     follow_dims(jaxpr, arguments, devices=1)
@@ -40,7 +40,7 @@ def for_one_entry(jaxpr: Jaxpr, argument: int, dim: int) -> OneEntry | None:
 
     dims = list(map(dim_of_stack, arguments))
     facts = [SHARED if dim is None else ROWS._replace(dim=dim) for dim in dims]
-    row_jaxpr = RowAnalysis(stacked.size, is_differentiated=False).read(jaxpr, facts)
+    row_jaxpr = RowAnalysis(stacked.size, is_differentiated=is_differentiated).read(jaxpr, facts)
     if row_jaxpr.cause or any(fact != ROWS._replace(dim=fact.dim) for fact in row_jaxpr.results):
         return None
     row_jaxpr = narrowed(row_jaxpr, row_jaxpr.results, [False] * len(facts))

@@ -17,12 +17,15 @@ import numpy as np
 import torch
 from jax import lax
 from torch.utils import _pytree as pytree
-from torchax import tensor
+from torchax import device_module, tensor
 from torchax.ops.mappings import t2j_dtype
 from torchax.view import View
 
 from jaxdist._common.trees import is_inexact
 from jaxdist._torch.operators import OPERATORS, RANDOM_OPERATORS
+
+# On import, torchax announces itself as PyTorch's accelerator. PEFT and others would then load their files onto it.
+device_module.is_available = lambda: False
 
 
 class Tensor(tensor.Tensor):
@@ -44,9 +47,9 @@ class Tensor(tensor.Tensor):
 
 
 class Environment(tensor.Environment):
-    def __init__(self, key: jax.Array | None = None) -> None:
+    def __init__(self, key: jax.Array | None = None, *, is_differentiated: bool = True) -> None:
         super().__init__()
-        self.key = key
+        self.key, self.is_differentiated = key, is_differentiated
         for operator, fn in OPERATORS.items():
             self.override_op_definition(operator, self._on_tensors(fn))
         for operator, fn in RANDOM_OPERATORS.items():
@@ -59,9 +62,8 @@ class Environment(tensor.Environment):
     def running(self) -> Iterator[Self]:
         """Within it, operations on its tensors are traced by JAX."""
         with warnings.catch_warnings(), torch.enable_grad(), self:
-            warnings.filterwarnings(
-                "ignore", "Explicitly requested dtype.*int64"
-            )  # PyTorch's indices are 64 bits wide.
+            # PyTorch's indices are 64 bits wide.
+            warnings.filterwarnings("ignore", "Explicitly requested dtype.*int64")
             yield self
 
     def tensors(self, tree: Any) -> Any:
@@ -116,7 +118,7 @@ class Environment(tensor.Environment):
         def own(x: Any) -> Any:
             if id(x) in given:
                 return x
-            if not torch.is_grad_enabled() and is_inexact(x.jax()):
+            if self.is_differentiated and not torch.is_grad_enabled() and is_inexact(x.jax()):
                 return Tensor(lax.stop_gradient(x.jax()), self)
             return x if isinstance(x, Tensor | View) else Tensor(x.jax(), self)
 

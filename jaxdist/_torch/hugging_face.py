@@ -47,7 +47,7 @@ def _converted(model: Any, stored: Mapping[str, jax.Array], own: Mapping[str, An
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     found: dict[str, Any] = {}
     pending: dict[str, Any] = {}
-    with Environment().running() as env:
+    with Environment(is_differentiated=False).running() as env:
         for name in sorted(stored, key=dot_natural_key):
             target, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, dict(own))
             if target not in own and name in own:

@@ -87,6 +87,19 @@ def masked_merged(s, b):
     return s + bias.reshape(-1, 1, TOKENS)
 
 
+def by_packed_positions(step=1, keys=lambda positions: positions):
+    """As in Transformers, the mask compares the tokens' own positions, and a document ends where they jump."""
+
+    def masked(s, b):
+        positions = step * jnp.arange(TOKENS) - 50 * b["segments"]
+        ids = jnp.cumsum(jnp.diff(positions, prepend=positions[:, :1] - 1) != step, 1)
+        distances = positions[:, None, :, None] - keys(positions)[:, None, None]
+        is_near = (distances >= 0) & (distances < 6) & (positions[:, None, :, None] >= -60)
+        return jnp.where(is_near & (ids[:, None, :, None] == ids[:, None, None]), s, LOWEST)
+
+    return by_hand(masked)
+
+
 def with_precisions(first, second):
     def attend(q, k, v, b):
         weights = jax.nn.softmax(jnp.einsum("bqhf,bkhf->bhqk", q, k, precision=first))
@@ -127,6 +140,9 @@ KERNEL = {
     "only the values differ by example": lambda q, k, v, b: by_hand()(
         *[jnp.sin(jnp.cumsum(jnp.ones_like(q), 1))] * 2, v, b
     ),
+    "packed positions": by_packed_positions(),
+    "packed positions in steps of 2": by_packed_positions(step=2),
+    "packed positions against those in the row": by_packed_positions(keys=lambda x: jnp.arange(TOKENS)[None]),
     "soft cap": by_hand(lambda s, b: jnp.where(CAUSAL, 2 * jnp.tanh(s / 3), -1e9)),
 }
 BLOCKS = {

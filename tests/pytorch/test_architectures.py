@@ -9,7 +9,7 @@ import pytest
 import jaxdist as jd
 from jaxdist._analysis.masks import Band
 from jaxdist._passes import to_attention
-from tests.pytorch.modules import ARCHITECTURES, PADDED, TEXT, assert_step_is, in_pytorch, tiny, trainer_of
+from tests.pytorch.modules import ARCHITECTURES, PADDED, TEXT, TOKENS, assert_step_is, in_pytorch, tiny, trainer_of
 
 DECODERS = "llama", "qwen3", "phi3", "gpt2"
 MIXTURES = "mixtral", "qwen3_moe", "gpt_oss"
@@ -41,7 +41,7 @@ def test_a_step_is_pytorchs(name, axes):
 
 
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
-@pytest.mark.parametrize("batch", [TEXT, PADDED], ids=["plain", "padded"])
+@pytest.mark.parametrize("batch", [TEXT, PADDED, TEXT | {"position_ids": TOKENS}], ids=["plain", "padded", "packed"])
 def test_attention_is_known_to_be_causal(implementation, batch, monkeypatch):
     seen, examples_of = [], to_attention.examples_of
     monkeypatch.setattr(to_attention, "examples_of", lambda x, scope: seen.append(x) or examples_of(x, scope))

@@ -72,9 +72,9 @@ def test_training_follows_pytorchs_with_tied_and_frozen_weights(name):
     torch.testing.assert_close(module.state_dict(), theirs.state_dict(), atol=2e-5, rtol=0)
 
 
-@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
-def test_packed_rows_are_as_their_documents_alone(implementation):
-    module, half = tiny("qwen3", attn_implementation=implementation), LENGTH // 2
+@pytest.mark.parametrize("name, implementation", [("qwen3", "eager"), ("gemma3", "sdpa")])
+def test_packed_rows_are_as_their_documents_alone(name, implementation):
+    module, half = tiny(name, attn_implementation=implementation), LENGTH // 2
     positions = np.broadcast_to(np.arange(LENGTH) % half, TOKENS.shape)
     packed = {"input_ids": TOKENS, "position_ids": positions, "labels": np.where(positions, TOKENS, -100)}
     expected, model = in_pytorch(module, dict.fromkeys(TEXT, TOKENS.reshape(-1, half))), jd.TorchModel(module)
@@ -88,7 +88,7 @@ def test_lora_in_bfloat16_passes_verify():
     assert_step_is(expected, trainer_of(model, {"fsdp": 2, "model": 2}), model, PADDED)
     trainer = trainer_of(model, {"fsdp": 2}, precision="bfloat16")
     assert_step_is(expected, trainer, model, PADDED, tolerance=0.05)
-    assert trainer.verify(trainer.init(model.params, frozen=model.frozen), PADDED)
+    jd.verify(trainer, model.params, PADDED, frozen=model.frozen)  # It raises if they differ.
 
 
 def test_dropout_takes_the_trainers_key():

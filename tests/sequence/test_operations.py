@@ -83,3 +83,32 @@ def test_along_the_tokens(name, sizes, tokens):
     weights, batch = random_like((np.empty((WIDTH, WIDTH)), np.empty((2, tokens, WIDTH))), scale=0.5)
     trainer = jd.distribute(loss_fn, synced(SGD), plan_of(**sizes, token_dim=1))
     assert_matches_one_device(trainer, SGD, weights, [batch])
+
+
+@jax.custom_vjp
+def with_mean_gradient(rows):
+    return rows
+
+
+with_mean_gradient.defvjp(lambda rows: (rows, None), lambda _, grad: (grad + grad.mean(0),))
+
+# Each takes the tokens of all examples as one list, and says whether it keeps them apart.
+ON_A_LIST = {
+    "a layer": (lambda rows, w: jax.nn.relu(rows @ w + w[0]).reshape(2, -1, WIDTH), True),
+    "a loss": (lambda rows, w: optax.softmax_cross_entropy_with_integer_labels(rows, np.arange(28) % WIDTH), True),
+    "dropout": (lambda rows, w: (rows * jax.random.bernoulli(jax.random.key(0), 0.5, rows.shape)).sum(1), True),
+    "a running sum": (lambda rows, w: jnp.cumsum(rows, 0) / 9, False),
+    "a mean": (lambda rows, w: (rows - rows.mean(0)).reshape(2, -1, WIDTH), False),
+    "a backward pass that mixes them": (lambda rows, w: with_mean_gradient(rows).reshape(2, -1, WIDTH), False),
+}
+
+
+@pytest.mark.parametrize("name", ON_A_LIST)
+def test_flattened_tokens_stay_sharded_where_they_are_kept_apart(name):
+    fn, are_apart = ON_A_LIST[name]
+    weights, batch = random_like((np.empty((WIDTH, WIDTH)), np.empty((2, 14, WIDTH))), scale=0.5)
+    trainer = jd.distribute(
+        lambda w, x: jnp.sin(fn((x @ w).reshape(-1, WIDTH), w)).mean(), synced(SGD), plan_of(fsdp=2, sequence=4)
+    )
+    assert_matches_one_device(trainer, SGD, weights, [batch])
+    assert bool(trainer.report(trainer.init(weights), batch).gathers) != are_apart
