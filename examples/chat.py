@@ -15,6 +15,7 @@ import conversations
 import finetuning
 import grain
 import jax
+import jax.numpy as jnp
 import optax
 import peft
 import qwix
@@ -50,11 +51,16 @@ def quantized(frozen: dict[str, jax.Array], qtype: str) -> dict[str, Any]:
     return {name: in_blocks(x) if name.endswith("base_layer.weight") else x for name, x in frozen.items()}
 
 
+def widened(frozen: dict[str, Any]) -> dict[str, jax.Array]:
+    """The frozen weights are stored in small types, but the module would compute everything in those."""
+    arrays = {name: qwix.dequantize(x) if isinstance(x, qwix.QArray) else x for name, x in frozen.items()}
+    return {name: x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x for name, x in arrays.items()}
+
+
 def loss_of(model: jd.TorchModel) -> Callable[..., jd.Loss]:
     def loss_fn(params: Any, rows: Any, frozen: Any, key: jax.Array | None = None) -> jd.Loss:
-        widened = {name: qwix.dequantize(x) if isinstance(x, qwix.QArray) else x for name, x in frozen.items()}
         # With a cache, Transformers would not keep a row's conversations apart.
-        loss = model(params, widened, **rows, use_cache=False, key=key).loss
+        loss = model(params, widened(frozen), **rows, use_cache=False, key=key).loss
         return jd.Loss(loss, weight=(rows["labels"] != conversations.IGNORED).sum())
 
     return loss_fn

@@ -113,7 +113,7 @@ def fill_what_files_lack(module: torch.nn.Module) -> None:
     def initialized(filler: int) -> dict[str, torch.Tensor]:
         for name, x in lacking.items():
             _replace(module, names[name], torch.full(x.shape, filler, dtype=x.dtype, device="cpu"))
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with torch.no_grad(), torch.device("cpu"), torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)  # All processes must make the same adapters.
             for path in paths:
                 _initialize(list(_with_ancestors(module, path)))

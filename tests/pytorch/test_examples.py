@@ -44,7 +44,7 @@ def folder(tmp_path_factory):
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     options = {"pad_token": "<pad>", "eos_token": "<end>", "chat_template": TEMPLATE}
     hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **options).save_pretrained(folder / "model")
-    tiny("llama", use_cache=True).save_pretrained(folder / "model")
+    tiny("llama", use_cache=True).bfloat16().save_pretrained(folder / "model")
     (folder / "chats.jsonl").write_text(as_lines(range(30)))
     (folder / "more.jsonl").write_text(as_lines(range(5)))
     return folder
@@ -60,6 +60,7 @@ def tune(folder, capsys, *flags):
 
 def held_out_loss(module, folder):
     """In PyTorch, on each conversation alone. A reply's tokens are those after <assistant>, up to and with <end>."""
+    module = module.float()
     tokenizer, total, count = hf.AutoTokenizer.from_pretrained(folder / "model"), 0, 0
     for number in range(5):
         words = tokenizer.apply_chat_template(conversation(number), tokenize=False).split()
@@ -95,7 +96,7 @@ def test_a_chat_model_is_tuned_resumed_under_another_plan_and_exported(folder, t
 def test_its_adapters_open_in_peft(flags, tolerance, folder, tmp_path, capsys):
     loss, _ = tune(folder, capsys, "--steps", 6, "--plan", "fsdp", "--lora", 4, "--export", tmp_path, *flags)
     before = held_out_loss(hf.AutoModelForCausalLM.from_pretrained(folder / "model"), folder)
-    after = held_out_loss(peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path), folder)
+    after = held_out_loss(peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path, dtype="float32"), folder)
     assert loss == pytest.approx(after, abs=tolerance) and after < before - 0.2
 
 
@@ -151,4 +152,4 @@ def test_code_in_the_manual(page, folder, tmp_path, monkeypatch):
     shutil.copytree(folder / "model", finetuning.MODEL)  # A folder of that name comes before the download.
     exec("\n".join(block for block in BLOCKS[page] if not block.startswith("# A script of its own")), {})
     before, after = (hf.AutoModelForCausalLM.from_pretrained(path) for path in (finetuning.MODEL, "tuned"))
-    assert 0 < (after.lm_head.weight - before.lm_head.weight).abs().max() < 1e-3
+    assert 0 < (after.lm_head.weight - before.lm_head.weight.float()).abs().max() < 1e-3

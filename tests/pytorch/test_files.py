@@ -64,7 +64,7 @@ def test_adapters_on_a_module_without_weights_open_in_peft(tmp_path):
     (base := tiny("llama")).save_pretrained(tmp_path / "source")
     with torch.device("meta"):
         module = peft.get_peft_model(on_meta(base), peft.LoraConfig(r=4, target_modules="all-linear"))
-    model = jd.TorchModel(module, jd.Pretrained(tmp_path / "source"))
+        model = jd.TorchModel(module, jd.Pretrained(tmp_path / "source"))
     module.save_pretrained(tmp_path / "start", save_embedding_layers=False)
     theirs = peft.PeftModel.from_pretrained(tiny("llama"), tmp_path / "start", is_trainable=True)
     assert all(x.any() == ("lora_A" in name) for name, x in theirs.named_parameters() if x.requires_grad)
