@@ -19,7 +19,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import jaxdist as jd
 
-WORDS, SECONDS, MOST_WEIGHTS = 64, 90, 3e6
+WORDS, SECONDS, MOST_WEIGHTS = 64, 300, 3e6
 # The tiny value of each setting that a model may have, by the names under which it may have it.
 SIZES = {
     64: "vocab_size vocab_size_per_layer_input max_position_embeddings n_positions",
@@ -72,7 +72,7 @@ def outcome(kind: str) -> tuple[str, str]:
         trainer = jd.distribute(
             lambda params, x, frozen: model(params, frozen, input_ids=x, labels=x, use_cache=False).loss, KEEP_GRADIENT
         )
-        state, metrics = trainer.step(trainer.init(model.params, frozen=model.frozen), tokens)
+        state, metrics = jax.block_until_ready(trainer.step(trainer.init(model.params, frozen=model.frozen), tokens))
     except NotImplementedError as error:
         return "refused", str(error)
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Teaches a chat model to answer sums with the number alone, by reinforcement learning. It needs the torch extra.
+"""Teaches a chat model to answer sums briefly, by reinforcement learning. It needs the torch extra.
 
 python examples/grpo.py --steps 30 --plot reward.png
 

@@ -31,7 +31,7 @@ from jaxdist._analysis.jaxprs import (
 from jaxdist._analysis.kernel_calls import has_table, is_sharded_by_features
 from jaxdist._analysis.masks import Scope
 from jaxdist._analysis.precision import Precision
-from jaxdist._analysis.regions import Region, candidates, multiplies_matrices
+from jaxdist._analysis.regions import Region, candidates, multiplies_matrices, region_of
 from jaxdist._analysis.row_analysis import RowAnalysis
 from jaxdist._analysis.row_jaxpr import RowJaxpr, facts_of, narrowed
 from jaxdist._analysis.row_rules import SHARED, RowFact, RowRole
@@ -59,6 +59,7 @@ class BlockRegion(NamedTuple):
         piece: The equations as a jaxpr, together with those that make their masks and other large operands.
         operand, dim: The position of that operand among the piece's arguments, and its dim of queries or tokens.
         tokens: How many rows the matmul has in all.
+        others: The like operands of other models' heads, which are divided along the same dim.
     """
 
     eqns: list[Any]
@@ -68,10 +69,11 @@ class BlockRegion(NamedTuple):
     dim: int
     tokens: int
     is_attention: bool
+    others: list[int]
 
     def along(self, dim: int) -> RowJaxpr | None:
         """The piece, analysed for running on some of the rows along `dim`. None if it mixes them."""
-        row_jaxpr = _analysed(self.piece, self.operand, dim)
+        row_jaxpr = _analysed(self.piece, [self.operand, *self.others], dim)
         if row_jaxpr is None or row_jaxpr.cause:
             return None
         return narrowed(row_jaxpr, row_jaxpr.results, [True] * len(self.piece.takes))
@@ -122,9 +124,9 @@ class _Blocker(RegionPass):
         return has_changed
 
 
-def _analysed(piece: Piece, operand: int, dim: int) -> RowJaxpr | None:
-    rows, facts = shape_of(piece.takes[operand])[dim], [SHARED] * len(piece.takes)
-    facts[operand] = RowFact(RowRole.ROWS, dim)
+def _analysed(piece: Piece, operands: Sequence[int], dim: int) -> RowJaxpr | None:
+    rows = shape_of(piece.takes[operands[0]])[dim]
+    facts = [RowFact(RowRole.ROWS, dim) if i in operands else SHARED for i in range(len(piece.takes))]
     return RowAnalysis(rows, is_differentiated=True).read(piece.jaxpr, facts) if rows > 1 else None
 
 
@@ -140,11 +142,17 @@ def find_blocks(flat: Flat, region: Region, shares: int) -> BlockRegion | str:
     widest = sorted(shape_of(matmul.invars[i])[d] for i, d in free)[-2:]
     cheap = (eqn for eqn in flat.eqns if eqn.outvars and _spans(eqn, widest) and not has_effects(eqn))
     made_here = set(results_of(eqn for eqn in cheap if not (multiplies_matrices(eqn) or draws_whole(eqn))))
+    others = _other_heads(flat, region)
+    made_here.update(results_of(eqn for other in others for eqn in other.core if not draws_whole(eqn)))
 
     def piece_of(eqns: list[Any]) -> tuple[list[core.Var], Piece]:
         results = flat.used_outside(eqns)
         given = set(results_of(flat.eqns)) - set(results_of(eqns)) - made_here
         return results, flat.piece(results, given | set(variables_in(matmul.invars)))
+
+    def others_in(piece: Piece, side: int) -> list[int]:
+        operands = [other.matmul.invars[side] for other in others]
+        return [i for i, var in enumerate(piece.takes) if var in operands]
 
     cause = matmul
     results, piece = piece_of(region.core)
@@ -152,7 +160,8 @@ def find_blocks(flat: Flat, region: Region, shares: int) -> BlockRegion | str:
         var = matmul.invars[side]
         if dim == 0 and len(shape_of(var)) > 2 and shape_of(var)[0] <= shares:
             continue  # A share has one example, so a block of examples would be all of it.
-        row_jaxpr = _analysed(piece, piece.takes.index(var), dim) if var in piece.takes else None
+        operands = [piece.takes.index(var), *others_in(piece, side)] if var in piece.takes else []
+        row_jaxpr = _analysed(piece, operands, dim) if operands else None
         if (
             row_jaxpr is None
             or row_jaxpr.cause
@@ -166,8 +175,20 @@ def find_blocks(flat: Flat, region: Region, shares: int) -> BlockRegion | str:
         eqns = eqns if flat.can_replace(eqns) else region.core
         results, piece = piece_of(eqns)
         tokens = math.prod(shape_of(var)) // math.prod(shape_of(var)[d] for d in contracted[side])
-        return BlockRegion(eqns, results, piece, piece.takes.index(var), dim, tokens, region.is_attention)
+        operand = piece.takes.index(var)
+        return BlockRegion(eqns, results, piece, operand, dim, tokens, region.is_attention, others_in(piece, side))
     return f"its {'queries' if region.is_attention else 'tokens'} meet at {source_of(cause)}"
+
+
+def _other_heads(flat: Flat, region: Region) -> list[Region]:
+    """The regions of any other logits that meet these, as a teacher's do. They can be made in the same blocks."""
+
+    def form(matmul: Any) -> tuple[Any, ...]:
+        return shape_of(matmul.outvars[0]), matmul.params["dimension_numbers"]
+
+    matmuls = () if region.is_attention else candidates(flat.eqns)
+    others = (region_of(flat, x) for x in matmuls if x is not region.matmul and form(x) == form(region.matmul))
+    return [x for x in others if x and not x.is_attention and not set(x.core).isdisjoint(region.core)]
 
 
 def _spans(eqn: Any, widest: Sequence[int]) -> bool:

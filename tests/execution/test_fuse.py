@@ -356,6 +356,21 @@ def test_a_head_as_people_write_it_holds_a_fraction_of_its_logits(head, rows):
     assert report.memory["temporaries"] < 0.25 * rows * tokens * words * 4
 
 
+@pytest.mark.sweep(every=3)
+@pytest.mark.parametrize("sizes", [{"data": 1}, {"fsdp": 2, "model": 2}, {"sequence": 2}], ids=str)
+@pytest.mark.parametrize("order", [1, -1], ids=["teacher first", "student first"])
+def test_neither_of_two_models_logits_is_whole_in_distillation(order, sizes):
+    def loss_fn(params, b):
+        x = params["table"][b["ids"][:, 1:]]
+        teacher, student = [jnp.sin(x @ w) @ params["table"].T for w in params["qkv"][:2][::order]][::order]
+        return optax.softmax_cross_entropy(student, jax.nn.softmax(teacher)).mean()
+
+    params = PARAMS | {"table": np.tile(PARAMS["table"], (4, 1))}
+    trainer = jd.distribute(loss_fn, TX, plan_of(**sizes))
+    assert_exact(trainer, params, BATCH, tolerance=1e-4)
+    assert f"[4,{TOKENS},{4 * WORDS}]" not in trainer.lower(trainer.init(params), BATCH).as_text("hlo")
+
+
 @pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("sizes", [{"data": 2}, {"fsdp": 2, "model": 2}], ids=str)
 def test_pytorchs_loss_takes_one_pass(sizes):
