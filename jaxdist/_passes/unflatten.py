@@ -15,9 +15,9 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from jaxdist._analysis import kernel_calls
 from jaxdist._analysis.flat import Flat, jaxpr_of
-from jaxdist._analysis.jaxprs import Jaxpr, as_function, shape_of
+from jaxdist._analysis.jaxprs import Jaxpr, as_function, shape_of, with_inner
+from jaxdist._analysis.kernel_calls import is_placeholder
 from jaxdist._analysis.quantized import is_quantized
 from jaxdist._passes.entries import for_one_entry
 from jaxdist._passes.recompute_cheap import has_body_to_rewrite
@@ -63,7 +63,7 @@ def _undo(flat: Flat, flatten: Any, dim: int) -> None:
     work, reshapes = _work_after(flat, flattened, dim)
     region = flat.in_order([flatten, *work, *reshapes])
     results = flat.used_outside(region)
-    if not work or not results or flattened in results or not flat.can_replace(region):
+    if not results or flattened in results or not flat.can_replace(region):
         return
     before_reshape = {eqn.outvars[0]: eqn.invars[0] for eqn in reshapes}
     piece = jaxpr_of(flat.in_order(work), [before_reshape.get(var, var) for var in results])
@@ -84,17 +84,20 @@ def _undo(flat: Flat, flatten: Any, dim: int) -> None:
         return [x.reshape(shape_of(var)) for x, var in zip(fn(*apart, positions), results, strict=True)]
 
     operands = [source if var is flattened else var for var in piece.invars]
-    flat.replace(region, call_for(unflattened, operands, results, flat.in_order(work)[0]))
+    flat.replace(region, call_for(unflattened, operands, results, region[1]))
 
 
 def _work_after(flat: Flat, flattened: core.Var, dim: int) -> tuple[set[Any], set[Any]]:
-    """The equations after `flattened` whose results still have its merged `dim`, and the reshapes that end them."""
+    """The equations after `flattened` whose results still have its merged `dim`, and the reshapes that end them.
+
+    A kernel is left out, since it would then be called for each entry.
+    """
     leading = shape_of(flattened)[: dim + 1]
     work, reshapes, pending = set[Any](), set[Any](), flat.users(flattened)
     while pending:
         eqn = pending.pop()
         if all(shape_of(var)[: dim + 1] == leading for var in eqn.outvars):
-            if eqn not in work and not eqn.effects and not kernel_calls.kernel_of(eqn):
+            if eqn not in work and not eqn.effects and not any(map(is_placeholder, with_inner(eqn))):
                 work.add(eqn)
                 pending += (user for var in eqn.outvars for user in flat.users(var))
         elif _is_reshape(eqn):

@@ -7,6 +7,7 @@ import contextlib
 import copy
 import functools
 import itertools
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -92,19 +93,31 @@ def refuse_layer_drop(module: torch.nn.Module) -> None:
 @contextlib.contextmanager
 def experts_replaced(module: torch.nn.Module, env: Environment) -> Iterator[None]:
     """Within it, the experts of Transformers' mixtures run as `jaxdist.experts`."""
-    stacks = (x for x in module.modules() if hasattr(type(x), "_apply_gate") and "has_gate" in vars(x))
-    plain = [x for x in stacks if not vars(x).get("has_post_expert_norm") and "forward" not in vars(x)]
-    for stack in plain:
-        stack.forward = functools.partial(_run_experts, stack, env)
-    try:
+    with contextlib.ExitStack() as undo:
+        for block in module.modules():
+            for stack in filter(_is_plain_stack, block.children()):
+                # The block flattens its examples' tokens, but they can be sharded only in their own shape.
+                shapes: list[Any] = []
+                undo.enter_context(block.register_forward_pre_hook(functools.partial(_note_shape, shapes)))
+                stack.forward = functools.partial(_run_experts, stack, env, shapes)
+                undo.callback(delattr, stack, "forward")
         yield
-    finally:
-        for stack in plain:
-            del stack.forward
 
 
-def _run_experts(stack: Any, env: Environment, *args: torch.Tensor, **kwargs: torch.Tensor) -> torch.Tensor:
-    tokens, choices, gates = env.arrays([*args, *kwargs.values()])
+def _is_plain_stack(x: torch.nn.Module) -> bool:
+    is_stack = hasattr(type(x), "_apply_gate") and "has_gate" in vars(x)
+    return is_stack and not vars(x).get("has_post_expert_norm") and "forward" not in vars(x)
+
+
+def _note_shape(shapes: list[Any], block: torch.nn.Module, args: Sequence[Any]) -> None:
+    shapes[:] = [x.shape[:-1] for x in args[:1] if isinstance(x, torch.Tensor)]
+
+
+def _run_experts(stack: Any, env: Environment, shapes: list[Any], *args: Any, **kwargs: Any) -> torch.Tensor:
+    flattened = env.arrays([*args, *kwargs.values()])
+    count = len(flattened[0])
+    leading = next((shape for shape in shapes if math.prod(shape) == count), (count,))
+    tokens, choices, gates = (x.reshape(*leading, -1) for x in flattened)
     first, activate = ("gate_up_proj", stack._apply_gate) if stack.has_gate else ("up_proj", stack.act_fn)
     names = [name + suffix for name in (first, "down_proj") for suffix in ("", "_bias")[: 1 + stack.has_bias]]
 
@@ -116,4 +129,4 @@ def _run_experts(stack: Any, env: Environment, *args: torch.Tensor, **kwargs: to
         return linear("down_proj", env.arrays(activate(env.tensors(linear(first, rows)))))
 
     weights = {name: env.arrays(getattr(stack, name)) for name in names}
-    return env.tensors(experts(expert, weights, tokens, choices, gates).astype(tokens.dtype))
+    return env.tensors(experts(expert, weights, tokens, choices, gates).astype(tokens.dtype).reshape(count, -1))

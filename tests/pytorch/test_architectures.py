@@ -18,6 +18,7 @@ CASES = [
     *((name, {"stage": 2}) for name in (*DECODERS, "qwen3_moe", "bert", "vit")),
     *((name, {"sequence": 2}) for name in (*DECODERS, "gemma3", "qwen3_moe", "bert")),
     *((name, {"expert": 2}) for name in MIXTURES),
+    ("qwen3_moe", {"expert": 2, "sequence": 2}),
 ]
 
 
