@@ -99,7 +99,7 @@ def pipelines_of(last):
 
 def test_devices_share_a_microbatch_if_a_stage_would_not_fit(monkeypatch):
     assert pipelines_of(head) == 2
-    monkeypatch.setattr("jaxdist._training.planning._rounded_memory", lambda recipe: 2 * (TABLE + STACK))
+    monkeypatch.setattr("jaxdist._training.planning.rounded_memory", lambda recipe: 2 * (TABLE + STACK))
     assert pipelines_of(head) == 1
 
 

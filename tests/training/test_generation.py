@@ -1,6 +1,5 @@
 """A loop in `predict` has its weights gathered once, or runs under another plan."""
 
-import dataclasses
 import re
 
 import jax
@@ -53,11 +52,18 @@ def test_a_loop_s_weights_are_gathered_once(sizes, fn):
 
 @pytest.mark.parametrize("fn", [by_scan, by_while])
 def test_they_travel_in_the_trainer_s_precision_if_the_loop_only_rounds_them(fn):
-    plans = plan_of(fsdp=2), plan_of(data=1)
-    sharded, alone = (jd.distribute(loss_fn, synced(optax.sgd(0.1)), plan, precision="bfloat16") for plan in plans)
+    def rounded(x):
+        return np.asarray(x).astype(jnp.bfloat16).astype(np.float32)
+
+    x = np.asarray(BATCH)
+    for _ in range(TOKENS):
+        for up, down in zip(rounded(PARAMS["up"]), rounded(PARAMS["down"]), strict=True):
+            x = x + rounded(rounded(np.tanh(rounded(rounded(x) @ up))) @ down)
+        x = np.tanh(PARAMS["gain"] * x)
+
+    sharded = jd.distribute(loss_fn, synced(optax.sgd(0.1)), plan_of(fsdp=2), precision="bfloat16")
     state = sharded.init(PARAMS, batch=BATCH)
-    without_the_pass = dataclasses.replace(alone, skip_passes=("constrain",))
-    assert_close(sharded.predict(fn, state, BATCH), without_the_pass.predict(fn, alone.init(PARAMS), BATCH))
+    assert_close(sharded.predict(fn, state, BATCH), x)
     gathered = re.findall(r"optimization_barrier .*tensor<(\w+)>", sharded.lower(state, BATCH, fn=fn).as_text())
     assert sorted(gathered) == ["16xf32", "2x16x64xbf16", "2x64x16xbf16"]
 
