@@ -34,6 +34,7 @@ from jaxdist._report.rates import Rates
 from jaxdist._report.report import Report, read_report
 from jaxdist._runtime.ending import sigterm
 from jaxdist._runtime.progress import throttle
+from jaxdist._training import donation
 from jaxdist._training import step as pure
 from jaxdist._training.chain import chain_for
 from jaxdist._training.fitted import Fitted, Program, Step
@@ -78,16 +79,18 @@ class Programs:
         # What the last step returned needs none of the checks, whose cost grows with the leaves.
         if self._latest and self._latest.state() is state and self._latest.signature == call.signature:
             program = self._latest.program
-            new, metrics = run_program(program, state, call)
+            new, metrics = run_program(program, state, donation.apart_from(state, call))
         else:
             state = hide_statics(state)  # The user may have put a whole module into it.
+            donation.require_not_donated(state)
+            state, call = donation.without_shared_leaves(state), donation.apart_from(state, call)
             step = self.fitted(state, call).settled((state, call.arrays))
             # If training had to split the batch to fit, evaluation splits it too.
             self.forward_settings = MemorySettings(step.memory_settings.accumulate)
             program, resharded = step.program, self._resharded(state, jax.tree.map(lambda x: x.sharding, step.state))
             new, metrics = run_program(program, resharded, call)
             if resharded is not state:  # The original is donated too, but only now that nothing can fail.
-                _delete(state)
+                donation.delete(state)
         self._latest = _Latest(weakref.ref(new), call.signature, program)
         sigterm.has_unsaved_steps = True
         throttle(metrics["loss"], self.settings.plan.mesh)
@@ -247,12 +250,6 @@ def input_shapes(call: CheckedCall, mesh: Mesh) -> list[jax.ShapeDtypeStruct]:
 
 def with_sharding(x: Any) -> jax.ShapeDtypeStruct:
     return shapes_of(x).update(sharding=getattr(x, "sharding", None))
-
-
-def _delete(state: TrainState) -> None:
-    for leaf in jax.tree.leaves(state):
-        if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
-            leaf.delete()
 
 
 def compile_and_report(

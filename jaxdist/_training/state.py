@@ -34,7 +34,7 @@ from jaxdist._plans.specs import dims_of, spec_of, without_stage_on_layers
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class TrainState:
     """All that a run needs to continue: a plain pytree, in your own shapes unless the plan has `pad_layers`.
 
@@ -58,6 +58,33 @@ class TrainState:
     key: jax.Array
     per_replica: frozenset[str] = dataclasses.field(default=frozenset(), metadata={"static": True})
     padding: Padding = dataclasses.field(default=Padding(), metadata={"static": True})
+
+    def replace(self, **fields: Any) -> "TrainState":
+        """A state with these fields in place of its own, as in `state.replace(frozen=state.params)`."""
+        require_own_shapes(self, fields.get("frozen"), but_in=("frozen",))
+        return dataclasses.replace(self, **fields)
+
+    def __repr__(self) -> str:
+        is_concrete = isinstance(self.step, jax.Array) and not isinstance(self.step, jax.core.Tracer)
+        step = "donated" if is_concrete and self.step.is_deleted() else f"step {self.step}"
+        parts = {name: jax.tree.leaves(getattr(self, name)) for name in ("params", "opt_state", "variables", "frozen")}
+        sizes = {name: sum(getattr(x, "size", 1) for x in leaves) for name, leaves in parts.items() if leaves}
+        summary = [f"{name}: {size:,} numbers" for name, size in sizes.items()]
+        summary += [f"{len(self.per_replica)} of its arrays differ by replica"] if self.per_replica else []
+        return f"<TrainState: {'; '.join([step, *summary])}>"
+
+
+def require_own_shapes(state: TrainState, tree: PyTree, but_in: tuple[str, ...] = ()) -> None:
+    """Raises if `tree` holds a leaf of `state` that is not stored in the shape which the loss expects."""
+    given = set(map(id, jax.tree.leaves(tree)))
+    reshaped = state.per_replica.union(state.padding.names) if given else ()
+    for name, x in named_leaves(state) if reshaped else ():
+        if name in reshaped and id(x) in given and not name.startswith(but_in):
+            why = "has an entry for each replica" if name in state.per_replica else "has padded layers"
+            raise ValueError(
+                f"The state's {name} {why}, so the loss would get the shape {x.shape}. Use trainer.params(state) in "
+                "place of state.params."
+            )
 
 
 def per_replica_flags(state: TrainState) -> TrainState:

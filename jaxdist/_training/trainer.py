@@ -22,6 +22,7 @@ from jaxdist._plans.plan import Plan, data_parallel
 from jaxdist._report.rates import rates_for
 from jaxdist._report.report import Report
 from jaxdist._runtime.progress import note_call
+from jaxdist._training.donation import require_not_donated
 from jaxdist._training.feed import FedBatch, feed, own_rows_of
 from jaxdist._training.fitted import Step
 from jaxdist._training.inputs import CheckedCall, RepeatedCalls, SameBatchCheck, TrainerSettings, checked_call
@@ -112,6 +113,8 @@ class Trainer(TrainerSettings):
             The metrics of all those examples: `"loss"`, `"weight"` and the loss's own.
         """
 
+        require_not_donated(state)
+
         def of_one(batch: PyTree) -> tuple[Metrics, Totals]:
             return self._programs.evaluate(state, self._call("evaluate", batch, context))
 
@@ -151,6 +154,7 @@ class Trainer(TrainerSettings):
         """
         if isinstance(batch, FedBatch) and plan not in (None, self.plan):
             raise ValueError(f"A batch from feed is sharded for {self.plan}, not plan={plan}. Pass the global batch.")
+        require_not_donated(state)
         call = self._call("predict", batch, context)
         predictions, state = self._predictions.prepared(fn, state, plan, call)
         results = predictions.run(fn, state, call, _spec_of_results(predictions.plan, batch))
@@ -277,6 +281,7 @@ class Trainer(TrainerSettings):
         return {method: SameBatchCheck(self.plan.mesh, method) for method in ("step", "evaluate", "predict")}
 
     def _one_model(self, state: TrainState, field: str, host: bool) -> PyTree:
+        require_not_donated({field: getattr(state, field)})
         return show_statics((one_model_on_host if host else self._programs.one_model)(hide_statics(state), field))
 
     @functools.cached_property
