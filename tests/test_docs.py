@@ -67,7 +67,8 @@ def test_the_chains_to_copy_save_what_the_manual_says(name, times_less):
 @pytest.mark.exhaustive
 @pytest.mark.devices(8)
 def test_examples_in_docstrings():
-    names = [m.name for m in pkgutil.walk_packages(jd.__path__, "jaxdist.") if m.name != "jaxdist.__main__"]
+    left_out = "jaxdist.__main__", "jaxdist._torch."  # The latter need PyTorch, and have no examples.
+    names = [m.name for m in pkgutil.walk_packages(jd.__path__, "jaxdist.") if not m.name.startswith(left_out)]
     given = {"jax": jax, "jnp": jnp, "optax": optax, "jd": jd}
     results = [doctest.testmod(importlib.import_module(name), extraglobs=given, verbose=False) for name in names]
     assert sum(result.failed for result in results) == 0 < sum(result.attempted for result in results)
