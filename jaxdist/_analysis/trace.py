@@ -153,6 +153,11 @@ class Trace:
         """For each argument of the jaxpr, whether it is in one of these fields of the inputs."""
         return [field in fields for field, _ in self.arguments]
 
+    @property
+    def weight_count(self) -> int:
+        """How many of the jaxpr's first arguments are the model's weights, trained or frozen."""
+        return sum(self.are("params", "frozen"))
+
     def position(self, result: str) -> int:
         return list(self.kinds).index(result)
 
@@ -269,7 +274,7 @@ class Trace:
     @functools.cached_property
     def unfused_attention(self) -> list[UnfusedAttention]:
         in_blocks = {x.source for x in self.fusions if x.how == "blocks"}
-        return find_unfused_attention(self.jaxpr, sum(self.are("params", "frozen")), in_blocks)
+        return find_unfused_attention(self.jaxpr, self.weight_count, in_blocks)
 
     @functools.cached_property
     def flops(self) -> int:

@@ -117,6 +117,11 @@ def lowest(dtype: Any) -> np.ndarray:
     return np.asarray(jnp.iinfo(dtype).min if jnp.issubdtype(dtype, jnp.integer) else -np.inf, dtype)
 
 
+def is_concrete_array(x: Any) -> bool:
+    """Whether `x` is a JAX array with buffers of its own, and not a tracer."""
+    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+
+
 def is_offloaded(x: Any) -> bool:
     """Whether `x` is a JAX array in the host's memory."""
     return isinstance(x, jax.Array) and jax.typeof(x).memory_space == jax.memory.Space.Host

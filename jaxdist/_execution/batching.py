@@ -242,7 +242,7 @@ def _trace(
         raise _padding_refusal(error, layout) from None
     if layout.groups > 1 and trace.draws_without_its_key:
         trace = Trace(dataclasses.replace(loss, has_own_draws=True), inputs, setting)
-    weights = sum(trace.are("params", "frozen"))
+    weights = trace.weight_count
     if requirements.fuses:
         shares = layout.parts // layout.groups * layout.devices
         shards_tokens = requirements.mesh.shape.get(SEQUENCE, 1) > 1

@@ -349,5 +349,5 @@ class SingleStageRunner(NamedTuple):
         if self.passes is None:
             return trace.fn(inputs)
         goals = [trace.position("loss")] if differentiated else []
-        options = self.passes._replace(differentiated=goals, weights=sum(trace.are("params", "frozen")))
+        options = self.passes._replace(differentiated=goals, weights=trace.weight_count)
         return with_leaves(trace.outputs, as_function(apply_passes(trace.jaxpr, options))(*inputs.arrays))

@@ -24,14 +24,11 @@ def _counting_indices(flat: Flat, gather: Any) -> dict[int, int]:
     paired: dict[int, int] = {}
     for column, dim in zip(joined.invars, numbers.start_index_map, strict=True):
         values = flat.constant(column) if dim in numbers.collapsed_slice_dims else None
+        if values is None:
+            continue
         for index_dim, positions in enumerate(np.indices((*index_shape, 1), sparse=True)[:-1]):
             is_free = index_dim not in (*paired.values(), *numbers.start_indices_batching_dims)
-            if (
-                values is not None
-                and is_free
-                and index_shape[index_dim] == operand_shape[dim]
-                and (values == positions).all()
-            ):
+            if is_free and index_shape[index_dim] == operand_shape[dim] and (values == positions).all():
                 paired[dim] = index_dim
                 break
     return paired

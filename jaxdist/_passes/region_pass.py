@@ -127,7 +127,7 @@ def _slices_logits(eqn: Any) -> bool:
 
 
 def _batch_gathers(flat: Flat) -> bool:
-    """Rewrites each `logp[arange(n), labels]`, in which the tokens only seem to meet. Says whether there was any."""
+    """Rewrites gathers in which tokens only seem to meet, as in `logp[arange(n), labels]`. Says if there was any."""
     bodies = {}
     for gather in (eqn for eqn in flat.eqns if eqn.primitive.name == "gather"):
         is_large = gather.invars[0].aval.size > FEW_LOGITS

@@ -30,6 +30,7 @@ from typing import Any
 import jax
 from jax.experimental import multihost_utils
 
+from jaxdist._common.trees import is_concrete_array
 from jaxdist._runtime import progress
 
 GRACE_VARIABLE = "JAXDIST_GRACE"  # The launcher passes its --grace to its processes in this variable.
@@ -245,7 +246,7 @@ def _has_joint_arguments() -> bool:
     arguments = call.locals.get(call.varargs or "")
     if not isinstance(arguments, tuple | list):
         return False
-    arrays = [x for x in arguments if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)]
+    arrays = list(filter(is_concrete_array, arguments))
     return any(not x.is_fully_addressable for x in arrays)
 
 

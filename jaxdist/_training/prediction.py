@@ -132,7 +132,7 @@ class Predictions:
 
 def _gathered_bytes(execution: Execution) -> float:
     trace = execution.trace
-    _, loops = weights_of_loops(trace.jaxpr, sum(trace.are("params", "frozen")), execution.passes.precision)
+    _, loops = weights_of_loops(trace.jaxpr, trace.weight_count, execution.passes.precision)
     sizes = {x.var: x.var.aval.size * x.dtype.itemsize for weights in loops.values() for x in weights}
     return sum(sizes.values()) / execution.mesh.shape[MODEL]
 

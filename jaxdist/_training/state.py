@@ -18,6 +18,7 @@ from jax.experimental import multihost_utils
 from jaxdist._collectives.mean import safe_divide, scaled
 from jaxdist._common.trees import (
     PyTree,
+    is_concrete_array,
     is_inexact,
     is_key,
     named_leaves,
@@ -65,8 +66,7 @@ class TrainState:
         return dataclasses.replace(self, **fields)
 
     def __repr__(self) -> str:
-        is_concrete = isinstance(self.step, jax.Array) and not isinstance(self.step, jax.core.Tracer)
-        step = "donated" if is_concrete and self.step.is_deleted() else f"step {self.step}"
+        step = "donated" if is_concrete_array(self.step) and self.step.is_deleted() else f"step {self.step}"
         parts = {name: jax.tree.leaves(getattr(self, name)) for name in ("params", "opt_state", "variables", "frozen")}
         sizes = {name: sum(getattr(x, "size", 1) for x in leaves) for name, leaves in parts.items() if leaves}
         summary = [f"{name}: {size:,} numbers" for name, size in sizes.items()]
