@@ -83,7 +83,7 @@ def time_plans(loss, params, batch, layers, rounds):
     for plan in every_plan(jax.devices(), layers, {}):
         trainer = jd.distribute(loss, TX, plan)
         state = trainer.init(params, batch=batch)
-        step, report = compile_and_report(trainer._programs, state, checked_call(plan.mesh, batch))
+        step, report = compile_and_report(trainer._programs, state, checked_call(trainer, batch))
         memory[describe(plan)] = report.memory_bytes
         runs[describe(plan)] = step, state, [plan.shard_batch(batch)]
     times = {name: [] for name in runs}

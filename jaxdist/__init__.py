@@ -2,7 +2,7 @@
 
 from jaxdist import averaging, compression
 from jaxdist._checkpoints import Checkpointer
-from jaxdist._common.loss import Loss, Max, Sum
+from jaxdist._common.loss import Loss, Max, PerExample, Sum
 from jaxdist._common.traits import Traits
 from jaxdist._config import DistributedStrategy, DistributedTrainingConfig, GradientStrategy, LearningRateScaling
 from jaxdist._kernels.attention import attention
@@ -33,6 +33,7 @@ __all__ = [
     "LearningRateScaling",
     "Loss",
     "Max",
+    "PerExample",
     "Plan",
     "Pretrained",
     "Schedule",

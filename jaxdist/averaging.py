@@ -1,6 +1,6 @@
 """Strategies for `average_parameters`.
 
-All are one mechanism: a weighted mean of the workers' parameters, then an optax step on `global - mean`.
+All are one mechanism: a weighted or trimmed mean of the workers' parameters, then an optax step on `global - mean`.
 Under every one, a worker that is not `participating`, or has seen no data since the last round, has no say.
 """
 
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxdist._collectives.trimmed import MEDIAN
 from jaxdist._common.checks import check_count, check_fraction, check_instance, check_number, check_positive
 
 __all__ = [
@@ -22,8 +23,10 @@ __all__ = [
     "diloco",
     "ema",
     "federated",
+    "median",
     "momentum",
     "outer",
+    "trimmed_mean",
     "weighted_by_data",
     "weighted_by_time",
 ]
@@ -54,6 +57,7 @@ class Strategy:
     Attributes:
         weight: A worker's weight, from its `Round`.
         optimizer: Steps the global model, with `global - mean` as the gradient. The default lands on the mean.
+        trim: If given, the mean leaves out this fraction of the workers at each end, as `trimmed_mean` does.
 
     Example:
         >>> tempered = jd.averaging.Strategy(weight=lambda this: jnp.sqrt(this.data))
@@ -62,6 +66,28 @@ class Strategy:
 
     weight: Callable[[Round], Any] = lambda this: 1.0
     optimizer: optax.GradientTransformation = dataclasses.field(default_factory=lambda: optax.sgd(1.0))
+    trim: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.trim is not None:
+            check_number("trim", self.trim, lambda x: 0 <= x <= MEDIAN, "between 0 and 0.5")
+
+
+@dataclasses.dataclass(frozen=True)
+class Draw:
+    """The weight of `federated`: that of `by_data` for a seeded draw of the workers, and 0 for the others."""
+
+    fraction: float
+    seed: int
+    by_data: Any
+
+    def members(self, step: jax.Array, workers: int) -> jax.Array:
+        """For each worker, whether it is drawn for the round at this step."""
+        order = jax.random.permutation(jax.random.fold_in(jax.random.key(self.seed), step), workers)
+        return order < jnp.maximum(1, jnp.round(self.fraction * workers))
+
+    def __call__(self, this: Round) -> jax.Array:
+        return jnp.where(self.members(this.step, this.workers)[this.worker], self.by_data(this), 0)
 
 
 def arithmetic() -> Strategy:
@@ -129,7 +155,8 @@ def weighted_by_time() -> Strategy:
 def federated(sizes: Sequence[float] | None = None, *, fraction: float = 1.0, seed: int = 0) -> Strategy:
     """FedAvg (McMahan et al., 2017): `weighted_by_data` among `round(fraction * workers)` workers, at least one.
 
-    Each round has its own draw, on which all workers agree. The others add nothing and receive the new model.
+    Each round has its own draw, on which all workers agree. The others add nothing and receive the new model. If the
+    inner optimizer has no state of its own on each worker, the trainer does not compute their gradients.
 
     Args:
         sizes: As for `weighted_by_data`.
@@ -141,13 +168,40 @@ def federated(sizes: Sequence[float] | None = None, *, fraction: float = 1.0, se
     """
     check_fraction("fraction", fraction)
     check_count("seed", seed, least=0)
-    by_data = weighted_by_data(sizes).weight
+    return Strategy(Draw(fraction, seed, weighted_by_data(sizes).weight))
 
-    def weight(this: Round) -> jax.Array:
-        order = jax.random.permutation(jax.random.fold_in(jax.random.key(seed), this.step), this.workers)
-        return jnp.where(order[this.worker] < jnp.maximum(1, jnp.round(fraction * this.workers)), by_data(this), 0)
 
-    return Strategy(weight)
+def median(*, weights: Strategy = arithmetic()) -> Strategy:
+    """For each value, the median over the workers that take part (Yin et al., 2018). A NaN is left out.
+
+    Args:
+        weights: A strategy, such as `federated`, whose weights say who takes part. Their sizes do not matter.
+
+    Returns:
+        A strategy for `average_parameters`.
+
+    Example:
+        >>> tx = optax.chain(optax.sgd(1.0), jd.average_parameters(jd.averaging.median()))
+        >>> trainer = jd.distribute(lambda w, x: w * x, tx, jd.data_parallel(devices=jax.devices()[:4]))
+        >>> float(trainer.params(trainer.step(trainer.init(0.0), jnp.array([-2.0, -3.0, -1e9, jnp.nan]))[0]))
+        3.0
+    """
+    check_instance("weights", weights, Strategy, "jaxdist.averaging.federated(fraction=0.1)")
+    return dataclasses.replace(weights, trim=MEDIAN)
+
+
+def trimmed_mean(fraction: float, *, weights: Strategy = arithmetic()) -> Strategy:
+    """For each value, the mean without the largest and the smallest (Yin et al., 2018). A NaN is left out.
+
+    Args:
+        fraction: Of the n numbers that the workers send for a value, `int(fraction * n)` are left out at each end.
+        weights: As for `median`.
+
+    Returns:
+        A strategy for `average_parameters`.
+    """
+    check_number("fraction", fraction, lambda x: 0 <= x < MEDIAN, "at least 0 and below 0.5. For half, use median()")
+    return dataclasses.replace(median(weights=weights), trim=float(fraction))
 
 
 def outer(optimizer: optax.GradientTransformation, *, weights: Strategy = arithmetic()) -> Strategy:
@@ -155,7 +209,7 @@ def outer(optimizer: optax.GradientTransformation, *, weights: Strategy = arithm
 
     Args:
         optimizer: Steps the global model, with `global - mean` as its gradient.
-        weights: The strategy whose weights make the mean.
+        weights: The strategy that makes the mean, such as `weighted_by_data()` or `median()`.
 
     Returns:
         A strategy for `average_parameters`.
@@ -168,7 +222,7 @@ def outer(optimizer: optax.GradientTransformation, *, weights: Strategy = arithm
     """
     check_instance("optimizer", optimizer, optax.GradientTransformation, "optax.adam(1e-2)")
     check_instance("weights", weights, Strategy, "jaxdist.averaging.weighted_by_data()")
-    return Strategy(weights.weight, optimizer)
+    return dataclasses.replace(weights, optimizer=optimizer)
 
 
 def momentum(momentum: float = 0.9) -> Strategy:

@@ -60,6 +60,10 @@ def _configure_accelerator():
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     # Some tests compare two runs bit for bit, and a GPU's scatters otherwise add in any order.
     _add_xla_flag("--xla_gpu_deterministic_ops=true")
+    # A GPU rounds the operands of float32 matmuls. Asking JAX for the highest precision would stop that, but would also
+    # switch off the trainer's mixed precision. NVIDIA's libraries have a switch of their own, so they get all matmuls.
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
+    _add_xla_flag("--xla_gpu_enable_triton_gemm=false")
 
 
 def _add_xla_flag(flag):
@@ -103,10 +107,3 @@ def optimizations(request):
     jax.config.update("jax_disable_most_optimizations", request.node.get_closest_marker("optimized") is None)
     yield
     jax.config.update("jax_disable_most_optimizations", True)
-
-
-@pytest.fixture(autouse=True, scope="session")
-def exact_products(pytestconfig):
-    """An accelerator rounds the inputs of a float32 product unless told not to. The rehearsal has the same setting."""
-    if not ON_HOST or pytestconfig.getoption("devices") < FULL_SET:
-        jax.config.update("jax_default_matmul_precision", "highest")

@@ -19,6 +19,7 @@ from jaxdist._runtime import ending
 from jaxdist._runtime.exchange import DamagedError, from_each, from_first
 from jaxdist._runtime.start import require_coordinator
 from jaxdist._runtime.stopping import catch_sigterm_if_unhandled
+from jaxdist._training.donation import require_not_donated
 from jaxdist._training.state import TrainState
 
 
@@ -90,6 +91,7 @@ class Checkpointer:
         """
         require_coordinator("Saving")
         named, metadata = states.by_name(state), as_json(metadata)
+        require_not_donated(state)
         check_instance("frozen", frozen, bool, "False")
         if step is not None:
             check_count("step", step, least=0)

@@ -21,7 +21,7 @@ from jaxdist._common.trees import PyTree, dtype_of, path_name
 from jaxdist._plans.mesh import DATA
 from jaxdist._training.state import TrainState
 
-FORMAT = 3
+FORMAT = 4
 _TAG = "__jaxdist__"  # marks what JSON has no form for
 _MAX_METADATA_BYTES = 1_000_000
 
@@ -42,6 +42,7 @@ class SavedLeaf:
     root: int | None = None  # only this replica's value counts
     weighted_by: str | None = None  # the leaf that holds each replica's weight
     additive: bool = False  # the sum over replicas is kept
+    by_median: bool = False  # some replicas may hold garbage
 
     def opens_as(self, wanted: "SavedLeaf") -> bool:
         """Whether this leaf can be restored as `wanted`: it has the same shape, and the same dtype or an older one.
@@ -225,6 +226,7 @@ def describe(tree: PyTree, per_replica: frozenset[str] = frozenset()) -> list[Sa
             root=own_root,
             weighted_by=next((weighted_by[field] for field in enclosing if field in weighted_by), None),
             additive=own_root is None and not additive.isdisjoint(enclosing),
+            by_median=name in per_replica and isinstance(tree, TrainState) and tree.is_robust,
         )
         leaves.append(leaf)
     check_names(leaves)
@@ -236,6 +238,8 @@ def replica_count(state: TrainState) -> int:
         if path_name(path) in state.per_replica:
             return x.shape[0]
     sharding = getattr(state.step, "sharding", None)
+    if state.replicas:
+        return state.replicas
     return sharding.mesh.shape.get(DATA, 1) if isinstance(sharding, jax.NamedSharding) else 1
 
 

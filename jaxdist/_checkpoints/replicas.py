@@ -12,8 +12,8 @@ from jaxdist._checkpoints import arrays
 from jaxdist._checkpoints.manifest import SavedLeaf, StateManifest, describe, replica_count
 from jaxdist._common.traits import replicas_may_differ
 from jaxdist._common.trees import on_device
-from jaxdist._plans.mesh import DATA
-from jaxdist._training.state import TrainState, mean_of_replicas
+from jaxdist._plans.mesh import axis_of_replicas
+from jaxdist._training.state import TrainState, mean_of_replicas, one_of_replicas
 
 if TYPE_CHECKING:
     from jaxdist._checkpoints.store import Store
@@ -60,7 +60,7 @@ def load(
 ) -> list[jax.Array]:
     """The arrays of `targets`, in order, for a state with this many replicas."""
     leaves = manifest.leaves
-    final = {i: _stacked(to.sharding, DATA) if to.per_replica else to.sharding for i, to in targets.items()}
+    final = {i: _stacked(to.sharding, replicas) if to.per_replica else to.sharding for i, to in targets.items()}
     named = {leaf.name: i for i, leaf in enumerate(leaves) if leaf.per_replica}
     weights = {i: named[name] for i in targets if (name := leaves[i].weighted_by) in named}
 
@@ -93,11 +93,12 @@ def notice(manifest: StateManifest, targets: Mapping[int, RestoreTarget], replic
     if not names:
         return None
     cause = f"the plan has {replicas}" if replicas != manifest.replicas else "this chain keeps its replicas equal"
+    how = "median" if any(leaf.by_median for leaf in merged) else "mean"
     where = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
     return (
         f"The checkpoint of step {manifest.step} has {manifest.replicas} replicas with a state of their own, but "
-        f"{cause}. They were merged in {where}: floats by their mean, integers and keys as replica 0 had them. "
-        f"To resume exactly, use data={manifest.replicas} and the same chain."
+        f"{cause}. They were merged in {where}: floats by their {how}, integers and keys as replica 0 had them. "
+        f"To resume exactly, use data={manifest.replicas} or replicas={manifest.replicas}, and the same chain."
     )
 
 
@@ -106,7 +107,9 @@ def _merge(leaf: SavedLeaf, x: jax.Array, weights: jax.Array | None) -> jax.Arra
         return x
     if leaf.root is not None:
         return x[leaf.root]
-    return mean_of_replicas(x, jnp.ones(len(x)) if weights is None else weights)
+    if weights is None:
+        return one_of_replicas(x, leaf.by_median and not leaf.additive)
+    return mean_of_replicas(x, weights)
 
 
 def _groups(manifest: StateManifest, indices: list[int]) -> Iterator[list[int]]:
@@ -120,8 +123,9 @@ def _groups(manifest: StateManifest, indices: list[int]) -> Iterator[list[int]]:
             group, size = [], 0
 
 
-def _stacked(sharding: Sharding, axis: str | None) -> Sharding:
-    """`sharding` with a replica dim in front, sharded over `axis`."""
+def _stacked(sharding: Sharding, replicas: int | None) -> Sharding:
+    """`sharding` with a dim in front. That is sharded as a dim of so many `replicas` is, or with None left whole."""
     if not isinstance(sharding, NamedSharding):
         return sharding
+    axis = None if replicas is None else axis_of_replicas(sharding.mesh.shape, replicas)
     return sharding.update(spec=PartitionSpec(axis, *sharding.spec))

@@ -1,5 +1,6 @@
 """The user's loss function: what it is given, and what it may return."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping
@@ -46,6 +47,39 @@ class Max(NamedTuple):
     value: Any
 
 
+class PerExample(NamedTuple):
+    """A metric that comes back as it is, with a row for each example, in the batch's order and without padding.
+
+    For a batch from `feed`, each process gets the rows that it gave, as NumPy arrays.
+
+    Attributes:
+        value: An array, or a pytree of arrays, whose first dim counts the examples.
+
+    Example:
+        >>> def loss_fn(w, x):
+        ...     return jd.Loss((w - x) ** 2, metrics={"error": jd.PerExample(w - x)})
+        >>> trainer = jd.distribute(loss_fn, optax.chain(jd.all_reduce(), optax.sgd(1.0)))
+        >>> trainer.step(trainer.init(1.0), jnp.arange(3.0))[1]["error"].tolist()
+        [1.0, 0.0, -1.0]
+    """
+
+    value: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PlacedRows:
+    """An array of a `PerExample`, in a form that a replica adds up as it does a `Sum`.
+
+    Attributes:
+        value: `[calls of the loss on one replica, rows, ...]`, which is zero except for this call.
+        dtype: The type that it had before it was widened for the sum.
+    """
+
+    value: Any
+    dtype: Any = dataclasses.field(metadata={"static": True})
+
+
 class Predictions(NamedTuple):
     """What `predict` collects: a pytree with a row for each example."""
 
@@ -54,11 +88,11 @@ class Predictions(NamedTuple):
 
 def is_wrapped(node: Any) -> bool:
     """Whether `node` is a result that says how it is combined, in place of the default mean."""
-    return isinstance(node, Sum | Max | Predictions)
+    return isinstance(node, Sum | Max | PerExample | PlacedRows | Predictions)
 
 
 def kinds_of(results: PyTree) -> dict[str, type | None]:
-    """For each leaf by name: `Sum`, `Max` or `Predictions`, or None for a mean."""
+    """For each leaf by name, the class that wraps it, such as `Sum`, or None for a mean."""
     nodes = jax.tree.leaves(results, is_leaf=is_wrapped)
     kinds = (type(node) if is_wrapped(node) else None for node in nodes for _ in jax.tree.leaves(node))
     return {name: kind for (name, _), kind in zip(named_leaves(results), kinds, strict=True)}
@@ -78,7 +112,7 @@ class Loss(NamedTuple):
         weight: The count that `value` is a mean over, such as the unmasked tokens, or the weight of each of its
             entries, such as their mask. By default, the examples. If it is negative or NaN, so that no mean exists,
             the loss and the gradient are NaN.
-        metrics: A dict of other means, weighted like `value`, and of any `Sum` or `Max`.
+        metrics: A dict of other means, weighted like `value`, and of any `Sum`, `Max` or `PerExample`.
         variables: The new values of those `variables` that the model has updated.
 
     Example:
@@ -158,8 +192,8 @@ def with_changes(variables: ArrayTree, changes: Mapping[str, Any]) -> PyTree:
     return with_leaves(variables, leaves)
 
 
-def named_results(out: Any, rows: int) -> dict[str, Any]:
-    """The numbers in what a loss function returned for `rows` examples, by name."""
+def named_results(out: Any, rows: int | None) -> dict[str, Any]:
+    """The numbers in what a loss function returned for `rows` examples, by name. An uneven batch has no `rows`."""
     loss = out if isinstance(out, Loss) else Loss(out)
     if not isinstance(loss.metrics, Mapping | None) or any(name in RESERVED for name in loss.metrics or ()):
         raise ValueError(f"metrics={loss.metrics!r} must be a dict, without the trainer's own names {RESERVED}.")
@@ -173,25 +207,33 @@ def named_results(out: Any, rows: int) -> dict[str, Any]:
     return results
 
 
-def _check_shapes(results: dict[str, Any], rows: int, *, may_be_per_token: bool) -> None:
+def _check_shapes(results: dict[str, Any], rows: int | None, *, may_be_per_token: bool) -> None:
     """Checks that each mean is a scalar, or has an entry for each example or each token.
 
-    The tokens' shape is that of the loss or of its weight, whichever has more dims.
+    The tokens' shape is that of the loss or of its weight, whichever has more dims. Without `rows`, any first dim may
+    count examples, except that what is weighted entry by entry must be as long as the weight.
     """
     longest = max((jnp.shape(x) for x in jax.tree.leaves([results["loss"], results["weight"]])), key=len)
-    tokens = (rows, *longest[1:]) if may_be_per_token else (rows,)
+    weights = () if results["weight"] is None else jnp.shape(results["weight"])
     kinds = kinds_of(results)
     for name, x in named_leaves(results):
         shape = jnp.shape(x)
-        if kinds[name] is Predictions and shape[:1] != (rows,):
+        examples = next(iter(weights * (kinds[name] is None) + shape), 1) if rows is None else rows
+        tokens = (examples, *longest[1:]) if may_be_per_token else (examples,)
+        if kinds[name] is Predictions and rows is not None and shape[:1] != (rows,):
             raise ValueError(
                 f"predict's function returns {name!r} of shape {shape} for {rows} examples, but every array must have "
                 "one row for each. Broadcast what all share, such as a cache's position, or pass it as context=."
+            )
+        if kinds[name] is PerExample and shape[:1] != (examples,):
+            raise ValueError(
+                f"The metric {name.removesuffix('/value')!r} has shape {shape}, but a PerExample must have one row for "
+                f"each of the {examples} examples. Put the examples first, or return a mean without PerExample."
             )
         if kinds[name] is None and shape != tokens[: len(shape)]:
             per_token = f", or one for each of its tokens {tokens}" * (len(tokens) > 1)
             raise ValueError(
                 f"The loss function's {name!r} has shape {shape}, but must be a scalar or have one entry for each of "
-                f"its {rows} examples{per_token}. Take the mean over the other dims. For a loss of each token, return "
-                "jaxdist.Loss(losses, weight=mask); for a metric that is no mean, jaxdist.Sum or jaxdist.Max."
+                f"its {examples} examples{per_token}. Take the mean over the other dims. For a loss of each token, "
+                "return jaxdist.Loss(losses, weight=mask); for a metric that is no mean, jaxdist.Sum or jaxdist.Max."
             )

@@ -22,6 +22,11 @@ class Traits:
         variables_field: For a transformation that averages parameters, a field that is None between steps. During
             `update` it holds a dict of this replica's new `variables`, if the loss has any. At a round, replace them
             with their mean, weighted as the parameters are.
+        overlaps: Its rounds take the parameters as they stood before the step, so the replicas never quite agree.
+        is_robust: Some replicas may hold garbage, so their one model is their median, where it is otherwise their mean.
+        drawn: Takes the number of replicas, and says for each whether it takes part in the next round. That round
+            overwrites the others' parameters, so the trainer may spare their gradients.
+        drawn_share: About what share of the replicas is `drawn`.
         weighted_by: When a checkpoint is opened with another number of replicas, floats merge as their mean. This maps
             a field that needs a weighted mean to the field that holds each replica's weight.
         additive: The fields whose sum over the replicas must then stay the same.
@@ -52,6 +57,10 @@ class Traits:
 
     replicas_differ: bool = False
     variables_field: str | None = None
+    overlaps: bool = False
+    is_robust: bool = False
+    drawn: Callable[[int], jax.Array] | None = None
+    drawn_share: float = 1.0
     weighted_by: Mapping[str, str] = dataclasses.field(default_factory=dict)
     additive: tuple[str, ...] = ()
     root: int | jax.Array | None = None

@@ -84,7 +84,7 @@ class LearningRateScaling(_AnySpellingEnum):
 
 _TRUTH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _WORDS_FOR_NONE = ("", "~", "none", "null")
-_AVERAGING = ("arithmetic", "weighted_by_data", "weighted_by_time", "federated", "momentum", "ema", "outer", "diloco")
+_AVERAGING = tuple(name for name in averaging.__all__ if name.islower())
 _COMPRESSION = ("bfloat16", "int8", "quantized", "top_k", "power_sgd")
 
 

@@ -38,7 +38,7 @@ class BatchLayout:
 
     Attributes:
         is_real: For each row of the batch as it is given, whether it is an example or a feed's padding.
-        replicas: The size of the `data` axis, or 1 if the compiler shards the rows over it.
+        replicas: The plan's number of replicas, or 1 if the compiler shards the rows over `data`.
         accumulate: How many stacks of microbatches a replica runs one after another.
         pipelined: The microbatches in a stack, which pass through the pipeline together.
         rows: The rows of a microbatch.
@@ -151,9 +151,16 @@ class BatchLayout:
 
     def in_order(self, stacked: ArrayTree) -> PyTree:
         """Takes results that are stacked like the microbatches back to the batch's order, with one row for each."""
+        return jax.tree.map(lambda x: self._examples_among(lax.collapse(x, 0, 4), self.real_rows), stacked)
+
+    def from_groups(self, rows: jax.Array) -> jax.Array:
+        """Takes the rows of all the groups, end to end, back to the batch's order."""
+        return self._examples_among(rows, np.ones(self.examples) if self.is_compact else self._sources >= 0)
+
+    def _examples_among(self, rows: jax.Array, is_example: np.ndarray) -> jax.Array:
         slots = np.zeros(len(self.is_real), int)
-        slots[np.flatnonzero(self.is_real)] = np.flatnonzero(self.real_rows)
-        return jax.tree.map(lambda x: _taken(lax.collapse(x, 0, 4), slots), stacked)
+        slots[np.flatnonzero(self.is_real)] = np.flatnonzero(is_example)
+        return _taken(rows, slots)
 
     def row_axes(self, mesh: jax.sharding.Mesh) -> tuple[str, ...]:
         """The mesh axes over which the rows of a microbatch are sharded."""
@@ -190,7 +197,7 @@ def lay_out_batch(
     is_real: tuple[bool, ...], plan: Plan, accumulate: int, *, pipelined: bool, training: bool
 ) -> BatchLayout:
     """The layout that the settings ask for. Evaluation splits only to save memory, so it takes counts that divide."""
-    replicas, fsdp = plan.mesh.shape[DATA], shards_of_a_replica(plan.mesh.shape)
+    replicas, fsdp = plan.replicas, shards_of_a_replica(plan.mesh.shape)
     replica_rows = math.ceil(len(is_real) / (replicas * fsdp)) * fsdp
     stacks = accumulate if training else math.gcd(accumulate, replica_rows)
     stack_rows = math.ceil(replica_rows / stacks)

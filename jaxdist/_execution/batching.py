@@ -28,8 +28,9 @@ from jaxdist._analysis.row_analysis import RowAnalysis
 from jaxdist._analysis.row_rules import ROWS, SHARED
 from jaxdist._analysis.trace import LossInputs, Trace, TraceContext, traced
 from jaxdist._common.flax_support import LogicalRules
-from jaxdist._common.loss import LossFn, Predictions
+from jaxdist._common.loss import LossFn, PlacedRows, Predictions
 from jaxdist._common.trees import PyTree
+from jaxdist._common.uneven import UnevenContext, as_given, describe_lengths, lengths_of
 from jaxdist._execution.batch_layout import BatchLayout, Microbatch
 from jaxdist._execution.group_loss import GroupLoss, UnmaskableError
 from jaxdist._execution.runner import StoredModel
@@ -124,6 +125,11 @@ def choose_batching(fn: LossFn, loss_inputs: LossInputs, layout: BatchLayout, re
         layout = dataclasses.replace(layout, groups=layout.parts)
     elif requirements.is_local:
         layout = dataclasses.replace(layout, groups=layout.replicas)
+    if layout.groups > 1 and isinstance(loss_inputs.context, UnevenContext):
+        if not requirements.is_differentiated:
+            layout = dataclasses.replace(layout, groups=1)
+        elif loss_inputs.context.has_leaves:
+            raise _uneven_refusal(loss_inputs, layout, requirements)
     try:
         return _batching_with_data_axis(loss, loss_inputs, layout, requirements)
     except ValueError as error:
@@ -149,14 +155,15 @@ def _batching_with_data_axis(
 ) -> Batching:
     """As `_batching_for`, but tries again with `data` bound if the loss names that axis.
 
-    Such a loss is written for one replica, so each replica becomes a group. If that would need padding, the whole batch
-    runs as a single replica.
+    Such a loss is written for one replica, so each replica becomes a group. If that would need padding, or the
+    batch is uneven, the whole batch runs as a single replica.
     """
     try:
         return _batching_for(loss, loss_inputs, layout, requirements)
     except NameError:
         pass  # JAX raises this for an unbound axis. Any other NameError is raised again below.
-    if layout.groups == 1 and layout.replicas > 1 and not layout.is_padded:
+    divides = not layout.is_padded and not isinstance(loss_inputs.context, UnevenContext)
+    if layout.groups == 1 and layout.replicas > 1 and divides:
         return _batching_for(loss, loss_inputs, dataclasses.replace(layout, groups=layout.replicas), requirements)
     return _batching_for(dataclasses.replace(loss, binds_axis=True), loss_inputs, layout, requirements)
 
@@ -172,7 +179,8 @@ def _batching_for(
     trace.places_arrays(differentiated=requirements.is_differentiated)
     if layout.groups > 1:
         _require_no_order(trace, _reason_for_groups(layout, requirements))
-    if is_one_piece:
+    is_uneven = isinstance(loss_inputs.context, UnevenContext)
+    if is_one_piece and not (is_uneven and layout.groups == 1):
         return Batching(layout, trace, None, _reason_for_groups(layout, requirements))
 
     def whole_batch(reason: str) -> Batching:
@@ -181,8 +189,17 @@ def _batching_for(
         return Batching(whole, own_trace, None, f"the whole batch at once, as {reason}")
 
     forcing = _settings_that_force_a_split(layout, requirements)
+    if is_uneven and not forcing:
+        return whole_batch(_how_leaves_are_sharded(loss_inputs, batch_shards(requirements.mesh)))
     if layout.examples == 1 == layout.groups:
         return whole_batch("it is one example")
+    if (
+        not forcing
+        and layout.groups == 1
+        and layout.replicas > requirements.mesh.shape[DATA]
+        and layout.per_replica == 1
+    ):
+        return whole_batch("the replicas share their devices and their model")
     if not forcing and not requirements.splits:
         return whole_batch("the pass that splits it is skipped")
     if ref := _first_ref(trace):
@@ -218,6 +235,8 @@ def _batching_for(
     reason = f"{layout.parts // layout.groups} parts of the examples in {how}"
     if layout.groups > 1:
         reason += f", within {_reason_for_groups(layout, requirements)}"
+    if is_uneven and (others := lengths_of(loss_inputs.context.others)):
+        reason += f", and each part gets all of {', '.join(others)}"
     split_loss = SplitLoss(
         trace, split, requirements.mesh, layout, requirements.is_differentiated, by_count, is_reweighted
     )
@@ -236,6 +255,7 @@ def _trace(
     if is_one_piece and not layout.real_rows.any(1).all():
         groups = groups._replace(meta=groups.meta._replace(has_examples=jax.ShapeDtypeStruct((layout.groups,), bool)))
     inputs = _with_one_entry(loss_inputs, groups, stack_dims=1)
+    loss = dataclasses.replace(loss, groups_per_replica=max(1, layout.groups // layout.replicas))
     try:
         trace = Trace(loss, inputs, setting)
     except UnmaskableError as error:
@@ -265,9 +285,13 @@ def _split(trace: Trace, requirements: Requirements, *, must: bool) -> Split:
     platform = requirements.mesh.devices.flat[0].platform
     rules = [RemainingMatmuls(requirements.precision, platform, ambient=None)] if requirements.precision else []
     has_rows = [field == "batch" or (field, name) == ("meta", "is_real") for field, name in trace.arguments]
-    predictions = [position for position, kind in enumerate(trace.kinds.values()) if kind is Predictions]
+    predictions, per_example = (
+        [position for position, kind in enumerate(trace.kinds.values()) if kind is wanted]
+        for wanted in (Predictions, PlacedRows)
+    )
     trained = {position for position, is_trained in enumerate(trace.are("params")) if is_trained}
-    goals, rows = Goals(trace.position("loss"), trace.position("weight"), predictions, trained), trace.inputs.rows
+    goals = Goals(trace.position("loss"), trace.position("weight"), predictions, per_example, trained)
+    rows = trace.inputs.rows
 
     def split(*, draws_rows: bool) -> Split:
         examples = RowAnalysis(
@@ -346,6 +370,26 @@ def _reason_for_groups(layout: BatchLayout, requirements: Requirements) -> str:
         return f"each of {layout.groups} microbatches on its own, as they are independent"
     cause = "the replicas have models of their own" if requirements.is_local else f"the loss names the axis {DATA!r}"
     return f"each of {layout.groups} replicas on its own, as {cause}"
+
+
+def _how_leaves_are_sharded(loss_inputs: LossInputs, devices: int) -> str:
+    """A clause for the report on an uneven batch."""
+    lengths = lengths_of(as_given(loss_inputs.batch, loss_inputs.context)[0])
+    if not lengths:
+        return "it has no arrays"
+    names: dict[str, list[str]] = {f"split over {devices} devices": [], "whole on each device": []}
+    for name, length in lengths.items():
+        names[list(names)[devices == 1 or length % devices > 0]].append(f"{name} ({length})")
+    return "its leaves differ in length; " + "; ".join(f"{how}: {', '.join(x)}" for how, x in names.items() if x)
+
+
+def _uneven_refusal(loss_inputs: LossInputs, layout: BatchLayout, requirements: Requirements) -> CannotSplitError:
+    batch, _ = as_given(loss_inputs.batch, loss_inputs.context)
+    return CannotSplitError(
+        f"The step takes {_reason_for_groups(layout, requirements)}. But the leaves of the batch differ in length, so "
+        f"it cannot tell which rows go together: {describe_lengths(batch)}. Stack {layout.groups} such batches on a "
+        "new first dim, and map the loss over that dim with jax.vmap."
+    )
 
 
 def _refusal(obstacle: str, forcing: Sequence[str], layout: BatchLayout) -> CannotSplitError:

@@ -33,6 +33,7 @@ from jaxdist._execution.runner import (
     add_scaled,
     zero_grads,
 )
+from jaxdist._execution.shared_devices import Drawn
 from jaxdist._plans.mesh import DATA, FSDP, shard_axes, shards_of_a_replica
 from jaxdist._plans.specs import spec_of
 
@@ -73,7 +74,7 @@ def can_average_early(execution: Execution) -> bool:
     layout, trace = execution.batch_layout, execution.trace
     # With several microbatches, the gradients would travel once for each.
     is_one_pass = layout.per_replica == 1 < layout.replicas and not execution.runner.runs_stages
-    if not is_one_pass or execution.is_coupled or not execution.is_for_accelerator:
+    if not is_one_pass or execution.is_coupled or execution.shares_devices or not execution.is_for_accelerator:
         return False
     has_statistics = any(is_overwritten(name) for name, _ in named_leaves(trace.inputs.params))
     return not has_statistics and scans_large_weights(trace)
@@ -91,6 +92,7 @@ def replica_gradients(
     sets_weight: bool,
     weights: jax.Array | None,
     averages: bool,
+    drawn: Drawn | None,
 ) -> ReplicaResults:
     """Each replica's gradient of `loss_scale * loss`.
 
@@ -100,6 +102,7 @@ def replica_gradients(
         sets_weight: Whether the chain will get the `weight` of the results, and not one that the caller gives.
         weights: For coupled replicas, the caller's `batch_weight`, which replaces the loss's own weight.
         averages: Whether each replica gets the weighted mean of all their gradients, in place of its own.
+        drawn: If given, only these replicas run, and the results of the others are zeros.
     """
     runner, layout = execution.runner, execution.batch_layout
     is_coupled = execution.is_coupled
@@ -168,9 +171,8 @@ def replica_gradients(
     unit = None
     if execution.split and execution.split.shares_differ:
         unit = microbatches.meta.weight[:, 0, 0] * layout.groups / layout.parts
-    results = map_over_plan(
-        execution, replica, model, microbatches, loss_scale, participating, unit, weights, out_specs=out_specs
-    )
+    per_replica = loss_scale, participating, unit, weights
+    results = map_over_plan(execution, replica, model, microbatches, *per_replica, out_specs=out_specs, drawn=drawn)
     grads = runner.as_stored(results.grads, model.params_of_a_replica)
     if compiler_axes():
         grads = lax.with_sharding_constraint(

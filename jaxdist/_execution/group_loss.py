@@ -27,6 +27,8 @@ from jaxdist._common.loss import (
     Keywords,
     LossFn,
     Max,
+    PerExample,
+    PlacedRows,
     Predictions,
     Sum,
     call_with_keywords,
@@ -35,6 +37,7 @@ from jaxdist._common.loss import (
     named_results,
 )
 from jaxdist._common.trees import is_inexact, lowest, named_leaves, upcast, weight_dtype, with_leaves
+from jaxdist._common.uneven import UnevenContext, as_given, describe_lengths, lengths_of, taken_apart
 from jaxdist._passes.own_axes import with_own_axes
 from jaxdist._passes.own_draws import run_with_own_draws
 from jaxdist._passes.replay import Part, Replay, masked
@@ -68,6 +71,7 @@ class GroupLoss:
         binds_axis: Whether to bind `data` with size 1, for a loss that names it but gets the whole batch.
         has_own_draws: Whether each group must be given random draws of its own.
         is_trusted: Whether to assume, without proof, that padding does not affect the results of real examples.
+        groups_per_replica: How many groups a replica runs.
     """
 
     fn: LossFn
@@ -75,12 +79,14 @@ class GroupLoss:
     has_own_draws: bool = False
     is_trusted: bool = False
     logical_rules: LogicalRules = ()
+    groups_per_replica: int = 1
 
     def __call__(self, inputs: LossInputs) -> LossOutputs:
         group: Group = inputs.meta
         results, changes = self._as_written(inputs) if group.is_real is None else self._without_padding(inputs)
-        by_example = self._totals_by_example(results, inputs)
-        results = _as_scalars(_over_rows(results, by_example, group.is_real), inputs.rows, group.is_real)
+        by_example = {name for view in _by_length(inputs) for name in self._totals_by_example(results, view)}
+        results = _over_rows(results, by_example, group.is_real)
+        results = self._with_rows_placed(_as_scalars(results, _examples(results, inputs), group.is_real), group)
         if group.has_examples is None:
             return LossOutputs(results, changes)
         old = dict(named_leaves(inputs.variables))
@@ -100,9 +106,31 @@ class GroupLoss:
         return jax.tree.map(lambda x: x[0], jax.vmap(run, axis_name=DATA, axis_size=1)())
 
     def _call(self, inputs: LossInputs) -> LossOutputs:
-        keywords = Keywords(inputs.meta.key, inputs.variables, inputs.frozen, inputs.context)
-        out, changes = call_with_keywords(self.fn, inputs.params, inputs.batch, keywords=keywords)
-        return LossOutputs(named_results(out, inputs.rows), changes)
+        batch, context = as_given(inputs.batch, inputs.context)
+        keywords = Keywords(inputs.meta.key, inputs.variables, inputs.frozen, context)
+        is_uneven = isinstance(inputs.context, UnevenContext)
+        try:
+            out, changes = call_with_keywords(self.fn, inputs.params, batch, keywords=keywords)
+            return LossOutputs(named_results(out, None if is_uneven else inputs.rows), changes)
+        except Exception as error:
+            if is_uneven and inputs.context.has_leaves:
+                error.add_note(f"The leaves of the batch differ in length: {describe_lengths(batch)}.")
+            raise
+
+    def _with_rows_placed(self, results: dict[str, Any], group: Group) -> dict[str, Any]:
+        """`results`, with each array of a `PerExample` in this group's place among those of its replica."""
+
+        def placed(x: Any) -> PlacedRows:
+            rows, count = _summable(x)[None], self.groups_per_replica
+            if count > 1:
+                assert group.number is not None
+                is_own = jnp.arange(count) == group.number % count
+                rows = jnp.where(jnp.expand_dims(is_own, range(1, rows.ndim)), rows, 0)
+            return PlacedRows(rows, jnp.result_type(x))
+
+        return jax.tree.map(
+            lambda x: jax.tree.map(placed, x.value) if isinstance(x, PerExample) else x, results, is_leaf=is_wrapped
+        )
 
     def _without_padding(self, inputs: LossInputs) -> LossOutputs:
         """Runs the loss with the padding masked out of its own sums. In the means, padding gets weight 0 later."""
@@ -160,6 +188,22 @@ class GroupLoss:
         return proved | {name for name, x in named_leaves(longer.results) if name in suspects and len(x) != inputs.rows}
 
 
+def _by_length(inputs: LossInputs) -> list[LossInputs]:
+    """`inputs`, once for each length among the leaves of the batch, with the leaves of that length as its rows."""
+    if not isinstance(inputs.context, UnevenContext):
+        return [inputs]
+    batch, context = as_given(inputs.batch, inputs.context)
+    views = (taken_apart(batch, context, length) for length in set(lengths_of(batch).values()) - {0})
+    return [inputs._replace(batch=rows, context=others) for rows, others in views]
+
+
+def _examples(results: dict[str, Any], inputs: LossInputs) -> int:
+    """The number of examples. An uneven batch has as many as it gets losses, or else as its longest leaf has rows."""
+    if not isinstance(inputs.context, UnevenContext):
+        return inputs.rows
+    return next(iter(jnp.shape(results["loss"])), inputs.rows if inputs.context.has_leaves else 1)
+
+
 def _are_histograms(jaxpr: Jaxpr, arguments: list[RowFact]) -> list[bool]:
     """For each result, whether its first dim is one of bins into which the examples are added."""
     dims = [Dims.of(aval) for aval in jaxpr.in_avals]
@@ -207,7 +251,7 @@ def _as_scalars(results: dict[str, Any], rows: int, is_real: jax.Array | None) -
         return safe_divide(scaled(x, weights).sum(), total)
 
     def scalar(x: Any) -> Any:
-        if isinstance(x, Predictions):
+        if isinstance(x, PerExample | Predictions):
             return x
         return jax.tree.map(_summable, x) if is_wrapped(x) else mean(x)
 

@@ -14,7 +14,7 @@ from jax import lax
 from jax.sharding import Mesh
 
 from jaxdist._analysis.divergence import find_divergence
-from jaxdist._analysis.jaxprs import Jaxpr, as_function, with_axes
+from jaxdist._analysis.jaxprs import Jaxpr, as_function, has_effects, named_axes, with_axes
 from jaxdist._analysis.token_dims import Tokens
 from jaxdist._analysis.trace import Trace
 from jaxdist._analysis.variables import Merge
@@ -30,8 +30,10 @@ from jaxdist._execution.replicas import (
     map_per_replica,
     on_a_stack_of_one,
     over_replicas,
+    over_replicas_by_vmap,
 )
 from jaxdist._execution.runner import Model, Runner, SharedAndLayers, SingleStageRunner, StoredModel
+from jaxdist._execution.shared_devices import Drawn, over_shared_devices
 from jaxdist._execution.split_loss import SplitLoss
 from jaxdist._passes.call_kernels import call_kernels
 from jaxdist._passes.constrain import Constraints
@@ -47,6 +49,7 @@ class Execution:
     """How one loss runs on batches of one shape. All of it is decided before the step is traced.
 
     Attributes:
+        replicas: The plan's number of replicas.
         trace: The trace of the loss on one group, which is a set of rows that it treats as one batch.
         split: The loss for each microbatch, if a group is split into several.
         tokens: The dims of tokens, which the `sequence` axis shards.
@@ -55,6 +58,7 @@ class Execution:
     """
 
     mesh: Mesh
+    replicas: int
     batch_layout: BatchLayout
     runner: Runner
     trace: Trace
@@ -78,7 +82,18 @@ class Execution:
     @property
     def is_reduced(self) -> bool:
         """Whether the compiler shards the rows over `data`, so that the gradient is that of the whole batch already."""
-        return self.batch_layout.replicas < self.mesh.shape[DATA]
+        return self.batch_layout.replicas < self.replicas
+
+    @property
+    def shares_devices(self) -> bool:
+        """Whether there are more replicas than devices on `data`."""
+        return self.replicas > self.mesh.shape[DATA]
+
+    @functools.cached_property
+    def replicas_stand_alone(self) -> bool:
+        """Whether nothing in the loss can tell which other replicas run beside it, or how often it runs."""
+        equations = self.trace.all_equations(differentiated=self.is_differentiated)
+        return not self.trace.shard_maps and not any(DATA in named_axes(eqn) or has_effects(eqn) for eqn in equations)
 
     @property
     def constant_weight(self) -> float | None:
@@ -111,6 +126,7 @@ class Execution:
         has_idle_stages = self.mesh.shape[STAGE] > 1 and not self.runner.runs_stages
         places_arrays = self.trace.places_arrays(differentiated=self.is_differentiated)
         needs_compiler = self.is_reduced or has_idle_stages or places_arrays or self.runner.needs_compiler
+        needs_compiler |= self.shares_devices
         return manual_axes_for_model(self.mesh, needs_compiler, self.batch_layout.pipelines)
 
 
@@ -121,6 +137,7 @@ def map_over_plan(
     microbatches: Microbatch,
     *per_replica: jax.Array | None,
     out_specs: PyTree,
+    drawn: Drawn | None = None,
 ) -> Any:
     """Calls `fn(model, microbatches, *per_replica)` for each replica.
 
@@ -130,6 +147,7 @@ def map_over_plan(
         microbatches: The microbatches of all replicas, from `execution.batch_layout`.
         per_replica: Arrays with an entry for each replica.
         out_specs: A prefix of the results of `fn`, which get a first dim of replicas where their spec says so.
+        drawn: If given, only these replicas need run. The results of the others are zeros.
     """
     arranged = map(functools.partial(_arrange, execution), Model._fields, model.arrays, model.is_per_replica)
     parts, specs = zip(*arranged, strict=True)
@@ -150,7 +168,12 @@ def map_over_plan(
         # traced before our `vmap` begins.
         shapes = map_per_replica(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), in_specs, args)
         replica = _rewritten(execution, fn, in_specs, shapes)
-    return over_replicas(replica, execution.mesh, execution.manual_axes, in_specs, out_specs)(*args)
+    mapped = over_replicas(replica, execution.mesh, execution.manual_axes, in_specs, out_specs)
+    if execution.shares_devices and execution.replicas_stand_alone:
+        return over_shared_devices(mapped, in_specs, layout.replicas, execution.mesh.shape[DATA], drawn)(*args)
+    if layout.replicas % execution.mesh.shape[DATA] and layout.replicas > 1:
+        return over_replicas_by_vmap(replica, layout.replicas, in_specs, out_specs)(*args)
+    return drawn.only(mapped(*args)) if drawn else mapped(*args)
 
 
 def _arrange(

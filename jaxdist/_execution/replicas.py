@@ -52,10 +52,10 @@ def over_replicas(
     return jax.vmap(fn, in_axes, out_axes, axis_name=DATA, spmd_axis_name=DATA)
 
 
-def over_equal_replicas(
+def over_replicas_by_vmap(
     fn: Callable[..., Any], replicas: int, in_specs: tuple[PyTree, ...], out_specs: PyTree
 ) -> Callable[..., Any]:
-    """As `over_replicas`, for replicas with the same gradient. Under this `vmap`, their collectives send nothing."""
+    """As `over_replicas`, for any number of them. The compiler sends only what its sharding of the arrays needs."""
 
     def mapped(*args: PyTree) -> PyTree:
         in_axes = jax.tree.map(lambda spec: 0 if is_per_replica(spec) else None, in_specs)

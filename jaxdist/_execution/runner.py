@@ -21,7 +21,7 @@ from jaxdist._analysis.variables import Merge
 from jaxdist._collectives.axes import compiler_axes
 from jaxdist._collectives.mean import safe_divide, scaled
 from jaxdist._common.flax_support import is_overwritten
-from jaxdist._common.loss import PREDICTIONS, Max, Predictions, is_wrapped, with_changes
+from jaxdist._common.loss import PREDICTIONS, Max, PerExample, PlacedRows, Predictions, is_wrapped, with_changes
 from jaxdist._common.trees import (
     PyTree,
     floats,
@@ -48,7 +48,7 @@ class Totals(NamedTuple):
     """The loss and its metrics, in a form that can be added up over microbatches and replicas."""
 
     weight: Any
-    sums: dict[str, Any]  # each mean times the weight, and each `Sum` and `Max` as it is
+    sums: dict[str, Any]  # each mean times the weight, and each other metric as it is
 
     @classmethod
     def of(cls, results: dict[str, Any]) -> "Totals":
@@ -60,18 +60,37 @@ class Totals(NamedTuple):
         )
 
     def metrics(self) -> dict[str, Any]:
+        """The means, sums and maxima. A `PerExample` stays wrapped, as a process may want only some of its rows."""
+
         def metric(x: Any) -> Any:
+            if isinstance(x, PerExample):
+                return x
             return x.value if is_wrapped(x) else safe_divide(x, self.weight)
 
         return jax.tree.map(metric, self.sums, is_leaf=is_wrapped) | {"weight": self.weight}
 
-    def map(self, on_sum: Callable[..., Any], on_max: Callable[..., Any], *others: "Totals") -> "Totals":
-        """Applies `on_sum` to the weight and the sums, and `on_max` to the maxima."""
+    def map(
+        self,
+        on_sum: Callable[..., Any],
+        on_max: Callable[..., Any],
+        *others: "Totals",
+        on_rows: Callable[..., Any] = lambda rows, *others: rows,
+    ) -> "Totals":
+        """Applies `on_sum` to the weight and the sums, `on_max` to the maxima, and `on_rows` to any `PerExample`."""
 
         def apply(*leaves: Any) -> Any:
-            return jax.tree.map(on_max if isinstance(leaves[0], Max) else on_sum, *leaves)
+            return jax.tree.map({Max: on_max, PerExample: on_rows}.get(type(leaves[0]), on_sum), *leaves)
 
         return jax.tree.map(apply, self, *others, is_leaf=is_wrapped)
+
+    def with_rows_joined(self, in_order: Callable[[jax.Array], jax.Array]) -> "Totals":
+        """The replicas' stacked totals, with all `PlacedRows` as a `PerExample`, whose rows are put `in_order`."""
+
+        def joined(x: Any) -> Any:
+            is_rows = isinstance(x, PlacedRows)
+            return PerExample(in_order(lax.collapse(x.value, 0, 3).astype(x.dtype))) if is_rows else x
+
+        return jax.tree.map(joined, self, is_leaf=is_wrapped)
 
     def of_nothing(self) -> "Totals":
         """The totals of no examples, in these shapes."""
@@ -91,15 +110,22 @@ class Totals(NamedTuple):
 
     def only(self, is_kept: jax.Array) -> "Totals":
         """Stacked totals, with each entry that is not kept replaced by the totals of no examples."""
-        return jax.tree.map(lambda x, none: jnp.where(_along_first(is_kept, x), x, none), self, self.of_nothing())
+
+        def kept(x: jax.Array, none: jax.Array) -> jax.Array:
+            return jnp.where(_along_first(is_kept, x), x, none)
+
+        return self.map(kept, kept, self.of_nothing())
 
 
 def metrics_of_a_pass(batches: Iterable[Totals]) -> dict[str, Any]:
     """The metrics of many batches, added up on the host in 64 bits, since their tokens may overflow 32."""
 
+    def widened(x: np.ndarray) -> np.ndarray:
+        return x.astype(np.promote_types(x.dtype, np.int64))
+
     def add(so_far: Totals | None, new: Totals) -> Totals:
-        wide = jax.tree.map(lambda x: x.astype(np.promote_types(x.dtype, np.int64)), jax.device_get(new))
-        return wide if so_far is None else so_far.map(np.add, np.maximum, wide)
+        wide = jax.device_get(new).map(widened, widened)
+        return wide if so_far is None else so_far.map(np.add, np.maximum, wide, on_rows=lambda *x: np.concatenate(x))
 
     so_far = latest = None
     for totals in batches:  # Each is read only once the next is under way, so the devices do not wait.

@@ -74,7 +74,7 @@ def pad_lookups(mesh: Mesh, replicas: int, eqn: Any) -> Wrapper | None:
         return None
     numbers, (_, indices, updates) = eqn.params["dimension_numbers"], map(shape_of, eqn.invars)
     tokens = mesh.shape.get(SEQUENCE, 1)
-    rows = mesh.shape[DATA] * shards_of_a_replica(mesh.shape) // replicas
+    rows = shards_of_a_replica(mesh.shape) * (mesh.shape[DATA] if replicas == 1 else 1)
 
     def missing(dim: int, size: int) -> int:
         if size == 1 or dim in numbers.scatter_indices_batching_dims:

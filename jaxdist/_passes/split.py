@@ -39,12 +39,14 @@ class Goals(NamedTuple):
     """The positions of the loss, its weight and the predictions among the results of a trace.
 
     Attributes:
+        per_example: The positions of the metrics that keep a row for each example.
         trained: The positions, among the arguments, of the weights with respect to which the loss is differentiated.
     """
 
     loss: int
     weight: int
     predictions: Sequence[int]
+    per_example: Collection[int]
     trained: Collection[int]
 
 
@@ -71,6 +73,7 @@ class Split:
         count: Gives a part's term of the one early sum, such as a token count, that the weight or the loss uses.
         cause: Where the examples first meet on the way to the loss or a prediction, unless only to be added up.
         is_late: Whether no weights are applied to the examples after they have met.
+        has_rows_at_border: Whether `after` needs the examples' own rows, for more than a metric that keeps them.
         multiple: What a part's rows must be a multiple of, for the sake of a `shard_map`.
     """
 
@@ -89,16 +92,13 @@ class Split:
     count: PartProgram | None
     cause: core.JaxprEqn | None
     is_late: bool
+    has_rows_at_border: bool
     multiple: int
 
     @property
     def adds_up(self) -> bool:
         """Whether the loss is a sum over the examples, so that one pass gives its gradient."""
         return self.cause is None
-
-    @property
-    def has_rows_at_border(self) -> bool:
-        return any(fact.role is RowRole.ROWS for fact in self.border.values())
 
 
 @dataclasses.dataclass
@@ -157,6 +157,8 @@ def split_trace(
     ]
     after = flat.piece(outputs, {*at_border, *cast}, late_effects)
     to_loss = flat.piece([loss], at_border)
+    totals = [x for i, x in enumerate(flat.results) if i not in (*goals.predictions, *goals.per_example)]
+    for_totals = flat.piece(totals, at_border, late_effects).takes if goals.per_example else border
     cause = _cause(flat, found, loss, weight, predictions)
     if cause is None and predictions and late_effects:
         cause = late_effects[0]
@@ -190,6 +192,7 @@ def split_trace(
         count=for_parts(flat.piece(sums), [found.early[sums[0]]]) if is_count else None,
         cause=cause,
         is_late=cause is None or (not predictions and _is_late(flat, found, [loss, weight], examples.rows)),
+        has_rows_at_border=any(border[var].role is RowRole.ROWS for var in for_totals if var in border),
         multiple=_row_multiple(part.row_jaxpr),
     )
 

@@ -22,7 +22,7 @@ from jaxdist._common.trees import PyTree, is_inexact, with_leaves
 from jaxdist._passes import old_workarounds
 from jaxdist._passes.rewrite import Bind, Rule, Wrapper, equation_for, once_per_jaxpr, rewrite, with_inner_jaxprs
 from jaxdist._plans.gpus import generation_of
-from jaxdist._plans.mesh import DATA, MODEL, SEQUENCE
+from jaxdist._plans.mesh import DATA, MODEL, SEQUENCE, devices_of_a_replica
 from jaxdist._plans.specs import gathered_along, without_data
 
 _IS_OLD_JAX = jax.__version_info__ < (0, 11)
@@ -40,7 +40,7 @@ def workarounds(jaxpr: Jaxpr, mesh: Mesh, replicas: int) -> list[Rule]:
     rules += [functools.partial(rule, mesh, replicas) for rule in by_replicas]
     by_mesh = pool_whole, clamp_updates, transform_whole, top_by_maxima
     rules += [functools.partial(rule, mesh) for rule in by_mesh]
-    if mesh.size > replicas:
+    if devices_of_a_replica(mesh, replicas) > 1:
         rules.append(functools.partial(keep_nan_in_extremes, _shifted(jaxpr)))
     return rules
 
@@ -69,11 +69,11 @@ def convolve_short_dims_whole(mesh: Mesh, replicas: int, eqn: core.JaxprEqn) -> 
 
     So such a dim is gathered. In the convolution that computes a filter's gradient, the filter is the result.
     """
-    if eqn.primitive.name != "conv_general_dilated" or mesh.size == replicas:
+    if eqn.primitive.name != "conv_general_dilated" or devices_of_a_replica(mesh, replicas) == 1:
         return None
     # The most devices that may shard a spatial dim. Beside `sequence`, only a user's rule puts another axis there.
     has_sequence = mesh.shape.get(SEQUENCE, 1) > 1
-    shards = mesh.shape[SEQUENCE] * mesh.shape.get(MODEL, 1) if has_sequence else mesh.size // replicas
+    shards = mesh.shape[SEQUENCE] * mesh.shape.get(MODEL, 1) if has_sequence else devices_of_a_replica(mesh, replicas)
     # Each of these has an entry for the input, the window and the result.
     shapes = [shape_of(var) for var in (*eqn.invars, *eqn.outvars)]
     spatial_dims = [spec[2:] for spec in eqn.params["dimension_numbers"]]
@@ -164,7 +164,7 @@ def keep_pallas_whole(mesh: Mesh, replicas: int, eqn: core.JaxprEqn) -> Wrapper 
 
     if eqn.primitive.name != "pallas_call" or eqn.params["interpret"] or mesh.size == 1:
         return None
-    if mesh.size > replicas:
+    if devices_of_a_replica(mesh, replicas) > 1:
         warn(
             f"The Pallas kernel at {source_of(eqn)} cannot be split by the compiler, so every device "
             "gathers its operands and runs all of it. Call it in a jax.shard_map, with specs such as "
@@ -214,11 +214,11 @@ def pool_whole(mesh: Mesh, eqn: core.JaxprEqn) -> Wrapper | None:
 
 def pool_short_dims_whole(mesh: Mesh, replicas: int, eqn: core.JaxprEqn) -> Wrapper | None:
     """XLA can get pooling wrong, or abort, if its window is longer than a shard. So such a dim is gathered."""
-    if not eqn.primitive.name.startswith("reduce_window") or mesh.size == replicas:
+    if not eqn.primitive.name.startswith("reduce_window") or devices_of_a_replica(mesh, replicas) == 1:
         return None
     windows = zip(eqn.params["window_dimensions"], eqn.params["window_dilation"], strict=True)
     spans = [(size - 1) * dilation + 1 for size, dilation in windows]
-    lengths, shards = shape_of(eqn.invars[0]), mesh.size // replicas
+    lengths, shards = shape_of(eqn.invars[0]), devices_of_a_replica(mesh, replicas)
     at_risk = [dim for dim, span in enumerate(spans) if span > 1 and shards * span > lengths[dim]]
 
     def gathered(arrays: PyTree) -> PyTree:

@@ -10,6 +10,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from jaxdist._common.checks import warn
 from jaxdist._common.trees import PyTree, is_key, named_leaves
+from jaxdist._common.uneven import describe_lengths, is_uneven
 from jaxdist._plans.mesh import BATCH_AXES, devices_on
 from jaxdist._runtime.exchange import exchange
 
@@ -59,29 +60,43 @@ def batch_spec(mesh: Mesh) -> jax.P:
 
 
 def batch_size(batch: PyTree) -> int:
-    """The number of rows, or an error if the leaves do not all have the same number."""
+    """The length of the longest leaf, or 0 if there is no leaf. Raises unless `batch` is fit for a step."""
     lengths: set[Any] = {getattr(leaf, "shape", ())[:1] for leaf in jax.tree.leaves(batch)}
-    if len(lengths) == 1 and lengths.isdisjoint([(), (0,)]):
-        return lengths.pop()[0]
-    leaves = [(f"batch/{name}".rstrip("/"), leaf) for name, leaf in named_leaves(batch)]
-    for name, leaf in leaves:
-        if not getattr(leaf, "shape", ()):
-            raise ValueError(
-                f"{name} is {leaf!r}, but every leaf of a batch must be an array with one row per example. "
-                "Convert lists with np.asarray, and pass what is not per example as context=."
-            )
-    if len(lengths) > 1:
-        listing = ", ".join(f"{name} has {leaf.shape[0]}" for name, leaf in leaves)
+    if () in lengths:
+        name, leaf = next((name, x) for name, x in named_leaves({"batch": batch}) if not getattr(x, "shape", ()))
         raise ValueError(
-            f"All leaves of a batch must have the same length, one row per example, but {listing}. "
-            "Pass what is not per example as context=."
+            f"{name} is {leaf!r}, but every leaf of a batch must be an array with one row per example. "
+            "Convert lists with np.asarray, and pass what is not per example as context=."
         )
-    raise ValueError("The batch is empty, but a step needs at least one example. Skip empty batches.")
+    if lengths == {(0,)}:
+        raise ValueError("The batch is empty, but a step needs at least one example. Skip empty batches.")
+    return max(lengths, default=(0,))[0]
 
 
 def batch_shards(mesh: Mesh) -> int:
     """Into how many equal shards the mesh splits a batch."""
     return devices_on(BATCH_AXES, mesh.shape)
+
+
+def sharding_of_rows(mesh: Mesh, rows: int) -> NamedSharding:
+    """The sharding of a batch's leaf with this many rows. If the devices do not divide them, each gets them all."""
+    return NamedSharding(mesh, jax.P() if rows % batch_shards(mesh) or not rows else batch_spec(mesh))
+
+
+def sent_to(mesh: Mesh, batch: PyTree) -> PyTree:
+    """A batch that this process holds in full, on the devices."""
+    return jax.tree.map(lambda x: to_devices(x, sharding_of_rows(mesh, x.shape[0])), batch)
+
+
+def require_even(batch: PyTree) -> None:
+    """Raises if a process's own `batch` cannot be joined with those of the others."""
+    if is_uneven(batch):
+        found = f"its leaves differ in length ({lengths})" if (lengths := describe_lengths(batch)) else "it has none"
+        raise ValueError(
+            f"The processes' batches are joined row by row, so a batch needs arrays of one length, but {found}. Give "
+            "trainer.step the same global batch in every process. Or stack such batches on a new first dim, and map "
+            "the loss over that dim with jax.vmap."
+        )
 
 
 def spec_of_results(mesh: Mesh, batch: PyTree) -> jax.P:
@@ -92,7 +107,7 @@ def spec_of_results(mesh: Mesh, batch: PyTree) -> jax.P:
     """
     is_sharded = any(not x.is_fully_replicated for x in jax.tree.leaves(batch) if isinstance(x, jax.Array))
     may_shard = is_sharded or not mesh.is_multi_process
-    return batch_spec(mesh) if may_shard and batch_size(batch) % batch_shards(mesh) == 0 else jax.P()
+    return sharding_of_rows(mesh, batch_size(batch)).spec if may_shard and not is_uneven(batch) else jax.P()
 
 
 def shards_by_process(mesh: Mesh) -> dict[int, tuple[int, ...]]:
@@ -124,17 +139,18 @@ def shard_batch(mesh: Mesh, batch: PyTree, local: bool) -> PyTree:
     if local and threading.current_thread() is threading.main_thread():
         _require_equal_shapes(mesh, batch)
     rows, readers = batch_size(batch), data_shard(mesh)[1] if local else 1
-    if rows * readers % batch_shards(mesh):
+    if readers > 1:
+        require_even(batch)
+    if rows * readers % batch_shards(mesh) and not is_uneven(batch):
         size = f"{readers} x {rows}" if readers > 1 else rows
         shards = " x ".join(f"{axis}={mesh.shape[axis]}" for axis in batch_axes(mesh))
         raise ValueError(
             f"A batch of {size} examples does not divide by {shards}. "
             f"Use a multiple of {batch_shards(mesh)}, or give trainer.step the global batch, which it can pad."
         )
-    sharding = NamedSharding(mesh, batch_spec(mesh))
     if readers == 1:
-        return jax.tree.map(lambda x: to_devices(x, sharding), batch)
-    return jax.tree.map(lambda x: from_own_rows(x, sharding, rows * readers), batch)
+        return sent_to(mesh, batch)
+    return jax.tree.map(lambda x: from_own_rows(x, NamedSharding(mesh, batch_spec(mesh)), rows * readers), batch)
 
 
 def _require_equal_shapes(mesh: Mesh, batch: PyTree) -> None:

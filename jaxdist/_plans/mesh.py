@@ -61,6 +61,16 @@ def shards_of_a_replica(sizes: Mapping[str, int]) -> int:
     return devices_on(shard_axes(sizes), sizes)
 
 
+def axis_of_replicas(sizes: Mapping[str, int], replicas: int) -> str | None:
+    """The axis over which a stored array shards its dim of replicas, if the devices divide them."""
+    return None if replicas % sizes.get(DATA, 1) else DATA
+
+
+def devices_of_a_replica(mesh: Mesh, replicas: int) -> int:
+    """How many devices share the work of each of these replicas."""
+    return mesh.size // min(replicas, mesh.shape[DATA])
+
+
 def describe_sizes(sizes: Mapping[str, int]) -> str:
     """The sizes above 1 as a product, such as `data=2 x model=4`."""
     return " x ".join(f"{name}={size}" for name, size in sizes.items() if size > 1)

@@ -42,10 +42,12 @@ class Plan:
     Attributes:
         mesh: The devices, on the axes `data`, `stage`, `fsdp` and `model`. If they are above 1, `expert` and
             `sequence` come before `model`.
+        replicas: The number of replicas, which is at least the size of `data`.
         memory_limit: The limit that `auto_plan` was given. `distribute` uses it unless it gets one of its own.
     """
 
     mesh: Mesh
+    replicas: int
     rules: Rules
     logical_rules: LogicalRules
     zero_stage: int
@@ -133,6 +135,8 @@ class Plan:
 
     def __repr__(self) -> str:
         shown = [f"{axis}={size}" for axis, size in self.mesh.shape.items() if size > 1] or ["data=1"]
+        if self.replicas > self.mesh.shape[DATA]:
+            shown.append(f"replicas={self.replicas}")
         if shards_of_a_replica(self.mesh.shape) > 1 and shard_setting(self) != "all":
             shown.append(f"shard={shard_setting(self)!r}")
         if self.mesh.shape[STAGE] > 1:
@@ -185,6 +189,7 @@ def hybrid_parallel(
     expert: int = 1,
     sequence: int = 1,
     model: int = 1,
+    replicas: int | None = None,
     rules: Rules | None = None,
     logical_rules: LogicalRules | None = None,
     shard: str = "all",
@@ -205,6 +210,8 @@ def hybrid_parallel(
         expert: Shards the experts of a mixture, to which the tokens then travel. For all else it acts like `fsdp`.
         sequence: Shards the tokens of each example, for examples too long for one device (context parallelism).
         model: Shards weight matrices (tensor parallelism).
+        replicas: More replicas than `data` has devices, such as federated clients. Each device then runs several, with
+            the numbers of as many real devices. A multiple of `data` is fastest.
         rules: `(regex, PartitionSpec)` pairs, searched in each leaf's `/`-joined path. The first match wins.
         logical_rules: `(name, axis)` pairs that map a model's own axis names, as used in Flax's annotations, in
             collectives, in constraints and in `out_sharding=`. For annotations, the default is Flax's context.
@@ -243,14 +250,28 @@ def hybrid_parallel(
     pairs = logical_rules.items() if isinstance(logical_rules, dict) else logical_rules or ()
     logical = tuple((name, axis) for name, axis in pairs)
     pipeline = microbatches, schedule, chunks, recompute, pad_layers
-    return Plan(mesh, rules, logical, ZERO_STAGES[shard], *pipeline, token_dim)
+    return Plan(mesh, _checked_replicas(replicas, mesh), rules, logical, ZERO_STAGES[shard], *pipeline, token_dim)
 
 
-def data_parallel(*, logical_rules: LogicalRules | None = None, devices: Sequence[Any] | None = None) -> Plan:
+def _checked_replicas(replicas: int | None, mesh: Mesh) -> int:
+    if replicas is None:
+        return mesh.shape[DATA]
+    check_count("replicas", replicas)
+    if replicas < mesh.shape[DATA]:
+        raise ValueError(
+            f"replicas={replicas}, but each of the {mesh.shape[DATA]} devices on `data` needs at least one. "
+            "Pass fewer devices=, or give the others to fsdp."
+        )
+    return int(replicas)
+
+
+def data_parallel(
+    *, replicas: int | None = None, logical_rules: LogicalRules | None = None, devices: Sequence[Any] | None = None
+) -> Plan:
     """Every device is a replica, with the whole model and a part of the batch.
 
     Args:
-        logical_rules, devices: As for `hybrid_parallel`.
+        replicas, logical_rules, devices: As for `hybrid_parallel`.
 
     Returns:
         A plan with all devices on `data`.
@@ -259,7 +280,7 @@ def data_parallel(*, logical_rules: LogicalRules | None = None, devices: Sequenc
         >>> jd.data_parallel()
         Plan(data=8)
     """
-    return hybrid_parallel(logical_rules=logical_rules, devices=devices)
+    return hybrid_parallel(replicas=replicas, logical_rules=logical_rules, devices=devices)
 
 
 def fully_sharded(

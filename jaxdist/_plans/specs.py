@@ -29,6 +29,7 @@ from jaxdist._plans.mesh import (
     SEQUENCE,
     STAGE,
     WEIGHT_AXES,
+    axis_of_replicas,
     describe_sizes,
     devices_on,
     shard_axes,
@@ -354,10 +355,28 @@ def place_state(sharding: ShardingRules, state: PyTree, params: Sequence[Placeme
     return placements
 
 
+def spec_for_replicas(spec: jax.P, shape: tuple[int, ...], sizes: Mapping[str, int], replicas: int) -> jax.P:
+    """The spec of a leaf that is stored for each replica, from that of one replica's, which has this `shape`.
+
+    JAX stores no array in unequal shards. So if `data` does not divide the replicas, it shards another dim.
+    """
+    if axis_of_replicas(sizes, replicas):
+        return jax.P(DATA, *spec)
+    return jax.P(None, *spec_of(_shard_largest_dim(DATA, dims_of(spec, len(shape)), shape, sizes)))
+
+
+def _are_stripes(shape: tuple[int, ...], weight: tuple[int, ...]) -> bool:
+    """Whether `shape` stacks equal parts of a weight, each with a share of one dim, as overlapped rounds keep them."""
+    parts = ((*weight[:dim], -(-size // shape[0]), *weight[dim + 1 :]) for dim, size in enumerate(weight))
+    return len(shape) > 1 and shape[1:] in parts
+
+
 def _dims_like(weight: Placement, shape: tuple[int, ...], sizes: Mapping[str, int]) -> AxesByDim | None:
     """The sharding of a leaf that has the weight's dims, or its entries in blocks, or a scale for each block."""
     dims, size = dims_of(weight.state_spec, len(weight.shape)), math.prod(shape)
     is_factor = len(shape) < len(dims) and set(shape) <= {1, *weight.shape}
+    if size and _are_stripes(shape, weight.shape) and shape[0] != weight.shape[0]:
+        return [(), *dims]
     if not size or weight.size % size or is_factor:
         return dims if len(shape) == len(dims) else None
     if len(shape) == len(dims) and all(whole % n == 0 for whole, n in zip(weight.shape, shape, strict=True)):

@@ -126,7 +126,7 @@ def auto_plan(
         trainer = dataclasses.replace(one_device, plan=plan, memory_limit=limit if math.isfinite(limit) else None)
         trainer._programs.tells_progress = False
         state = trainer.init(model.params, variables=model.variables, frozen=model.frozen, batch=batch, tx_args=tx_args)
-        call = checked_call(plan.mesh, batch, context, tx_args, per_replica)
+        call = checked_call(trainer, batch, context, tx_args, per_replica)
         return compile_and_report(trainer._programs, state, call, rates)[1]
 
     is_first_process = jax.process_index() == 0

@@ -37,7 +37,7 @@ from jaxdist._plans.plan import Plan
 from jaxdist._report.rates import Links, Rates
 from jaxdist._report.traffic import RING_FACTORS
 from jaxdist._report.work import DeviceWork
-from jaxdist._training.inputs import Inputs, TrainerSettings
+from jaxdist._training.inputs import TrainerSettings, checked_call
 from jaxdist._training.planning import Planner, read_tokens
 from jaxdist._training.state import TrainState
 
@@ -116,7 +116,9 @@ def measure(
     one_device: TrainerSettings, model: TrainState, batch: PyTree, context: PyTree, token_dim: int | None = None
 ) -> ModelSizes:
     """The sizes of a model, read from a trace of its loss on one device."""
-    trace = Planner(dataclasses.replace(one_device, accumulate=1)).trace(model, Inputs(batch, context, {}, {}))
+    trace = Planner(dataclasses.replace(one_device, accumulate=1)).trace(
+        model, checked_call(one_device, batch, context).inputs
+    )
     matmuls = flops = activations = 0
     trips = 1
     for eqn, runs in counted_equations(trace.jaxpr):

@@ -17,12 +17,13 @@ import optax
 from chex import ArrayTree
 from jax import lax
 from jax.extend import core
+from jax.interpreters.partial_eval import dce_jaxpr_consts
 from jax.sharding import AbstractMesh, AxisType, Mesh
 from jax.tree_util import DictKey, GetAttrKey, KeyPath
 
 from jaxdist._analysis.derivatives import nonlinear_before_sum
 from jaxdist._analysis.divergence import find_divergence
-from jaxdist._analysis.jaxprs import Jaxpr, equations, source_of, variables_in
+from jaxdist._analysis.jaxprs import Jaxpr, communicates_over, equations, source_of, variables_in, with_inner
 from jaxdist._analysis.kernel_calls import CHAIN
 from jaxdist._analysis.precision import PRECISIONS
 from jaxdist._common.signatures import Signature, has_statics, is_array, only_arrays
@@ -45,8 +46,8 @@ from jaxdist._execution.replicas import (
     SHARED,
     is_per_replica,
     manual_axes_for_chain,
-    over_equal_replicas,
     over_replicas,
+    over_replicas_by_vmap,
 )
 from jaxdist._passes.owners import Setting, with_owners
 from jaxdist._passes.streaming import streamed
@@ -54,6 +55,7 @@ from jaxdist._passes.workarounds import with_unshared_scalars
 from jaxdist._plans.mesh import AXES, DATA
 from jaxdist._training.inputs import UpdateKeywords
 from jaxdist._training.state import TrainState, mean_of_replicas, replica_shapes, replica_specs
+from jaxdist._transforms.average import ROUNDS
 from jaxdist._transforms.equal_weights import at_equal_weights, syncs_gradients
 from jaxdist._transforms.loss_scaling import loss_scaled
 from jaxdist._transforms.sync import EXACT_MEAN, FIRST_MEAN
@@ -163,7 +165,8 @@ def apply_chain(
     manual = {DATA} if has_constraints else manual_axes_for_chain(mesh)
     if is_reduced:
         grads, in_specs = [g[0] for g in grads], (trained_specs, SHARED, PER_REPLICA, PER_REPLICA)
-        mapped = owned(over_equal_replicas(replica, mesh.shape[DATA], in_specs, out_specs))
+    if is_reduced or state.replicas:
+        mapped = owned(over_replicas_by_vmap(replica, state.replicas or mesh.shape[DATA], in_specs, out_specs))
     else:
         needs_tpu_workaround = manual == {DATA} and _is_tpu(mesh)
         fn = with_unshared_scalars(owned(replica)) if needs_tpu_workaround else owned(replica)
@@ -215,12 +218,14 @@ class ChainFacts(NamedTuple):
         has_constraints: Whether the chain has sharding constraints, for which the step must leave axes automatic.
         starts_with_mean: Whether nothing but an exact mean reads a replica's own gradient. The step may then take that
             mean itself.
+        needs_only_drawn: Whether the gradients of the replicas that the next round leaves out change nothing after it.
     """
 
     per_replica: frozenset[str]
     before_sync: core.JaxprEqn | None = None
     has_constraints: bool = False
     starts_with_mean: bool = False
+    needs_only_drawn: bool = False
 
 
 def analyze_chain(
@@ -278,7 +283,23 @@ def analyze_chain(
         per_replica |= {name for name, _ in named_leaves({"variables": model.variables})}
     is_gradient = [False] * len(names) + [True] * len(grads) + [False] * len(keyword_differs)
     before_sync = nonlinear_before_sum(jaxpr, is_gradient, DATA, EXACT_MEAN)
-    return ChainFacts(per_replica, before_sync, bool(constraints), _starts_with_mean(jaxpr, is_gradient))
+    needs_only_drawn = _needs_only_drawn(jaxpr, model.opt_state, per_replica)
+    starts_with_mean = _starts_with_mean(jaxpr, is_gradient)
+    return ChainFacts(per_replica, before_sync, bool(constraints), starts_with_mean, needs_only_drawn)
+
+
+def _needs_only_drawn(jaxpr: Jaxpr, opt_state: optax.OptState, per_replica: Collection[str]) -> bool:
+    """It is so if one link draws replicas, and no other keeps anything for each replica or communicates."""
+    states = [
+        (path, traits) for path, node in walk(opt_state, (GetAttrKey("opt_state"),)) if (traits := traits_of(node))
+    ]
+    drawing = [f"{path_name(path)}/" for path, traits in states if traits.drawn]
+    if len(drawing) != 1 or sum(traits.replicas_differ for _, traits in states) > 1:
+        return False
+    keeps_more = any(name.startswith("opt_state") and not name.startswith(drawing[0]) for name in per_replica)
+    needed = dce_jaxpr_consts(jaxpr.jaxpr, [True] * len(jaxpr.out_avals))[0].eqns
+    others = (inner for eqn in needed if ROUNDS not in str(eqn.source_info.name_stack) for inner in with_inner(eqn))
+    return not keeps_more and not any(communicates_over(eqn, DATA) for eqn in others)
 
 
 def _starts_with_mean(jaxpr: Jaxpr, is_gradient: list[bool]) -> bool:

@@ -17,18 +17,22 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import NamedSharding
 
 from jaxdist._common.trees import PyTree, is_key, named_leaves
+from jaxdist._common.uneven import is_uneven
 from jaxdist._plans.batches import (
     batch_shards,
     batch_size,
     batch_spec,
     checksum,
     from_own_rows,
+    require_even,
+    sent_to,
     shards_by_process,
-    to_devices,
 )
+from jaxdist._plans.mesh import axis_of_replicas, shards_of_a_replica
+from jaxdist._plans.plan import Plan
 from jaxdist._runtime.exchange import exchange, exchange_text
 
 
@@ -85,12 +89,12 @@ class FedBatch:
     Attributes:
         arrays: The global batch, with any padding.
         is_real: For each of its rows, whether it is an example. None if all are.
-        own_rows: How many examples this process gave.
+        own_rows: Which of them this process gave. None for an uneven batch, all of which is every process's.
     """
 
     arrays: PyTree
     is_real: np.ndarray | None
-    own_rows: int
+    own_rows: np.ndarray | None
 
     def __len__(self) -> int:
         return batch_size(self.arrays) if self.is_real is None else int(self.is_real.sum())
@@ -111,13 +115,13 @@ class _Announcement(NamedTuple):
     contents: int  # a checksum, where several processes must give the same rows
 
 
-def feed(mesh: Mesh, batches: Iterable[PyTree]) -> Iterator[FedBatch]:
+def feed(plan: Plan, batches: Iterable[PyTree]) -> Iterator[FedBatch]:
     if isinstance(batches, Mapping) or hasattr(batches, "shape") or not _is_iterable(batches):
         raise TypeError(
             f"feed takes an iterable of batches, such as a data loader or a list, but got a {type(batches).__name__}. "
             "For one batch, pass [batch]."
         )
-    return _Feed(mesh, batches)
+    return _Feed(plan, batches)
 
 
 def _is_iterable(x: Any) -> bool:
@@ -125,10 +129,16 @@ def _is_iterable(x: Any) -> bool:
 
 
 class _Feed(Iterator[FedBatch]):
-    def __init__(self, mesh: Mesh, batches: Iterable[PyTree]) -> None:
-        self._mesh, self._sharding = mesh, NamedSharding(mesh, batch_spec(mesh))
-        self._shards = shards_by_process(mesh)
+    def __init__(self, plan: Plan, batches: Iterable[PyTree]) -> None:
+        self._mesh, self._shards = plan.mesh, shards_by_process(plan.mesh)
         self._readers = len(set(self._shards.values()))  # Processes that must feed the same rows count as one.
+        # A process's rows need no padding if they are a multiple of this.
+        self._multiple = plan.replicas * shards_of_a_replica(plan.mesh.shape) // self._readers
+        if self._readers > 1 and not axis_of_replicas(plan.mesh.shape, plan.replicas):
+            raise ValueError(
+                f"A process feeds the replicas of its own devices, but under {plan} these do not have equally many. "
+                "Use a multiple of data, or give trainer.step the same global batch in every process."
+            )
         # `chain` delays the call of `iter`, which may fail too, until the other processes can be told.
         self._source = itertools.chain(batches)
         self._types: RowTypes | None = None
@@ -151,11 +161,11 @@ class _Feed(Iterator[FedBatch]):
             own = _Announcement(_Status.ENDED, 0, self._types.checksum if self._types else 0, 0)
             for loaded in self._source:
                 batch = self._checked(loaded)
-                self._types, rows = RowTypes.of(batch), len(jax.tree.leaves(batch)[0])
+                self._types, rows = RowTypes.of(batch), max(map(len, jax.tree.leaves(batch)), default=1)
                 contents = checksum(batch) if self._readers < len(self._shards) else 0
                 own = _Announcement(_Status.LOADED, rows, self._types.checksum, contents)
                 # The others most likely have as many rows, so these can travel while the last step still runs.
-                sent = self._send(batch, rows) if rows and self._divides(rows) else None
+                sent = self._send(batch, rows) if rows and (rows % self._multiple == 0 or is_uneven(batch)) else None
                 break
         except Exception:
             exchange(self._mesh, _Announcement(_Status.FAILED, 0, 0, 0))
@@ -174,6 +184,8 @@ class _Feed(Iterator[FedBatch]):
         batch = jax.tree.map(as_array, batch)
         if {getattr(x, "shape", ())[:1] for x in jax.tree.leaves(batch)} != {(0,)}:
             batch_size(batch)
+        if self._readers > 1:
+            require_even(batch)
         for name, x in named_leaves({"batch": batch}):
             if isinstance(x, np.ndarray) and x.dtype.kind in "OSUMm":
                 raise TypeError(
@@ -200,23 +212,32 @@ class _Feed(Iterator[FedBatch]):
 
     def _joined(self, batch: PyTree, sent: PyTree, announced: dict[int, _Announcement]) -> FedBatch:
         """The global batch, padded if the processes' rows differ in number or do not divide over the devices."""
-        counts = {process: one.rows for process, one in announced.items()}
-        own_rows, self._longest = counts[jax.process_index()], max(self._longest, *counts.values())
-        if len(set(counts.values())) == 1 and self._divides(own_rows):
-            return FedBatch(sent, None, own_rows)
+        counts, process = {process: one.rows for process, one in announced.items()}, jax.process_index()
+        own_rows = counts[process]
+        if own_rows and is_uneven(batch):
+            return FedBatch(sent, None, None)
+        self._longest = max(self._longest, *counts.values())
+        if len(set(counts.values())) == 1 and own_rows % self._multiple == 0:
+            return FedBatch(sent, None, self._positions(process, own_rows))
 
-        types = self._types_for_all(announced)
-        own_shards = len(self._shards[jax.process_index()])
-        per_shard = -(-self._longest // own_shards)
-        is_real = np.zeros((batch_shards(self._mesh), per_shard), bool)
-        for process, count in counts.items():
-            is_real[list(self._shards[process])] = np.arange(own_shards * per_shard).reshape(-1, per_shard) < count
+        rows = self._longest + -self._longest % self._multiple
+        is_real = np.zeros(rows * self._readers, bool)
+        for other, count in counts.items():
+            is_real[self._positions(other, rows)[:count]] = True
         # The step puts a real example in the place of these zeros, which could give NaN.
-        padded = types.zeros(own_shards * per_shard)
+        padded = self._types_for_all(announced).zeros(rows)
         if own_rows:
             for whole, own in zip(jax.tree.leaves(padded), jax.tree.leaves(batch), strict=True):
                 whole[:own_rows] = own
-        return FedBatch(self._send(padded, own_shards * per_shard), is_real.ravel(), own_rows)
+        return FedBatch(self._send(padded, rows), is_real, self._positions(process, rows)[:own_rows])
+
+    def _positions(self, process: int, rows: int) -> np.ndarray:
+        """Where the rows of this process stand in the global batch, if each gives this many."""
+        if self._readers == 1:
+            return np.arange(rows)
+        return (
+            np.arange(rows * self._readers).reshape(batch_shards(self._mesh), -1)[list(self._shards[process])].ravel()
+        )
 
     def _types_for_all(self, announced: dict[int, _Announcement]) -> RowTypes:
         """The types of this batch's rows. A process that has no rows learns them from one that has."""
@@ -228,13 +249,11 @@ class _Feed(Iterator[FedBatch]):
         assert self._types is not None
         return self._types
 
-    def _divides(self, rows: int) -> bool:
-        return rows * self._readers % batch_shards(self._mesh) == 0
-
     def _send(self, batch: PyTree, rows: int) -> PyTree:
         if self._readers == 1:
-            return jax.tree.map(lambda x: to_devices(x, self._sharding), batch)
-        return jax.tree.map(lambda x: from_own_rows(x, self._sharding, rows * self._readers), batch)
+            return sent_to(self._mesh, batch)
+        sharding = NamedSharding(self._mesh, batch_spec(self._mesh))
+        return jax.tree.map(lambda x: from_own_rows(x, sharding, rows * self._readers), batch)
 
 
 def own_rows_of(results: PyTree, batch: FedBatch) -> PyTree:
@@ -243,7 +262,10 @@ def own_rows_of(results: PyTree, batch: FedBatch) -> PyTree:
     def own(x: jax.Array) -> Any:
         if is_key(x):  # NumPy has no type for it.
             return jax.random.wrap_key_data(own(jax.random.key_data(x)), impl=jax.random.key_impl(x))
+        if x.is_fully_replicated:
+            return np.array(x) if batch.own_rows is None else np.asarray(x)[batch.own_rows]
+        assert batch.own_rows is not None
         by_first_row = {shard.index[0].start or 0: shard.data for shard in x.addressable_shards}
-        return np.concatenate([by_first_row[first] for first in sorted(by_first_row)])[: batch.own_rows]
+        return np.concatenate([by_first_row[first] for first in sorted(by_first_row)])[: len(batch.own_rows)]
 
     return jax.tree.map(own, results)

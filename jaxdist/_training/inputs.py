@@ -13,10 +13,11 @@ from jaxdist._common.compiler import OptionValue
 from jaxdist._common.loss import LossFn
 from jaxdist._common.signatures import Signature, Static, is_array
 from jaxdist._common.trees import PyTree, named_leaves
+from jaxdist._common.uneven import UnevenContext, is_uneven, taken_apart
 from jaxdist._passes.optional import FUSE, Skipped
 from jaxdist._passes.options import Recompute
-from jaxdist._plans.batches import batch_shards, batch_size, batch_spec, checksum
-from jaxdist._plans.mesh import DATA
+from jaxdist._plans.batches import batch_size, checksum, sharding_of_rows
+from jaxdist._plans.mesh import axis_of_replicas, shards_of_a_replica
 from jaxdist._plans.plan import Plan
 from jaxdist._runtime.exchange import exchange
 from jaxdist._training.feed import FedBatch
@@ -59,6 +60,8 @@ _AMOUNTS = "batch_weight", "compute_time"
 
 
 class Inputs(NamedTuple):
+    """The arguments of a call beside the state. An uneven batch has been taken apart, into rows and context."""
+
     batch: PyTree
     context: PyTree
     tx_args: UpdateKeywords
@@ -68,6 +71,10 @@ class Inputs(NamedTuple):
     @property
     def is_real(self) -> tuple[bool, ...]:
         return self.mask.value if self.mask else (True,) * batch_size(self.batch)
+
+    @property
+    def is_uneven(self) -> bool:
+        return isinstance(self.context, UnevenContext)
 
 
 class CheckedCall(NamedTuple):
@@ -83,32 +90,51 @@ class CheckedCall(NamedTuple):
 
     def shardings(self, mesh: Mesh) -> list[NamedSharding]:
         """The sharding of each array. A batch that does not divide arrives replicated, and is sharded once padded."""
-        batch = batch_spec(mesh) if batch_size(self.inputs.batch) % batch_shards(mesh) == 0 else jax.P()
-        specs = zip(self.inputs, (batch, jax.P(), jax.P(), jax.P(DATA), jax.P()), strict=True)
-        return [NamedSharding(mesh, spec) for part, spec in specs for x in jax.tree.leaves(part) if is_array(x)]
+
+        def of_a_batch(x: Any) -> NamedSharding:
+            return sharding_of_rows(mesh, x.shape[0])
+
+        def for_replicas(x: Any) -> NamedSharding:
+            return NamedSharding(mesh, jax.P(axis_of_replicas(mesh.shape, x.shape[0])))
+
+        inputs = self.inputs
+        shardings = jax.tree.map(lambda x: NamedSharding(mesh, jax.P()) if is_array(x) else None, inputs)._replace(
+            batch=jax.tree.map(of_a_batch, inputs.batch),
+            per_replica=jax.tree.map(for_replicas, inputs.per_replica),
+        )
+        if inputs.is_uneven:
+            others = jax.tree.map(of_a_batch, inputs.context.others)
+            shardings = shardings._replace(context=shardings.context._replace(others=others))
+        return jax.tree.leaves(shardings)
 
 
 def checked_call(
-    mesh: Mesh,
+    settings: TrainerSettings,
     batch: PyTree,
     context: PyTree = None,
     tx_args: Mapping[str, Any] | None = None,
     per_replica: Mapping[str, Any] | None = None,
 ) -> CheckedCall:
     """The inputs of a call, after all the checks that need no trace."""
+    plan = settings.plan
     shared, own = _keywords("tx_args", tx_args), _keywords("per_replica", per_replica)
     own = {name: np.asarray(x) if isinstance(x, list | tuple) else x for name, x in own.items()}
     for name, x in named_leaves(own):
-        if getattr(x, "shape", ())[:1] != (mesh.shape[DATA],):
+        if getattr(x, "shape", ())[:1] != (plan.replicas,):
             raise ValueError(
                 f"per_replica[{name!r}] has shape {np.shape(x)}, but needs one entry for each of the "
-                f"{mesh.shape[DATA]} replicas. Pass what all of them share in tx_args."
+                f"{plan.replicas} replicas. Pass what all of them share in tx_args."
             )
     if both := shared.keys() & own.keys():
         raise ValueError(f"{sorted(both)} is in both tx_args and per_replica. Give each keyword once.")
 
     batch, is_real = (batch.arrays, batch.is_real) if isinstance(batch, FedBatch) else (batch, None)
     mask = None if is_real is None else Static(tuple(is_real.tolist()))
+    if not (rows := batch_size(batch)):  # With a stand-in for each microbatch and device, none needs padding.
+        microbatches = settings.accumulate * (plan.microbatches or 1)
+        rows = plan.replicas * shards_of_a_replica(plan.mesh.shape) * microbatches
+    if is_uneven(batch):
+        batch, context = taken_apart(batch, context, rows)
     call = CheckedCall.of(Inputs(batch, context, shared, own, mask))
     try:
         hash(call.signature)
@@ -123,8 +149,8 @@ class RepeatedCalls:
     Such a call takes the last one's signature, and skips the checks, which would take longer than a small step.
     """
 
-    def __init__(self, mesh: Mesh) -> None:
-        self._mesh = mesh
+    def __init__(self, settings: TrainerSettings) -> None:
+        self._settings = settings
         self._latest: tuple[Hashable, Signature] | None = None
 
     def __call__(
@@ -135,10 +161,9 @@ class RepeatedCalls:
         has_only_a_batch = context is None and tx_args is None and per_replica is None
         if has_only_a_batch and self._latest and self._latest[0] == types:
             return CheckedCall(Inputs(batch, None, {}, {}), leaves, self._latest[1])
-        if not isinstance(batch, FedBatch):
-            batch_size(batch)
-        call = checked_call(self._mesh, batch, context, tx_args, per_replica)
-        if has_only_a_batch and None not in types[1] and not call.signature.static_contents:
+        call = checked_call(self._settings, batch, context, tx_args, per_replica)
+        is_plain = None not in types[1] and not call.signature.static_contents and not call.inputs.is_uneven
+        if has_only_a_batch and is_plain:
             self._latest = types, call.signature
         return call
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -38,7 +37,14 @@ from jaxdist._plans.batches import to_devices
 from jaxdist._plans.layers import Padding
 from jaxdist._plans.mesh import DATA, FSDP, HOST_MEMORY, MODEL, STAGE, WEIGHT_AXES, memory_of_a_device
 from jaxdist._plans.plan import sharding_rules_of
-from jaxdist._plans.specs import Placement, place, place_state, warn_of_replicated_leaves, warn_of_unused_rules
+from jaxdist._plans.specs import (
+    Placement,
+    place,
+    place_state,
+    spec_for_replicas,
+    warn_of_replicated_leaves,
+    warn_of_unused_rules,
+)
 from jaxdist._pretrained.pretrained import read_to_devices, with_shapes
 from jaxdist._report.formatting import in_bytes
 from jaxdist._report.memory import state_memory
@@ -115,8 +121,14 @@ class StateLayouts:
         # At `init`, the chain may lack a keyword that only the step has.
         with contextlib.suppress(TypeError, KeyError) if at_init else contextlib.nullcontext():
             chain = self._read_chain(state, model, inputs)
-        stacked = with_per_replica(with_leaves(model, specs), chain.per_replica, lambda spec: jax.P(DATA, *spec))
-        shardings = jax.tree.map(functools.partial(NamedSharding, self._settings.plan.mesh), stacked)
+        plan = self._settings.plan
+        specs = [
+            spec_for_replicas(spec, x.shape, plan.mesh.shape, plan.replicas) if name in chain.per_replica else spec
+            for spec, (name, x) in zip(specs, named_leaves(model), strict=True)
+        ]
+        shardings = with_leaves(model, (NamedSharding(plan.mesh, spec) for spec in specs))
+        replicas = plan.replicas if plan.replicas > plan.mesh.shape[DATA] else None
+        shardings = dataclasses.replace(shardings, per_replica=chain.per_replica, replicas=replicas)
         shardings = dataclasses.replace(shardings, padding=_padding(params=params, opt_state=opt_state, frozen=frozen))
         shardings = _with_offloaded_opt_state(shardings, model) if self._settings.offload else shardings
         placed_params = zip(params, jax.tree.leaves(model.params), strict=True)
@@ -168,7 +180,7 @@ class StateLayouts:
         if (signature, state.per_replica) not in self._chains:
             with jax.sharding.use_abstract_mesh(self._settings.plan.mesh.abstract_mesh):
                 tx = chain_for(self._settings.tx, self._settings.precision, model.params)
-                facts = analyze_chain(tx, state, self._rules.sizes[DATA], inputs.tx_args, own)
+                facts = analyze_chain(tx, state, self._settings.plan.replicas, inputs.tx_args, own)
             _require_sync_first(self._settings, model.opt_state, facts.before_sync)
             if not self._chains and (message := _warning_for_chain(self._settings, model.opt_state)):
                 warn(message)
@@ -188,7 +200,7 @@ def _require_sync_first(settings: TrainerSettings, opt_state: PyTree, before_syn
 
 def _warning_for_chain(settings: TrainerSettings, opt_state: PyTree) -> str | None:
     saves_traffic = holds_rounds(opt_state) or any(traits.is_lossy for traits in traits_in(opt_state))
-    if saves_traffic and settings.plan.mesh.shape[DATA] == 1 < settings.plan.mesh.size:
+    if saves_traffic and settings.plan.replicas == 1 < settings.plan.mesh.size:
         return (
             f"Compression and parameter averaging save traffic between replicas, but {settings.plan} has only one, so "
             "nothing is saved. Give the plan data=2 or more, along the slow link."
@@ -247,10 +259,12 @@ def first_state(
         _check_params(trees["params"])
         if settings.precision:  # In a half type, an update far smaller than its weight would be rounded away.
             trees["params"] = with_floats(trees["params"], map(upcast, floats(trees["params"])))
-        context = InitContext(DATA, mesh.shape[DATA], inputs.tx_args)
+        context = InitContext(DATA, settings.plan.replicas, inputs.tx_args)
         with in_init_context(context), jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             opt_state = chain_for(settings.tx, settings.precision, trees["params"]).init(trees["params"])
-        return TrainState(jnp.zeros((), jnp.int32), opt_state=jax.tree.map(_donatable_copy, opt_state), **trees)
+        is_robust = any(traits.is_robust for traits in traits_in(opt_state))
+        opt_state = jax.tree.map(_donatable_copy, opt_state)
+        return TrainState(jnp.zeros((), jnp.int32), opt_state=opt_state, is_robust=is_robust, **trees)
 
     replicated = jax.NamedSharding(mesh, jax.P())
     given_shapes = jax.tree.map(lambda x: x.update(sharding=replicated), shapes_of(given))
@@ -274,7 +288,8 @@ def first_state(
         return to_devices(x, sharding)
 
     def build_for_replicas(*leaves: jax.Array) -> TrainState:
-        return copied_to_replicas(build(with_leaves(given, leaves)), shardings.per_replica, mesh.shape[DATA])
+        state = dataclasses.replace(build(with_leaves(given, leaves)), replicas=shardings.replicas)
+        return copied_to_replicas(state, shardings.per_replica, settings.plan.replicas)
 
     # Nobody else holds the arrays that were read from files, so they are donated, unless each replica needs a copy.
     can_donate = not any(name.startswith(tuple(given)) for name in shardings.per_replica)

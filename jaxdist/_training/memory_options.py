@@ -19,7 +19,7 @@ from jaxdist._passes.options import Recompute, Repeats
 from jaxdist._passes.order import apply_passes
 from jaxdist._passes.recompute_to_fit import spans_of
 from jaxdist._pipeline.run import Pipeline
-from jaxdist._plans.mesh import MODEL, SEQUENCE, shards_of_a_replica
+from jaxdist._plans.mesh import DATA, MODEL, SEQUENCE, shards_of_a_replica
 from jaxdist._report.memory import shard_bytes
 from jaxdist._training.inputs import MemorySettings, TrainerSettings
 from jaxdist._training.state import TrainState
@@ -130,7 +130,7 @@ class _MemoryOptions:
     def _share_of_a_device(self) -> float:
         """The fraction of the trace's residuals that one device holds. `model` shards about half of them."""
         layout, sizes = self._execution.batch_layout, self._execution.mesh.shape
-        rows_of_a_device = math.ceil(layout.rows / layout.devices)
+        rows_of_a_device = math.ceil(layout.rows / layout.devices) * math.ceil(layout.replicas / sizes[DATA])
         share = rows_of_a_device / self._execution.trace.inputs.rows / sizes.get(SEQUENCE, 1)
         if self._pipeline:
             schedule = self._pipeline.schedule

@@ -36,7 +36,7 @@ from jaxdist._pipeline.layers.graph import NoPartitionError
 from jaxdist._pipeline.partitioned_loss import PartitionedLoss
 from jaxdist._pipeline.staged import StagedLoss
 from jaxdist._plans.layers import LayerNames, guess_stacks, stacks_at
-from jaxdist._plans.mesh import DATA, SEQUENCE, STAGE, WEIGHT_AXES, devices_on, memory_of_a_device
+from jaxdist._plans.mesh import SEQUENCE, STAGE, WEIGHT_AXES, devices_on, memory_of_a_device
 from jaxdist._plans.plan import Plan
 from jaxdist._training.inputs import Inputs, MemorySettings, TrainerSettings
 from jaxdist._training.state import TrainState, replica_shapes
@@ -95,7 +95,9 @@ class Planner:
         passes = PassOptions(precision, planned.skipped, has_blocks, memory_settings.recompute)
         runner, skipped = _runner_for(planned, plan, passes, memory_settings, training=training)
         tokens = tokens_of(trace, plan, training=training)
-        execution = Execution(plan.mesh, layout, runner, trace, split, passes, training, tokens, reason, skipped)
+        execution = Execution(
+            plan.mesh, plan.replicas, layout, runner, trace, split, passes, training, tokens, reason, skipped
+        )
         self._warn_once(execution)
         return execution
 
@@ -147,7 +149,7 @@ class Planner:
         requirements = Requirements(
             settings.plan.mesh, precision_named(settings.precision), training, settings.independent_microbatches, rules
         )
-        if not training or settings.plan.mesh.shape[DATA] == 1:
+        if not training or settings.plan.replicas == 1:
             return requirements
         keywords = [name for name in ("participating", "batch_weight") if name in inputs.per_replica]
         return requirements._replace(
@@ -180,7 +182,7 @@ class Planner:
                 partitioned = self._partitioned(batching.microbatch_trace(loss_inputs), by_hand)
                 layout = batching.batch_layout
                 is_cheap = fn is settings.loss_fn or by_hand or sends_little(partitioned.partition)
-                is_unsplit = layout.replicas < settings.plan.mesh.shape[DATA] or layout.parts == 1 < len(is_real)
+                is_unsplit = layout.replicas < settings.plan.replicas or layout.parts == 1 < len(is_real)
                 if training or (is_cheap and not is_unsplit):
                     return batching, partitioned
             except NoPartitionError as error:

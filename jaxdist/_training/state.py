@@ -16,6 +16,7 @@ from jax import lax
 from jax.experimental import multihost_utils
 
 from jaxdist._collectives.mean import safe_divide, scaled
+from jaxdist._collectives.trimmed import MEDIAN, trimmed_mean_of
 from jaxdist._common.trees import (
     PyTree,
     is_concrete_array,
@@ -30,7 +31,7 @@ from jaxdist._common.trees import (
 )
 from jaxdist._execution.replicas import PER_REPLICA, SHARED
 from jaxdist._plans.layers import Padding, resized
-from jaxdist._plans.mesh import DATA
+from jaxdist._plans.mesh import DATA, axis_of_replicas
 from jaxdist._plans.specs import dims_of, spec_of, without_stage_on_layers
 
 
@@ -49,6 +50,8 @@ class TrainState:
         per_replica: The `/`-joined paths of the leaves that differ between replicas. Each has an extra first dim, with
             one entry per replica; all others are stored once.
         padding: Under `pad_layers`, which leaves are padded (`names`), from how many `layers` to how many `slots`.
+        replicas: Their number, if the plan has more than devices on `data`.
+        is_robust: Whether the replicas' one model is their median, as under a robust strategy, or else their mean.
     """
 
     step: jax.Array
@@ -59,6 +62,8 @@ class TrainState:
     key: jax.Array
     per_replica: frozenset[str] = dataclasses.field(default=frozenset(), metadata={"static": True})
     padding: Padding = dataclasses.field(default=Padding(), metadata={"static": True})
+    replicas: int | None = dataclasses.field(default=None, metadata={"static": True})
+    is_robust: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def replace(self, **fields: Any) -> "TrainState":
         """A state with these fields in place of its own, as in `state.replace(frozen=state.params)`."""
@@ -121,9 +126,10 @@ def unpadded(state: TrainState) -> TrainState:
 
 def stored_like(state: TrainState, shardings: TrainState) -> TrainState:
     """`state` with the padding and the dims of replicas that a layout's `shardings` have."""
-    replicas = shardings.step.mesh.shape[DATA]  # type: ignore[attr-defined]
+    replicas = shardings.replicas or shardings.step.mesh.shape[DATA]  # type: ignore[attr-defined]
     state = copied_to_replicas(unpadded(state), shardings.per_replica, replicas)
-    return dataclasses.replace(shardings.padding.added(state, state.per_replica), padding=shardings.padding)
+    state = shardings.padding.added(state, state.per_replica)
+    return dataclasses.replace(state, padding=shardings.padding, replicas=shardings.replicas)
 
 
 def is_stored_like(state: TrainState, shardings: TrainState) -> bool:
@@ -132,7 +138,7 @@ def is_stored_like(state: TrainState, shardings: TrainState) -> bool:
     The arrays are checked too, since the user may have put unpadded weights into a padded state.
     """
     padding = shardings.padding
-    if (state.per_replica, state.padding) != (shardings.per_replica, padding):
+    if (state.per_replica, state.padding, state.replicas) != (shardings.per_replica, padding, shardings.replicas):
         return False
     padded = [(name, x) for name, x in named_leaves(state) if name in padding.names] if padding else []
     return all(x.shape[name in state.per_replica] == padding.slots for name, x in padded)
@@ -146,7 +152,14 @@ def replica_shapes(state: TrainState) -> TrainState:
 def with_one_model(state: TrainState) -> TrainState:
     """`state` with the mean of the replicas' parameters and variables, in the user's shapes."""
     kept = frozenset(name for name in state.per_replica if name.startswith("opt_state"))
-    return with_per_replica(unpadded(state), kept, lambda x: mean_of_replicas(x, jnp.ones(len(x))))
+    return with_per_replica(unpadded(state), kept, lambda x: one_of_replicas(x, state.is_robust))
+
+
+def one_of_replicas(stack: jax.Array, is_robust: bool) -> jax.Array:
+    """The mean or the median over the first dim. For integers and keys, the first entry."""
+    if is_robust and is_inexact(stack):
+        return trimmed_mean_of(stack, MEDIAN).astype(stack.dtype)
+    return mean_of_replicas(stack, jnp.ones(len(stack)))
 
 
 def mean_of_replicas(stack: jax.Array, weights: jax.Array) -> jax.Array:
@@ -165,7 +178,7 @@ def one_model_on_host(state: TrainState, field: str) -> PyTree:
     """The parameters or the variables of `state`. Where replicas differ, their mean."""
 
     def one_leaf(x: jax.Array, is_per_replica: bool) -> Any:
-        return fetch(_mean(x) if is_per_replica else x)
+        return fetch(_one_of_replicas(x, state.is_robust) if is_per_replica else x)
 
     stored = jax.tree.map(one_leaf, getattr(state, field), getattr(per_replica_flags(state), field))
     return state.padding.removed({field: stored})[field]
@@ -188,9 +201,7 @@ def fetch(tree: PyTree) -> PyTree:
     return unpadded(copy) if isinstance(copy, TrainState) else copy
 
 
-@jax.jit
-def _mean(stack: jax.Array) -> jax.Array:
-    return mean_of_replicas(stack, jnp.ones(len(stack)))
+_one_of_replicas = jax.jit(one_of_replicas, static_argnums=1)
 
 
 def handed_out(state: TrainState, fields: Collection[str] = ("params", "opt_state", "frozen")) -> TrainState:
@@ -212,8 +223,6 @@ def handed_out(state: TrainState, fields: Collection[str] = ("params", "opt_stat
         sharding = x.sharding.update(spec=spec_of(dims[:dim] + dims_of(moved, x.ndim - dim)))
         if not isinstance(x, jax.Array) or name.partition("/")[0] not in fields:
             return shape.update(sharding=sharding)
-        if x.is_deleted():
-            raise ValueError(f"{name} has been donated to a step. Use the state that trainer.step returned.")
         return _moved(x, padding.layers, dim, sharding, sharding)
 
     leaves = [one(name, x) if name in padding.names else x for name, x in named_leaves(state)]
@@ -228,7 +237,8 @@ def taken_back(state: TrainState, like: TrainState) -> TrainState:
     def one(name: str, x: jax.Array, stored: Any) -> jax.Array:
         # Either of the two may have a dim of replicas that the other lacks.
         dim, stored_dim = int(name in state.per_replica), int(name in like.per_replica)
-        dims = [(DATA,)] * dim + dims_of(stored.sharding.spec, stored.ndim)[stored_dim:]
+        replicas = dims_of(jax.P(axis_of_replicas(stored.sharding.mesh.shape, len(x))), 1) * dim
+        dims = replicas + dims_of(stored.sharding.spec, stored.ndim)[stored_dim:]
         padded = _moved(x, padding.slots, dim, x.sharding, stored.sharding.update(spec=spec_of(dims)))
         x.delete()
         return padded

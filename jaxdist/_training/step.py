@@ -21,7 +21,7 @@ from jax import lax
 from jaxdist._analysis.trace import LossInputs
 from jaxdist._analysis.variables import Merge
 from jaxdist._collectives.mean import safe_divide
-from jaxdist._common.loss import PREDICTIONS, Loss, LossFn, Predictions, with_changes
+from jaxdist._common.loss import PREDICTIONS, Loss, LossFn, PlacedRows, Predictions, with_changes
 from jaxdist._common.traits import cleared, declared_loss_scale, holds_rounds, traits_in
 from jaxdist._common.trees import (
     PyTree,
@@ -46,6 +46,7 @@ from jaxdist._execution.gradients import (
 from jaxdist._execution.mapping import Execution
 from jaxdist._execution.replicas import PER_REPLICA, in_one_shard_map
 from jaxdist._execution.runner import StoredModel, Totals
+from jaxdist._execution.shared_devices import Drawn
 from jaxdist._execution.split_loss import Outcome, PassInputs, SplitPass
 from jaxdist._passes.optional import OWNERS
 from jaxdist._pipeline.staged import StagedLoss
@@ -157,6 +158,7 @@ class _ForReplicas(NamedTuple):
     keywords: UpdateKeywords
     loss_scale: jax.Array | None
     participating: jax.Array
+    drawn: Drawn | None
 
 
 def step(training: Training, state: TrainState, inputs: Inputs) -> tuple[TrainState, Metrics]:
@@ -164,7 +166,8 @@ def step(training: Training, state: TrainState, inputs: Inputs) -> tuple[TrainSt
     execution, layout = training.execution, training.execution.batch_layout
     state = dataclasses.replace(state, opt_state=cleared(state.opt_state))
     scale = _loss_scales(state.opt_state, layout.replicas)
-    participating = _participating(inputs, layout.replicas)
+    participating, drawn = _participating(inputs, layout.replicas), _drawn(training, state)
+    participating = participating & drawn.flags if drawn else participating
     # Weights that the caller gives count for the variables as they do for the gradients.
     weights = inputs.per_replica.get("batch_weight")
     has_own_weights = weights is not None or "batch_weight" in inputs.tx_args
@@ -193,21 +196,36 @@ def step(training: Training, state: TrainState, inputs: Inputs) -> tuple[TrainSt
         specs = replica_specs(state)
         in_specs, out_specs = (specs, PER_REPLICA), (specs.params, specs.opt_state, PER_REPLICA)
         update = in_one_shard_map(update, execution.mesh, execution.manual_axes, in_specs, out_specs)
-    params, opt_state, outcome = update(state, _ForReplicas(microbatches, inputs.per_replica, scale, participating))
+    for_replicas = _ForReplicas(microbatches, inputs.per_replica, scale, participating, drawn)
+    params, opt_state, outcome = update(state, for_replicas)
 
+    outcome = outcome if is_outcome_per_replica else outcome_of(outcome)
+    totals = _with_rows_in_order(outcome.totals, layout, inputs)
     if is_outcome_per_replica:
-        outcome = outcome._replace(totals=outcome.totals.only(participating))
-        shares = _shares(layout, outcome.totals, participating, weights)
+        totals = totals.only(participating)
+        shares = _shares(layout, totals, participating, weights)
     else:
-        outcome = outcome_of(outcome)
-        shares = Shares(outcome.totals.weight, jnp.ones(1))
-    metrics = _with_chain_metrics(outcome.totals.summed().metrics(), opt_state)
+        shares = Shares(totals.weight, jnp.ones(1))
+    metrics = _with_chain_metrics(totals.summed().metrics(), opt_state)
     changes = merged_variables(state, outcome.variables, execution.merges, shares, metrics.get("skipped", False))
     variables = with_changes(state.variables, changes)
     state = dataclasses.replace(state, step=state.step + 1, params=params, opt_state=opt_state, variables=variables)
-    return state, with_state_metrics(
-        metrics, unpadded(state), jnp.broadcast_to(participating, execution.mesh.shape[DATA])
-    )
+    return state, with_state_metrics(metrics, unpadded(state), jnp.broadcast_to(participating, execution.replicas))
+
+
+def _drawn(training: Training, state: TrainState) -> Drawn | None:
+    """The replicas whose gradients the next round will use, if the others need not run."""
+    execution = training.execution
+    if not (training.chain.needs_only_drawn and execution.replicas_stand_alone):
+        return None
+    if PlacedRows in execution.trace.kinds.values():  # Those rows are wanted of every replica.
+        return None
+    return next(Drawn(x.drawn(execution.replicas), x.drawn_share) for x in traits_in(state.opt_state) if x.drawn)
+
+
+def _with_rows_in_order(totals: Totals, layout: BatchLayout, inputs: Inputs) -> Totals:
+    """The rows that an uneven batch gives need not be those of its layout, but they have no padding either."""
+    return totals.with_rows_joined((lambda rows: rows) if inputs.is_uneven else layout.from_groups)
 
 
 def _loss_scales(opt_state: optax.OptState, replicas: int) -> jax.Array | None:
@@ -277,11 +295,12 @@ def _update(
         sets_weight=sets_weight,
         weights=loss_weights,
         averages=averages,
+        drawn=for_replicas.drawn,
     )
     # Divided by the weight that the chain gets, the replicas' losses average as their gradients do.
     loss_weight = results.weight if sets_weight else results.totals.weight
     computed = {REPLICA_LOSS: safe_divide(results.totals.sums["loss"], loss_weight)}
-    workers_for_each = execution.mesh.shape[DATA] // execution.batch_layout.replicas
+    workers_for_each = execution.replicas // execution.batch_layout.replicas
     if sets_weight and (execution.constant_weight is None or own is not for_replicas.keywords):
         computed["batch_weight"] = results.weight / workers_for_each
     elif sets_weight:  # A constant spares the chain a collective.
@@ -293,7 +312,8 @@ def _update(
         own = own | computed
 
     totals, updated = outcome_of(Outcome(results.totals, results.variables)) if outcome_of else (results.totals, {})
-    updated = own_variables(state, updated, totals.weight)
+    drawn = for_replicas.drawn
+    updated = own_variables(state, updated, drawn.only(totals.weight) if drawn else totals.weight)
     to_average = {} if execution.is_reduced else for_a_round(state, updated, execution.merges)
     new, averaged = apply_chain(
         training.tx,
@@ -314,7 +334,7 @@ def _specs_for_owners(training: Training, state: TrainState) -> StoredSpecs | No
     """None if the chain's matrices get no owners. Those need all the matrices at once, which would undo offloading."""
     has_matrices = any(jnp.ndim(x) > 1 for x in jax.tree.leaves(state.params))
     is_offloading = any(map(is_offloaded, jax.tree.leaves(state.opt_state)))
-    if OWNERS in training.execution.skipped or is_offloading or not has_matrices:
+    if OWNERS in training.execution.skipped or is_offloading or training.execution.shares_devices or not has_matrices:
         return None
     return StoredSpecs(training.param_specs + training.opt_state_specs, training.grad_specs)
 
@@ -323,7 +343,8 @@ def evaluate(execution: Execution, state: TrainState, inputs: Inputs) -> tuple[M
     state = with_one_model(state)
     pass_inputs, split_pass = microbatches_of(execution, state, inputs)
     totals = replica_totals(execution, stored_model(state), *pass_inputs)
-    totals = (split_pass.outcome(totals).totals if split_pass else totals).summed()
+    totals = split_pass.outcome(totals).totals if split_pass else totals
+    totals = _with_rows_in_order(totals, execution.batch_layout, inputs).summed()
     return totals.metrics(), totals
 
 
@@ -390,7 +411,7 @@ def as_loss(fn: Callable[..., PyTree]) -> LossFn:
 
     @functools.wraps(fn, updated=())  # It declares the same keywords.
     def loss(*args: PyTree, **keywords: Any) -> Loss:
-        rows = len(jax.tree.leaves(args[-1])[0])
+        rows = max(map(len, jax.tree.leaves(args[-1])), default=1)
         return Loss(jnp.zeros(rows), metrics={PREDICTIONS: Predictions(fn(*args, **keywords))})
 
     return loss
@@ -402,7 +423,10 @@ def predict(execution: Execution, moved: dict[str, jax.P], state: TrainState, in
     leaves = (lax.with_sharding_constraint(x, moved[name]) if name in moved else x for name, x in named_leaves(state))
     state = with_leaves(state, leaves)
     pass_inputs, _ = microbatches_of(execution, state, inputs)
-    rows = execution.batch_layout.in_order(replica_predictions(execution, stored_model(state), *pass_inputs))
+    stacked = replica_predictions(execution, stored_model(state), *pass_inputs)
+    if inputs.is_uneven:  # It is a single microbatch.
+        return jax.tree.map(lambda x: x[0, 0, 0], stacked)
+    rows = execution.batch_layout.in_order(stacked)
     return execution.split.predictions(rows) if execution.split else rows
 
 

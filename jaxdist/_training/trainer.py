@@ -12,12 +12,12 @@ import optax
 from jaxdist._analysis.precision import PRECISIONS
 from jaxdist._common.checks import check_choice, check_count, check_instance, check_memory_limit
 from jaxdist._common.compiler import checked_options, require_known_options
-from jaxdist._common.loss import LossFn
+from jaxdist._common.loss import LossFn, PerExample
 from jaxdist._common.signatures import hide_statics, show_statics
 from jaxdist._common.trees import PyTree
 from jaxdist._execution.runner import Totals, metrics_of_a_pass
 from jaxdist._passes.optional import OPTIONAL_PASSES
-from jaxdist._plans.batches import batch_size, batch_spec, spec_of_results
+from jaxdist._plans.batches import spec_of_results
 from jaxdist._plans.plan import Plan, data_parallel
 from jaxdist._report.rates import rates_for
 from jaxdist._report.report import Report
@@ -69,12 +69,9 @@ class Trainer(TrainerSettings):
         Returns:
             The state at step 0, sharded as the plan says.
         """
-        if batch is not None and not isinstance(batch, FedBatch):
-            batch_size(batch)
-        call = checked_call(self.plan.mesh, batch, tx_args=tx_args)
-        return first_state(
-            self, self._programs.layouts, call.inputs, key, params=params, variables=variables, frozen=frozen
-        )
+        inputs = checked_call(self, batch, tx_args=tx_args).inputs
+        inputs = inputs._replace(batch=None) if batch is None else inputs
+        return first_state(self, self._programs.layouts, inputs, key, params=params, variables=variables, frozen=frozen)
 
     def step(
         self,
@@ -89,8 +86,8 @@ class Trainer(TrainerSettings):
 
         Args:
             state: What `init` or the last step returned.
-            batch: A pytree of arrays with one row per example, the same in every process, or what `feed` yields. It
-                may be changed as soon as the call returns.
+            batch: A pytree of arrays with one row per example, the same in every process, or what `feed` yields. Its
+                arrays may differ in length, and it may be None. It may be changed as soon as the call returns.
             context: Passed to the loss, the same for all microbatches. Numbers and arrays in it are traced; anything
                 else is a constant.
             tx_args: Keywords for `tx.update` that all replicas share.
@@ -100,7 +97,8 @@ class Trainer(TrainerSettings):
             The next state, and the metrics: `"loss"`, `"weight"`, the loss's own, and those that the chain offers,
             such as `"skipped"` and the new `"loss_scale"` under loss scaling.
         """
-        return self._programs.step(state, self._call("step", batch, context, tx_args, per_replica))
+        state, metrics = self._programs.step(state, self._call("step", batch, context, tx_args, per_replica))
+        return state, _unwrapped(metrics, batch)
 
     def evaluate(self, state: TrainState, batch: PyTree, *, context: Any = None) -> Metrics:
         """Runs `eval_fn` on the one model that `params` and `variables` give. The state stays valid.
@@ -120,8 +118,8 @@ class Trainer(TrainerSettings):
 
         is_list_of_fed = isinstance(batch, list) and any(isinstance(item, FedBatch) for item in batch)
         if isinstance(batch, Iterator) or is_list_of_fed:
-            return metrics_of_a_pass(of_one(item)[1] for item in batch)
-        return of_one(batch)[0]
+            return _unwrapped(metrics_of_a_pass(_with_own_rows(of_one(item)[1], item) for item in batch), None)
+        return _unwrapped(of_one(batch)[0], batch)
 
     def predict(
         self,
@@ -139,7 +137,8 @@ class Trainer(TrainerSettings):
                 what it does to `variables` is dropped. Each new function is compiled. Under stages it is pipelined if
                 it passes through the layers once, and otherwise runs as under `fsdp`. Weights that a loop reads in
                 every iteration, as in generation, are gathered once before it if they fit the memory limit.
-            state, batch, context: As for `step`. The batch may have any size.
+            state, batch, context: As for `step`. The batch may have any size. If it is None or its arrays differ in
+                length, `fn` may return any arrays.
             plan: Another plan on the same devices to run under. A copy of the weights moves there for the call.
 
         Returns:
@@ -181,7 +180,7 @@ class Trainer(TrainerSettings):
             >>> float(trainer.evaluate(trainer.init(1.0), trainer.feed(loader))["loss"])
             5.0
         """
-        return feed(self.plan.mesh, batches)
+        return feed(self.plan, batches)
 
     def params(self, state: TrainState, *, host: bool = False) -> PyTree:
         """The trained parameters, as one model.
@@ -228,7 +227,7 @@ class Trainer(TrainerSettings):
         """
         if fn is not None or plan is not None:
             return self._prediction(fn, state, batch, plan, **keywords).lower()
-        return self._programs.step_for(state, checked_call(self.plan.mesh, batch, **keywords)).lower()
+        return self._programs.step_for(state, checked_call(self, batch, **keywords)).lower()
 
     def report(
         self,
@@ -255,7 +254,7 @@ class Trainer(TrainerSettings):
         all_rates = rates_for(list(self.plan.mesh.devices.flat), rates)
         if fn is not None or plan is not None:
             return report_on(self._prediction(fn, state, batch, plan, **keywords), plan or self.plan, None, all_rates)
-        call = checked_call(self.plan.mesh, batch, **keywords)
+        call = checked_call(self, batch, **keywords)
         _, report = compile_and_report(self._programs, state, call, all_rates)
         return report
 
@@ -270,7 +269,7 @@ class Trainer(TrainerSettings):
     def _prediction(self, fn: Any, state: TrainState, batch: PyTree, plan: Plan | None, context: Any = None) -> Step:
         if fn is None:
             raise ValueError(f"plan={plan} is for predict, so it needs fn too. For a step, make a trainer with it.")
-        call = checked_call(self.plan.mesh, batch, context)
+        call = checked_call(self, batch, context)
         predictions, shapes = self._predictions.prepared(
             fn, jax.tree.map(with_sharding, hide_statics(state)), plan, call
         )
@@ -286,7 +285,7 @@ class Trainer(TrainerSettings):
 
     @functools.cached_property
     def _checked_call(self) -> RepeatedCalls:
-        return RepeatedCalls(self.plan.mesh)
+        return RepeatedCalls(self)
 
     def _call(self, method: str, batch: PyTree, *others: Any) -> CheckedCall:
         """The checked inputs of `method`. The `others` are the context and the chain's keywords."""
@@ -299,7 +298,24 @@ class Trainer(TrainerSettings):
 
 
 def _spec_of_results(plan: Plan, batch: PyTree) -> jax.P:
-    return batch_spec(plan.mesh) if isinstance(batch, FedBatch) else spec_of_results(plan.mesh, batch)
+    return spec_of_results(plan.mesh, batch.arrays if isinstance(batch, FedBatch) else batch)
+
+
+def _is_per_example(node: Any) -> bool:
+    return isinstance(node, PerExample)
+
+
+def _with_own_rows(tree: PyTree, batch: PyTree) -> PyTree:
+    """`tree`, in which each `PerExample` has only the rows that this process gave, if `batch` is from a feed."""
+    if not isinstance(batch, FedBatch):
+        return tree
+    return jax.tree.map(lambda x: own_rows_of(x, batch) if _is_per_example(x) else x, tree, is_leaf=_is_per_example)
+
+
+def _unwrapped(metrics: Metrics, batch: PyTree) -> Metrics:
+    """The metrics as the user gets them, with bare rows in place of each `PerExample`."""
+    metrics = _with_own_rows(metrics, batch)
+    return jax.tree.map(lambda x: x.value if _is_per_example(x) else x, metrics, is_leaf=_is_per_example)
 
 
 def distribute(

@@ -167,6 +167,10 @@ def in_init_context(context: InitContext) -> Iterator[None]:
         _INIT_CONTEXT.reset(token)
 
 
+def is_initialized_by_trainer() -> bool:
+    return _INIT_CONTEXT.get() is not None
+
+
 def with_measurements(update: Callable[..., Any], state: optax.OptState, params: ArrayTree) -> optax.OptState:
     """Under the trainer, `state` with zeros for everything that `optax.monitor` and `optax.snapshot` will measure.
 

@@ -16,7 +16,6 @@ from jaxdist._common.traits import replicas_may_differ
 from jaxdist._common.trees import PyTree, floats, with_floats
 from jaxdist._passes.optional import CONSTRAIN, FLOAT8, FUSE, OPTIONAL_PASSES, OUR_FAULT, RECOMPUTE, SPLIT
 from jaxdist._passes.options import Recompute
-from jaxdist._plans.mesh import DATA
 from jaxdist._plans.plan import data_parallel
 from jaxdist._training.trainer import Trainer
 from jaxdist._transforms.loss_scaling import loss_scaled
@@ -158,7 +157,7 @@ def _on_the_whole_batch(trainer: Trainer, observed: Observation, batch: PyTree, 
     if not any(isinstance(eqn.params["mesh"], jax.sharding.Mesh) for eqn in observed.execution.trace.shard_maps):
         one_device = data_parallel(logical_rules=trainer.plan.logical_rules, devices=jax.local_devices()[:1])
         return observe(dataclasses.replace(trainer, plan=one_device), observed.start, batch, context=context)
-    replicas = trainer.plan.mesh.shape[DATA]
+    replicas = trainer.plan.replicas
     unsplit = dataclasses.replace(
         trainer, plan=dataclasses.replace(trainer.plan, microbatches=1), independent_microbatches=True
     )

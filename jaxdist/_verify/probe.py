@@ -148,11 +148,11 @@ def observe(trainer: Trainer, start: Mapping[str, Any], batch: PyTree, **keyword
     left_out |= state_metric_names(state.opt_state, metrics)
     return Observation(
         before=dataclasses.replace(before, opt_state=before.opt_state.inner),
-        record=record if trainer.plan.mesh.shape[DATA] > 1 else jax.tree.map(lambda x: x[None], record),
+        record=record if trainer.plan.replicas > 1 else jax.tree.map(lambda x: x[None], record),
         metrics=fetch({name: x for name, x in metrics.items() if name not in left_out}),
         opt_state=named_arrays(opt_state=jax.tree.map(lambda x, own: None if own else x, opt_state, is_per_replica)),
         variables=fetch(state.variables),
-        execution=trainer._programs.step_for(state, checked_call(trainer.plan.mesh, batch, **keywords)).execution,
+        execution=trainer._programs.step_for(state, checked_call(trainer, batch, **keywords)).execution,
     )
 
 
@@ -166,7 +166,7 @@ def _memory_settings_of(
     if trainer.memory_limit is None:
         return None
     state = trainer.init(**start, batch=batch, tx_args=keywords.get("tx_args"))
-    return trainer._programs.fitted(state, checked_call(trainer.plan.mesh, batch, **keywords)).settled().memory_settings
+    return trainer._programs.fitted(state, checked_call(trainer, batch, **keywords)).settled().memory_settings
 
 
 def weighted_mean(stacks: PyTree, weights: np.ndarray) -> PyTree:

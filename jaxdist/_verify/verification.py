@@ -15,7 +15,7 @@ from jaxdist._common.traits import Traits, traits_in
 from jaxdist._common.trees import PyTree, named_leaves
 from jaxdist._pipeline.layers.graph import NoPartitionError
 from jaxdist._training.chain import chain_for, mesh_of_one_device
-from jaxdist._training.inputs import Inputs
+from jaxdist._training.inputs import checked_call
 from jaxdist._training.planning import Planner
 from jaxdist._training.state import fetch
 from jaxdist._training.trainer import Trainer
@@ -106,6 +106,8 @@ def verify(
         if observed.record.weight.sum() == 0:
             raise ValueError("The batch has a weight of 0, so there is no gradient to compare. Give another.")
         is_reweighted = not {"batch_weight", "participating"}.isdisjoint([*(tx_args or ()), *(per_replica or ())])
+        # Clients that a round leaves out count for nothing either.
+        is_reweighted |= any(traits.drawn for traits in traits_in(observed.before.opt_state))
         findings = list(_check_loss(trainer, observed, batch, context, rtol, is_reweighted))
         tx = chain_for(trainer.tx, trainer.precision, observed.before.params)
         replay = ChainReplay(tx, observed, tx_args or {}, per_replica or {}, rtol)
@@ -155,7 +157,7 @@ def _draws_for_examples(trace: Trace) -> bool:
 def _is_deterministic(trainer: Trainer, observed: Observation, batch: PyTree, context: PyTree) -> bool:
     """Whether this trainer's loss draws no random numbers, and can be trained under its plan."""
     try:
-        trace = Planner(trainer).trace(observed.before, Inputs(batch, context, {}, {}))
+        trace = Planner(trainer).trace(observed.before, checked_call(trainer, batch, context).inputs)
     except NoPartitionError:
         return False
     return not trace.is_random
@@ -182,7 +184,9 @@ def _check_chain(replay: ChainReplay, declared: list[Traits]) -> Iterator[Findin
         error = replay.check_against_one_worker(scales_with_workers=scales)
         yield "the updates and the optimizer state match one device", error
 
-    if any(traits.variables_field for traits in declared):
+    if any(traits.overlaps for traits in declared):
+        yield "Overlapped rounds leave each replica its latest update, so no round was checked for agreement.", None
+    elif any(traits.variables_field for traits in declared):
         spread = replay.check_rounds()
         missed = f"No round over the whole model came within {LONGEST_PERIOD} steps, so none was checked."
         yield missed if spread is None else "the replicas agree after a round", spread

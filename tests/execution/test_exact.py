@@ -45,7 +45,7 @@ def assert_exact(trainer, params, batch, expected=None, tolerance=2e-5):
 
 def way_of(trainer, params=W, batch=BATCH, **keywords):
     state = trainer.init(jax.eval_shape(lambda: params))
-    return trainer._programs.step_for(state, checked_call(trainer.plan.mesh, batch, **keywords)).execution.way
+    return trainer._programs.step_for(state, checked_call(trainer, batch, **keywords)).execution.way
 
 
 def rows(count):

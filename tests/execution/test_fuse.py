@@ -210,7 +210,7 @@ def model(attend=KERNEL["jax"], head=lambda logits, labels, b: logits[..., 0].me
 
 
 def fusions(trainer, params=PARAMS, batch=BATCH):
-    call = jd._training.inputs.checked_call(trainer.plan.mesh, batch)
+    call = jd._training.inputs.checked_call(trainer, batch)
     trace = trainer._programs.step_for(trainer.init(jax.eval_shape(lambda: params)), call).execution.trace
     return [(x.kind, x.how) for x in trace.fusions]
 

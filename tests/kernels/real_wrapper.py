@@ -57,8 +57,6 @@ def backward(query, key, value, bias, *others, **params):
 def cudnn_here():
     """Makes `jd.attention` take cuDNN. On a GPU that is the real one. Gives the list of the formula's calls."""
     with contextlib.ExitStack() as stack:
-        # On a GPU the suite asks for the highest precision, which the kernel does not have.
-        stack.enter_context(jax.default_matmul_precision(None))
         if jax.default_backend() == "cpu":
             mlir.register_lowering(wrapper._dot_product_attention_fwd_p, mlir.lower_fun(forward), "cpu")
             mlir.register_lowering(wrapper._dot_product_attention_bwd_p, mlir.lower_fun(backward), "cpu")

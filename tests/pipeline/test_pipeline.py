@@ -313,7 +313,7 @@ def test_the_program_does_not_grow_with_microbatches_or_layers(recompute):
 def test_a_batch_without_a_good_divisor_is_named_and_the_remedy_pipelines_it(size, count):
     def schedule(**options):
         trainer = jd.distribute(STAGED, SGD, plan_of(stage=4, **options))
-        call = checked_call(trainer.plan.mesh, mlp_batches(1, size)[0])
+        call = checked_call(trainer, mlp_batches(1, size)[0])
         return trainer._programs.step_for(trainer.init(stack(4)), call).execution.runner.schedule
 
     with pytest.warns(UserWarning, match=f"{size} examples divides into only {count} microbatches.*microbatches=4"):

@@ -53,7 +53,7 @@ def text(rows, length):
 def checked_report(params, batch, last=head, accumulate=1, **options):
     """The report on a step that has been compared with one device."""
     trainer = jd.distribute(jd.staged_loss(embed, block, last), synced(SGD), plan_of(**options), accumulate=accumulate)
-    state, call = trainer.init(params, batch=batch), checked_call(trainer.plan.mesh, batch)
+    state, call = trainer.init(params, batch=batch), checked_call(trainer, batch)
     step, report = compile_and_report(trainer._programs, state, call)
     state, metrics = step(state, call.arrays)
     expected, (expected_metrics,) = one_device(whole, SGD, params, [batch])
@@ -93,7 +93,7 @@ def test_fsdp_gathers_and_reduces_once_in_a_step(options, capfd):
 
 def pipelines_of(last):
     trainer = jd.distribute(jd.staged_loss(embed, block, last), SGD, plan_of(stage=2, fsdp=2, microbatches=2))
-    call = checked_call(trainer.plan.mesh, text(8, 2))
+    call = checked_call(trainer, text(8, 2))
     return trainer._programs.step_for(trainer.init(jax.eval_shape(model)), call).execution.batch_layout.pipelines
 
 

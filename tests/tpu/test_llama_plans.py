@@ -48,7 +48,7 @@ def compiled(generation, name):
     plan, batch = jd.hybrid_parallel(**MESHES[name], devices=tpu_devices(generation)), llama.batch_of()
     trainer = jd.distribute(llama.loss_fn, tx, plan)
     state = trainer.init(llama.PARAMS, batch=batch)
-    return compile_and_report(trainer._programs, state, checked_call(plan.mesh, batch))
+    return compile_and_report(trainer._programs, state, checked_call(trainer, batch))
 
 
 def report_of(generation, name):

@@ -140,7 +140,6 @@ def test_a_loaders_error_reaches_the_caller_and_ends_the_feed():
         (np.ones((4, 4)), TypeError, "got a ndarray"),
         (lambda: [], TypeError, "got a function"),
         ([{"x": np.ones(2), "name": np.array(["a", "b"])}], TypeError, "batch/name has dtype <U1"),
-        ([{"x": np.ones(2), "y": np.ones(3)}], ValueError, "batch/x has 2, batch/y has 3"),
     ],
 )
 def test_what_cannot_be_fed_is_named(batches, error, message):

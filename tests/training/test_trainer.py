@@ -160,8 +160,10 @@ def test_a_refused_step_loses_nothing(loss_fn, batch, error, message):
         on_8_devices(
             lambda: jd.distribute(linear, optax.masked(TX, [True, False])).init([0.0, 0.0]), ValueError, "params/1"
         ),
-        (lambda: jd.distribute(linear, jd.all_reduce("batch")).init(0.0), NameError, "'batch' is not bound.*'data'"),
-        (lambda: jd.distribute(linear, jd.broadcast(root=8)).init(0.0), ValueError, "root=8"),
+        on_8_devices(
+            lambda: jd.distribute(linear, jd.all_reduce("batch")).init(0.0), NameError, "'batch' is not bound.*'data'"
+        ),
+        on_8_devices(lambda: jd.distribute(linear, jd.broadcast(root=8)).init(0.0), ValueError, "root=8"),
         (lambda: jd.distribute(linear, optax.adam), TypeError, "tx="),
         (lambda: jd.distribute(linear, TX, jd.data_parallel), TypeError, "plan="),
         (lambda: jd.distribute(linear, TX, accumulate=0), ValueError, "accumulate=0"),
