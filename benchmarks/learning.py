@@ -61,8 +61,10 @@ def synchronous(compress: compression.Compressor | None = None) -> Chain:
     return lambda inner: optax.chain(jd.all_reduce(compress=compress), inner)
 
 
-def in_rounds(every: int, compress: compression.Compressor | None = None, momentum: float = 0.5) -> Chain:
-    rounds = jd.average_parameters(averaging.diloco(0.8, momentum), every=every, compress=compress)
+def in_rounds(
+    every: int, compress: compression.Compressor | None = None, momentum: float = 0.5, *, overlap: bool = False
+) -> Chain:
+    rounds = jd.average_parameters(averaging.diloco(0.8, momentum), every=every, compress=compress, overlap=overlap)
     return lambda inner: optax.chain(inner, rounds)
 
 
@@ -73,6 +75,8 @@ CHAINS = {
     "every 18, 2 bits": in_rounds(18, compression.quantized(2)),
     "every 16, 4 bits": in_rounds(16, compression.quantized(4)),
     "every 16, 4 bits, momentum 0.7": in_rounds(16, compression.quantized(4), momentum=0.7),
+    "every 16": in_rounds(16),
+    "every 16, overlapped": in_rounds(16, overlap=True),
     "every 18": in_rounds(18),
     "every 18, 2 bits, rounded once": in_rounds(18, rounded_once(2)),
     "all-reduce, 4 bits": synchronous(compression.quantized(4)),

@@ -19,8 +19,9 @@ def test_flax_loop_learns_as_on_one_device(run, name, monkeypatch, capsys):
     assert output.numbers("loss")[:1] == pytest.approx(alone.numbers("loss"), abs=1e-4)
 
 
-def test_fedavg_learns_the_digits(run):
-    assert run("fedavg_digits.py").numbers("test accuracy:")[-1] > 0.85
+def test_fedavg_learns_the_digits_and_the_median_does_so_despite_garbage(run):
+    mean, spoiled, median = run("fedavg_digits.py").numbers("test accuracy:")[2::3]
+    assert mean > 0.85 and spoiled < 0.2 and median > 0.7
 
 
 def test_a_mixture_learns_on_four_devices_as_on_one(run, tmp_path):

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
@@ -62,6 +63,27 @@ def test_the_chains_to_copy_save_what_the_manual_says(name, times_less):
         return trainer.report(trainer.init(params), tokens).bytes_per_step
 
     assert bytes_per_step(chains["exact"]) / bytes_per_step(chains[name]) == pytest.approx(times_less, rel=0.03)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.devices(8)
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_the_recipe_for_dp_sgd_clips_as_optax_does_and_adds_its_noise_once(accumulate):
+    recipe = {}
+    exec(BLOCKS["recipes.md"][0] + next(block for block in BLOCKS["recipes.md"] if "add_noise" in block), recipe)
+    model, x = eqx.nn.MLP(4, 4, 64, 2, key=jax.random.key(0)), 5 * recipe["x"]
+    by_example = jax.vmap(lambda row: eqx.filter_grad(lambda m: recipe["loss_fn"](m, row[None])[0])(model))(x)
+    sums, clipped = optax.per_example_global_norm_clip(jax.tree.leaves(by_example), recipe["CLIP"])
+
+    def beyond_the_clipped_mean(*links):
+        tx = optax.chain(jd.all_reduce(), *links, optax.sgd(1.0))
+        trainer = jd.distribute(recipe["clipped_loss"], tx, accumulate=accumulate)
+        before = jax.tree.leaves(eqx.filter(model, eqx.is_array))
+        after = jax.tree.leaves(trainer.step(trainer.init(model), x)[0].params)
+        return jnp.concatenate([(a - b - c / len(x)).ravel() for a, b, c in zip(before, after, sums, strict=True)])
+
+    assert clipped > 8 and jnp.abs(beyond_the_clipped_mean()).max() < 1e-6
+    assert beyond_the_clipped_mean(recipe["noise"]).std() == pytest.approx(1.1 / 32, rel=0.05)
 
 
 @pytest.mark.exhaustive

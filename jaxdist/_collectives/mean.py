@@ -27,6 +27,7 @@ from jaxdist._collectives.axes import (
     varying_axes,
     worker_count,
 )
+from jaxdist._collectives.early import last_transfer
 from jaxdist._common.checks import check_number
 from jaxdist._common.traits import Traits
 from jaxdist._common.trees import all_finite, dtype_of, is_inexact, upcast, weight_dtype, with_leaves
@@ -231,7 +232,8 @@ def exact_mean(leaves: Leaves, weight: Any, share: Any, axes: Axes) -> Leaves:
         return list(map(jnp.asarray, leaves))
     is_scaled_later = [are_equal and jnp.finfo(dtype_of(x)).bits >= 32 for x in leaves]
     sent = [jnp.asarray(x) if later else scaled(x, share) for x, later in zip(leaves, is_scaled_later, strict=True)]
-    sums = zip(sum_leaves(sent, axes), is_scaled_later, strict=True)
+    with last_transfer():
+        sums = zip(sum_leaves(sent, axes), is_scaled_later, strict=True)
     share_as = functools.cache(lambda dtype: jnp.asarray(share, dtype))
     return [x * share_as(weight_dtype(x)) if later else x for x, later in sums]
 

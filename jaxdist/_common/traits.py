@@ -133,6 +133,10 @@ def holds_rounds(opt_state: optax.OptState) -> bool:
     return any(traits.variables_field for traits in traits_in(opt_state))
 
 
+def has_overlapped_rounds(opt_state: optax.OptState) -> bool:
+    return any(traits.overlaps for traits in traits_in(opt_state))
+
+
 def swap_variables(opt_state: optax.OptState, variables: Any) -> tuple[optax.OptState, Any]:
     """Puts `variables` into the first state that has a field for them, and returns what that field held."""
     held: list[Any] = []

@@ -299,6 +299,12 @@ def options_for_float8(mesh: Mesh) -> dict[str, Any]:
     return {"xla_gpu_enable_triton_gemm": False} if generation_of(mesh.devices.flat[0]) else {}
 
 
+def options_for_overlap(mesh: Mesh) -> dict[str, Any]:
+    """Compiler options with which a GPU's collectives within a node do not queue behind one between nodes."""
+    has_option = jax.__version_info__ >= (0, 11, 2) and generation_of(mesh.devices.flat[0])
+    return {"xla_gpu_collective_domain_assignment": "scale_up_fabric"} if has_option else {}
+
+
 def drop_source_lines(mesh: Mesh) -> None:
     """Leaves source lines out of the programs of this process, in a run of several processes on CPUs.
 

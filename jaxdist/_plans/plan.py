@@ -1,6 +1,7 @@
 """`Plan`, and the functions that make one."""
 
 import dataclasses
+import html
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +18,8 @@ from jaxdist._plans import batches
 from jaxdist._plans.batches import to_devices
 from jaxdist._plans.layers import stacks_at
 from jaxdist._plans.mesh import DATA, EXPERT, FSDP, MODEL, SEQUENCE, STAGE, make_mesh, shards_of_a_replica
-from jaxdist._plans.schedule import DEFAULT_SCHEDULE, check_schedule
+from jaxdist._plans.mesh_picture import mesh_html
+from jaxdist._plans.schedule import DEFAULT_SCHEDULE, Schedule, check_schedule, schedule_html
 from jaxdist._plans.specs import (
     Placement,
     Rules,
@@ -47,7 +49,6 @@ class Plan:
     """
 
     mesh: Mesh
-    replicas: int
     rules: Rules
     logical_rules: LogicalRules
     zero_stage: int
@@ -58,6 +59,10 @@ class Plan:
     pad_layers: bool = False
     token_dim: int | None = None
     memory_limit: float | None = dataclasses.field(default=None, compare=False)
+    replicas: int = 0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "replicas", self.replicas or self.mesh.shape[DATA])
 
     def specs(self, params: PyTree, *, forward: Forward | None = None, blocks: str = "blocks") -> PyTree:
         """Where each parameter belongs.
@@ -151,6 +156,12 @@ class Plan:
         if self.rules:
             shown.append(f"rules={list(self.rules)}")
         return f"Plan({', '.join(shown)})"
+
+    def _repr_html_(self) -> str:
+        parts = [f"<b>{html.escape(repr(self))}</b>", mesh_html(self.mesh, self.replicas)]
+        if self.mesh.shape[STAGE] > 1 and self.microbatches:
+            parts.append(schedule_html(Schedule(self.schedule, self.mesh.shape[STAGE], self.microbatches, self.chunks)))
+        return f"<div>{''.join(parts)}</div>"
 
     def _place(self, params: PyTree, forward: Forward | None, blocks: str) -> list[Placement]:
         sharding, params = sharding_rules_of(self), hide_statics(params)
@@ -247,22 +258,21 @@ def hybrid_parallel(
     if data is None:
         data = 1 if -1 in (stage, fsdp, expert, sequence, model) else -1
     mesh = make_mesh({DATA: data, STAGE: stage, FSDP: fsdp, EXPERT: expert, SEQUENCE: sequence, MODEL: model}, devices)
+    if replicas is not None:
+        _check_replicas(replicas, mesh)
     pairs = logical_rules.items() if isinstance(logical_rules, dict) else logical_rules or ()
     logical = tuple((name, axis) for name, axis in pairs)
     pipeline = microbatches, schedule, chunks, recompute, pad_layers
-    return Plan(mesh, _checked_replicas(replicas, mesh), rules, logical, ZERO_STAGES[shard], *pipeline, token_dim)
+    return Plan(mesh, rules, logical, ZERO_STAGES[shard], *pipeline, token_dim, replicas=int(replicas or 0))
 
 
-def _checked_replicas(replicas: int | None, mesh: Mesh) -> int:
-    if replicas is None:
-        return mesh.shape[DATA]
+def _check_replicas(replicas: int, mesh: Mesh) -> None:
     check_count("replicas", replicas)
     if replicas < mesh.shape[DATA]:
         raise ValueError(
             f"replicas={replicas}, but each of the {mesh.shape[DATA]} devices on `data` needs at least one. "
             "Pass fewer devices=, or give the others to fsdp."
         )
-    return int(replicas)
 
 
 def data_parallel(

@@ -6,6 +6,7 @@ import functools
 import itertools
 from typing import NamedTuple
 
+from jaxdist._common import drawing
 from jaxdist._common.checks import check_choice, check_count
 
 
@@ -148,6 +149,9 @@ class Schedule:
 
         return "\n".join(map(row, range(self.stages)))
 
+    def _repr_html_(self) -> str:
+        return schedule_html(self)
+
 
 def label_of(schedule: Schedule, task: Task) -> str:
     """The task's microbatch, and a letter for its chunk if a stage has several."""
@@ -203,3 +207,32 @@ def holds_outputs(schedule: Schedule) -> bool:
     """Whether an output of the last layer has to wait, since its backward pass does not come in the same tick."""
     last = schedule.chunks - 1, schedule.stages - 1
     return any(task.backward > task.forward for task in schedule.tasks if (task.chunk, task.stage) == last)
+
+
+def schedule_html(schedule: Schedule) -> str:
+    """A row for each stage and a column for each slot. A whole backward pass takes longer, so it is twice as wide."""
+    lengths = {
+        FORWARD: drawing.SLOT,
+        BACKWARD: drawing.SLOT if splits_backward(schedule) else 2 * drawing.SLOT,
+        WEIGHTS: drawing.SLOT,
+    }
+    colours = {FORWARD: drawing.BLUE, BACKWARD: drawing.ORANGE, WEIGHTS: drawing.GREEN}
+    starts, width = {}, drawing.LABELS
+    for tick, slot in slots_of(schedule):
+        starts[tick, slot], width = width, width + lengths[slot]
+
+    shapes = []
+    for stage in range(schedule.stages):
+        shapes.append(drawing.cell(drawing.LABELS, stage, width - drawing.LABELS, "#888", 0.12))
+        shapes.append(f'<text x="0" y="{stage * drawing.ROW + 15}">stage {stage}</text>')
+    for task, kind, tick, slot in bookings_of(schedule):
+        x, length = starts[tick, slot], lengths[slot]
+        place = f'x="{x + length // 2}" y="{task.stage * drawing.ROW + 15}"'
+        shapes.append(drawing.cell(x, task.stage, length, colours[kind], 0.6 if task.chunk % 2 else 0.35))
+        shapes.append(f'<text {place} text-anchor="middle">{label_of(schedule, task)}</text>')
+    for_weights = ", with those for the weights in green" * splits_backward(schedule)
+    return drawing.figure(
+        drawing.svg(shapes, width, schedule.stages),
+        f"{schedule.name}: forward passes in blue and backward passes in orange{for_weights}, numbered by microbatch"
+        f"{', lettered by chunk' * (schedule.chunks > 1)}. Stages wait in {schedule.idle_fraction:.0%} of the slots.",
+    )

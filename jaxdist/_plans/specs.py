@@ -333,6 +333,9 @@ def without_stage_on_layers(spec: jax.P, shape: tuple[int, ...], sizes: Mapping[
     return spec_of(_shard_largest_dim(STAGE, without_stage, shape, sizes, layer_dims=[0]))
 
 
+_FEW_COUNTS = 4096
+
+
 def place_state(sharding: ShardingRules, state: PyTree, params: Sequence[Placement]) -> list[Placement]:
     """The placement of each leaf of an optimizer's state, which follows its parameter as far as its shape allows.
 
@@ -349,7 +352,8 @@ def place_state(sharding: ShardingRules, state: PyTree, params: Sequence[Placeme
         dims = [axes if n % devices_on(axes, sizes) == 0 else () for n, axes in zip(shape, dims, strict=True)]
         if slots := next((p.slots for p in owners if p.shape[:1] == shape[:1]), None):
             dims = [(STAGE,), *(tuple(axis for axis in axes if axis != STAGE) for axes in dims[1:])]
-        for axis in sharding.state_axes:
+        # A few counts that belong to no parameter are not worth the all-gather that reading them would take.
+        for axis in sharding.state_axes if owners or leaf.size > _FEW_COUNTS else ():
             dims = _shard_largest_dim(axis, dims, shape, sizes)
         placements.append(Placement(name, shape, spec_of(dims), spec_of(dims), "", slots))
     return placements

@@ -12,9 +12,11 @@ import jax
 from jaxdist._analysis.float8 import Matmul
 from jaxdist._pipeline.choices import PartitionSummary
 from jaxdist._plans.mesh import EXPERT, SEQUENCE
+from jaxdist._plans.mesh_picture import mesh_html
+from jaxdist._plans.schedule import schedule_html
 from jaxdist._report.figures import Figures
 from jaxdist._report.formatting import DisplayTable, fold, in_bytes, in_seconds
-from jaxdist._report.pictures import activity_name, mesh_html, schedule_html, timeline_html, tokens_html
+from jaxdist._report.pictures import activity_name, timeline_html, tokens_html
 from jaxdist._report.timeline import (
     DEVICE,
     Activity,
@@ -32,7 +34,7 @@ def as_text(report: Figures) -> str:
 
 def as_html(report: Figures) -> str:
     heading = f"<b>{html.escape(repr(report.plan))}</b><br>{_headline(report)}<br>{_time_headline(report)}"
-    parts = [f"<p>{heading}</p>", mesh_html(report.plan.mesh)]
+    parts = [f"<p>{heading}</p>", mesh_html(report.plan.mesh, report.plan.replicas)]
     if report.seconds:
         parts.append(timeline_html(report.timeline))
     if report.schedule:

@@ -112,13 +112,9 @@ class _Transfer(NamedTuple):
     chain: str | None = None
 
 
-def _queue(transfer: Activity) -> str:
-    """The queue of a transfer. Those in the same queue run one after another."""
-    return "copies" if transfer.row == TO_HOST else "collectives"
-
-
 class _Walker:
     def __init__(self, text: str, mesh: Mesh, rates: Rates) -> None:
+        self._has_queue_for_each_link = "COLLECTIVE_COMMUNICATION_DOMAIN_SCALE_UP_FABRIC" in text
         self.program, self.rates, self.links = parse(text), rates, Links(mesh, rates)
         self.work = WorkReader(self.program)
         self.traffic = TrafficReader(self.program, mesh.shape, list(mesh.devices.flat))
@@ -144,9 +140,9 @@ class _Walker:
             for activity, seconds, chain in transfers[key]:
                 if chain is None or chain not in started_chains:
                     started_chains.add(chain)
-                    start = max(timeline.seconds, free_at[_queue(activity)])
+                    start = max(timeline.seconds, free_at[self._queue(activity)])
                     timeline.record(activity, start, seconds)
-                    free_at[_queue(activity)] = start + seconds
+                    free_at[self._queue(activity)] = start + seconds
                     under_way[last_of_chain[chain] if chain else key].append((activity, start + seconds))
             is_only_a_transfer = is_collective(op) or any(transfer.chain is None for transfer in transfers[key])
             if op.opcode.endswith(("-update", "-done")):
@@ -166,7 +162,7 @@ class _Walker:
             walks = [self.walk(callee, period, busy_for) for callee in callees]
             body, busy_for = max(walks, key=lambda walk: walk[0].seconds)
             timeline.repeat(body, times)
-            for queue in {_queue(activity) for activity in body.totals if activity.row != DEVICE}:
+            for queue in {self._queue(activity) for activity in body.totals if activity.row != DEVICE}:
                 free_at[queue] = timeline.seconds + busy_for.get(queue, 0)
 
         if op.opcode == "conditional":
@@ -179,6 +175,10 @@ class _Walker:
         for times in (1, trips - 1) if is_held_up and trips > 1 else (trips,):
             for callee in op.callees if times else ():
                 append([callee], times, period)
+
+    def _queue(self, transfer: Activity) -> str:
+        """The queue of a transfer. Those in the same queue run one after another."""
+        return transfer.row if transfer.row == TO_HOST or self._has_queue_for_each_link else "collectives"
 
     def _transfers(self, op: Instruction, computation: str) -> Iterator[_Transfer]:
         """The transfers that an instruction starts, which may be inside a fusion."""

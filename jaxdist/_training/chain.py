@@ -445,8 +445,8 @@ _LOOKAHEAD = (
 )
 _DPSGD = (
     "optax.contrib.dpsgd and differentially_private_aggregate need a gradient for each example, but the chain gets "
-    "their mean. They would take the rows of each weight for examples, and give no privacy. Use them in a step of "
-    "your own, with jax.vmap(jax.grad(loss))."
+    "their mean. They would take the rows of each weight for examples, and give no privacy. Clip each example in "
+    "the loss, and put optax.add_noise after all_reduce, as the manual's recipe for DP-SGD does."
 )
 
 

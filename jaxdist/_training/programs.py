@@ -14,16 +14,23 @@ from jax.stages import Compiled
 from jaxdist._analysis.jaxprs import classic_rules
 from jaxdist._analysis.matmuls import training_flops
 from jaxdist._analysis.precision import has_bfloat16_matmuls
+from jaxdist._collectives.early import is_single_step
 from jaxdist._common.checks import warn
 from jaxdist._common.compiler import options_of_program
 from jaxdist._common.loss import LossFn
 from jaxdist._common.signatures import Signature, hide_statics
+from jaxdist._common.traits import has_overlapped_rounds
 from jaxdist._common.trees import PyTree, on_device, shapes_of
 from jaxdist._execution.mapping import Execution
 from jaxdist._execution.runner import Runner, Totals
 from jaxdist._passes.effects import Effects
 from jaxdist._passes.optional import FLOAT8, Skipped, without_failing_passes
-from jaxdist._passes.workarounds import drop_source_lines, options_for_checkpoints, options_for_float8
+from jaxdist._passes.workarounds import (
+    drop_source_lines,
+    options_for_checkpoints,
+    options_for_float8,
+    options_for_overlap,
+)
 from jaxdist._pipeline.choices import PartitionSummary, summarize
 from jaxdist._pipeline.run import Pipeline
 from jaxdist._plans.batches import to_devices
@@ -164,26 +171,30 @@ class Programs:
         users_options = tuple(self.settings.compiler_options.items())
         own_options = options_for_checkpoints(mesh) if memory_settings.recompute.repeats else {}
         own_options |= options_for_float8(mesh) if self.settings.precision == "float8" else {}
+        for_overlap = options_for_overlap(mesh) if shardings and has_overlapped_rounds(state.opt_state) else {}
+        own_options |= for_overlap
 
         def traced(skipped: Skipped) -> Program:
             execution = execution_without(skipped)
             effects = Effects(execution.trace, mesh, is_differentiated=execution.is_differentiated)
             run = effects.on_all_devices(functools.partial(fn, execution))
 
-            def program(state: TrainState, arrays: list[jax.Array]) -> Any:
-                with (
-                    jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
-                    classic_rules(),
-                    options_of_program(users_options),
-                ):
-                    return run(state, signature.fill(arrays))
+            def jit_with(options: dict[str, Any], *, is_outermost: bool) -> Any:
+                def program(state: TrainState, arrays: list[jax.Array]) -> Any:
+                    with (
+                        jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
+                        classic_rules(),
+                        options_of_program(users_options),
+                        is_single_step(is_outermost),
+                    ):
+                        return run(state, signature.fill(arrays))
 
-            jit = functools.partial(
-                jax.jit, program, in_shardings=(shardings, inputs), out_shardings=outputs, donate_argnums=donated
-            )
-            jitted = jit(compiler_options={**own_options, **self.settings.compiler_options})
+                placement: dict[str, Any] = {"in_shardings": (shardings, inputs), "out_shardings": outputs}
+                return jax.jit(program, **placement, donate_argnums=donated, compiler_options=options)
+
+            jitted = jit_with(own_options | dict(users_options), is_outermost=bool(for_overlap))
             jitted.trace(state, input_shapes(call, mesh))
-            nested = jit(compiler_options=dict(users_options)) if own_options else jitted
+            nested = jit_with(dict(users_options), is_outermost=False) if own_options else jitted
             return Program(jitted, nested, inputs, execution, effects)
 
         execution = execution_without(None)

@@ -22,7 +22,7 @@ from jaxdist._analysis.trace import LossInputs
 from jaxdist._analysis.variables import Merge
 from jaxdist._collectives.mean import safe_divide
 from jaxdist._common.loss import PREDICTIONS, Loss, LossFn, PlacedRows, Predictions, with_changes
-from jaxdist._common.traits import cleared, declared_loss_scale, holds_rounds, traits_in
+from jaxdist._common.traits import cleared, declared_loss_scale, has_overlapped_rounds, holds_rounds, traits_in
 from jaxdist._common.trees import (
     PyTree,
     cast_like,
@@ -199,6 +199,9 @@ def step(training: Training, state: TrainState, inputs: Inputs) -> tuple[TrainSt
     for_replicas = _ForReplicas(microbatches, inputs.per_replica, scale, participating, drawn)
     params, opt_state, outcome = update(state, for_replicas)
 
+    if has_overlapped_rounds(opt_state):
+        # The metrics cross the same link as the round, which could not start before them if they came first.
+        opt_state, outcome = lax.optimization_barrier((opt_state, outcome))
     outcome = outcome if is_outcome_per_replica else outcome_of(outcome)
     totals = _with_rows_in_order(outcome.totals, layout, inputs)
     if is_outcome_per_replica:

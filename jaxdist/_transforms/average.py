@@ -10,6 +10,7 @@ import optax
 from chex import ArrayTree
 
 from jaxdist._collectives.axes import AxisName, as_axes, once_every, refuse_reduced, vary_like, worker_count
+from jaxdist._collectives.early import sending_early
 from jaxdist._collectives.mean import Compressor
 from jaxdist._common.checks import check_count, check_instance, concrete
 from jaxdist._common.traits import Traits
@@ -214,7 +215,8 @@ def _overlapped(
     stripe = Stripe((state.calls - 1) % count, count)
     own = row(state.stripes, stripe.index)
     weight = rounds.weight(own, state.calls, extra)
-    corrections, model, own = rounds.run(stripe, params, RoundValues(earlier, state.global_params, own), weight)
+    with sending_early(True):
+        corrections, model, own = rounds.run(stripe, params, RoundValues(earlier, state.global_params, own), weight)
     stripes = jax.tree.map(lambda stack, x: stack.at[stripe.index].set(x), state.stripes, own).after_a_call(extra)
     variables = state.variables
     if variables is not None:

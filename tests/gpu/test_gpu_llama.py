@@ -5,11 +5,14 @@ The bytes are read from the program. The times are the report's estimates, and t
 
 import math
 
+import jax
+import optax
 import pytest
 
 import jaxdist as jd
-from benchmarks import llama
+from benchmarks import llama, overlap
 from benchmarks.absent_gpu import h200s
+from jaxdist._training.inputs import checked_call
 
 # Fixed here, so that only a change of the program moves the figures.
 RATES = {"flops": 700e12, "memory_bandwidth": 4e12, "bandwidth": 450e9, "network_bandwidth": 50e9, "latency": 20e-6}
@@ -47,3 +50,23 @@ def test_traffic_and_overlap(mesh, options, gigabytes, waiting, milliseconds):
 def test_many_devices_add_their_gradients_in_float32():
     sums = [x for x in report_of({"fsdp": 64}, layers=2).collectives if x.kind == "reduce-scatter"]
     assert {x.dtype for x in sums} == {"float32"}
+
+
+@pytest.mark.parametrize("data", [16, 2])
+def test_overlapped_rounds_hide_a_link_that_is_busy_for_most_of_the_step(data):
+    plan = jd.hybrid_parallel(data=data, fsdp=16 // data, devices=h200s(nodes=2))
+    assert overlap.waiting(llama, plan, overlap=True) <= 0.05
+
+
+def test_two_steps_with_overlapped_rounds_compile_as_one_program():
+    """XLA would refuse them if their collectives were in one group."""
+    tx = optax.chain(optax.sgd(0.1), jd.average_parameters(every=4, overlap=True))
+    plan = jd.data_parallel(devices=h200s())
+    trainer = jd.distribute(lambda w, x: (x @ w[0] @ w[1]).sum(1), tx, plan)
+    weight, batch = (jax.ShapeDtypeStruct((rows, 1024), "float32") for rows in (1024, 32))
+    state = trainer.init([weight] * 2)
+    assert "collective_group_key" in trainer.lower(state, batch).as_text()
+    program = trainer._programs.step_for(state, checked_call(trainer, batch)).program.run_nested
+    assert (
+        "all-reduce" in jax.jit(lambda s, x: program(program(s, [x])[0], [x])).lower(state, batch).compile().as_text()
+    )

@@ -35,6 +35,19 @@ def doubled(w, batch):
     return 2 * batch["x"][:, 0]
 
 
+def with_rows(w, batch):
+    return jd.Loss((w - batch["x"][:, 0]) ** 2, metrics={"x": jd.PerExample(batch["x"][:, 0])})
+
+
+def many_clients(rank):
+    """Each process feeds four clients, each of which takes a step to its own number."""
+    plan, tx = jd.data_parallel(replicas=12), optax.chain(optax.sgd(0.5), jd.average_parameters(jd.averaging.median()))
+    trainer = jd.distribute(with_rows, tx, plan)
+    state, metrics = trainer.step(trainer.init(0.0), next(trainer.feed([{"x": 4.0 * rank + np.arange(4)[:, None]}])))
+    own = trainer.evaluate(state, trainer.feed(loader(rank)))["x"]
+    return float(trainer.params(state)), metrics["x"].tolist(), own.tolist()
+
+
 def error_of(run):
     try:
         run()
@@ -52,7 +65,10 @@ def main(rank):
         "own predictions": [trainer.predict(doubled, state, batch).tolist() for batch in trainer.feed(loader(rank))],
         "all predictions": trainer.predict(doubled, state, whole).tolist(),
         "shared rows": float(one_model.evaluate(one_model.init(0.0), one_model.feed(loader(0)))["sum"]),
+        "many clients": many_clients(rank),
     }
+    uneven = jd.distribute(lambda w, batch: w + batch[0].mean() + batch[1].sum(), tx)
+    results["uneven"] = float(uneven.step(uneven.init(0.0), (np.arange(12.0), np.arange(5.0)))[1]["loss"])
     for batch in trainer.feed(loader(rank)):
         state, _ = trainer.step(state, batch)
 
@@ -67,6 +83,8 @@ def main(rank):
         "broken loader": lambda: list(trainer.feed(np.ones(2 // n) for n in (1, rank != 1))),
         "other widths": lambda: list(trainer.feed([np.ones((2, 1 + rank))])),
         "not shared": lambda: list(one_model.feed([np.full(2, rank)])),
+        "uneven": lambda: list(trainer.feed([(np.ones(2), np.ones(4))])),
+        "unequal clients": lambda: jd.distribute(loss_fn, tx, jd.data_parallel(replicas=7)).feed([]),
         "unknown structure": lambda: list(trainer.feed([Pair(np.ones(2), np.ones(2))][:rank])),
     }
     results["errors"] = {name: error_of(attempt) for name, attempt in attempts.items()}

@@ -43,6 +43,16 @@ def test_each_process_gets_the_predictions_for_what_it_gave(results):
         assert own["all predictions"] == list(range(2, 16, 2))
 
 
+def test_each_process_feeds_its_own_clients_and_gets_its_own_rows(results):
+    for rank, (own, examples) in enumerate(zip(results, EXAMPLES, strict=True)):
+        given = [x for batch in examples for x in batch]
+        assert own["many clients"] == [5.5, list(range(4 * rank, 4 * rank + 4)), given]
+
+
+def test_an_uneven_batch_that_all_processes_give_is_shared(results):
+    assert [own["uneven"] for own in results] == [15.5] * 3
+
+
 def test_a_process_that_has_ended_follows_the_others_shapes(results):
     assert [own["lengthening"] for own in results] == [[[6, 6, 1], [4, 6, 2], [2, 6, 3]]] * 3
 
@@ -56,6 +66,8 @@ def test_a_process_that_has_ended_follows_the_others_shapes(results):
         ("broken loader", "ZeroDivisionError|RuntimeError: The loader of process 1 has failed"),
         ("other widths", "ValueError: .*different shapes"),
         ("not shared", r"ValueError: .*plan\.data_shard"),
+        ("uneven", "ValueError: .*batch/0 has 2, batch/1 has 4.*the same global batch"),
+        ("unequal clients", r"ValueError: .*replicas=7.*multiple of data"),
         ("unknown structure", "TypeError: .*one batch with no rows"),
     ],
 )

@@ -11,7 +11,6 @@ import pytest
 
 import jaxdist as jd
 from jaxdist._report.formatting import fold, in_bytes
-from jaxdist._report.pictures import mesh_html, schedule_html
 from tests.blocks import weight
 from tests.models import mlp, mlp_batches, mlp_params, plan_of, synced
 
@@ -117,16 +116,19 @@ def test_a_pipeline_has_its_schedule():
 @pytest.mark.parametrize("name", ["1f1b", "gpipe", "interleaved", "zero-bubble"])
 def test_the_picture_of_a_schedule_has_each_pass_once_and_none_overlap(name):
     schedule = jd.Schedule(name, stages=3, microbatches=6)
-    passes = [box.attrib for box in page(schedule_html(schedule)).iter("rect") if box.get("fill") != "#888"]
+    passes = [box.attrib for box in page(schedule._repr_html_()).iter("rect") if box.get("fill") != "#888"]
     spans = np.array(sorted((int(box["y"]), int(box["x"]), int(box["width"])) for box in passes))
     rows = spans.reshape(3, (3 if name == "zero-bubble" else 2) * 6 * schedule.chunks, 3)
     assert (rows[:, :, 0] == rows[:, :1, 0]).all() and (np.diff(rows[:, :, 1]) > rows[:, :-1, 2]).all()
 
 
 def test_the_picture_of_a_mesh_nests_devices_in_their_replicas():
-    mesh = jd.hybrid_parallel(data=2, stage=2, model=2, devices=jax.devices()[::-1]).mesh
-    words = list(page(mesh_html(mesh)).itertext())
-    assert words[:8] == ["replica 0", "stage 0", "7", "6", "stage 1", "5", "4", "replica 1"]
+    options = {"microbatches": 2, "rules": [("<script>", jax.P())], "devices": jax.devices()[::-1]}
+    plan = jd.hybrid_parallel(data=2, stage=2, model=2, **options)
+    words = list(page(plan._repr_html_()).itertext())
+    assert words[:9] == [repr(plan), "replica 0", "stage 0", "7", "6", "stage 1", "5", "4", "replica 1"]
+    assert words[-1].startswith("1f1b: forward passes")
+    assert "replicas 91 to 99" in page(jd.data_parallel(replicas=100)._repr_html_()).itertext()
 
 
 def test_folding():

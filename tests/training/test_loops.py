@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import jaxdist as jd
+from tests import mixture
 from tests.models import (
     assert_close,
     one_device,
@@ -33,6 +34,13 @@ def test_a_scan_over_the_step_is_as_many_steps(sizes):
     state, metrics = run(trainer.init(params, batch=batches[0]), jax.tree.map(lambda *x: np.stack(x), *batches))
     expected, history = one_device(transformer, SGD, params, batches)
     assert_close((trainer.params(state), list(metrics["loss"])), (expected, [step["loss"] for step in history]))
+
+
+def test_a_scan_over_the_step_of_a_mixture():
+    loss_fn, params, batches = mixture.loss_with(), mixture.params(layers=1), mixture.batches()
+    trainer = jd.distribute(loss_fn, synced(SGD), plan_of(expert=2))
+    state, _ = jax.lax.scan(trainer.step, trainer.init(params, batch=batches[0]), np.stack(batches))
+    assert_close(trainer.params(state), one_device(mixture.loss_with(mixture.dense), SGD, params, batches)[0], 1e-4)
 
 
 def towards(w, x, target):
@@ -68,14 +76,14 @@ def test_weights_that_differ_by_replica_are_no_target():
     assert trainer.step(state, X, context=trainer.params(state))[0].step == 2
 
 
-def test_a_donated_state_gets_an_error_with_the_fix_and_prints_as_such():
+def test_a_donated_state_gets_an_error_with_the_fix_and_prints_as_such(tmp_path):
     trainer = jd.distribute(by_frozen, synced(optax.adam(0.1)), plan_of(fsdp=2))
     old = trainer.init(W, frozen=W)
     new, _ = trainer.step(old, X)
     assert repr(new) == "<TrainState: step 1; params: 16 numbers; opt_state: 33 numbers; frozen: 16 numbers>"
     assert repr(old).startswith("<TrainState: donated; ")
     uses = trainer.step, trainer.evaluate, lambda s, x: trainer.predict(jnp.dot, s, x), lambda s, x: trainer.params(s)
-    for use in uses:
+    for use in *uses, lambda s, x: jd.Checkpointer(tmp_path).save(s):
         with pytest.raises(ValueError, match=r"has been donated to a step.*notebook's cell"):
             use(old, X)
     assert trainer.step(new, X)[0].step == 2

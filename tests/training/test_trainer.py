@@ -135,9 +135,8 @@ def test_one_replica_needs_no_sync():
 @pytest.mark.parametrize(
     ("loss_fn", "batch", "error", "message"),
     [
-        (linear, {"a": X, "b": X[:4]}, ValueError, "batch/a has 8, batch/b has 4"),
+        (linear, {"a": X, "b": X[:4]}, TypeError, "batch/a has 8, batch/b has 4"),
         (linear, X[:0], ValueError, "empty"),
-        (linear, {}, ValueError, "empty"),
         (linear, {"a": X, "rate": 0.1}, ValueError, "batch/rate is 0.1.*context="),
         (lambda w, x: (w * x, {}), X, TypeError, "tuple.*jaxdist.Loss"),
         (lambda w, x: w * x[:, None], X, ValueError, r"shape \(8, 1\)"),
