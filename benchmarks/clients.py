@@ -1,7 +1,7 @@
 """A round of FedAvg over many clients on 8 host devices, against a hand-written `vmap`: `python benchmarks/clients.py`.
 
-The hand-written round is one program. It starts every client from the global model, scans over the local steps, and
-takes the mean. jaxdist's round is one call of `trainer.step` for each local step.
+The hand-written round is one program, a `vmap` in a `shard_map`. It starts every client from the global model,
+takes the local steps, and then the mean. jaxdist's round is one call of `trainer.step` for each local step.
 """
 
 import argparse
@@ -39,15 +39,16 @@ def by_hand(loss_fn: Loss, params: Tree, batches: Any) -> Loop:
         loss, grads = jax.value_and_grad(loss_fn)(params, batch)
         return optax.tree.add_scale(params, -RATE, grads), loss
 
-    @jax.jit
-    def one_round(params: Tree, batches: Any) -> tuple[Tree, jax.Array]:
-        # On a CPU, a convolution in a loop is several times slower.
-        trained, losses = jax.vmap(functools.partial(jax.lax.scan, local_step, params, unroll=True))(batches)
-        return jax.tree.map(lambda x: x.mean(0), trained), losses[:, -1].mean()
-
     # JAX stores no array in unequal shards, so it takes as many devices as divide the clients.
     devices = max(count for count in range(1, DEVICES + 1) if len(batches[0]) % count == 0)
     mesh = jax.sharding.Mesh(jax.devices()[:devices], "clients")
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=(jax.P(), jax.P("clients")), out_specs=jax.P(), check_vma=False)
+    def one_round(params: Tree, batches: Any) -> tuple[Tree, jax.Array]:
+        trained, losses = jax.vmap(functools.partial(jax.lax.scan, local_step, params, unroll=True))(batches)
+        return jax.lax.pmean(jax.tree.map(lambda x: x.mean(0), (trained, losses[:, -1])), "clients")
+
     placed = jax.device_put(params, jax.NamedSharding(mesh, jax.P()))
     return Loop(one_round, placed, jax.device_put(batches, jax.NamedSharding(mesh, jax.P("clients"))))
 

@@ -24,11 +24,12 @@ class Run(NamedTuple):
     saved_at: int
     precision: str | None = None
     pad_layers: bool = False
+    replicas: int | None = None
     since: str = "0.1.0"
 
     def start(self):
         devices = jax.devices()[: np.prod(list(self.mesh.values()))]
-        plan = jd.hybrid_parallel(**self.mesh, pad_layers=self.pad_layers, devices=devices)
+        plan = jd.hybrid_parallel(**self.mesh, pad_layers=self.pad_layers, replicas=self.replicas, devices=devices)
         trainer = jd.distribute(LOSS, self.tx, plan, precision=self.precision)
         params = {"head": numbers(0, 8, 8) / 3, "blocks": numbers(1, 3, 8, 8) / 3}
         return trainer, trainer.init(params, variables={"gain": np.float32(0.5)}, key=jax.random.key(7))
@@ -47,12 +48,16 @@ LOSS = jd.staged_loss(lambda params, batch: batch["x"], lambda w, h: h + jnp.tan
 SGD = optax.sgd(0.1, momentum=0.9)
 DILOCO = jd.average_parameters(jd.averaging.diloco(), every=4, fragments=2, compress=jd.compression.int8())
 FOUR_BITS = jd.average_parameters(jd.averaging.diloco(0.8, 0.7), every=4, compress=jd.compression.quantized(4))
+OVERLAPPED_MEDIAN = jd.average_parameters(
+    jd.averaging.outer(optax.sgd(0.7, 0.5), weights=jd.averaging.median()), every=3, overlap=True
+)
 RUNS = {
     "diloco_in_mid_period": Run(optax.chain(SGD, DILOCO), {"data": 2}, saved_at=5),
     "float16_in_a_window": Run(jd.accumulate(optax.chain(jd.all_reduce(), SGD), 3), {"data": 2}, 4, "float16"),
     "uneven_stages": Run(optax.chain(jd.all_reduce(), optax.adam(0.01)), {"data": 2, "stage": 2}, saved_at=2),
     "padded_stages": Run(optax.chain(jd.all_reduce(), SGD), {"stage": 2}, 2, pad_layers=True, since="0.2.0"),
     "four_bits_in_mid_period": Run(optax.chain(SGD, FOUR_BITS), {"data": 2}, saved_at=5, since="0.2.0"),
+    "overlapped_median": Run(optax.chain(SGD, OVERLAPPED_MEDIAN), {"data": 2}, saved_at=5, replicas=4, since="0.4.0"),
 }
 
 
