@@ -219,7 +219,7 @@ class Checkpointer:
         return like
 
     def restore_params(self, like: PyTree = None, *, step: int | None = None) -> PyTree:
-        """The parameters alone, without a trainer. Where replicas differ, their mean, as in `trainer.params`.
+        """The parameters alone, without a trainer. Where replicas differ, one model, as in `trainer.params`.
 
         Args:
             like: The model's parameters or their shapes, whose containers and shardings the result gets.

@@ -22,6 +22,8 @@ AxisName: TypeAlias = str | tuple[str, ...] | None
 Axes: TypeAlias = tuple[str, ...]
 T = TypeVar("T")
 
+ONCE_EVERY = "once_every_"  # With its period, this names the scope around a branch that is seldom taken.
+
 
 def as_axes(axis_name: AxisName) -> Axes:
     if axis_name is None:
@@ -120,7 +122,7 @@ def once_every(period: Any, due: jax.Array, run: Callable[[], T], skip: Callable
         # Under vmap, JAX masks what the branches close over with `due`. That must not change the types of those arrays.
         due = _without_varying_axes(due.astype(jnp.int32)) != 0
     # The scope's name reaches the compiled program, where the report reads how often this traffic flows.
-    with jax.named_scope(f"once_every_{concrete(period) or 1}"):
+    with jax.named_scope(f"{ONCE_EVERY}{concrete(period) or 1}"):
         return lax.cond(due, *branches)
 
 

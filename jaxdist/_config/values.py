@@ -252,7 +252,8 @@ def _factory_call(value: Any, module: ModuleType, kind: type, names: Iterable[st
     try:
         make(module, recipe)
     except TypeError as error:
-        raise ValueError(f"{error}. Give its options in a table, such as {{name = {name!r}, ...}}.") from None
+        advice = "" if len(options) > 1 else f" Give its options in a table, such as {{name = {name!r}, ...}}."
+        raise ValueError(f"{str(error).rstrip('.')}.{advice}") from None
     return recipe
 
 

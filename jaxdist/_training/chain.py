@@ -49,6 +49,7 @@ from jaxdist._execution.replicas import (
     over_replicas,
     over_replicas_by_vmap,
 )
+from jaxdist._passes.branch_first import with_branch_first
 from jaxdist._passes.owners import Setting, with_owners
 from jaxdist._passes.streaming import streamed
 from jaxdist._passes.workarounds import with_unshared_scalars
@@ -167,6 +168,7 @@ def apply_chain(
         grads, in_specs = [g[0] for g in grads], (trained_specs, SHARED, PER_REPLICA, PER_REPLICA)
     if is_reduced or state.replicas:
         mapped = owned(over_replicas_by_vmap(replica, state.replicas or mesh.shape[DATA], in_specs, out_specs))
+        mapped = mapped if is_reduced else with_branch_first(mapped)
     else:
         needs_tpu_workaround = manual == {DATA} and _is_tpu(mesh)
         fn = with_unshared_scalars(owned(replica)) if needs_tpu_workaround else owned(replica)

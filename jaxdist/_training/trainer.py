@@ -192,7 +192,7 @@ class Trainer(TrainerSettings):
 
         Returns:
             A copy that outlives the next step, shaped as `init` got them, and still sharded unless `host` is set.
-            Where replicas differ, their mean.
+            Where replicas differ, their mean, or under a robust strategy their median.
         """
         return self._one_model(state, "params", host)
 
@@ -203,7 +203,7 @@ class Trainer(TrainerSettings):
             state, host: As for `params`. Random keys stay JAX arrays, since NumPy has no type for them.
 
         Returns:
-            A copy. Where replicas differ, their mean; of integers and keys, the first replica's.
+            A copy. Where replicas differ, their mean or median; of integers and keys, the first replica's.
         """
         return self._one_model(state, "variables", host)
 
