@@ -143,6 +143,7 @@ def make(module: ModuleType, recipe: Any) -> Any:
     if not isinstance(recipe, str | FrozenTable):
         return recipe
     options = {"name": recipe} if isinstance(recipe, str) else dict(recipe)
+    options |= {"weights": make(module, options["weights"])} if "weights" in options else {}
     return getattr(module, options.pop("name"))(**options)
 
 
@@ -248,6 +249,8 @@ def _factory_call(value: Any, module: ModuleType, kind: type, names: Iterable[st
         f"{name} option", table, ["name", *inspect.signature(getattr(module, name)).parameters]
     )
     options = {k: tuple(map(literal, v)) if type(v) in (list, tuple) else literal(v) for k, v in options.items()}
+    if "weights" in options:  # another strategy
+        options["weights"] = _factory_call(options["weights"], module, kind, names, aliases)
     recipe = FrozenTable({**options, "name": name}) if len(options) > 1 else name
     try:
         make(module, recipe)

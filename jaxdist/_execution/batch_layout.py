@@ -34,7 +34,7 @@ class Microbatch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class BatchLayout:
-    """The global batch as `replicas x accumulate x pipelines x pipelined x rows`, in that order, with any padding last.
+    """The global batch as `replicas x accumulate x pipelines x pipelined x rows`, in that order, filled with padding.
 
     Attributes:
         is_real: For each row of the batch as it is given, whether it is an example or a feed's padding.
@@ -48,6 +48,7 @@ class BatchLayout:
         spare: Extra rows of padding in each microbatch, so that a `shard_map` in the loss can divide the rows.
         keeps_padding: Whether a single group keeps its padding, for the same reason.
         axes: The mesh axes over which a replica shards its rows.
+        pads_each_replica: Whether each replica must get an equal slice of the batch. Otherwise padding comes last.
     """
 
     is_real: tuple[bool, ...]
@@ -61,6 +62,7 @@ class BatchLayout:
     spare: int = 0
     keeps_padding: bool = False
     axes: tuple[str, ...] = (FSDP,)
+    pads_each_replica: bool = False
 
     @property
     def examples(self) -> int:
@@ -82,12 +84,14 @@ class BatchLayout:
 
     @property
     def is_compact(self) -> bool:
-        """Whether the group holds no padding. Several groups must be of one length, so they keep theirs."""
-        return self.groups == 1 and not self.keeps_padding
+        """Whether the groups hold no padding. They must be of one length, so those that differ keep theirs."""
+        if self.keeps_padding or self.groups == 1:
+            return not self.keeps_padding
+        return self.groups == self.replicas and len(set((self._sources.reshape(self.groups, -1) >= 0).sum(1))) == 1
 
     @property
     def group_rows(self) -> int:
-        return self.examples if self.is_compact else self.parts // self.groups * self.rows
+        return (self.examples if self.is_compact else self.parts * self.rows) // self.groups
 
     def describe(self) -> str:
         sizes = {DATA: self.replicas, " x ".join(self.axes): self.pipelines * self.devices}
@@ -107,7 +111,7 @@ class BatchLayout:
     def positions(self) -> np.ndarray:
         """`[parts, rows + spare]`: the index of each row of the microbatches within its group."""
         ranks = np.maximum(np.cumsum(self._sources >= 0) - 1, 0)
-        positions = ranks if self.is_compact else np.arange(len(ranks)) % self.group_rows
+        positions = (ranks if self.is_compact else np.arange(len(ranks))) % self.group_rows
         return np.pad(positions.reshape(self.parts, self.rows), [(0, 0), (0, self.spare)], "edge")
 
     def grouped(self, batch: ArrayTree, key: jax.Array) -> Microbatch:
@@ -115,15 +119,15 @@ class BatchLayout:
         per_replica, index = max(1, self.groups // self.replicas), np.arange(self.groups)
         fold_in = jax.vmap(jax.random.fold_in)
         group = Group(fold_in(fold_in(jnp.broadcast_to(key, index.shape), index // per_replica), index % per_replica))
-        sources = np.flatnonzero(self.is_real)[None]
-        if not self.is_compact:
+        group = group._replace(number=None if self.groups == 1 and self.is_compact else jnp.asarray(index))
+        if self.is_compact:
+            sources = np.flatnonzero(self.is_real).reshape(self.groups, -1)
+        else:
             by_group = self._sources.reshape(self.groups, -1)
             is_real, latest = by_group >= 0, by_group.max(1, keepdims=True)
             sources = np.where(is_real, by_group, np.where(latest >= 0, latest, by_group.max()))
             is_partly_padded = (is_real.any(1) != is_real.all(1)).any()
-            group = group._replace(
-                number=jnp.asarray(index), is_real=jnp.asarray(is_real) if is_partly_padded else None
-            )
+            group = group._replace(is_real=jnp.asarray(is_real) if is_partly_padded else None)
         return Microbatch(jax.tree.map(lambda x: _taken(x, sources), batch), group)
 
     def microbatches(self, groups: Microbatch) -> Microbatch:
@@ -183,7 +187,9 @@ class BatchLayout:
         if slots == self.examples:
             return np.flatnonzero(self.is_real)
         sources = np.where(self.is_real, np.arange(len(self.is_real)), -1)
-        return np.pad(sources, (0, slots - len(sources)), constant_values=-1)
+        slices = self.replicas if self.pads_each_replica else 1
+        by_slice = np.pad(sources, (0, -len(sources) % slices), constant_values=-1).reshape(slices, -1)
+        return np.pad(by_slice, [(0, 0), (0, slots // slices - by_slice.shape[1])], constant_values=-1).ravel()
 
 
 def _taken(x: jax.Array, rows: np.ndarray) -> jax.Array:

@@ -121,6 +121,7 @@ def choose_batching(fn: LossFn, loss_inputs: LossInputs, layout: BatchLayout, re
         layout: The layout that the settings ask for.
     """
     loss = GroupLoss(fn, is_trusted=requirements.is_independent, logical_rules=requirements.logical_rules)
+    layout = dataclasses.replace(layout, pads_each_replica=requirements.is_local or bool(requirements.weighted_by))
     if requirements.is_independent or (layout.examples == 1 and _settings_that_force_a_split(layout, requirements)):
         layout = dataclasses.replace(layout, groups=layout.parts)
     elif requirements.is_local:

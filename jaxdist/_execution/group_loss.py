@@ -163,7 +163,7 @@ class GroupLoss:
         """The names of the `Sum` and `Max` metrics whose first dim counts examples, and is not as long by chance."""
         kinds, leaves = kinds_of(results), named_leaves(results)
         suspects = {name for name, x in leaves if kinds[name] in (Sum, Max) and jnp.shape(x)[:1] == (inputs.rows,)}
-        if not suspects:
+        if not suspects or not inputs.rows:  # An empty first dim can only be that of an empty array of the batch.
             return suspects
         with kernel_calls.placeholders():
             jaxpr, outputs = traced(self._as_written, inputs)
@@ -172,14 +172,17 @@ class GroupLoss:
             RowAnalysis(inputs.rows, is_differentiated=False).read(jaxpr, arguments).results
         ).results
         proved = {name for name in suspects if facts[name] == ROWS}
-        suspects = {name for name in suspects if facts[name].role in (RowRole.SHARED, RowRole.MIXED)}
         is_histogram = outputs.by_name(_are_histograms(jaxpr, arguments)).results
-        suspects = {name for name in suspects if not is_histogram[name]}
+        is_unclear = {name: facts[name].role in (RowRole.SHARED, RowRole.MIXED) for name in suspects}
+        # A dim of one entry cannot be followed, so with one row only a second size can tell.
+        suspects = {name for name in suspects if inputs.rows == 1 or (is_unclear[name] and not is_histogram[name])}
         if not suspects:
             return proved
         try:
             _, longer = traced(self._as_written, inputs.with_rows(2 * inputs.rows))
         except Exception as error:
+            if inputs.rows == 1:  # The values are the same either way.
+                return proved
             raise ValueError(
                 f"The first dim of the metric {min(suspects)!r} is as long as the batch, {inputs.rows}. Only another "
                 "size of batch could tell whether it counts examples, but the loss fails on that. Reduce it over the "
@@ -193,7 +196,7 @@ def _by_length(inputs: LossInputs) -> list[LossInputs]:
     if not isinstance(inputs.context, UnevenContext):
         return [inputs]
     batch, context = as_given(inputs.batch, inputs.context)
-    views = (taken_apart(batch, context, length) for length in set(lengths_of(batch).values()) - {0})
+    views = (taken_apart(batch, context, length) for length in set(lengths_of(batch).values()))
     return [inputs._replace(batch=rows, context=others) for rows, others in views]
 
 
@@ -228,7 +231,7 @@ def _over_rows(results: dict[str, Any], names: set[str], is_real: jax.Array | No
         x = _summable(x)
         if is_real is not None:
             x = masked(x, ROWS, is_real, lowest(x.dtype) if kinds[name] is Max else 0)
-        return x.max(0) if kinds[name] is Max else x.sum(0)
+        return x.max(0, initial=lowest(x.dtype)) if kinds[name] is Max else x.sum(0)
 
     return with_leaves(results, (reduced(name, x) if name in names else x for name, x in named_leaves(results)))
 

@@ -21,7 +21,16 @@ from jaxdist._analysis.variables import Merge
 from jaxdist._collectives.axes import compiler_axes
 from jaxdist._collectives.mean import safe_divide, scaled
 from jaxdist._common.flax_support import is_overwritten
-from jaxdist._common.loss import PREDICTIONS, Max, PerExample, PlacedRows, Predictions, is_wrapped, with_changes
+from jaxdist._common.loss import (
+    PREDICTIONS,
+    Max,
+    PerExample,
+    PlacedRows,
+    Predictions,
+    is_wrapped,
+    kinds_of,
+    with_changes,
+)
 from jaxdist._common.trees import (
     PyTree,
     floats,
@@ -125,7 +134,10 @@ def metrics_of_a_pass(batches: Iterable[Totals]) -> dict[str, Any]:
 
     def add(so_far: Totals | None, new: Totals) -> Totals:
         wide = jax.device_get(new).map(widened, widened)
-        return wide if so_far is None else so_far.map(np.add, np.maximum, wide, on_rows=lambda *x: np.concatenate(x))
+        if so_far is None:
+            return wide
+        _require_same_shapes(so_far.metrics(), wide.metrics())
+        return so_far.map(np.add, np.maximum, wide, on_rows=lambda *x: np.concatenate(x))
 
     so_far = latest = None
     for totals in batches:  # Each is read only once the next is under way, so the devices do not wait.
@@ -135,6 +147,17 @@ def metrics_of_a_pass(batches: Iterable[Totals]) -> dict[str, Any]:
     if latest is None:
         raise ValueError("The feed has no examples to evaluate. It serves for one pass: call trainer.feed for each.")
     return add(so_far, latest).metrics()
+
+
+def _require_same_shapes(these: dict[str, Any], those: dict[str, Any]) -> None:
+    """Raises for metrics that NumPy would broadcast against each other."""
+    kinds, shapes = kinds_of(these), {name: np.shape(x) for name, x in named_leaves(those)}
+    for name, x in named_leaves(these):
+        if kinds[name] is not PerExample and np.shape(x) != shapes.get(name):
+            raise ValueError(
+                f"The metric {name!r} has shape {np.shape(x)} in one batch and {shapes.get(name)} in another, so they "
+                "cannot be combined. Reduce it to one shape in the loss, as in jaxdist.Sum(values.sum(0))."
+            )
 
 
 def _keeping_nan(maximum: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:

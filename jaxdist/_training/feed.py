@@ -10,6 +10,7 @@ import dataclasses
 import enum
 import itertools
 import json
+import math
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
@@ -134,6 +135,8 @@ class _Feed(Iterator[FedBatch]):
         self._readers = len(set(self._shards.values()))  # Processes that must feed the same rows count as one.
         # A process's rows need no padding if they are a multiple of this.
         self._multiple = plan.replicas * shards_of_a_replica(plan.mesh.shape) // self._readers
+        # A replica that spans several readers gets all the rows of each.
+        self._slices = 1 if plan.replicas % self._readers else plan.replicas // self._readers
         if self._readers > 1 and not axis_of_replicas(plan.mesh.shape, plan.replicas):
             raise ValueError(
                 f"A process feeds the replicas of its own devices, but under {plan} these do not have equally many. "
@@ -218,26 +221,30 @@ class _Feed(Iterator[FedBatch]):
             return FedBatch(sent, None, None)
         self._longest = max(self._longest, *counts.values())
         if len(set(counts.values())) == 1 and own_rows % self._multiple == 0:
-            return FedBatch(sent, None, self._positions(process, own_rows))
+            return FedBatch(sent, None, self._positions(process, own_rows, own_rows))
 
         rows = self._longest + -self._longest % self._multiple
         is_real = np.zeros(rows * self._readers, bool)
         for other, count in counts.items():
-            is_real[self._positions(other, rows)[:count]] = True
+            is_real[self._positions(other, count, rows)] = True
         # The step puts a real example in the place of these zeros, which could give NaN.
         padded = self._types_for_all(announced).zeros(rows)
         if own_rows:
             for whole, own in zip(jax.tree.leaves(padded), jax.tree.leaves(batch), strict=True):
-                whole[:own_rows] = own
-        return FedBatch(self._send(padded, rows), is_real, self._positions(process, rows)[:own_rows])
+                whole[self._among_own(own_rows, rows)] = own
+        return FedBatch(self._send(padded, rows), is_real, self._positions(process, own_rows, rows))
 
-    def _positions(self, process: int, rows: int) -> np.ndarray:
-        """Where the rows of this process stand in the global batch, if each gives this many."""
+    def _among_own(self, count: int, rows: int) -> np.ndarray:
+        """Where a process's `count` examples stand among its padded `rows`. Its replicas get equal slices."""
+        replica, rank = np.divmod(np.arange(count), max(1, math.ceil(count / self._slices)))
+        return replica * (rows // self._slices) + rank
+
+    def _positions(self, process: int, count: int, rows: int) -> np.ndarray:
+        """Where those examples stand in the global batch."""
         if self._readers == 1:
-            return np.arange(rows)
-        return (
-            np.arange(rows * self._readers).reshape(batch_shards(self._mesh), -1)[list(self._shards[process])].ravel()
-        )
+            return self._among_own(count, rows)
+        by_shard = np.arange(rows * self._readers).reshape(batch_shards(self._mesh), -1)
+        return by_shard[list(self._shards[process])].ravel()[self._among_own(count, rows)]
 
     def _types_for_all(self, announced: dict[int, _Announcement]) -> RowTypes:
         """The types of this batch's rows. A process that has no rows learns them from one that has."""
@@ -264,8 +271,8 @@ def own_rows_of(results: PyTree, batch: FedBatch) -> PyTree:
             return jax.random.wrap_key_data(own(jax.random.key_data(x)), impl=jax.random.key_impl(x))
         if x.is_fully_replicated:
             return np.array(x) if batch.own_rows is None else np.asarray(x)[batch.own_rows]
-        assert batch.own_rows is not None
-        by_first_row = {shard.index[0].start or 0: shard.data for shard in x.addressable_shards}
-        return np.concatenate([by_first_row[first] for first in sorted(by_first_row)])[: len(batch.own_rows)]
+        by_first_row = dict(sorted({shard.index[0].start or 0: shard.data for shard in x.addressable_shards}.items()))
+        held = np.concatenate([first + np.arange(len(rows)) for first, rows in by_first_row.items()])
+        return np.concatenate(list(by_first_row.values()))[np.isin(held, np.asarray(batch.own_rows))]
 
     return jax.tree.map(own, results)

@@ -314,6 +314,8 @@ def _with_own_rows(tree: PyTree, batch: PyTree) -> PyTree:
 
 def _unwrapped(metrics: Metrics, batch: PyTree) -> Metrics:
     """The metrics as the user gets them, with bare rows in place of each `PerExample`."""
+    if jax.tree_util.all_leaves(metrics.values()):  # as in most steps, for which this is much quicker
+        return metrics
     metrics = _with_own_rows(metrics, batch)
     return jax.tree.map(lambda x: x.value if _is_per_example(x) else x, metrics, is_leaf=_is_per_example)
 

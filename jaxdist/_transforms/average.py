@@ -118,7 +118,7 @@ def average_parameters(
         if overlap:
             count = concrete(every)
             return state._replace(
-                stripes=jax.vmap(lambda i: first_state(Stripe(i, count).take(model)))(jnp.arange(count))
+                stripes=jax.vmap(lambda i: first_state(Stripe.of(model, i, count).take(model)))(jnp.arange(count))
             )
         parts = [fragment.take(model) for fragment in divide_into_fragments(model, concrete(fragments))]
         takes_whole_model = len(parts) == 1 and not holds(params, optax.MaskedNode)
@@ -212,12 +212,12 @@ def _overlapped(
     """
     assert state.stripes is not None
     count = len(state.stripes.data)
-    stripe = Stripe((state.calls - 1) % count, count)
-    own = row(state.stripes, stripe.index)
+    index = (state.calls - 1) % count
+    stripe, own = Stripe.of(state.global_params, index, count), row(state.stripes, index)
     weight = rounds.weight(own, state.calls, extra)
     with sending_early(True):
         corrections, model, own = rounds.run(stripe, params, RoundValues(earlier, state.global_params, own), weight)
-    stripes = jax.tree.map(lambda stack, x: stack.at[stripe.index].set(x), state.stripes, own).after_a_call(extra)
+    stripes = jax.tree.map(lambda stack, x: stack.at[index].set(x), state.stripes, own).after_a_call(extra)
     variables = state.variables
     if variables is not None:
         averaged = functools.partial(rounds.mean_of_variables, variables, weight)

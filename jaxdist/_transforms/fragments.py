@@ -1,7 +1,7 @@
 """The two ways to divide a model into fragments that are averaged at different steps."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -71,47 +71,50 @@ def _covers_leaf(x: jax.Array, span: LeafSlice) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Stripe:
-    """Every `count`-th row of every leaf. All stripes have the same shapes, so their `index` may be traced.
+    """Every `count`-th row of every leaf. All stripes have the same shapes, so which one it is may be traced.
 
     No branch then surrounds the collective of a round, and the compiler is free to start it early. A sharded leaf's
     stripe lies on all of its devices alike.
     """
 
-    index: jax.Array | int
     count: int
+    places: list[tuple[int, jax.Array] | None]  # for each float leaf, the dim of its rows and the stripe's first row
+
+    @classmethod
+    def of(cls, model: ArrayTree, index: jax.Array, count: int) -> Self:
+        """The stripe with this `index`. Each leaf goes on where the last one ended, so that short leaves take turns."""
+        places: list[tuple[int, jax.Array] | None] = []
+        rows_so_far = 0
+        for x in jax.tree.leaves(model):
+            if not (is_inexact(x) and x.size):
+                places.append(None)
+                continue
+            shape = x.shape or (1,)
+            dim = min(range(len(shape)), key=lambda dim: (-shape[dim] % count / shape[dim], -shape[dim]))
+            places.append((dim, (index - rows_so_far % count) % count))
+            rows_so_far += shape[dim]
+        return cls(count, places)
 
     def take(self, tree: ArrayTree) -> ArrayTree:
         """This stripe of `tree`, with None for the leaves that are not floats, and zeros beyond a leaf's end."""
 
-        def taken(x: jax.Array, dim: int, column: jax.Array | int) -> jax.Array:
-            return lax.dynamic_index_in_dim(self._folded(x, dim), column, dim + 1, keepdims=False)
+        def taken(x: jax.Array, dim: int, first: jax.Array) -> jax.Array:
+            return lax.dynamic_index_in_dim(self._folded(x, dim), first, dim + 1, keepdims=False)
 
-        return with_leaves(tree, (place and taken(x, *place) for x, place in self._places(tree)))
+        pairs = zip(jax.tree.leaves(tree), self.places, strict=True)
+        return with_leaves(tree, (taken(x, *place) if place else None for x, place in pairs))
 
     def replace(self, tree: ArrayTree, part: ArrayTree) -> ArrayTree:
         """`tree`, with `part` in the place from which `take` takes it."""
         supply = iter(jax.tree.leaves(part))
 
-        def replaced(x: jax.Array, dim: int, column: jax.Array | int) -> jax.Array:
-            new = lax.dynamic_update_index_in_dim(self._folded(x, dim), next(supply).astype(x.dtype), column, dim + 1)
+        def replaced(x: jax.Array, dim: int, first: jax.Array) -> jax.Array:
+            new = lax.dynamic_update_index_in_dim(self._folded(x, dim), next(supply).astype(x.dtype), first, dim + 1)
             rows = jnp.atleast_1d(x).shape[dim]
             return lax.slice_in_dim(lax.collapse(new, dim, dim + 2), 0, rows, axis=dim).reshape(x.shape)
 
-        return with_leaves(tree, (replaced(x, *place) if place else x for x, place in self._places(tree)))
-
-    def _places(self, tree: ArrayTree) -> list[tuple[jax.Array, tuple[int, jax.Array | int] | None]]:
-        """Each leaf, with the dim of its rows and this stripe's first row. One leaf goes on where the last ended."""
-        places: list = []
-        rows_so_far = 0
-        for x in map(jnp.asarray, jax.tree.leaves(tree)):
-            if not (is_inexact(x) and x.size):
-                places.append((x, None))
-                continue
-            shape = x.shape or (1,)
-            dim = min(range(len(shape)), key=lambda dim: (-shape[dim] % self.count / shape[dim], -shape[dim]))
-            places.append((x, (dim, (self.index - rows_so_far % self.count) % self.count)))
-            rows_so_far += shape[dim]
-        return places
+        pairs = zip(jax.tree.leaves(tree), self.places, strict=True)
+        return with_leaves(tree, (replaced(x, *place) if place else x for x, place in pairs))
 
     def _folded(self, x: jax.Array, dim: int) -> jax.Array:
         """`x`, with `dim` padded and divided into two, of which the second counts the stripes."""

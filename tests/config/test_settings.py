@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 import jaxdist as jd
 from jaxdist import DistributedStrategy, GradientStrategy, LearningRateScaling
 from jaxdist import DistributedTrainingConfig as Config
+from jaxdist._config.values import make
 
 SETTINGS = {
     "strategy": "hybrid",
@@ -206,3 +207,10 @@ def test_a_bad_file_is_named(tmp_path, name, text, message):
 def test_strategies_and_compressors_may_be_objects():
     objects = {"averaging": jd.averaging.diloco(), "compression": jd.compression.top_k(0.1)}
     assert Config.from_dict(Config(**objects).to_dict()).to_dict().items() >= objects.items()
+
+
+def test_a_robust_strategy_takes_another_as_its_weights():
+    table = {"name": "trimmed_mean", "fraction": 0.2, "weights": {"name": "federated", "fraction": 0.5}}
+    config = jd.DistributedTrainingConfig(averaging=table)
+    strategy = make(jd.averaging, config.averaging)
+    assert (strategy.trim, strategy.weight.fraction) == (0.2, 0.5) and config.to_dict()["averaging"] == table

@@ -139,6 +139,24 @@ def test_a_feed_evaluation_and_prediction():
     assert_close(trainer.step(state, next(trainer.feed(batches)))[1]["each"], expected[:5])
 
 
+@pytest.mark.parametrize("lengths", [(13, 0), (13, 1), (1, 1)])
+def test_totals_over_an_array_of_one_row_or_none(lengths):
+    def loss_fn(w, batch):
+        values = (batch[1] @ w).sum(1)
+        return jd.Loss((batch[0] @ w).mean(), metrics={"sum": jd.Sum(values), "max": jd.Max(values)})
+
+    trainer = jd.distribute(loss_fn, synced(SGD), plan_of(data=1))
+    batches = [[np.ones((rows, 2)) for rows in pair] for pair in ((16, 8), lengths)]
+    metrics = trainer.evaluate(trainer.init(np.ones((2, 3))), trainer.feed(batches))
+    assert (metrics["sum"].tolist(), metrics["max"].tolist()) == (6 * (8 + lengths[1]), 6)
+
+
+def test_metrics_of_other_shapes_are_not_broadcast_over_a_feed():
+    trainer = jd.distribute(lambda w, x: jd.Loss(w * x.sum(), metrics={"n": jd.Sum(x.sum(0))}), synced(SGD))
+    with pytest.raises(ValueError, match=r"'n' has shape \(3,\) in one batch and \(1,\) in another"):
+        trainer.evaluate(trainer.init(1.0), trainer.feed([np.ones((8, 3)), np.ones((8, 1))]))
+
+
 def test_a_loss_that_names_the_replicas_gets_the_whole_batch():
     def loss_fn(w, batch):
         return (w * (batch["interior"] - jax.lax.pmean(batch["border"].mean(0), "data")) ** 2).mean()

@@ -120,6 +120,37 @@ def test_fedavg_over_a_hundred_clients_is_that_of_numpy(devices, accumulate):
         assert_close(state.params, np.tile(model, (clients, 1)))
 
 
+@pytest.mark.sweep(every=2)
+@pytest.mark.parametrize("is_fed", [False, True])
+@pytest.mark.parametrize(
+    ("sizes", "accumulate", "rows"),
+    [
+        ({"data": 4, "fsdp": 2}, 1, 12),
+        ({"data": 4, "fsdp": 2}, 1, 10),
+        ({"data": 4}, 2, 12),
+        ({"data": 3, "fsdp": 2, "replicas": 4}, 3, 20),
+    ],
+    ids=str,
+)
+def test_each_replica_gets_its_own_slice_however_that_is_divided_further(sizes, accumulate, rows, is_fed):
+    def loss_fn(w, x):
+        return jd.Loss(w * x if rows % 4 else (w * x).mean(), metrics={"x": jd.PerExample(x)})
+
+    x = np.arange(1.0, rows + 1)
+    slices = np.split(x, np.arange(1, 4) * -(-rows // 4))
+
+    def step(tx, **keywords):
+        trainer = jd.distribute(loss_fn, tx, plan_of(**sizes), accumulate=accumulate)
+        state, batch = trainer.init(0.0), next(trainer.feed([x])) if is_fed else x
+        assert_close(trainer.predict(lambda w, x: w + x, state, batch), x)
+        state, metrics = trainer.step(state, batch, **keywords)
+        assert_close(metrics["x"], x)
+        return -state.params
+
+    assert_close(step(optax.chain(optax.sgd(1.0), jd.no_sync())), np.array([own.mean() for own in slices]))
+    assert_close(step(synced(optax.sgd(1.0)), per_replica={"participating": np.arange(4) == 1}), slices[1].mean())
+
+
 @pytest.mark.parametrize(("inner", "most"), [(SGD, 24), (MOMENTUM, 64)])
 def test_clients_that_are_not_drawn_do_not_run_unless_their_optimizer_would_miss_it(inner, most):
     rows = []

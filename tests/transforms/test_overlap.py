@@ -90,6 +90,13 @@ def test_nothing_is_lost_when_the_number_of_replicas_changes(tmp_path):
     assert_close(state.params, np.tile(-x.mean(1).sum(0), (2, 1)))
 
 
+def test_an_integer_leaf_stays_although_the_optimizer_gives_it_a_float_update():
+    tx = optax.chain(optax.sgd(1.0), jd.average_parameters(every=2, overlap=True))
+    trainer = jd.distribute(lambda params, x: (x * params["w"][params["order"]]).sum(1), tx, plan_of(data=2))
+    state, _ = train(trainer, {"w": np.zeros(2, "float32"), "order": np.array([1, 0])}, [np.float32([[1, 2]] * 2)] * 2)
+    assert_close(trainer.params(state), {"w": np.array([-4, -2]), "order": np.array([1, 0])})
+
+
 @pytest.mark.parametrize("options", [{"start": 2}, {"fragments": 2}])
 def test_what_does_not_go_with_it_is_refused(options):
     with pytest.raises(ValueError, match=f"every=4.*cannot have {next(iter(options))}=2"):
