@@ -103,11 +103,15 @@ def test_is_the_same_inside_chain_masked_and_inject_hyperparams(make):
 def test_tree_map_params_reaches_what_is_shaped_like_the_parameters(make):
     tx, params = make(), {"w": jnp.ones((6, 8))}
     state = tx.init(params)
-    marked = optax.tree_map_params(tx, lambda x: x + 7, state)
+
+    def mark(x):
+        return ~x if x.dtype == bool else x + 7
+
+    marked = optax.tree_map_params(tx, mark, state)
     chex.assert_trees_all_equal_shapes_and_dtypes(marked, state)
     for (path, before), after in zip(jax.tree.leaves_with_path(state), jax.tree.leaves(marked), strict=True):
         belongs_to_a_parameter = path[-1] == jax.tree_util.DictKey("w")
-        np.testing.assert_array_equal(after, before + 7 * belongs_to_a_parameter, err_msg=str(path))
+        np.testing.assert_array_equal(after, mark(before) if belongs_to_a_parameter else before, err_msg=str(path))
 
 
 def test_state_can_be_donated_and_compiles_once(make):
