@@ -1,6 +1,6 @@
 """How much of a step waits for a slow link, with and without overlapped rounds: `python benchmarks/overlap.py`.
 
-Four layers of Llama 3 8B are compiled for two nodes of H200s that are not there, and the times are estimates. The link
+Four layers of Llama 3 8B are compiled for nodes of 8 H200s that are not there, and the times are estimates. The link
 between the nodes is set so that it is busy for 80% of the step's own time. It needs `jax[cuda12]`.
 """
 
@@ -42,7 +42,8 @@ def main() -> None:
         "listed, top_k(0.01)": {"overlap": True, "compress": jd.compression.top_k(0.01)},
         "listed, int8()": {"overlap": True, "compress": jd.compression.int8()},
     }
-    plans = [jd.hybrid_parallel(data=data, fsdp=16 // data, devices=h200s(2)) for data in (16, 2)]
+    sizes = [(16, 1), (2, 8), (4, 8)]
+    plans = [jd.hybrid_parallel(data=data, fsdp=fsdp, devices=h200s(data * fsdp // 8)) for data, fsdp in sizes]
     rows = [[name, *(f"{waiting(llama, plan, **case):.1%}" for plan in plans)] for name, case in cases.items()]
     print_table("The share of a step that waits, by estimate", ["", *map(str, plans)], rows)
 

@@ -14,6 +14,7 @@ from jax import lax
 
 from jaxdist._collectives import rounding
 from jaxdist._collectives.axes import Axes, all_gather, all_to_all, worker_count, worker_index
+from jaxdist._collectives.early import current_deadline, early_message, early_sums
 from jaxdist._collectives.mean import Compressor, Leaves, MeansAndLost, pack, pad_to, per_bucket, sum_leaves, unpack
 from jaxdist._common.checks import check_count, check_fraction
 
@@ -104,7 +105,8 @@ def top_k(fraction: float, *, error_feedback: bool = True) -> Compressor:
             positions.append(start + lax.top_k(jnp.abs(leaf).ravel(), max(1, round(fraction * leaf.size)))[1])
             start += leaf.size
         kept = jnp.concatenate(positions)
-        messages = all_gather(jnp.stack([kept, lax.bitcast_convert_type(flat[kept], jnp.int32)]), axes)
+        sent = jnp.stack([kept, lax.bitcast_convert_type(flat[kept], jnp.int32)])
+        messages = early_message(lambda: all_gather(sent, axes))
 
         def add(total: jax.Array, message: jax.Array) -> jax.Array:
             values = lax.bitcast_convert_type(message[1], jnp.float32) / len(messages)
@@ -145,7 +147,9 @@ def power_sgd(rank: int, *, error_feedback: bool = True) -> Compressor:
         low_rank = [index for index, q in enumerate(factors) if q.size]
         # The first all-reduce gives P = mean(leaf @ Q), which is made orthonormal. The second gives mean(leaf.T @ P).
         sent = [dot(x, q, q.ndim - 1) if q.size else x for x, q in zip(leaves, factors, strict=True)]
-        means = sum_leaves([x / workers for x in sent], axes)
+        shares = [x / workers for x in sent]
+        with early_sums():
+            means = sum_leaves(shares, axes)
         ps = [jnp.linalg.qr(means[i].reshape(-1, rank))[0].reshape(means[i].shape) for i in low_rank]
         own_qs = [dot(leaves[i], p, 2 * [tuple(range(p.ndim - 1))]) for i, p in zip(low_rank, ps, strict=True)]
         lost, factors = [jnp.zeros_like(x) for x in leaves], list(factors)
@@ -180,10 +184,14 @@ def _quantized_mean(encode: Callable, decode: Callable, block: int, leaves: Leav
     workers = worker_count(axes)
     chunks = pad_to(pack(leaves, block), workers * block).reshape(workers, -1)
     sent = encode(chunks)
+    # Only one transfer can hide behind a step. Two workers need no second if each averages both chunks.
+    averages_all = workers == 2 and current_deadline() is not None
+    received = early_message(lambda: all_gather(sent, axes) if averages_all else all_to_all(sent, axes))
     # On CPUs, jax 0.10 takes ten times as long for a plain sum over the decoded messages.
-    own = _sum_in_order(lambda total, message: total + decode(message) / workers, 0, all_to_all(sent, axes))
+    own = _sum_in_order(lambda total, message: total + decode(message) / workers, 0, received)
     shared = encode(own)
     # The chunk's owner keeps the error of the second rounding, times `workers`, since its residual will be averaged.
     is_own = jnp.arange(workers)[:, None] == worker_index(axes)
-    lost = chunks - decode(sent) + jnp.where(is_own, workers * (own - decode(shared))[None], 0)
-    return unpack(decode(all_gather(shared, axes)).ravel(), leaves, block), unpack(lost.ravel(), leaves, block)
+    lost = chunks - decode(sent) + jnp.where(is_own, workers * jnp.atleast_2d(own - decode(shared)), 0)
+    means = decode(shared if averages_all else all_gather(shared, axes))
+    return unpack(means.ravel(), leaves, block), unpack(lost.ravel(), leaves, block)

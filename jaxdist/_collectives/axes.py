@@ -3,7 +3,6 @@
 Inside a checked `shard_map`, the `lax` collectives reject the axis of a `vmap`. The primitive behind `psum` does not.
 """
 
-import contextlib
 import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar
@@ -14,7 +13,6 @@ from chex import ArrayTree
 from jax import lax
 from jax.extend.core import primitives
 
-from jaxdist._collectives.early import last_transfer
 from jaxdist._common.checks import concrete
 from jaxdist._common.trees import is_inexact, named_leaves
 
@@ -161,8 +159,7 @@ def all_gather(x: jax.Array, axes: Axes) -> jax.Array:
     for axis in reversed(axes):
         if axis in mapped_axes() or not tracked_axes(mapped_axes()):
             to = "invarying" if tracked_axes((axis,)) else "varying"
-            with last_transfer() if axis == axes[0] else contextlib.nullcontext():
-                x = lax.all_gather(x, axis, to=to)
+            x = lax.all_gather(x, axis, to=to)
         else:
             own = jnp.arange(lax.axis_size(axis)) == worker_index((axis,))
             x = psum(jnp.where(jnp.expand_dims(own, range(1, x.ndim + 1)), x[None], 0), (axis,))

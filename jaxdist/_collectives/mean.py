@@ -27,7 +27,7 @@ from jaxdist._collectives.axes import (
     varying_axes,
     worker_count,
 )
-from jaxdist._collectives.early import last_transfer
+from jaxdist._collectives.early import current_deadline, early_sums, sending_early, sent_after
 from jaxdist._common.checks import check_number
 from jaxdist._common.traits import Traits
 from jaxdist._common.trees import all_finite, dtype_of, is_inexact, upcast, weight_dtype, with_leaves
@@ -69,20 +69,22 @@ MAX_BUCKET_SIZE = 2**23  # elements; bounds the extra memory that packing takes
 MAX_BUCKET_LEAVES = 64  # The time to compile a concatenation grows faster than the number of its operands.
 
 
-def buckets(leaves: Sequence[jax.Array], alone_from: int = MAX_BUCKET_SIZE) -> Iterator[list[int]]:
+def buckets(
+    leaves: Sequence[jax.Array], alone_from: int = MAX_BUCKET_SIZE, *, is_bounded: bool = True
+) -> Iterator[list[int]]:
     """Groups the indices of `leaves` into buckets of bounded size. A leaf of `alone_from` elements is its own.
 
     Leaves share a bucket only if they have one dtype and vary over the same axes, since packing would change either.
     """
     filling: dict[Any, tuple[list[int], int]] = {}  # for each kind of leaf, the open bucket and its size
     for index, leaf in enumerate(leaves):
-        if leaf.size >= alone_from:
+        if is_bounded and leaf.size >= alone_from:
             yield [index]
             continue
         kind = leaf.dtype, varying_axes(leaf)
         members, size = filling.pop(kind, ([], 0))
         members.append(index)
-        if size + leaf.size >= MAX_BUCKET_SIZE or len(members) == MAX_BUCKET_LEAVES:
+        if is_bounded and (size + leaf.size >= MAX_BUCKET_SIZE or len(members) == MAX_BUCKET_LEAVES):
             yield members
         else:
             filling[kind] = members, size + leaf.size
@@ -139,17 +141,25 @@ def per_bucket(fn: Callable[[list[jax.Array]], MeansAndLost], leaves: Sequence[j
     # A leaf that is replicated over an axis must not share a message with one that is sharded over it.
     kinds = [frozenset(jax.tree.leaves(tuple(spec))) for spec in specs]
     results: dict[int, tuple[jax.Array, jax.Array]] = {}
+    deadline = current_deadline()
+
+    def on_bucket(bucket: list[jax.Array], deadline: jax.Array | None) -> MeansAndLost:
+        with sending_early(deadline):  # It is an argument, since a `shard_map` gives it another type.
+            return fn(bucket)
+
     for kind in dict.fromkeys(kinds):
         alike = [index for index, other in enumerate(kinds) if other == kind]
-        for bucket in buckets([leaves[index] for index in alike]):
+        for bucket in buckets([leaves[index] for index in alike], is_bounded=deadline is None):
             members = [alike[position] for position in bucket]
-            run = fn
+            run = on_bucket
             if sharded:
                 spec = [specs[index] for index in members]
                 rest = set(jax.sharding.get_abstract_mesh().axis_names) - set(mapped_axes())
                 check = any(varying_axes(leaves[index]) for index in members)
-                run = jax.shard_map(fn, in_specs=(spec,), out_specs=(spec, spec), axis_names=rest, check_vma=check)
-            results.update(zip(members, zip(*run([leaves[index] for index in members]), strict=True), strict=True))
+                in_specs, out_specs = (spec, jax.P()), (spec, spec)
+                run = jax.shard_map(run, in_specs=in_specs, out_specs=out_specs, axis_names=rest, check_vma=check)
+            means, lost = run([leaves[index] for index in members], deadline)
+            results.update(zip(members, zip(means, lost, strict=True), strict=True))
     return [results[i][0] for i in range(len(leaves))], [results[i][1] for i in range(len(leaves))]
 
 
@@ -232,7 +242,7 @@ def exact_mean(leaves: Leaves, weight: Any, share: Any, axes: Axes) -> Leaves:
         return list(map(jnp.asarray, leaves))
     is_scaled_later = [are_equal and jnp.finfo(dtype_of(x)).bits >= 32 for x in leaves]
     sent = [jnp.asarray(x) if later else scaled(x, share) for x, later in zip(leaves, is_scaled_later, strict=True)]
-    with last_transfer():
+    with early_sums():
         sums = zip(sum_leaves(sent, axes), is_scaled_later, strict=True)
     share_as = functools.cache(lambda dtype: jnp.asarray(share, dtype))
     return [x * share_as(weight_dtype(x)) if later else x for x, later in sums]
@@ -245,15 +255,16 @@ def _compressed_mean(
     residuals, treedef = jax.tree.flatten(state.residual)
     if compress.error_feedback:  # A worker that sits out keeps its residual for a later message.
         messages = [x + jnp.where(is_present, residual, 0) for x, residual in zip(messages, residuals, strict=True)]
+    # A compressor may drop the very entry that overflowed, and loss scaling must see it all the same.
+    overflow = any_worker(~all_finite(messages), (*axes, *axes_that_shard_model(messages, axes)))
+
     means, lost, memory = messages, list(map(jnp.zeros_like, messages)), jax.tree.leaves(state.memory)
     if worker_count(axes) > 1:  # Otherwise nothing is sent, and so nothing need be rounded.
-        means, lost, memory = compress.mean(messages, memory, axes)
+        means, lost, memory = compress.mean(sent_after(overflow, messages), memory, axes)
     if compress.error_feedback:
         residuals = [x + jnp.where(is_present, 0, residual) for x, residual in zip(lost, residuals, strict=True)]
     new_state = MeanState(jax.tree.unflatten(treedef, residuals), with_leaves(state.memory, memory))
 
-    # A compressor may drop the very entry that overflowed, and loss scaling must see it all the same.
-    overflow = any_worker(~all_finite(messages), (*axes, *axes_that_shard_model(messages, axes)))
     means = [jnp.where(overflow, jnp.nan, x) for x in means]
     return means, vary_like(optax.tree.where(overflow, state, new_state), state)
 

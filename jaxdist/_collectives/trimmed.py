@@ -7,6 +7,7 @@ from chex import ArrayTree
 from jax import lax
 
 from jaxdist._collectives.axes import Axes, all_gather, all_to_all, worker_count
+from jaxdist._collectives.early import early_message
 from jaxdist._collectives.mean import Leaves, MeansAndLost, pack, pad_to, per_bucket, unpack
 from jaxdist._common.trees import cast_like, floats, upcast, with_floats
 
@@ -37,7 +38,7 @@ def trimmed_mean(tree: ArrayTree, is_present: jax.Array, axes: Axes, fraction: f
 
     def of_a_bucket(leaves: Leaves) -> MeansAndLost:
         chunks = pad_to(pack(leaves), worker_count(axes)).reshape(worker_count(axes), -1)
-        own = trimmed_mean_of(all_to_all(chunks, axes), fraction)
+        own = trimmed_mean_of(early_message(lambda: all_to_all(chunks, axes)), fraction)
         return unpack(all_gather(own, axes).ravel(), leaves), leaves
 
     sent = [jnp.where(is_present, upcast(x), jnp.nan) for x in floats(tree)]

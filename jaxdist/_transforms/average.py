@@ -10,7 +10,7 @@ import optax
 from chex import ArrayTree
 
 from jaxdist._collectives.axes import AxisName, as_axes, once_every, refuse_reduced, vary_like, worker_count
-from jaxdist._collectives.early import sending_early
+from jaxdist._collectives.early import deadline_after, sending_early
 from jaxdist._collectives.mean import Compressor
 from jaxdist._common.checks import check_count, check_instance, concrete
 from jaxdist._common.traits import Traits
@@ -19,7 +19,7 @@ from jaxdist._transforms.fragments import Stripe, divide_into_fragments
 from jaxdist._transforms.rounds import FragmentState, Rounds, RoundValues
 from jaxdist._transforms.sync import check_compressor
 from jaxdist._transforms.unsafe_wrappers import refuse_unsafe_wrapper
-from jaxdist._transforms.wrapping import is_initialized_by_trainer, with_worker_keywords
+from jaxdist._transforms.wrapping import is_initialized_by_trainer, step_context, with_worker_keywords
 from jaxdist.averaging import Draw, Strategy, arithmetic
 
 ROUNDS = "jaxdist_rounds"  # the name of the scope around all that the link does
@@ -215,7 +215,8 @@ def _overlapped(
     index = (state.calls - 1) % count
     stripe, own = Stripe.of(state.global_params, index, count), row(state.stripes, index)
     weight = rounds.weight(own, state.calls, extra)
-    with sending_early(True):
+    context = step_context()
+    with sending_early(deadline_after(context.given) if context else None):
         corrections, model, own = rounds.run(stripe, params, RoundValues(earlier, state.global_params, own), weight)
     stripes = jax.tree.map(lambda stack, x: stack.at[index].set(x), state.stripes, own).after_a_call(extra)
     variables = state.variables

@@ -52,10 +52,10 @@ def test_many_devices_add_their_gradients_in_float32():
     assert {x.dtype for x in sums} == {"float32"}
 
 
-@pytest.mark.parametrize("data", [16, 2])
-def test_overlapped_rounds_hide_a_link_that_is_busy_for_most_of_the_step(data):
+@pytest.mark.parametrize(("data", "compress"), [(16, None), (2, None), (2, jd.compression.int8())])
+def test_overlapped_rounds_hide_a_link_that_is_busy_for_most_of_the_step(data, compress):
     plan = jd.hybrid_parallel(data=data, fsdp=16 // data, devices=h200s(nodes=2))
-    assert overlap.waiting(llama, plan, overlap=True) <= 0.05
+    assert overlap.waiting(llama, plan, overlap=True, compress=compress) <= 0.05
 
 
 def test_two_steps_with_overlapped_rounds_compile_as_one_program():

@@ -8,6 +8,7 @@ import pytest
 
 import jaxdist as jd
 from jaxdist import averaging, compression
+from jaxdist._training import programs
 from tests.models import assert_close, mlp, mlp_batches, mlp_params, plan_of, random_like, train
 from tests.transforms.contexts import checked, trajectory, vmapped
 from tests.transforms.test_average import STRATEGIES
@@ -74,6 +75,36 @@ def test_a_checkpoint_in_mid_round_resumes_bit_for_bit(tmp_path):
         state, resumed = (trainer.step(x, batch)[0] for x in (state, resumed))
     chex.assert_trees_all_equal((resumed.params, resumed.opt_state), (state.params, state.opt_state))
     assert "no round was checked" in str(jd.verify(trainer, mlp_params(), batches[0]))
+
+
+@pytest.mark.sweep(every=3)
+@pytest.mark.parametrize(
+    "sizes", [{"data": 2, "fsdp": 2}, {"data": 4}, {"data": 2, "replicas": 4}, {"data": 2, "model": 2}], ids=str
+)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"compress": compression.int8()},
+        {"compress": compression.top_k(0.5)},
+        {"compress": compression.power_sgd(1)},
+        {"strategy": averaging.median()},
+        {},
+    ],
+    ids=["int8", "top_k", "power_sgd", "median", "exact"],
+)
+def test_the_hints_for_a_gpu_change_no_number(monkeypatch, options, sizes):
+    def trained():
+        link = jd.average_parameters(every=2, overlap=True, **options)
+        trainer = jd.distribute(mlp, optax.chain(optax.sgd(0.1), link), plan_of(**sizes))
+        state, _ = train(trainer, mlp_params(), mlp_batches(5))
+        return state.params, "force_delay_async" in trainer.lower(state, mlp_batches(1)[0]).as_text()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(programs, "options_for_overlap", lambda mesh: {"xla_cpu_enable_fast_math": False})
+        params, is_hinted = trained()
+    monkeypatch.setattr(programs, "options_for_overlap", lambda mesh: {})
+    assert is_hinted or "replicas" in sizes  # There, XLA writes the all-gathers itself.
+    assert_close(params, trained()[0])
 
 
 def test_nothing_is_lost_when_the_number_of_replicas_changes(tmp_path):
