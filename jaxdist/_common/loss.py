@@ -12,7 +12,7 @@ from chex import ArrayTree
 
 from jaxdist._common import flax_support
 from jaxdist._common.signatures import hide_statics, show_statics
-from jaxdist._common.trees import PyTree, dtype_of, named_leaves, with_leaves
+from jaxdist._common.trees import PyTree, dtype_of, is_key, named_leaves, with_leaves
 
 
 class Sum(NamedTuple):
@@ -229,6 +229,11 @@ def _check_shapes(results: dict[str, Any], rows: int | None, *, may_be_per_token
             raise ValueError(
                 f"The metric {name.removesuffix('/value')!r} has shape {shape}, but a PerExample must have one row for "
                 f"each of the {examples} examples. Put the examples first, or return a mean without PerExample."
+            )
+        if kinds[name] is PerExample and is_key(x):
+            raise ValueError(
+                f"The metric {name.removesuffix('/value')!r} holds random keys, but a metric must hold numbers. "
+                "Return jax.random.key_data of them."
             )
         if kinds[name] is None and shape != tokens[: len(shape)]:
             per_token = f", or one for each of its tokens {tokens}" * (len(tokens) > 1)

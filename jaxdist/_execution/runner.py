@@ -150,13 +150,16 @@ def metrics_of_a_pass(batches: Iterable[Totals]) -> dict[str, Any]:
 
 
 def _require_same_shapes(these: dict[str, Any], those: dict[str, Any]) -> None:
-    """Raises for metrics that NumPy would broadcast against each other."""
+    """Raises for metrics that NumPy would broadcast against each other, or could not join."""
     kinds, shapes = kinds_of(these), {name: np.shape(x) for name, x in named_leaves(those)}
     for name, x in named_leaves(these):
-        if kinds[name] is not PerExample and np.shape(x) != shapes.get(name):
+        has_rows, other = kinds[name] is PerExample, shapes.get(name)
+        if other is None or np.shape(x)[has_rows:] != other[has_rows:]:
+            fix = "Pad or reduce its rows to one shape" if has_rows else "Reduce it to one shape"
+            example = "PerExample(values.sum(1))" if has_rows else "Sum(values.sum(0))"
             raise ValueError(
-                f"The metric {name!r} has shape {np.shape(x)} in one batch and {shapes.get(name)} in another, so they "
-                "cannot be combined. Reduce it to one shape in the loss, as in jaxdist.Sum(values.sum(0))."
+                f"The metric {name!r} has shape {np.shape(x)} in one batch and {other} in another, so they "
+                f"cannot be combined. {fix} in the loss, as in jaxdist.{example}."
             )
 
 

@@ -56,7 +56,7 @@ from jaxdist._passes.workarounds import with_unshared_scalars
 from jaxdist._plans.mesh import AXES, DATA
 from jaxdist._training.inputs import UpdateKeywords
 from jaxdist._training.state import TrainState, mean_of_replicas, replica_shapes, replica_specs
-from jaxdist._transforms.average import ROUNDS
+from jaxdist._transforms.average import ROUNDS, ROUNDS_AS_DRAWN
 from jaxdist._transforms.equal_weights import at_equal_weights, syncs_gradients
 from jaxdist._transforms.loss_scaling import loss_scaled
 from jaxdist._transforms.sync import EXACT_MEAN, FIRST_MEAN
@@ -211,6 +211,9 @@ def _is_tpu(mesh: Mesh) -> bool:
     return mesh.devices.flat[0].platform == "tpu"
 
 
+_APPLY = "jaxdist_apply"  # the name of the scope in which the updates are added to the parameters
+
+
 class ChainFacts(NamedTuple):
     """What the layout of the state and the step need to know about the chain.
 
@@ -285,7 +288,8 @@ def analyze_chain(
         per_replica |= {name for name, _ in named_leaves({"variables": model.variables})}
     is_gradient = [False] * len(names) + [True] * len(grads) + [False] * len(keyword_differs)
     before_sync = nonlinear_before_sum(jaxpr, is_gradient, DATA, EXACT_MEAN)
-    needs_only_drawn = _needs_only_drawn(jaxpr, model.opt_state, per_replica)
+    new_params = [var for name, var in zip(names, jaxpr.jaxpr.outvars, strict=True) if name.startswith("params")]
+    needs_only_drawn = _needs_only_drawn(jaxpr, model.opt_state, per_replica) and _round_overwrites(jaxpr, new_params)
     starts_with_mean = _starts_with_mean(jaxpr, is_gradient)
     return ChainFacts(per_replica, before_sync, bool(constraints), starts_with_mean, needs_only_drawn)
 
@@ -304,6 +308,16 @@ def _needs_only_drawn(jaxpr: Jaxpr, opt_state: optax.OptState, per_replica: Coll
     return not keeps_more and not any(communicates_over(eqn, DATA) for eqn in others)
 
 
+def _round_overwrites(jaxpr: Jaxpr, new_params: list[Any]) -> bool:
+    """Whether every weight's update comes straight from a link that draws the replicas which its state announces."""
+    from_round: set[core.Var] = set()
+    for eqn in jaxpr.eqns:
+        scope = str(eqn.source_info.name_stack)
+        if ROUNDS_AS_DRAWN in scope or (_APPLY in scope and not from_round.isdisjoint(variables_in(eqn.invars))):
+            from_round.update(eqn.outvars)
+    return from_round.issuperset(var for var in variables_in(new_params) if is_inexact(var.aval))
+
+
 def _starts_with_mean(jaxpr: Jaxpr, is_gradient: list[bool]) -> bool:
     grads = set(itertools.compress(jaxpr.jaxpr.invars, is_gradient))
     readers = [eqn for eqn in jaxpr.eqns if not grads.isdisjoint(variables_in(eqn.invars))]
@@ -318,7 +332,8 @@ def _apply_update(
     # The chain expects a gradient for every leaf, so those that have none get zeros.
     all_grads = with_floats(jax.tree.map(lambda x: x if is_inexact(x) else jnp.zeros_like(x), params), grads)
     updates, new_state = tx.update(all_grads, opt_state, params, **keywords)
-    params = jax.tree.map(lambda p, u: optax.apply_updates(p, u) if is_inexact(p) else p, params, updates)
+    with jax.named_scope(_APPLY):
+        params = jax.tree.map(lambda p, u: optax.apply_updates(p, u) if is_inexact(p) else p, params, updates)
     # A state that changed its dtypes could not reuse its buffers, and the step would compile again.
     return params, jax.tree.map(_with_dtype_of, new_state, opt_state)
 

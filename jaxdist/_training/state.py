@@ -157,6 +157,8 @@ def with_one_model(state: TrainState) -> TrainState:
 
 def one_of_replicas(stack: jax.Array, is_robust: bool) -> jax.Array:
     """The mean or the median over the first dim. For integers and keys, the first entry."""
+    if is_robust and stack.dtype == bool:
+        return 2 * stack.sum(0) > len(stack)
     if is_robust and is_inexact(stack):
         return trimmed_mean_of(stack, MEDIAN).astype(stack.dtype)
     return mean_of_replicas(stack, jnp.ones(len(stack)))

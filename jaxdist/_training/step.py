@@ -223,6 +223,9 @@ def _drawn(training: Training, state: TrainState) -> Drawn | None:
         return None
     if PlacedRows in execution.trace.kinds.values():  # Those rows are wanted of every replica.
         return None
+    updated = {name: x for name, x in named_leaves(state.variables) if name in execution.merges}
+    if len(for_a_round(state, updated, execution.merges)) < len(updated):  # No round overwrites a key or a count.
+        return None
     return next(Drawn(x.drawn(execution.replicas), x.drawn_share) for x in traits_in(state.opt_state) if x.drawn)
 
 

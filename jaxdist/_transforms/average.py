@@ -14,7 +14,7 @@ from jaxdist._collectives.early import deadline_after, sending_early
 from jaxdist._collectives.mean import Compressor
 from jaxdist._common.checks import check_count, check_instance, concrete
 from jaxdist._common.traits import Traits
-from jaxdist._common.trees import holds, is_inexact, row, upcast, weight_dtype
+from jaxdist._common.trees import is_inexact, row, upcast, weight_dtype
 from jaxdist._transforms.fragments import Stripe, divide_into_fragments
 from jaxdist._transforms.rounds import FragmentState, Rounds, RoundValues
 from jaxdist._transforms.sync import check_compressor
@@ -23,6 +23,7 @@ from jaxdist._transforms.wrapping import is_initialized_by_trainer, step_context
 from jaxdist.averaging import Draw, Strategy, arithmetic
 
 ROUNDS = "jaxdist_rounds"  # the name of the scope around all that the link does
+ROUNDS_AS_DRAWN = f"{ROUNDS}_as_drawn"  # its name if the link draws the workers that its state's traits announce
 
 
 @jax.tree_util.register_static
@@ -105,6 +106,7 @@ def average_parameters(
     check_count("fragments", fragments)
     check_compressor(compress)
     _check_combination(rounds, every, start, fragments, overlap)
+    timetable = _timetable(strategy, every, start)
 
     def init(params: ArrayTree) -> AverageState:
         if concrete(fragments) is None:
@@ -121,9 +123,10 @@ def average_parameters(
                 stripes=jax.vmap(lambda i: first_state(Stripe.of(model, i, count).take(model)))(jnp.arange(count))
             )
         parts = [fragment.take(model) for fragment in divide_into_fragments(model, concrete(fragments))]
-        takes_whole_model = len(parts) == 1 and not holds(params, optax.MaskedNode)
-        timetable = _timetable(strategy, every, start) if takes_whole_model and axis_name == "data" else None
-        return state._replace(fragments=tuple(map(first_state, parts)), timetable=timetable)
+        announces_draws = len(parts) == 1 and axis_name == "data" and is_initialized_by_trainer()
+        return state._replace(
+            fragments=tuple(map(first_state, parts)), timetable=timetable if announces_draws else None
+        )
 
     def update(
         updates: ArrayTree, state: AverageState, params: ArrayTree = None, **extra: Any
@@ -131,11 +134,13 @@ def average_parameters(
         if params is None:
             raise ValueError("average_parameters needs params. Call tx.update(updates, state, params).")
         refuse_unsafe_wrapper("average_parameters", rounds.axes, is_weighted=strategy.weight is not arithmetic().weight)
+        _check_state(state, strategy, every if overlap else None)
         extra, new = with_worker_keywords(extra), state._replace(calls=state.calls + 1)
         worker_count(rounds.axes)  # It reports an axis that is not bound.
         refuse_reduced(jax.tree.map(lambda p, u: p + u if is_inexact(p) else p, params, updates), rounds.axes)
 
-        with jax.named_scope(ROUNDS):
+        # A state may come from another chain, as in a second phase of training.
+        with jax.named_scope(ROUNDS_AS_DRAWN if timetable and state.timetable == timetable else ROUNDS):
             if state.stripes is None:
                 updates, new = _blocking(rounds, every, start, _with_nan(updates, state.spoiled), new, params, extra)
             else:
@@ -169,9 +174,24 @@ def _check_combination(rounds: Rounds, every: Any, start: Any, fragments: Any, o
         )
 
 
+def _check_state(state: AverageState, strategy: Strategy, stripes: int | None) -> None:
+    """Refuses a state that was made for other settings, where it would decide in their place."""
+
+    def settings(is_robust: bool, stripes: int | None) -> str:
+        rounds = f"overlap=True with every={stripes}" if stripes else "overlap=False"
+        return f"{rounds} and {'a' if is_robust else 'no'} robust strategy"
+
+    made_for = settings(state.spoiled is not None, None if state.stripes is None else len(state.stripes.data))
+    if made_for != (own := settings(strategy.trim is not None, stripes)):
+        raise ValueError(
+            f"average_parameters has {own}, but its state was made for {made_for}. "
+            "Make a new state from the model, as in trainer.init(earlier_trainer.params(state))."
+        )
+
+
 def _timetable(strategy: Strategy, every: Any, start: Any) -> _Timetable | None:
     """What the trainer needs to tell ahead which clients a round will leave out, if it leaves out any."""
-    if not (isinstance(draw := strategy.weight, Draw) and is_initialized_by_trainer()):
+    if not isinstance(draw := strategy.weight, Draw):
         return None
     are_known = all(isinstance(x, int | float) for x in (draw.fraction, draw.seed, every, start))
     return (

@@ -151,6 +151,12 @@ def test_totals_over_an_array_of_one_row_or_none(lengths):
     assert (metrics["sum"].tolist(), metrics["max"].tolist()) == (6 * (8 + lengths[1]), 6)
 
 
+def test_a_pipeline_without_a_batch_needs_its_layers_named():
+    trainer = jd.distribute(lambda params, _: net(params, jnp.ones((4, 2))).mean(), synced(SGD), plan_of(stage=2))
+    with pytest.raises(ValueError, match=r"(?s)found by following the batch.*staged_loss"):
+        trainer.step(trainer.init(PARAMS), None)
+
+
 def test_metrics_of_other_shapes_are_not_broadcast_over_a_feed():
     trainer = jd.distribute(lambda w, x: jd.Loss(w * x.sum(), metrics={"n": jd.Sum(x.sum(0))}), synced(SGD))
     with pytest.raises(ValueError, match=r"'n' has shape \(3,\) in one batch and \(1,\) in another"):

@@ -165,6 +165,44 @@ def test_clients_that_are_not_drawn_do_not_run_unless_their_optimizer_would_miss
     assert most - 8 <= len(rows) <= most
 
 
+def with_a_key(params, x, variables):
+    key, used = jax.random.split(variables)
+    return jd.Loss((params["body"] + params["head"] - x * jax.random.uniform(used)) ** 2, variables=key)
+
+
+def with_an_extreme(params, x, variables):
+    return jd.Loss((params["body"] + params["head"] - x / variables) ** 2, variables=jnp.maximum(variables, x.max()))
+
+
+def of_the_body(link):
+    def update(updates, state, params, **keywords):
+        body, state = link.update(updates["body"], state, params["body"], **keywords)
+        return updates | {"body": body}, state
+
+    return optax.GradientTransformationExtraArgs(lambda params: link.init(params["body"]), update)
+
+
+@pytest.mark.parametrize("case", ["a key", "an extreme", "a wrapper", "a later link", "another period", "another seed"])
+def test_all_clients_run_where_leaving_some_out_would_change_a_number(case):
+    def link(every=2, seed=0):
+        return jd.average_parameters(averaging.federated(fraction=0.25, seed=seed), every=every)
+
+    loss_fn, variables = {"a key": (with_a_key, jax.random.key(0)), "an extreme": (with_an_extreme, 1.0)}.get(
+        case, (lambda params, x: (params["body"] + params["head"] - x) ** 2, None)
+    )
+    used = {"a wrapper": of_the_body(link()), "a later link": optax.chain(link(), optax.scale(0.5))}.get(case, link())
+    first = {"another period": link(every=4), "another seed": link(seed=1)}.get(case, used)
+
+    def trained(inner):
+        maker, trainer = (jd.distribute(loss_fn, optax.chain(inner, x), plan_of(data=4)) for x in (first, used))
+        state = maker.init({"body": 0.0, "head": 0.0}, variables=variables)
+        for step in range(1, 7):
+            state, _ = trainer.step(state, np.float32([1, 4, 2, 3]) * step)
+        return state.params
+
+    assert_close(trained(SGD), trained(optax.sgd(0.1, momentum=0.0)))  # A state for each client makes all run.
+
+
 @pytest.mark.parametrize("name", ["all-reduce", "a draw", "a median"])
 def test_verify(name):
     trainer = jd.distribute(mlp, CHAINS[name], plan_of(data=4, replicas=REPLICAS))

@@ -76,9 +76,15 @@ def test_it_does_not_change_how_the_batch_is_split_or_spread_a_nan():
     assert np.isnan(hidden).any((1, 2)).tolist() == [False] * 6 + [True]
 
 
-def test_a_value_without_rows_is_refused():
-    trainer = jd.distribute(lambda w, x: jd.Loss(w * x, metrics={"mean": jd.PerExample(x.mean())}), SYNC)
-    with pytest.raises(
-        ValueError, match=r"'mean' has shape \(\), but a PerExample must have one row for each of the 8"
-    ):
-        trainer.step(trainer.init(1.0), np.ones(8))
+@pytest.mark.parametrize(
+    ("metric", "message"),
+    [
+        (lambda x: x.mean(), r"'m' has shape \(\), but a PerExample must have one row for each of the 8"),
+        (lambda x: jax.random.split(jax.random.key(0), len(x)), "'m' holds random keys.*key_data"),
+        (lambda x: x, r"'m' has shape \(8, 3\) in one batch and \(8, 5\) in another.*Pad"),
+    ],
+)
+def test_what_cannot_be_joined_into_rows_is_refused(metric, message):
+    trainer = jd.distribute(lambda w, x: jd.Loss((w * x).sum(1), metrics={"m": jd.PerExample(metric(x))}), SYNC)
+    with pytest.raises(ValueError, match=message):
+        trainer.evaluate(trainer.init(1.0), trainer.feed([np.ones((8, 3)), np.ones((8, 5))]))

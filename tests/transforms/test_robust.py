@@ -70,6 +70,29 @@ def test_garbage_reaches_neither_the_one_model_nor_a_checkpoints(garbage, overla
     assert_close(state.params, np.ones((4, 4)), 1e-3)
 
 
+def test_the_first_clients_nan_is_not_handed_to_all_when_their_number_changes(tmp_path):
+    tx = optax.chain(optax.sgd(1.0), jd.average_parameters(averaging.median(), every=2))
+    four, two = (jd.distribute(lambda w, x: w * x, tx, plan_of(data=size)) for size in (4, 2))
+    with jd.Checkpointer(tmp_path) as checkpoints, pytest.warns(UserWarning, match="by their median"):
+        checkpoints.save(four.step(four.init(0.0), np.float32([np.nan, -1, -1, -1]))[0])
+        state = checkpoints.restore(two.init(0.0))
+    assert two.step(state, np.float32([-1, -1]))[0].params.tolist() == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("made_for", "used"),
+    [
+        ({}, {"strategy": averaging.median()}),
+        ({}, {"overlap": True}),
+        ({"overlap": True, "every": 2}, {"overlap": True}),
+    ],
+)
+def test_the_state_of_another_kind_of_round_is_refused(made_for, used):
+    x = jnp.ones(4)
+    with pytest.raises(ValueError, match=r"its state was made for overlap=.*trainer\.init"):
+        jd.average_parameters(axis_name=None, **used).update(x, jd.average_parameters(**made_for).init(x), x)
+
+
 @pytest.mark.parametrize(
     ("attempt", "message"),
     [

@@ -233,6 +233,8 @@ def _why_nothing_repeats(trace: FlatTrace, weights: Sequence[Weight]) -> str:
         value = trace.weights[weight].aval
         return f"{name_of(trace, weight)} is {value.dtype}{list(value.shape)}"
 
+    if not weights:
+        return "its layers are found by following the batch, and no weight meets that"
     seen: dict[str, Weight] = {}
     for weight in weights:
         earlier = seen.setdefault(pattern_of(trace, weight), weight)
