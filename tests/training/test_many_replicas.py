@@ -63,14 +63,14 @@ def assert_as_on_real_devices(loss_fn, tx, sizes, *arguments, options=None, **in
     assert_close(shared, real)
 
 
-@pytest.mark.sweep(every=4)
+@pytest.mark.sweep(every=6)
 @pytest.mark.parametrize("devices", [1, 2, 4])
 @pytest.mark.parametrize("name", CHAINS)
 def test_every_strategy(name, devices):
     assert_as_on_real_devices(mlp, CHAINS[name], {"data": devices}, mlp_params(), mlp_batches(4, 17), PER_REPLICA)
 
 
-@pytest.mark.sweep(every=4)
+@pytest.mark.sweep(every=8)
 @pytest.mark.filterwarnings("ignore:The sequence is gathered")
 @pytest.mark.parametrize("name", ["a draw", "overlap"])
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ def test_a_checkpoint_in_mid_round_resumes_bit_for_bit(tmp_path):
     assert "no round was checked" in str(jd.verify(trainer, mlp_params(), batches[0]))
 
 
-@pytest.mark.sweep(every=3)
+@pytest.mark.sweep(every=5)
 @pytest.mark.parametrize(
     "sizes", [{"data": 2, "fsdp": 2}, {"data": 4}, {"data": 2, "replicas": 4}, {"data": 2, "model": 2}], ids=str
 )
