@@ -125,6 +125,12 @@ class SplitLoss:
         border = self.split.border.items() if self.takes_two_passes else ()
         return [var for var, fact in border if _has_cotangent(var, fact) and var in self.split.feeds_loss]
 
+    @property
+    def row_counts(self) -> list[str]:
+        """The `Sum` metrics that the parts do not add up. They are taken to count the rows, as `len(batch)` does."""
+        from_sums = self.trace.outputs.by_name(self.split.from_sums).results
+        return [name for name, kind in self.trace.kinds.items() if kind is Sum and not from_sums[name]]
+
     def __call__(self, inputs: LossInputs) -> LossOutputs:
         meta, split = inputs.meta, self.split
         values = self.values_of_a_part(inputs)
@@ -290,7 +296,7 @@ class SplitPass(NamedTuple):
         present = totals.only(participating)
         pairs = zip(split.border.values(), totals.sums["border"], present.sums["border"], strict=True)
         border = [of_all if fact.role in (RowRole.ROWS, RowRole.SHARED) else x for fact, of_all, x in pairs]
-        from_sums = trace.outputs.by_name(split.from_sums)
+        row_counts = {"weight", *self.loss.row_counts}
 
         def of_the_group(values: Values, totals: Totals) -> Outcome:
             border, share = self._border(totals), totals.sums["share"].value
@@ -299,7 +305,7 @@ class SplitPass(NamedTuple):
             is_missing = share < totals.sums["whole"].value
 
             def result(name: str, count: jax.Array, mean: jax.Array) -> jax.Array:
-                if name == "weight" or (trace.kinds[name] is Sum and not from_sums.results[name]):
+                if name in row_counts:
                     return scaled(count, share) if is_inexact(count) else jnp.round(count * share).astype(count.dtype)
                 return jnp.where(is_missing, mean, count) if trace.kinds[name] is None else count
 

@@ -175,6 +175,9 @@ def step(training: Training, state: TrainState, inputs: Inputs) -> tuple[TrainSt
         execution, state, inputs, participating, keeps_counts=has_own_weights
     )
 
+    if split_pass and layout.groups == 1:
+        _refuse_sums_of_short_arrays(split_pass, inputs)
+
     first_outcome = None
     if split_pass and split_pass.loss.takes_two_passes:
         first_totals = replica_totals(execution, stored_model(state), microbatches, context)
@@ -223,8 +226,7 @@ def _drawn(training: Training, state: TrainState) -> Drawn | None:
         return None
     if PlacedRows in execution.trace.kinds.values():  # Those rows are wanted of every replica.
         return None
-    updated = {name: x for name, x in named_leaves(state.variables) if name in execution.merges}
-    if len(for_a_round(state, updated, execution.merges)) < len(updated):  # No round overwrites a key or a count.
+    if execution.merges:  # A round does not overwrite all variables, and none if nobody takes part in it.
         return None
     return next(Drawn(x.drawn(execution.replicas), x.drawn_share) for x in traits_in(state.opt_state) if x.drawn)
 
@@ -244,6 +246,16 @@ def _participating(inputs: Inputs, replicas: int) -> jax.Array:
     """For each replica, whether it takes part in this step. All do, unless the caller says otherwise."""
     flags = (inputs.tx_args | inputs.per_replica).get("participating")
     return jnp.broadcast_to(jnp.asarray(True if flags is None else flags, bool), replicas)
+
+
+def _refuse_sums_of_short_arrays(split_pass: SplitPass, inputs: Inputs) -> None:
+    """Where a replica sits out, such a sum would be scaled down as if it counted the rows."""
+    may_sit_out = "participating" in inputs.tx_args | inputs.per_replica
+    if may_sit_out and inputs.is_uneven and (names := split_pass.loss.row_counts):
+        raise ValueError(
+            f"The metric {names[0].removesuffix('/value')!r} is a Sum that does not add up the longest arrays of the "
+            "batch, but `participating` leaves out only rows of those. Return it without jaxdist.Sum."
+        )
 
 
 def _combined(split_pass: SplitPass, totals: Totals, participating: jax.Array, weights: jax.Array | None) -> Outcome:
@@ -318,8 +330,7 @@ def _update(
         own = own | computed
 
     totals, updated = outcome_of(Outcome(results.totals, results.variables)) if outcome_of else (results.totals, {})
-    drawn = for_replicas.drawn
-    updated = own_variables(state, updated, drawn.only(totals.weight) if drawn else totals.weight)
+    updated = own_variables(state, updated, totals.weight)
     to_average = {} if execution.is_reduced else for_a_round(state, updated, execution.merges)
     new, averaged = apply_chain(
         training.tx,

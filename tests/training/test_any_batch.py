@@ -157,6 +157,16 @@ def test_a_pipeline_without_a_batch_needs_its_layers_named():
         trainer.step(trainer.init(PARAMS), None)
 
 
+def test_a_sum_over_a_short_array_is_refused_where_a_replica_may_sit_out():
+    def loss_fn(w, batch):
+        return jd.Loss(w * (batch["inner"].mean() + batch["border"].mean()), metrics={"n": jd.Sum(batch["border"])})
+
+    trainer, batch = jd.distribute(loss_fn, synced(SGD), plan_of(data=2)), {"inner": np.ones(8), "border": np.ones(3)}
+    with pytest.raises(ValueError, match=r"'n' is a Sum that does not add up the longest arrays.*without jaxdist\.Sum"):
+        trainer.step(trainer.init(1.0), batch, per_replica={"participating": [False, True]})
+    assert trainer.step(trainer.init(1.0), batch, per_replica={"batch_weight": [1.0, 3.0]})[1]["n"] == 3
+
+
 def test_metrics_of_other_shapes_are_not_broadcast_over_a_feed():
     trainer = jd.distribute(lambda w, x: jd.Loss(w * x.sum(), metrics={"n": jd.Sum(x.sum(0))}), synced(SGD))
     with pytest.raises(ValueError, match=r"'n' has shape \(3,\) in one batch and \(1,\) in another"):

@@ -170,8 +170,8 @@ def with_a_key(params, x, variables):
     return jd.Loss((params["body"] + params["head"] - x * jax.random.uniform(used)) ** 2, variables=key)
 
 
-def with_an_extreme(params, x, variables):
-    return jd.Loss((params["body"] + params["head"] - x / variables) ** 2, variables=jnp.maximum(variables, x.max()))
+def with_a_mean(params, x, variables):
+    return jd.Loss((params["body"] + params["head"] - x / variables) ** 2, variables=(variables + x.mean()) / 2)
 
 
 def of_the_body(link):
@@ -182,25 +182,33 @@ def of_the_body(link):
     return optax.GradientTransformationExtraArgs(lambda params: link.init(params["body"]), update)
 
 
-@pytest.mark.parametrize("case", ["a key", "an extreme", "a wrapper", "a later link", "another period", "another seed"])
-def test_all_clients_run_where_leaving_some_out_would_change_a_number(case):
+@pytest.mark.parametrize("case", ["key", "mean", "wrapper", "later link", "normalised", "other period", "other seed"])
+def test_leaving_clients_out_changes_no_model_after_a_round(case):
     def link(every=2, seed=0):
         return jd.average_parameters(averaging.federated(fraction=0.25, seed=seed), every=every)
 
-    loss_fn, variables = {"a key": (with_a_key, jax.random.key(0)), "an extreme": (with_an_extreme, 1.0)}.get(
+    loss_fn, variables = {"key": (with_a_key, jax.random.key(0)), "mean": (with_a_mean, 1.0)}.get(
         case, (lambda params, x: (params["body"] + params["head"] - x) ** 2, None)
     )
-    used = {"a wrapper": of_the_body(link()), "a later link": optax.chain(link(), optax.scale(0.5))}.get(case, link())
-    first = {"another period": link(every=4), "another seed": link(seed=1)}.get(case, used)
+    used = {
+        "wrapper": of_the_body(link()),
+        "later link": optax.chain(link(), optax.scale(0.5)),
+        "normalised": optax.chain(optax.normalize_by_update_norm(eps=0.0), link()),
+    }.get(case, link())
+    first = {"other period": link(every=4), "other seed": link(seed=1)}.get(case, used)
+    is_absent_at_first = np.asarray(averaging.federated(fraction=0.25).weight.members(2, 4))
 
     def trained(inner):
         maker, trainer = (jd.distribute(loss_fn, optax.chain(inner, x), plan_of(data=4)) for x in (first, used))
         state = maker.init({"body": 0.0, "head": 0.0}, variables=variables)
-        for step in range(1, 7):
-            state, _ = trainer.step(state, np.float32([1, 4, 2, 3]) * step)
+        for step in range(1, 9):
+            present = {"participating": ~is_absent_at_first | (step > 2)}
+            state, _ = trainer.step(state, np.float32([1, 4, 2, 3]) * step, per_replica=present)
         return state.params
 
-    assert_close(trained(SGD), trained(optax.sgd(0.1, momentum=0.0)))  # A state for each client makes all run.
+    expected = trained(optax.sgd(0.1, momentum=0.0))  # A state for each client makes all run.
+    assert np.isfinite(expected["body"]).all()
+    assert_close(trained(SGD), expected)
 
 
 @pytest.mark.parametrize("name", ["all-reduce", "a draw", "a median"])
