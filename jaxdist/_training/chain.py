@@ -438,9 +438,9 @@ def _roots(opt_state: optax.OptState) -> dict[str, int | jax.Array | None]:
     return roots
 
 
-# The keywords by which a step hands over each replica's loss, and says that it has averaged the gradients. The user's
-# chain never sees them.
-REPLICA_LOSS, IS_AVERAGED = "jaxdist_replica_loss", "jaxdist_is_averaged"
+# The keywords by which a step hands over each replica's loss, says that it has averaged the gradients, and says that it
+# has spared a replica its gradient. The user's chain never sees them.
+REPLICA_LOSS, IS_AVERAGED, IS_SPARED = "jaxdist_replica_loss", "jaxdist_is_averaged", "jaxdist_is_spared"
 
 _ONE_GRADIENT = "but the trainer differentiates the loss once, before the chain runs"
 _LINE_SEARCH = (
@@ -487,6 +487,7 @@ def _with_trainers_keywords(tx: Chain) -> Chain:
 
     def update(grads: ArrayTree, state: optax.OptState, params: ArrayTree = None, **extra: Any) -> Any:
         loss, is_averaged = extra.pop(REPLICA_LOSS, None), extra.pop(IS_AVERAGED, False)
+        is_spared = extra.pop(IS_SPARED, None)
         given = mean_operands(grads, extra)
         (grads, loss), extra = at_equal_weights((grads, loss), state, extra, DATA)
         if (context := step_context()) is None:  # There is one already if `verify` has wrapped this chain in another.
@@ -497,7 +498,7 @@ def _with_trainers_keywords(tx: Chain) -> Chain:
             extra = with_loss_as_value(context, extra)
         try:
             with in_step_context(context):
-                return call_update(tx.update, grads, state, params, extra)
+                updates, state = call_update(tx.update, grads, state, params, extra)
         except (*KEYWORD_ERRORS, AttributeError) as error:
             # An optimizer is refused only once it has failed, since a wrapper may give it what it needs.
             if reason := _why_unsupported(state, extra):
@@ -505,8 +506,14 @@ def _with_trainers_keywords(tx: Chain) -> Chain:
             if isinstance(error, TypeError | KeyError):
                 error.add_note(_KEYWORD_ADVICE.format(names=", ".join(sorted(extra))))
             raise
+        return (updates if is_spared is None else jax.tree.map(lambda u: _finite_if(is_spared, u), updates)), state
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _finite_if(is_spared: jax.Array, update: jax.Array) -> jax.Array:
+    """A spared gradient is zero, and a link may divide by its norm. No round could take a NaN back to the model."""
+    return jnp.where(is_spared & ~jnp.isfinite(update), 0, update) if is_inexact(update) else update
 
 
 class UnsupportedOptimizerError(TypeError, ValueError):

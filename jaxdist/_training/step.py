@@ -55,6 +55,7 @@ from jaxdist._plans.mesh import DATA, STAGE
 from jaxdist._plans.specs import without_stage_on_layers
 from jaxdist._training.chain import (
     IS_AVERAGED,
+    IS_SPARED,
     REPLICA_LOSS,
     Chain,
     ChainFacts,
@@ -323,6 +324,8 @@ def _update(
         computed["batch_weight"] = results.weight / workers_for_each
     elif sets_weight:  # A constant spares the chain a collective.
         shared = shared | {"batch_weight": (execution.constant_weight or 0) / workers_for_each}
+    if for_replicas.drawn:
+        computed[IS_SPARED] = ~for_replicas.drawn.flags
     is_reduced = execution.batch_layout.replicas == 1
     if is_reduced:
         shared = shared | row(computed, 0)

@@ -16,7 +16,6 @@ from jaxdist._collectives.axes import (
     refuse_reduced,
     vary_like,
     worker_count,
-    worker_index,
 )
 from jaxdist._collectives.early import deadline_after, sending_early
 from jaxdist._collectives.mean import Compressor
@@ -148,11 +147,7 @@ def average_parameters(
         refuse_reduced(jax.tree.map(lambda p, u: p + u if is_inexact(p) else p, params, updates), rounds.axes)
 
         # A state may come from another chain, as in a second phase of training.
-        announced = timetable if state.timetable == timetable else None
-        with jax.named_scope(ROUNDS_AS_DRAWN if announced else ROUNDS):
-            if announced:
-                is_drawn = announced.drawn(state.calls, worker_count(rounds.axes))[worker_index(rounds.axes)]
-                updates = jax.tree.map(functools.partial(_finite_unless, is_drawn), updates)
+        with jax.named_scope(ROUNDS_AS_DRAWN if timetable and state.timetable == timetable else ROUNDS):
             if state.stripes is None:
                 updates, new = _blocking(rounds, every, start, _with_nan(updates, state.spoiled), new, params, extra)
             else:
@@ -256,11 +251,6 @@ def _overlapped(
         averaged = functools.partial(rounds.mean_of_variables, variables, weight)
         variables = once_every(count, state.calls % count == 0, averaged, functools.partial(_same, variables))
     return corrections, state._replace(global_params=model, stripes=stripes, variables=variables)
-
-
-def _finite_unless(is_drawn: jax.Array, update: jax.Array) -> jax.Array:
-    """The trainer may give zeros for a gradient that it spares, and an earlier link may have divided by their norm."""
-    return jnp.where(is_drawn | jnp.isfinite(update), update, jnp.zeros_like(update)) if is_inexact(update) else update
 
 
 def _with_nan(updates: ArrayTree, spoiled: ArrayTree) -> ArrayTree:
