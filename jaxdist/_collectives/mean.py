@@ -67,10 +67,14 @@ def worker_weight(batch_weight: Any = None, participating: Any = None) -> Any:
 SMALL_LEAF = 2**15  # elements; for a larger leaf, packing and unpacking cost more than its own all-reduce
 MAX_BUCKET_SIZE = 2**23  # elements; bounds the extra memory that packing takes
 MAX_BUCKET_LEAVES = 64  # The time to compile a concatenation grows faster than the number of its operands.
+MAX_EARLY_MESSAGE = 10**9  # elements; a bucket stays below twice its limit, and its positions must fit 32 bits
 
 
 def buckets(
-    leaves: Sequence[jax.Array], alone_from: int = MAX_BUCKET_SIZE, *, is_bounded: bool = True
+    leaves: Sequence[jax.Array],
+    alone_from: int = MAX_BUCKET_SIZE,
+    max_size: int = MAX_BUCKET_SIZE,
+    max_leaves: int = MAX_BUCKET_LEAVES,
 ) -> Iterator[list[int]]:
     """Groups the indices of `leaves` into buckets of bounded size. A leaf of `alone_from` elements is its own.
 
@@ -78,13 +82,13 @@ def buckets(
     """
     filling: dict[Any, tuple[list[int], int]] = {}  # for each kind of leaf, the open bucket and its size
     for index, leaf in enumerate(leaves):
-        if is_bounded and leaf.size >= alone_from:
+        if leaf.size >= alone_from:
             yield [index]
             continue
         kind = leaf.dtype, varying_axes(leaf)
         members, size = filling.pop(kind, ([], 0))
         members.append(index)
-        if is_bounded and (size + leaf.size >= MAX_BUCKET_SIZE or len(members) == MAX_BUCKET_LEAVES):
+        if size + leaf.size >= max_size or len(members) == max_leaves:
             yield members
         else:
             filling[kind] = members, size + leaf.size
@@ -142,6 +146,7 @@ def per_bucket(fn: Callable[[list[jax.Array]], MeansAndLost], leaves: Sequence[j
     kinds = [frozenset(jax.tree.leaves(tuple(spec))) for spec in specs]
     results: dict[int, tuple[jax.Array, jax.Array]] = {}
     deadline = current_deadline()
+    limits = () if deadline is None else (MAX_EARLY_MESSAGE, MAX_EARLY_MESSAGE, len(leaves))
 
     def on_bucket(bucket: list[jax.Array], deadline: jax.Array | None) -> MeansAndLost:
         with sending_early(deadline):  # It is an argument, since a `shard_map` gives it another type.
@@ -149,7 +154,7 @@ def per_bucket(fn: Callable[[list[jax.Array]], MeansAndLost], leaves: Sequence[j
 
     for kind in dict.fromkeys(kinds):
         alike = [index for index, other in enumerate(kinds) if other == kind]
-        for bucket in buckets([leaves[index] for index in alike], is_bounded=deadline is None):
+        for bucket in buckets([leaves[index] for index in alike], *limits):
             members = [alike[position] for position in bucket]
             run = on_bucket
             if sharded:

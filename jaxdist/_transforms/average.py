@@ -9,14 +9,7 @@ import jax.numpy as jnp
 import optax
 from chex import ArrayTree
 
-from jaxdist._collectives.axes import (
-    AxisName,
-    as_axes,
-    once_every,
-    refuse_reduced,
-    vary_like,
-    worker_count,
-)
+from jaxdist._collectives.axes import AxisName, as_axes, once_every, refuse_reduced, vary_like, worker_count
 from jaxdist._collectives.early import deadline_after, sending_early
 from jaxdist._collectives.mean import Compressor
 from jaxdist._common.checks import check_count, check_instance, concrete
