@@ -16,7 +16,6 @@ from jax import lax
 
 from jaxdist._collectives.axes import compiler_axes, psum
 from jaxdist._collectives.mean import SMALL_LEAF, buckets, exact_mean, safe_divide, scaled, worker_weight
-from jaxdist._common.flax_support import is_overwritten
 from jaxdist._common.trees import PyTree, cast_like, floats, named_leaves, row, with_leaves
 from jaxdist._execution.batch_layout import Microbatch
 from jaxdist._execution.early_mean import Mean, scans_large_weights
@@ -76,8 +75,7 @@ def can_average_early(execution: Execution) -> bool:
     is_one_pass = layout.per_replica == 1 < layout.replicas and not execution.runner.runs_stages
     if not is_one_pass or execution.is_coupled or execution.shares_devices or not execution.is_for_accelerator:
         return False
-    has_statistics = any(is_overwritten(name) for name, _ in named_leaves(trace.inputs.params))
-    return not has_statistics and scans_large_weights(trace)
+    return not execution.has_statistics and scans_large_weights(trace)
 
 
 def replica_gradients(

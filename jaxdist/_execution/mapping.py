@@ -18,7 +18,9 @@ from jaxdist._analysis.jaxprs import Jaxpr, as_function, has_effects, named_axes
 from jaxdist._analysis.token_dims import Tokens
 from jaxdist._analysis.trace import Trace
 from jaxdist._analysis.variables import Merge
-from jaxdist._common.trees import PyTree, with_leaves
+from jaxdist._collectives.axes import mapped_axes
+from jaxdist._common.flax_support import is_overwritten
+from jaxdist._common.trees import PyTree, named_leaves, with_leaves
 from jaxdist._execution.batch_layout import ROWS_DIM, BatchLayout, Microbatch
 from jaxdist._execution.replicas import (
     PER_REPLICA,
@@ -33,7 +35,7 @@ from jaxdist._execution.replicas import (
     over_replicas_by_vmap,
 )
 from jaxdist._execution.runner import Model, Runner, SharedAndLayers, SingleStageRunner, StoredModel
-from jaxdist._execution.shared_devices import Drawn, over_shared_devices
+from jaxdist._execution.shared_devices import Drawn, SharedDevices
 from jaxdist._execution.split_loss import SplitLoss
 from jaxdist._passes.call_kernels import call_kernels
 from jaxdist._passes.constrain import Constraints
@@ -89,11 +91,17 @@ class Execution:
         """Whether there are more replicas than devices on `data`."""
         return self.replicas > self.mesh.shape[DATA]
 
+    @property
+    def has_statistics(self) -> bool:
+        """Whether the parameters hold the statistics of Flax's float8 layers, which are maxima over the replicas."""
+        return any(is_overwritten(name) for name, _ in named_leaves(self.trace.inputs.params))
+
     @functools.cached_property
     def replicas_stand_alone(self) -> bool:
         """Whether nothing in the loss can tell which other replicas run beside it, or how often it runs."""
         equations = self.trace.all_equations(differentiated=self.is_differentiated)
-        return not self.trace.shard_maps and not any(DATA in named_axes(eqn) or has_effects(eqn) for eqn in equations)
+        can_tell = any(DATA in named_axes(eqn) or has_effects(eqn) for eqn in equations)
+        return not (can_tell or self.trace.shard_maps or self.has_statistics)
 
     @property
     def constant_weight(self) -> float | None:
@@ -121,13 +129,16 @@ class Execution:
         return dataclasses.replace(self, runner=runner._replace(passes=passes))
 
     @functools.cached_property
-    def manual_axes(self) -> set[str]:
-        """The axes of the `shard_map` around the model. If empty, `vmap` maps it and the compiler shards it."""
+    def needs_compiler(self) -> bool:
+        """Whether the model cannot run in a `shard_map`, even where the plan's axes would allow that."""
         has_idle_stages = self.mesh.shape[STAGE] > 1 and not self.runner.runs_stages
         places_arrays = self.trace.places_arrays(differentiated=self.is_differentiated)
-        needs_compiler = self.is_reduced or has_idle_stages or places_arrays or self.runner.needs_compiler
-        needs_compiler |= self.shares_devices
-        return manual_axes_for_model(self.mesh, needs_compiler, self.batch_layout.pipelines)
+        return self.is_reduced or has_idle_stages or places_arrays or self.runner.needs_compiler
+
+    @property
+    def manual_axes(self) -> set[str]:
+        """The axes of the `shard_map` around the model. If empty, `vmap` maps it and the compiler shards it."""
+        return manual_axes_for_model(self.mesh, self.needs_compiler or self.shares_devices, self.batch_layout.pipelines)
 
 
 def map_over_plan(
@@ -168,9 +179,10 @@ def map_over_plan(
         # traced before our `vmap` begins.
         shapes = map_per_replica(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), in_specs, args)
         replica = _rewritten(execution, fn, in_specs, shapes)
-    mapped = over_replicas(replica, execution.mesh, execution.manual_axes, in_specs, out_specs)
     if execution.shares_devices and execution.replicas_stand_alone:
-        return over_shared_devices(mapped, in_specs, layout.replicas, execution.mesh.shape[DATA], drawn)(*args)
+        shared = SharedDevices(execution.mesh, layout.replicas, in_specs, can_be_manual=not execution.needs_compiler)
+        return shared.run(replica, args, drawn)
+    mapped = over_replicas(replica, execution.mesh, execution.manual_axes, in_specs, out_specs)
     if layout.replicas % execution.mesh.shape[DATA] and layout.replicas > 1:
         return over_replicas_by_vmap(replica, layout.replicas, in_specs, out_specs)(*args)
     return drawn.only(mapped(*args)) if drawn else mapped(*args)
@@ -195,8 +207,8 @@ def _rewritten(execution: Execution, fn: Callable[..., Any], in_specs: PyTree, a
     """Traces `fn` on `args`, checks it for deadlocks, adds kernels and sharding constraints, and returns the result."""
     mesh, layout, precision = execution.mesh, execution.batch_layout, execution.passes.precision
     remaining_matmuls = RemainingMatmuls(precision, mesh.devices.flat[0].platform) if precision else None
-    # Where the axis is manual, it is bound already.
-    axis_env = [(DATA, layout.replicas)] if layout.replicas > 1 and not execution.manual_axes else []
+    is_manual = DATA in mapped_axes()  # The axis is then bound already.
+    axis_env = [(DATA, layout.replicas)] if layout.replicas > 1 and not is_manual else []
     with in_precision(precision):
         # Under `jit` the program is one equation, which is quicker to put into the step than all of its own.
         jaxpr, out = jax.make_jaxpr(jax.jit(fn), axis_env=axis_env, return_shape=True)(*args)
@@ -205,11 +217,12 @@ def _rewritten(execution: Execution, fn: Callable[..., Any], in_specs: PyTree, a
     if layout.replicas > 1:
         _refuse_deadlock(jaxpr, jax.tree.leaves(jax.tree.broadcast(jax.tree.map(is_per_replica, in_specs), args)))
 
-    trace, is_manual = execution.trace, bool(execution.manual_axes)
+    trace = execution.trace
     row_axes = () if layout.pipelines > 1 else layout.row_axes(mesh)
     constraints = Constraints(
         mesh,
         is_manual,
+        layout.replicas > 1 and not execution.manual_axes,
         layout.replicas,
         row_axes,
         execution.tokens,

@@ -48,8 +48,7 @@ def over_replicas(
         # Checking is off, so that a scan which starts from zeros runs as it does on one device.
         specs = {"in_specs": in_specs, "out_specs": out_specs}
         return jax.shard_map(on_a_stack_of_one(fn, **specs), mesh=mesh, axis_names=manual, check_vma=False, **specs)
-    in_axes, out_axes = jax.tree.map(lambda spec: 0 if is_per_replica(spec) else None, (in_specs, out_specs))
-    return jax.vmap(fn, in_axes, out_axes, axis_name=DATA, spmd_axis_name=DATA)
+    return jax.vmap(fn, vmap_axes(in_specs), vmap_axes(out_specs), axis_name=DATA, spmd_axis_name=DATA)
 
 
 def over_replicas_by_vmap(
@@ -58,8 +57,7 @@ def over_replicas_by_vmap(
     """As `over_replicas`, for any number of them. The compiler sends only what its sharding of the arrays needs."""
 
     def mapped(*args: PyTree) -> PyTree:
-        in_axes = jax.tree.map(lambda spec: 0 if is_per_replica(spec) else None, in_specs)
-        results = jax.vmap(fn, in_axes, axis_name=DATA, axis_size=replicas)(*args)
+        results = jax.vmap(fn, vmap_axes(in_specs), axis_name=DATA, axis_size=replicas)(*args)
         shared = jax.tree.map(lambda spec: SHARED if is_per_replica(spec) else PER_REPLICA, out_specs)
         return map_per_replica(lambda x: x[0], shared, results)
 
@@ -96,6 +94,10 @@ def for_each_replica(specs: PyTree) -> PyTree:
 
 def is_per_replica(spec: jax.P) -> bool:
     return tuple(spec)[:1] == (DATA,)
+
+
+def vmap_axes(specs: PyTree) -> PyTree:
+    return jax.tree.map(lambda spec: 0 if is_per_replica(spec) else None, specs)
 
 
 def map_per_replica(fn: Callable[[Any], Any], specs: PyTree, tree: PyTree) -> PyTree:

@@ -7,18 +7,19 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import Mesh
 
+from jaxdist._collectives.axes import mapped_axes
 from jaxdist._common.trees import PyTree, is_key
-from jaxdist._execution.replicas import map_per_replica
+from jaxdist._execution.replicas import PER_REPLICA, map_per_replica, over_replicas, vmap_axes
 from jaxdist._plans.mesh import DATA
 
-# The busiest device has more drawn replicas than the average one, and all wait for it. Several short passes then waste
-# less than two long ones.
+# How many passes a device needs on average. Its last is seldom full, so several short ones waste less than a long one.
 _PASSES = 3
 
 
@@ -39,28 +40,46 @@ class Drawn:
         return jax.tree.map(kept, stacks)
 
 
-def over_shared_devices(
-    mapped: Callable[..., Any], in_specs: tuple[PyTree, ...], replicas: int, devices: int, drawn: Drawn | None
-) -> Callable[..., Any]:
-    """`mapped`, which takes any multiple of `devices` replicas, for this many. All its results are per replica."""
-    each = math.ceil(replicas / devices)
+class SharedDevices(NamedTuple):
+    """Maps a function of one replica, whose arguments have `in_specs`. All its results are per replica."""
 
-    def run(*args: PyTree) -> PyTree:
-        args = map_per_replica(functools.partial(_filled_up, length=each * devices), in_specs, args)
+    mesh: Mesh
+    replicas: int
+    in_specs: tuple[PyTree, ...]
+    can_be_manual: bool  # whether the function can run in a `shard_map`
+
+    def run(self, fn: Callable[..., Any], args: PyTree, drawn: Drawn | None) -> PyTree:
+        devices = self.mesh.shape[DATA]
+        each = math.ceil(self.replicas / devices)
+        args = map_per_replica(functools.partial(_filled_up, length=each * devices), self.in_specs, args)
         if drawn is None:
-            results = mapped(*args)
+            results = self._by_compiler(fn)(*args)
         else:
             flags = _filled_up(drawn.flags, each * devices).reshape(devices, each)
-            results = _in_passes(mapped, in_specs, args, flags, math.ceil(drawn.share * each / _PASSES))
-        return jax.tree.map(lambda x: x[:replicas], results)
+            results = self._only_drawn(fn, math.ceil(drawn.share * each / _PASSES))(flags, args)
+        return jax.tree.map(lambda x: x[: self.replicas], results)
 
-    return run
+    def _by_compiler(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        return over_replicas(fn, self.mesh, set(), self.in_specs, PER_REPLICA)
+
+    def _only_drawn(self, fn: Callable[..., Any], at_once: int) -> Callable[[jax.Array, PyTree], PyTree]:
+        """In a `shard_map`, each device stops after its own last pass. Otherwise all take as many as the busiest."""
+        if not self.can_be_manual or self.mesh.shape[DATA] < self.mesh.size:
+            return functools.partial(_in_passes, self._by_compiler(fn), self.in_specs, at_once)
+        on_one_device = jax.vmap(fn, vmap_axes(self.in_specs))
+        return jax.shard_map(
+            functools.partial(_in_passes, on_one_device, self.in_specs, at_once),
+            mesh=self.mesh,
+            in_specs=(PER_REPLICA, self.in_specs),
+            out_specs=PER_REPLICA,
+            check_vma=False,
+        )
 
 
 def _in_passes(
-    mapped: Callable[..., Any], in_specs: tuple[PyTree, ...], args: PyTree, flags: jax.Array, at_once: int
+    mapped: Callable[..., Any], in_specs: tuple[PyTree, ...], at_once: int, flags: jax.Array, args: PyTree
 ) -> PyTree:
-    """Runs the replicas whose `flags` are set, `at_once` of them on each device, until every device is done."""
+    """Runs the replicas whose `flags` are set, `at_once` at a time. `flags` has a row for each device in view."""
     devices, each = flags.shape
     # Each device's drawn replicas, and after them an index that is out of range.
     queue = jnp.sort(jnp.where(flags, jnp.arange(each), each), 1)
@@ -97,4 +116,6 @@ def _filled_up(stack: jax.Array, length: int) -> jax.Array:
 
 
 def _sharded(x: jax.Array) -> jax.Array:
-    return x if is_key(x) else lax.with_sharding_constraint(x, jax.P(DATA, *[jax.P.UNCONSTRAINED] * (x.ndim - 1)))
+    if is_key(x) or DATA in mapped_axes():
+        return x
+    return lax.with_sharding_constraint(x, jax.P(DATA, *[jax.P.UNCONSTRAINED] * (x.ndim - 1)))

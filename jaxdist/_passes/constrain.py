@@ -19,7 +19,7 @@ from jaxdist._passes.rewrite import Rule, rewrite
 from jaxdist._passes.shard_maps import shard_map_rule
 from jaxdist._passes.transposed_convolutions import crop_afterwards, swap_filter_gradients
 from jaxdist._passes.wide_results import MANY_DEVICES, wide_sums_over_examples
-from jaxdist._passes.workarounds import workarounds
+from jaxdist._passes.workarounds import vmap_workarounds, workarounds
 from jaxdist._plans.mesh import MODEL, SEQUENCE, devices_on
 
 
@@ -28,6 +28,7 @@ class Constraints(NamedTuple):
 
     Attributes:
         is_manual: Whether the program runs in a `shard_map`, where the compiler has nothing to partition.
+        is_vmapped: Whether a `vmap` over replicas runs it. That may itself be in a `shard_map`.
         replicas: How many replicas run it.
         row_axes: The mesh axes over which the rows of a microbatch are sharded.
         head_table_shapes: The `(vocabulary, features)` of each fused output head.
@@ -39,6 +40,7 @@ class Constraints(NamedTuple):
 
     mesh: Mesh
     is_manual: bool
+    is_vmapped: bool
     replicas: int
     row_axes: tuple[str, ...]
     tokens: Tokens
@@ -64,6 +66,8 @@ class Constraints(NamedTuple):
                 shard_map_rule(jaxpr, self.shard_maps, self.mesh.shape, self.replicas),
                 *workarounds(jaxpr, self.mesh, self.replicas),
             ]
+        if self.is_vmapped:
+            rules += vmap_workarounds()
         return rewrite(jaxpr, rules, axis_env)
 
     def _hints(self, jaxpr: Jaxpr, batch: Sequence[int], rows_dim: int) -> list[Rule]:

@@ -34,8 +34,6 @@ def workarounds(jaxpr: Jaxpr, mesh: Mesh, replicas: int) -> list[Rule]:
     rules = old_workarounds.workarounds(mesh, replicas) if _IS_OLD_JAX else []
     if not _IS_OLD_JAX:  # There, `gather_windows` covers this fault and more.
         rules.append(functools.partial(convolve_short_dims_whole, mesh, replicas))
-    if replicas > 1:
-        rules += [branch_within_replicas, batch_ragged_matmuls, inline_custom_partitioning]
     by_replicas = convolve_within_replicas, pool_short_dims_whole, keep_pallas_whole, constrain_within_replicas
     rules += [functools.partial(rule, mesh, replicas) for rule in by_replicas]
     by_mesh = pool_whole, clamp_updates, transform_whole, top_by_maxima
@@ -43,6 +41,11 @@ def workarounds(jaxpr: Jaxpr, mesh: Mesh, replicas: int) -> list[Rule]:
     if devices_of_a_replica(mesh, replicas) > 1:
         rules.append(functools.partial(keep_nan_in_extremes, _shifted(jaxpr)))
     return rules
+
+
+def vmap_workarounds() -> list[Rule]:
+    """The rules for a jaxpr that `vmap` maps, whether or not the compiler then partitions it."""
+    return [branch_within_replicas, batch_ragged_matmuls, batch_convolutions, inline_custom_partitioning]
 
 
 def call_with_workarounds(fn: Callable[[], PyTree], mesh: Mesh) -> PyTree:
@@ -57,7 +60,7 @@ def convolve_within_replicas(mesh: Mesh, replicas: int, eqn: core.JaxprEqn) -> W
     """`vmap` would merge the replicas into one grouped convolution, for which all their activations are gathered."""
 
     def wrapper(bind: Bind, *operands: jax.Array, **params: Any) -> jax.Array:
-        return _in_shard_map({DATA}, functools.partial(bind, **params | {"out_sharding": None}))(*operands)
+        return _in_shard_map({DATA}, functools.partial(bind, **params))(*operands)
 
     is_mapped = eqn.primitive.name == "conv_general_dilated" and replicas > 1
     is_summed_by_hand = old_workarounds.has_batch_groups(mesh, replicas, eqn) and _IS_OLD_JAX
@@ -145,6 +148,15 @@ def batch_ragged_matmuls(eqn: core.JaxprEqn) -> Wrapper | None:
         return with_own_vmap(functools.partial(bind, **params), batch_all=True)(*operands)
 
     return wrapper if eqn.primitive.name == "ragged_dot_general" else None
+
+
+def batch_convolutions(eqn: core.JaxprEqn) -> Wrapper | None:
+    """`vmap` cannot map a grouped convolution that names its result's sharding, as those of a backward pass do."""
+    return _without_out_sharding if eqn.primitive.name == "conv_general_dilated" else None
+
+
+def _without_out_sharding(bind: Bind, *operands: jax.Array, **params: Any) -> jax.Array:
+    return bind(*operands, **params | {"out_sharding": None})
 
 
 def inline_custom_partitioning(eqn: core.JaxprEqn) -> Wrapper | None:

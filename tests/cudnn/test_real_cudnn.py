@@ -90,15 +90,15 @@ def test_more_examples_than_cuda_can_launch_take_two_calls(no_fallback):
     assert len(forward) == len(backward) == 2 and all("bf16[32768," in line for line in forward + backward)
 
 
-def report_of_packed_rows(devices, sizes, **options):
+def report_of_packed_rows(devices, sizes, tx=None, rows=4, **options):
     def loss_fn(w, batch):
         x, ids = batch
         query, key, value = jnp.split(jnp.einsum("btd,dhf->bthf", x, w), [4, 5], axis=2)
         return (jd.attention(query, key, value, is_causal=True, segment_ids=ids) ** 2).mean()
 
-    plan, tx = jd.hybrid_parallel(**sizes, devices=devices), optax.chain(jd.all_reduce(), optax.sgd(1.0))
+    plan, tx = jd.hybrid_parallel(**sizes, devices=devices), tx or optax.chain(jd.all_reduce(), optax.sgd(1.0))
     trainer = jd.distribute(loss_fn, tx, plan, precision="bfloat16", **options)
-    batch = shape((4, 768, 64), "float32"), shape((4, 768), "int32")
+    batch = shape((rows, 768, 64), "float32"), shape((rows, 768), "int32")
     return trainer.report(trainer.init(shape((64, 6, 64), "float32"), batch=batch), batch)
 
 
@@ -106,6 +106,13 @@ def test_the_tiles_of_a_ring_are_built():
     with cards("Hopper") as devices:  # A tile of another device's keys has 192 of them.
         report = report_of_packed_rows(devices, {"data": 2, "sequence": 2})
     assert report.attention == ("round a ring along sequence, with the causal work balanced", "with cuDNN")
+
+
+def test_the_drawn_clients_of_a_card_share_its_kernels():
+    fedavg = optax.chain(optax.sgd(1.0), jd.average_parameters(jd.averaging.federated(fraction=0.5), every=2))
+    with cards("Hopper") as devices:
+        report = report_of_packed_rows(devices, {"data": 4, "replicas": 32}, fedavg, rows=32)
+    assert report.attention == ("with cuDNN",)
 
 
 def test_a_pass_that_cudnn_refuses_runs_in_blocks_and_the_report_says_why():

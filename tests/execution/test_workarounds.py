@@ -17,7 +17,7 @@ from jaxdist._training import chain
 from tests.execution.kernels import PARAMS, batch_of, pallas_square, partitioned_square, with_derivative
 from tests.models import assert_matches_one_device, one_device, plan_of, random_like, synced
 from tests.processes.jobs import ENVIRONMENT, TIMEOUT, launcher, run_fresh
-from tests.sweeps.settings import weighed
+from tests.sweeps.settings import assert_drawn_clients_like_real_devices, weighed
 
 SGD = optax.sgd(1.0)
 on_jax_0_10 = pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="The fault is in the oldest supported JAX.")
@@ -457,6 +457,22 @@ def test_a_rewritten_operation_at_the_edges(name, sizes, rows, tokens):
     weights, x = random_like(((np.empty((6, 8)), np.empty((8, 6))), np.empty((rows, tokens, 6))), 0.5)
     plan = plan_of(**sizes, token_dim=1 if "sequence" in sizes else None)
     assert_matches_one_device(jd.distribute(loss_fn, synced(SGD), plan), SGD, weights, [x], tolerance=1e-4)
+
+
+@pytest.mark.sweep(every=10)
+@pytest.mark.parametrize("name", REWRITTEN)
+def test_a_rewritten_operation_on_drawn_clients(name):
+    def loss_fn(w, x):
+        return weighed(REWRITTEN[name](jnp.tanh(x @ w[0]) @ w[1]))
+
+    weights, x = random_like(((np.empty((6, 8)), np.empty((8, 6))), np.empty((24, 4, 6))), 0.5)
+    assert_drawn_clients_like_real_devices(loss_fn, weights, x, fuse=False)
+
+
+def test_vmap_refuses_the_gradient_of_a_grouped_convolution(without):
+    without("batch_convolutions")
+    with pytest.raises(NotImplementedError):
+        test_a_rewritten_operation_on_drawn_clients("grouped convolution")
 
 
 @on_jax_0_10

@@ -132,6 +132,20 @@ def assert_like_jit(build, dtype, setting, *, may_be_refused=False):
     assert not wrong, wrong
 
 
+def assert_drawn_clients_like_real_devices(loss_fn, params, batch, variables=None, **options):
+    """Six of eight clients are drawn. On two devices, each takes its own through a `vmap` in a loop."""
+    tx = optax.chain(optax.sgd(1.0), jd.average_parameters(jd.averaging.federated(fraction=0.8), every=2))
+
+    def change(plan):
+        trainer = jd.distribute(loss_fn, tx, plan, **options)
+        with as_on_accelerators():
+            state, metrics = trainer.step(trainer.init(params, variables=variables, batch=batch), batch)
+        return {"metrics": metrics, "changes": optax.tree.sub(jax.device_get(state.params), params)}
+
+    found = errors(change(plan_of(data=2, replicas=8)), change(plan_of(data=8)))
+    assert max(found.values()) < 1e-4, found
+
+
 def weighed(y, seed=0):
     """A sum in which each entry counts differently, so that a misplaced one shows."""
     weights = np.random.default_rng(seed).normal(size=y.shape).astype(np.float32)

@@ -11,7 +11,7 @@ from flax import nnx
 
 from tests.sweeps.arithmetic import assert_like_jit_with_nf4_weights, assert_near_bfloat16_in_float8
 from tests.sweeps.layers import BY_RANK, IMAGE, LINE, WIDTH, Layer, between_matrices, classes_in, covered, ids_of
-from tests.sweeps.settings import assert_like_jit, cases
+from tests.sweeps.settings import assert_drawn_clients_like_real_devices, assert_like_jit, cases
 
 KEY = jax.random.key(0)
 
@@ -310,3 +310,13 @@ def test_a_layer_in_cheaper_arithmetic(name, dtype, setting):
     make, shape, call = table[name]
     check = assert_near_bfloat16_in_float8 if dtype == "float8" else assert_like_jit_with_nf4_weights
     check(between_matrices(adapter(make, call), shape), setting, may_be_refused=any(x in name for x in MIX_EXAMPLES))
+
+
+@pytest.mark.sweep(every=25)
+@pytest.mark.parametrize("name", [name for name in NAMES if "Rotary" not in name])  # Its table stays with one mesh.
+@pytest.mark.exhaustive
+def test_a_layer_on_drawn_clients(name):
+    library, _, name = name.partition("/")
+    table, adapter = LIBRARIES[library]
+    make, shape, call = table[name]
+    assert_drawn_clients_like_real_devices(*between_matrices(adapter(make, call), shape)(jnp.dtype("float32"), 16))

@@ -9,6 +9,8 @@ import pytest
 
 import jaxdist as jd
 from jaxdist import averaging, compression
+from tests.execution import kernels
+from tests.kernels import decoder
 from tests.models import (
     assert_close,
     mlp,
@@ -21,6 +23,7 @@ from tests.models import (
     transformer,
     transformer_params,
 )
+from tests.sweeps.settings import assert_drawn_clients_like_real_devices
 
 SGD, MOMENTUM = optax.sgd(0.1), optax.sgd(0.1, momentum=0.9)
 REPLICAS = 6
@@ -41,6 +44,7 @@ CHAINS = {
     "by time": local(averaging.weighted_by_time(), inner=optax.adam(0.01)),
     "DiLoCo in fragments": local(averaging.diloco(), fragments=2, compress=compression.top_k(0.5)),
     "a draw": local(averaging.federated(range(1, 7), fraction=0.5), start=1),
+    "a draw in every step": optax.chain(SGD, jd.average_parameters(averaging.federated(fraction=0.5))),
     "a draw with momentum": local(averaging.federated(fraction=0.5), inner=MOMENTUM),
     "a median": local(averaging.median()),
     "overlap": local(averaging.diloco(), overlap=True),
@@ -151,8 +155,8 @@ def test_each_replica_gets_its_own_slice_however_that_is_divided_further(sizes, 
     assert_close(step(synced(optax.sgd(1.0)), per_replica={"participating": np.arange(4) == 1}), slices[1].mean())
 
 
-@pytest.mark.parametrize(("inner", "most"), [(SGD, 24), (MOMENTUM, 64)])
-def test_clients_that_are_not_drawn_do_not_run_unless_their_optimizer_would_miss_it(inner, most):
+@pytest.mark.parametrize(("inner", "clients"), [(SGD, 12), (MOMENTUM, 48)])
+def test_clients_that_are_not_drawn_do_not_run_unless_their_optimizer_would_miss_it(inner, clients):
     rows = []
 
     def loss_fn(w, x):
@@ -160,9 +164,36 @@ def test_clients_that_are_not_drawn_do_not_run_unless_their_optimizer_would_miss
         return (w - counted) ** 2
 
     tx = local(averaging.federated(fraction=0.25), inner=inner)
-    trainer = jd.distribute(loss_fn, tx, plan_of(data=1, replicas=64))
-    jax.block_until_ready(trainer.step(trainer.init(0.0), np.arange(64.0)))
-    assert most - 8 <= len(rows) <= most
+    trainer = jd.distribute(loss_fn, tx, plan_of(data=4, replicas=48))
+    jax.block_until_ready(trainer.step(trainer.init(0.0), np.arange(48.0)))
+    assert len(rows) == clients
+
+
+def two_experts(h):
+    tokens = h.reshape(-1, 8)
+    weights, choices = jnp.stack([jnp.eye(8), jnp.tri(8)]) * h.mean(), (tokens[:, :1] > 0).astype(int)
+    return jd.experts(lambda own, rows: rows @ own, weights, tokens, choices, tokens[:, 1:2]).reshape(h.shape)
+
+
+@pytest.mark.sweep(every=8)
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("name", ["attention and cross-entropy", "experts", "Pallas", "custom partitioning"])
+def test_kernels_on_drawn_clients(name, accumulate):
+    small = kernels.PARAMS, kernels.batch_of()
+    job = {
+        "attention and cross-entropy": (decoder.with_kernels, decoder.params(), decoder.batch(16)),
+        "experts": (kernels.model_with(two_experts), *small),
+        "Pallas": (kernels.with_derivative(kernels.pallas_square), *small),
+        "custom partitioning": (kernels.with_derivative(kernels.partitioned_square()), *small),
+    }
+    assert_drawn_clients_like_real_devices(*job[name], accumulate=accumulate, independent_microbatches=True)
+
+
+def test_float8_statistics_are_the_maxima_over_all_clients():
+    model, x = nn.Dense(4, dot_general_cls=nn.Fp8DirectDotGeneralOp), random_like(np.empty((12, 4)))
+    tx = optax.chain(SGD, jd.average_parameters(averaging.federated(fraction=0.4)))
+    arguments = {"data": 4}, model.init(jax.random.key(0), x), [x, 2 * x]
+    assert_as_on_real_devices(lambda params, x: (model.apply(params, x) ** 2).mean(1), tx, *arguments)
 
 
 def with_a_key(params, x, variables):
