@@ -15,8 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from chex import ArrayTree
 from jax import lax
+from jax.custom_batching import sequential_vmap
 
-from jaxdist._common.trees import PyTree
+from jaxdist._common.trees import PyTree, is_threefry
 from jaxdist._execution.group_loss import Group
 from jaxdist._plans.mesh import DATA, FSDP, STAGE, describe_sizes, shard_axes, shards_of_a_replica
 from jaxdist._plans.plan import Plan
@@ -117,7 +118,8 @@ class BatchLayout:
     def grouped(self, batch: ArrayTree, key: jax.Array) -> Microbatch:
         """The groups, stacked on a first dim. Padding repeats an example, since zeros could give NaN."""
         per_replica, index = max(1, self.groups // self.replicas), np.arange(self.groups)
-        fold_in = jax.vmap(jax.random.fold_in)
+        # A mapped `unsafe_rbg` would give all groups the first one's key.
+        fold_in = jax.vmap(jax.random.fold_in if is_threefry(key) else sequential_vmap(jax.random.fold_in))
         group = Group(fold_in(fold_in(jnp.broadcast_to(key, index.shape), index // per_replica), index % per_replica))
         group = group._replace(number=None if self.groups == 1 and self.is_compact else jnp.asarray(index))
         if self.is_compact:

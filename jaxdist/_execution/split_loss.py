@@ -37,7 +37,8 @@ from jaxdist._execution.group_loss import Group, neutral_if_empty
 from jaxdist._execution.runner import StoredModel, Totals
 from jaxdist._passes.replay import Arrays, Part, Replay, flipped, masked
 from jaxdist._passes.split import PartProgram, Split
-from jaxdist._passes.workarounds import call_with_workarounds
+from jaxdist._passes.unmapped_draws import unmapped_draw
+from jaxdist._passes.workarounds import call_rewritten, call_with_workarounds
 from jaxdist._plans.mesh import DATA
 
 Values = dict[core.Var, Any]
@@ -382,12 +383,15 @@ class SplitPass(NamedTuple):
             inputs = LossInputs(params, frozen, variables, group.meta, group.batch, self.context)
             return fn(self.loss.values(inputs), *others)
 
+        def with_unmapped_draws(*args: PyTree) -> Any:
+            return call_rewritten(lambda: of_a_group(*args), lambda _: [unmapped_draw])
+
         def of_all_groups() -> Any:
             if self.loss.batch_layout.groups == 1:
                 results = of_a_group(self.model.arrays, *row((self.groups, *stacks), 0))
                 return jax.tree.map(lambda x: jnp.asarray(x)[None], results)
             in_axes = jax.tree.map(lambda flag: 0 if flag else None, self.model.is_per_replica)
-            mapped = jax.vmap(of_a_group, (in_axes, 0, *[0] * len(stacks)), axis_name=DATA)
+            mapped = jax.vmap(with_unmapped_draws, (in_axes, 0, *[0] * len(stacks)), axis_name=DATA)
             return mapped(self.model.arrays, self.groups, *stacks)
 
         return call_with_workarounds(of_all_groups, self.loss.mesh)

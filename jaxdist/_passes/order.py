@@ -19,6 +19,7 @@ from jaxdist._passes.recompute_to_fit import recompute_to_fit
 from jaxdist._passes.retype import for_present_mesh
 from jaxdist._passes.sequence_parallel import shard_tokens_between_matmuls
 from jaxdist._passes.to_blocks import to_blocks
+from jaxdist._passes.unmapped_draws import unmap_draws
 from jaxdist._passes.widening import widen_at_use
 
 
@@ -39,6 +40,7 @@ PASSES = [
     Pass(shard_tokens_between_matmuls, CONSTRAIN),
     Pass(to_blocks, FUSE),
     Pass(call_kernels),
+    Pass(unmap_draws),
     # Without this, the matmuls are still rounded after differentiation, but the backward pass saves more.
     Pass(round_matmuls, RECOMPUTE),
     Pass(widen_at_use, RECOMPUTE),

@@ -19,12 +19,12 @@ from jax.extend import core, source_info_util
 
 from jaxdist._analysis.jaxprs import Jaxpr, bind_primitive, scan_operands, without_constants
 from jaxdist._analysis.kernel_calls import is_placeholder
-from jaxdist._analysis.primitives import Kind, describe
+from jaxdist._analysis.primitives import describe
 from jaxdist._analysis.row_analysis import RowAnalysis
 from jaxdist._analysis.row_jaxpr import RowEquation, RowJaxpr, axes_at, scans_rows
 from jaxdist._analysis.row_rules import SHARED, RowFact, RowRole
 from jaxdist._collectives.mean import scaled
-from jaxdist._common.trees import dtype_of, is_inexact, is_key, is_threefry, lowest
+from jaxdist._common.trees import dtype_of, is_inexact, lowest
 from jaxdist._passes.random_bits import bits_at, is_counter_based
 from jaxdist._passes.scans import scan_with_body
 
@@ -142,8 +142,6 @@ class Replay:
             return [lax.broadcast_in_dim(positions, resized_shape(eqn.params["shape"], fact, self._rows), [fact.dim])]
         if fact.role is RowRole.SUM and not describe(eqn).is_one_to_one:
             return self._term(eqn, operands)
-        if any(is_key(x) and not is_threefry(x) for x in operands) and describe(eqn).kind is Kind.RANDOM:
-            return _drawn_alone(eqn, operands)
         return bind(
             eqn, operands, **_resized_params(row_eqn, batch_rows, self._rows) if fact.role is RowRole.ROWS else {}
         )
@@ -176,7 +174,7 @@ class Replay:
     def _random_bits(self, eqn: Any, key: jax.Array, fact: RowFact, batch_rows: int) -> jax.Array:
         """The part's rows of the bits that one device would draw. JAX's default generator need not draw the others."""
         if not is_counter_based(key):
-            return self._converted(_drawn_alone(eqn, [key])[0], fact, batch_rows)
+            return self._converted(bind(eqn, [key])[0], fact, batch_rows)
         positions = self._positions(fact, batch_rows)
         return bits_at(key, eqn.params["shape"], eqn.params["bit_width"], fact.dim - key.ndim, positions)
 
@@ -256,11 +254,6 @@ def _wide_type(dtype: Any) -> Any:
 
 def _widened(x: Any) -> jax.Array:
     return jnp.asarray(x, _wide_type(dtype_of(x)))
-
-
-def _drawn_alone(eqn: Any, operands: Arrays) -> Sequence[jax.Array]:
-    """A draw that no `vmap` of the trainer's can change. A mapped `rbg` draws for all from the first key."""
-    return jax.custom_batching.sequential_vmap(lambda *operands: bind(eqn, operands))(*operands)
 
 
 def row_axes(shard_map: RowEquation) -> tuple[str, ...]:

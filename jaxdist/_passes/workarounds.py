@@ -21,6 +21,7 @@ from jaxdist._common.checks import warn
 from jaxdist._common.trees import PyTree, is_inexact, with_leaves
 from jaxdist._passes import old_workarounds
 from jaxdist._passes.rewrite import Bind, Rule, Wrapper, equation_for, once_per_jaxpr, rewrite, with_inner_jaxprs
+from jaxdist._passes.unmapped_draws import unmapped_draw
 from jaxdist._plans.gpus import generation_of
 from jaxdist._plans.mesh import DATA, MODEL, SEQUENCE, devices_of_a_replica
 from jaxdist._plans.specs import gathered_along, without_data
@@ -44,16 +45,21 @@ def workarounds(jaxpr: Jaxpr, mesh: Mesh, replicas: int) -> list[Rule]:
 
 
 def vmap_workarounds() -> list[Rule]:
-    """The rules for a jaxpr that `vmap` maps, whether or not the compiler then partitions it."""
-    return [branch_within_replicas, batch_ragged_matmuls, batch_convolutions, inline_custom_partitioning]
+    """The rules for a jaxpr that `vmap` maps, whether or not the compiler then partitions it.
+
+    Draws are unmapped once more here, since JAX traces custom derivatives after the passes have run.
+    """
+    return [branch_within_replicas, batch_ragged_matmuls, batch_convolutions, inline_custom_partitioning, unmapped_draw]
 
 
 def call_with_workarounds(fn: Callable[[], PyTree], mesh: Mesh) -> PyTree:
     """`fn()`, for operations of the user's that run outside the replicas, on arrays that the compiler shards."""
-    if mesh.size == 1:
-        return fn()
+    return fn() if mesh.size == 1 else call_rewritten(fn, lambda jaxpr: workarounds(jaxpr, mesh, replicas=1))
+
+
+def call_rewritten(fn: Callable[[], PyTree], rules_for: Callable[[Jaxpr], list[Rule]]) -> PyTree:
     jaxpr, results = jax.make_jaxpr(fn, return_shape=True)()
-    return with_leaves(results, as_function(rewrite(jaxpr, workarounds(jaxpr, mesh, replicas=1)))())
+    return with_leaves(results, as_function(rewrite(jaxpr, rules_for(jaxpr)))())
 
 
 def convolve_within_replicas(mesh: Mesh, replicas: int, eqn: core.JaxprEqn) -> Wrapper | None:
