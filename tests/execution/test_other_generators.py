@@ -1,4 +1,4 @@
-"""`vmap` changes what an `rbg` key draws. Whatever the trainer maps, a loss gets the numbers that it would get alone."""
+"""`vmap` changes what an `rbg` key draws. Whatever the trainer maps, a loss gets the numbers that it gets alone."""
 
 import jax
 import jax.numpy as jnp
