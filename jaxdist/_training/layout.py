@@ -48,7 +48,7 @@ from jaxdist._plans.specs import (
 from jaxdist._pretrained.pretrained import read_to_devices, with_shapes
 from jaxdist._report.formatting import in_bytes
 from jaxdist._report.memory import state_memory
-from jaxdist._training.chain import REPLICA_LOSS, ChainFacts, analyze_chain, chain_for
+from jaxdist._training.chain_facts import ChainFacts, analyze_chain
 from jaxdist._training.inputs import Inputs, TrainerSettings
 from jaxdist._training.memory_limit import DoesNotFitError, Limit, larger_pool_advice, refusal, require_pinned_memory
 from jaxdist._training.planning import Planner
@@ -61,6 +61,7 @@ from jaxdist._training.state import (
     taken_back,
     with_per_replica,
 )
+from jaxdist._training.wrapped_chain import REPLICA_LOSS, chain_for
 from jaxdist._transforms.wrapping import InitContext, in_init_context
 
 # The chain is analysed as if each replica had its own of these, so passing one later cannot reshape the state.

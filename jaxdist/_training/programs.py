@@ -43,13 +43,13 @@ from jaxdist._runtime.ending import sigterm
 from jaxdist._runtime.progress import throttle
 from jaxdist._training import donation
 from jaxdist._training import step as pure
-from jaxdist._training.chain import chain_for
 from jaxdist._training.fitted import Fitted, Program, Step
 from jaxdist._training.inputs import CheckedCall, Inputs, MemorySettings, TrainerSettings
 from jaxdist._training.layout import StateLayout, StateLayouts
 from jaxdist._training.planning import Planner
 from jaxdist._training.state import TrainState, handed_out, is_stored_like, replica_shapes, stored_like, with_one_model
 from jaxdist._training.step import Metrics
+from jaxdist._training.wrapped_chain import chain_for
 
 
 class _Latest(NamedTuple):

@@ -53,16 +53,9 @@ from jaxdist._pipeline.staged import StagedLoss
 from jaxdist._plans.layers import LayerNames
 from jaxdist._plans.mesh import DATA, STAGE
 from jaxdist._plans.specs import without_stage_on_layers
-from jaxdist._training.chain import (
-    IS_AVERAGED,
-    IS_SPARED,
-    REPLICA_LOSS,
-    Chain,
-    ChainFacts,
-    StoredSpecs,
-    apply_chain,
-    with_state_metrics,
-)
+from jaxdist._training.chain import StoredSpecs, apply_chain
+from jaxdist._training.chain_facts import ChainFacts
+from jaxdist._training.chain_metrics import with_state_metrics
 from jaxdist._training.inputs import Inputs, UpdateKeywords
 from jaxdist._training.state import (
     TrainState,
@@ -72,6 +65,7 @@ from jaxdist._training.state import (
     unpadded,
     with_one_model,
 )
+from jaxdist._training.wrapped_chain import IS_AVERAGED, IS_SPARED, REPLICA_LOSS, Chain
 
 Stacks = dict[str, jax.Array]  # variables by name, each with a first dim of replicas
 

@@ -17,7 +17,7 @@ from jaxdist._common.signatures import only_arrays
 from jaxdist._common.traits import swap_variables
 from jaxdist._common.trees import PyTree, cast_like, floats, is_inexact, named_leaves, upcast
 from jaxdist._plans.mesh import DATA
-from jaxdist._training.chain import REPLICA_LOSS
+from jaxdist._training.wrapped_chain import REPLICA_LOSS
 from jaxdist._verify.probe import Arrays, Comparison, Observation, named_arrays, norm, weighted_mean
 
 LONGEST_PERIOD = 1000

@@ -13,10 +13,11 @@ from jaxdist._common.traits import declared_loss_scale, traits_in
 from jaxdist._common.trees import PyTree, cast_like, is_key, named_leaves, upcast
 from jaxdist._execution.mapping import Execution
 from jaxdist._plans.mesh import DATA
-from jaxdist._training.chain import chain_for, state_metric_names
+from jaxdist._training.chain_metrics import state_metric_names
 from jaxdist._training.inputs import MemorySettings, checked_call
 from jaxdist._training.state import TrainState, fetch, per_replica_flags, with_per_replica
 from jaxdist._training.trainer import Trainer
+from jaxdist._training.wrapped_chain import chain_for
 from jaxdist._transforms.wrapping import step_context
 
 Arrays = Mapping[str, np.ndarray]

@@ -14,11 +14,11 @@ from jaxdist._common.checks import check_instance, check_positive
 from jaxdist._common.traits import Traits, traits_in
 from jaxdist._common.trees import PyTree, named_leaves
 from jaxdist._pipeline.layers.graph import NoPartitionError
-from jaxdist._training.chain import chain_for, mesh_of_one_device
 from jaxdist._training.inputs import checked_call
 from jaxdist._training.planning import Planner
 from jaxdist._training.state import fetch
 from jaxdist._training.trainer import Trainer
+from jaxdist._training.wrapped_chain import chain_for, mesh_of_one_device
 from jaxdist._transforms.sync import all_reduce
 from jaxdist._verify.check_chain import LONGEST_PERIOD, ChainReplay
 from jaxdist._verify.check_loss import check_against_one_device, uncompared_variables
